@@ -1,0 +1,27 @@
+"""Every kernel that competes in calibration."""
+
+from sparsify.errors import Refusal
+from sparsify.kernels import csr, dense, tiled
+from sparsify.kernels.contract import Kernel
+
+KERNELS: tuple[Kernel, ...] = (
+    dense.CUDA,
+    dense.CPU,
+    dense.PORTABLE,
+    tiled.KERNEL,
+    csr.CUDA,
+    csr.CPU,
+)
+KERNEL_NAMES = tuple(dict.fromkeys(kernel.name for kernel in KERNELS))
+
+
+def find_kernel(name: str, device: str) -> Kernel:
+    """The kernel called `name` for a kind of device, or raises `Refusal`."""
+    namesakes = [kernel for kernel in KERNELS if kernel.name == name]
+    for kernel in namesakes:
+        if kernel.device in (device, "any"):
+            return kernel
+    if not namesakes:
+        raise Refusal(f"this version of sparsify has no kernel called {name!r}")
+    homes = " or ".join("a CUDA GPU" if k.device == "cuda" else "a CPU" for k in namesakes)
+    raise Refusal(f"{name} needs {homes}, got {device}")

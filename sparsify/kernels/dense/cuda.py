@@ -1,0 +1,116 @@
+"""`dense` on a GPU: cuDNN and cuBLAS, with the epilogue fused by them or run as one pass."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsify.kernels.contract import Kernel
+from sparsify.kernels.dense import portable
+from sparsify.kernels.dense.portable import Call
+from sparsify.kernels.gpu import epilogue
+from sparsify.kernels.gpu.launch import can_run_on, ceil_div
+from sparsify.kernels.layer import Layer
+from sparsify.kernels.layouts import NHWC
+from sparsify.kernels.reference import finish, pad_unevenly
+
+
+@dataclass(frozen=True)
+class CudaCall(Call):
+    input_multiple: int = 1  # input channels are padded to a multiple of this, for tensor cores
+    output_multiple: int = 1
+
+    def __str__(self) -> str:
+        padded = self.input_multiple * self.output_multiple > 1
+        return super().__str__() + (" padded" if padded else "")
+
+
+@dataclass(frozen=True)
+class Packed:
+    call: CudaCall
+    library: portable.Packed
+    wide_bias: Tensor | None
+
+
+def configs(layer: Layer, mask: Tensor) -> list[CudaCall]:
+    geometry = layer.geometry
+    has_relu = layer.activation.name == "relu" and layer.dtype != torch.float64
+    functions = [] if layer.is_linear else ["convolution"]
+    if has_relu and not layer.is_linear and layer.target.capability:
+        functions.append("convolution+relu")
+    # In fp32, cuBLAS obeys the flag for matrix products and not the one for convolutions.
+    is_product = geometry.is_pointwise and geometry.groups == 1 and layer.dtype.itemsize == 2
+    if layer.is_linear or is_product:
+        functions.append("matmul")
+        if has_relu and layer.has_bias and not layer.has_residual:
+            functions.append("matmul+relu")
+    calls = [CudaCall(function) for function in functions]
+
+    vector = 16 // layer.dtype.itemsize
+    if geometry.groups == 1 and (geometry.in_channels % vector or geometry.out_channels % vector):
+        input_multiple = 4 if geometry.in_channels <= 4 else vector
+        output_multiple = 1 if layer.has_residual else vector
+        calls += [CudaCall(name, True, input_multiple, output_multiple) for name in functions]
+    if not layer.is_linear and (layer.dtype.itemsize > 2 or geometry.groups > 1):
+        calls += [CudaCall(name, channels_last=False) for name in functions]
+    return calls
+
+
+def pack(layer: Layer, call: CudaCall, weight: Tensor, bias: Tensor | None) -> Packed:
+    filters, channels = weight.shape[:2]
+    more_channels = ceil_div(channels, call.input_multiple) * call.input_multiple - channels
+    more_filters = ceil_div(filters, call.output_multiple) * call.output_multiple - filters
+    if more_channels or more_filters:
+        weight = F.pad(weight, (0, 0, 0, 0, 0, more_channels, 0, more_filters))
+        weight = weight.contiguous(memory_format=torch.channels_last)
+        bias = None if bias is None else F.pad(bias, (0, more_filters))
+    plain = Call(call.function.removesuffix("+relu"), call.channels_last)
+    return Packed(call, portable.pack(layer, plain, weight, bias), bias)
+
+
+def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
+    geometry = packed.library.layer.geometry
+    channels = packed.library.weight.shape[1] * geometry.groups
+    if channels != x.shape[1]:
+        x = NHWC.pad(x, channels, (0, 0, 0, 0))
+    layout = packed.call.layout
+    residual = None if residual is None else layout.convert(residual)
+    out = _FUNCTIONS.get(packed.call.function, _unfused)(packed, layout.convert(x), residual)
+    if out.shape[1] != geometry.out_channels:
+        out = layout.convert(out[:, : geometry.out_channels])
+    return out
+
+
+def _unfused(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
+    library, layer = packed.library, packed.library.layer
+    only_bias = residual is None and not layer.activation
+    # cuBLAS adds a bias for free; after cuDNN, torch spends a slow pass on it.
+    bias_is_free = library.bias is None or packed.call.function == "matmul"
+    if (only_bias and bias_is_free) or not (packed.call.channels_last and can_run_on(x)):
+        return finish(layer, portable.product(library, x, library.bias), residual)
+    out = NHWC.convert(portable.product(library, x, None))
+    return epilogue.finish(out, packed.wide_bias, residual, layer.activation, out)
+
+
+def _convolution_relu(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
+    library, geometry = packed.library, packed.library.layer.geometry
+    x, padding = pad_unevenly(x, geometry)
+    rest = (library.bias, geometry.stride, padding, geometry.dilation, geometry.groups)
+    if residual is None:
+        return torch.cudnn_convolution_relu(x, library.weight, *rest)
+    return torch.cudnn_convolution_add_relu(x, library.weight, residual, 1.0, *rest)
+
+
+def _matmul_relu(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
+    library = packed.library
+    assert library.bias is not None
+    batch, channels, height, width = x.shape
+    rows = x.permute(0, 2, 3, 1).reshape(-1, channels)
+    out = torch._addmm_activation(library.bias, rows, library.weight.T)
+    return out.view(batch, height, width, -1).permute(0, 3, 1, 2)
+
+
+_FUNCTIONS = {"convolution+relu": _convolution_relu, "matmul+relu": _matmul_relu}
+
+KERNEL = Kernel("dense", "cuda", skips_zeros=False, configs=configs, pack=pack, run=run)

@@ -1,0 +1,1 @@
+"""What the Triton kernels share. Only files named `*programs.py` import Triton."""

@@ -1,0 +1,169 @@
+"""Builds and launches Triton programs.
+
+Triton's own launcher compiles again whenever a size changes its divisibility, and cannot build
+without a GPU. Here a program depends only on its constants, dtypes and pointer alignment.
+"""
+
+import functools
+import importlib
+import importlib.util
+import os
+import threading
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsify.kernels.building import deferred
+from sparsify.errors import Refusal
+
+# Leaves room for a whole tile past the end of the largest tensor that 32-bit offsets address.
+NARROW_LIMIT = 2**31 - 2**24
+
+_POINTER_TYPES = {
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
+# Triton parses source with `ast`, which is not thread-safe before Python 3.11.8.
+_compiling = threading.Lock()
+
+
+class Program(NamedTuple):
+    function: str  # "module:name"
+    arguments: tuple[tuple[str, bool], ...]  # each one's type, and whether it is 16-byte aligned
+    constants: tuple[tuple[str, Any], ...]
+    warps: int
+    stages: int
+    capability: int
+
+    def build(self) -> Any:
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import ASTSource
+
+        function, constants = _resolve(self.function), dict(self.constants)
+        signature = dict.fromkeys(function.arg_names, "constexpr")
+        aligned = {}
+        for index, (kind, is_aligned) in enumerate(self.arguments):
+            name = function.arg_names[index]
+            if kind == "none":
+                constants[name] = None
+            else:
+                signature[name] = kind
+            if is_aligned:
+                aligned[(index,)] = [["tt.divisibility", 16]]
+        options = {
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "launch_pdl": constants["OVERLAP"],
+        }
+        with _compiling:
+            source = ASTSource(function, signature, constants, aligned)
+            return triton.compile(source, GPUTarget("cuda", self.capability, 32), options)
+
+
+def launch(
+    function: str,
+    blocks: int,
+    arguments: tuple[Tensor | int | None, ...],
+    constants: dict[str, Any],
+    *,
+    warps: int = 4,
+    stages: int = 1,
+    overlap: bool = False,
+) -> None:
+    """Runs `function` on a one-dimensional grid, the only kind with room for any batch.
+
+    The function takes `arguments` (a tensor first), then `constants` and two more: `WIDE`, set
+    when offsets need 64 bits, and `OVERLAP`, set when it may start before its predecessor ends.
+    """
+    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    device = tensors[0].device
+    wide = any(t.untyped_storage().nbytes() > NARROW_LIMIT * t.element_size() for t in tensors)
+    wide = wide or any(t.numel() > NARROW_LIMIT for t in tensors)
+    capability = capability_of(device)
+    constants = {**constants, "WIDE": wide, "OVERLAP": overlap and capability >= 90}
+    kinds = tuple([_describe(argument, wide) for argument in arguments])
+    program = Program(function, kinds, tuple(constants.items()), warps, stages, capability)
+    if deferred(program):
+        return
+    if interpreting():
+        _resolve(function)[(blocks,)](*arguments, **constants)
+        return
+    with torch.cuda.device(device):
+        binary, trailing = _load(program, device.index)
+        binary[(blocks, 1, 1)](*arguments, *trailing)
+
+
+def can_run_on(x: Tensor) -> bool:
+    """Whether the helper programs (copies, pooling, epilogues) may stand in for torch's."""
+    if x.dtype not in (torch.float16, torch.bfloat16, torch.float32) or x.numel() == 0:
+        return False
+    return _works_on(x.device)
+
+
+def require_triton(kernel: str, capability: int) -> None:
+    if not has_triton():
+        raise Refusal(f"{kernel} needs Triton, which is not installed; pip install triton")
+    if capability < 80:
+        found = f"sm_{capability}" if capability else "another vendor's"
+        raise Refusal(f"{kernel} needs an NVIDIA GPU of sm_80 or later, got {found}")
+
+
+@functools.cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def capability_of(device: torch.device) -> int:
+    if device.type != "cuda" or torch.version.hip:
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+@functools.cache
+def _works_on(device: torch.device) -> bool:
+    if capability_of(device) < 80 or not has_triton():
+        return False
+    try:
+        # Triton builds its driver shim on first use, which fails without a C compiler.
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+    except Exception:
+        return False
+    return True
+
+
+def _describe(argument: Tensor | int | None, wide: bool) -> tuple[str, bool]:
+    if isinstance(argument, Tensor):
+        return _POINTER_TYPES[argument.dtype], argument.data_ptr() % 16 == 0
+    return "none" if argument is None else "i64" if wide else "i32", False
+
+
+def _resolve(function: str) -> Any:
+    module, _, name = function.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
+@functools.cache
+def _load(program: Program, device_index: int) -> tuple[Any, tuple[Any, ...]]:
+    """The binary, loaded once for each device, and the constants that its launcher expects."""
+    constants = dict(program.constants)
+    names = _resolve(program.function).arg_names[len(program.arguments) :]
+    return program.build(), tuple(constants[name] for name in names)

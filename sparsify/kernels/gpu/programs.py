@@ -1,0 +1,212 @@
+"""Triton code that the kernels share: the prologue, the epilogue, copies and pooling."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def block_index(WIDE: tl.constexpr) -> tl.tensor:
+    """Every offset derives from this, and so takes its width."""
+    index = tl.program_id(0)
+    if WIDE:
+        index = index.to(tl.int64)
+    return index
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """Must precede every access to activations: the previous kernel may still be running."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def clamp(x: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
+    return tl.where(x < low, low, tl.where(x > high, high, x))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    # The exponential form cancels near zero, where the series is exact to fp32.
+    square = x * x
+    series = x * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * (17.0 / 315.0))))
+    return tl.where(square < 0.02, series, 2.0 * tl.sigmoid(2.0 * x) - 1.0)
+
+
+@triton.jit
+def activate(
+    x: tl.tensor, NAME: tl.constexpr, ALPHA: tl.constexpr, BETA: tl.constexpr
+) -> tl.tensor:
+    """Comparisons select, where `tl.maximum` would drop a NaN."""
+    if NAME == "relu":
+        x = tl.where(x < 0.0, 0.0, x)
+    elif NAME == "hardtanh":
+        x = clamp(x, ALPHA, BETA)
+    elif NAME == "leaky_relu":
+        x = tl.where(x < 0.0, x * ALPHA, x)
+    elif NAME == "silu":
+        x = x * tl.sigmoid(x)
+    elif NAME == "hardswish":
+        x = x * clamp(x + 3.0, 0.0, 6.0) * (1.0 / 6.0)
+    elif NAME == "hardsigmoid":
+        x = clamp(x + 3.0, 0.0, 6.0) * (1.0 / 6.0)
+    elif NAME == "sigmoid":
+        x = tl.sigmoid(x)
+    elif NAME == "tanh":
+        x = tanh(x)
+    elif NAME == "gelu":
+        x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    elif NAME == "gelu_tanh":
+        x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        tl.static_assert(NAME == "identity")
+    return x
+
+
+@triton.jit
+def finish(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    total: tl.tensor,
+    CHANNELS: tl.constexpr,
+    PARTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    BETA: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The epilogue alone, over `PARTS` partial NHWC results of `total` pixels each."""
+    size = total * CHANNELS
+    offsets = block_index(WIDE) * BLOCK + tl.arange(0, BLOCK)
+    inside = offsets < size
+    value = tl.zeros((BLOCK,), tl.float32)
+    if bias is not None:
+        value += tl.load(bias + offsets % CHANNELS)
+    await_inputs(OVERLAP)
+    for part in tl.static_range(PARTS):
+        value += tl.load(sums + part * size + offsets, inside).to(tl.float32)
+    if residual is not None:
+        value += tl.load(residual + offsets, inside).to(tl.float32)
+    tl.store(out + offsets, activate(value, ACTIVATION, ALPHA, BETA), inside)
+
+
+@triton.jit
+def copy_padded(
+    x: tl.tensor,
+    out: tl.tensor,
+    batch: tl.tensor,
+    channels: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    stride_n: tl.tensor,
+    stride_c: tl.tensor,
+    stride_h: tl.tensor,
+    stride_w: tl.tensor,
+    out_channels: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    SOURCE_RUN: tl.constexpr,
+    SOURCE_VECTOR: tl.constexpr,
+    OUT_ORDER: tl.constexpr,
+    OUT_VECTOR: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
+    WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Copies any strides into a dense, zero-padded tensor.
+
+    `SOURCE_RUN` names the source's contiguous axis, if that is "c" or "n". The `VECTOR`s divide
+    the contiguous axis of each side; rounding by them tells the compiler that wide accesses fit.
+    """
+    if SOURCE_RUN != "":
+        stride_h = stride_h // SOURCE_VECTOR * SOURCE_VECTOR
+        stride_w = stride_w // SOURCE_VECTOR * SOURCE_VECTOR
+    if SOURCE_RUN == "c":
+        channels = channels // SOURCE_VECTOR * SOURCE_VECTOR
+        stride_n = stride_n // SOURCE_VECTOR * SOURCE_VECTOR
+    if SOURCE_RUN == "n":
+        batch = batch // SOURCE_VECTOR * SOURCE_VECTOR
+        stride_c = stride_c // SOURCE_VECTOR * SOURCE_VECTOR
+    if OUT_ORDER == "CHWN":
+        batch = batch // OUT_VECTOR * OUT_VECTOR
+    if OUT_ORDER == "NHWC":
+        out_channels = out_channels // OUT_VECTOR * OUT_VECTOR
+
+    index = block_index(WIDE)
+    channel_blocks = tl.cdiv(out_channels, BLOCK_C)
+    c = index % channel_blocks * BLOCK_C + tl.arange(0, BLOCK_C)
+    pixel = index // channel_blocks * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
+    image = out_height * out_width
+    if OUT_ORDER == "CHWN" or SOURCE_RUN == "n":
+        n, place = pixel % batch, pixel // batch
+    else:
+        n, place = pixel // image, pixel % image
+    h, w = place // out_width - top, place % out_width - left
+    exists = pixel < batch * image
+    real = exists & (h >= 0) & (h < height) & (w >= 0) & (w < width)
+
+    source_c = c if SOURCE_RUN == "c" else c * stride_c
+    source_n = n if SOURCE_RUN == "n" else n * stride_n
+    source = source_c[:, None] + (source_n + h * stride_h + w * stride_w)[None, :]
+    if OUT_ORDER == "CHWN":
+        target = (c * (image * batch))[:, None] + pixel[None, :]
+    elif OUT_ORDER == "NHWC":
+        target = c[:, None] + ((n * image + place) * out_channels)[None, :]
+    else:
+        target = (c * image)[:, None] + (n * out_channels * image + place)[None, :]
+    await_inputs(OVERLAP)
+    value = tl.load(x + source, (c < channels)[:, None] & real[None, :], 0.0)
+    tl.store(out + target, value.to(tl.float32), (c < out_channels)[:, None] & exists[None, :])
+
+
+@triton.jit
+def max_pool(
+    x: tl.tensor,
+    out: tl.tensor,
+    pixels: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    CHANNELS: tl.constexpr,
+    R: tl.constexpr,
+    S: tl.constexpr,
+    STRIDE_H: tl.constexpr,
+    STRIDE_W: tl.constexpr,
+    PAD_H: tl.constexpr,
+    PAD_W: tl.constexpr,
+    DILATION_H: tl.constexpr,
+    DILATION_W: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
+    index = block_index(WIDE)
+    c = index % CHANNEL_BLOCKS * BLOCK_C + tl.arange(0, BLOCK_C)
+    pixel = index // CHANNEL_BLOCKS * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
+    row = pixel // out_width
+    first_h = row % out_height * STRIDE_H - PAD_H
+    first_w = pixel % out_width * STRIDE_W - PAD_W
+    corner = (row // out_height * height + first_h) * width + first_w
+    inside = (pixel < pixels)[:, None] & (c < CHANNELS)[None, :]
+    largest = tl.full((BLOCK_PIXELS, BLOCK_C), float("-inf"), tl.float32)
+    await_inputs(OVERLAP)
+    for r in tl.static_range(R):
+        for s in tl.static_range(S):
+            h, w = first_h + r * DILATION_H, first_w + s * DILATION_W
+            real = (h >= 0) & (h < height) & (w >= 0) & (w < width)
+            tap = (corner + r * DILATION_H * width + s * DILATION_W) * CHANNELS
+            value = tl.load(x + tap[:, None] + c[None, :], inside & real[:, None], float("-inf"))
+            largest = tl.maximum(largest, value.to(tl.float32), tl.PropagateNan.ALL)
+    tl.store(out + (pixel * CHANNELS)[:, None] + c[None, :], largest, inside)

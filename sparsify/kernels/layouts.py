@@ -1,0 +1,76 @@
+"""Memory layouts. Every tensor keeps its logical NCHW shape; a layout is only its strides."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sparsify.kernels.gpu import launch
+from sparsify.kernels.gpu.relayout import copy_padded
+
+_poisoning = ContextVar("poisoning", default=False)
+
+
+@contextlib.contextmanager
+def poisoned_allocations() -> Iterator[None]:
+    """Fills new outputs with NaN, so that an element which a kernel forgets cannot pass."""
+    token = _poisoning.set(True)
+    try:
+        yield
+    finally:
+        _poisoning.reset(token)
+
+
+def allocate(
+    shape: Sequence[int], like: Tensor, order: Sequence[int] = (), dtype: torch.dtype | None = None
+) -> Tensor:
+    """Uninitialised memory on `like`'s device. `order` lists the dimensions, outermost first."""
+    tensor = torch.empty_permuted(
+        shape, order or list(range(len(shape))), dtype=dtype or like.dtype, device=like.device
+    )
+    return tensor.fill_(torch.nan) if _poisoning.get() else tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    order: tuple[int, int, int, int]
+
+    def empty(self, shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return allocate(shape, like, self.order, dtype)
+
+    def holds(self, x: Tensor) -> bool:
+        return x.permute(self.order).is_contiguous()
+
+    def convert(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """`x` itself if it already has this layout and dtype, or else a copy."""
+        if self.holds(x):
+            return x if dtype is None else x.to(dtype)
+        return self.pad(x, x.shape[1], (0, 0, 0, 0), dtype)
+
+    def pad(
+        self,
+        x: Tensor,
+        channels: int,
+        border: tuple[int, int, int, int],
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """A copy in this layout, with zeros up to `channels` and around each image."""
+        batch, own_channels, height, width = x.shape
+        top, bottom, left, right = border
+        out = self.empty((batch, channels, top + height + bottom, left + width + right), x, dtype)
+        if launch.can_run_on(x):
+            copy_padded(x, out, top, left, self.name)
+            return out
+        if out.shape != x.shape:
+            out.zero_()
+        out[:, :own_channels, top : top + height, left : left + width] = x
+        return out
+
+
+NCHW = Layout("NCHW", (0, 1, 2, 3))
+NHWC = Layout("NHWC", (0, 2, 3, 1))
+CHWN = Layout("CHWN", (1, 2, 3, 0))

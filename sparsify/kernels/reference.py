@@ -1,0 +1,36 @@
+"""A layer in plain torch operations: the meaning that every kernel is held to."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsify.kernels.layer import Geometry, Layer
+
+
+def pad_unevenly(x: Tensor, geometry: Geometry) -> tuple[Tensor, tuple[int, int]]:
+    """Applies the padding that torch's convolutions cannot, and returns what is left for them."""
+    top, bottom, left, right = geometry.padding
+    if top == bottom and left == right:
+        return x, (top, left)
+    return F.pad(x, (left, right, top, bottom)), (0, 0)
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    x, padding = pad_unevenly(x, geometry)
+    return F.conv2d(x, weight, bias, geometry.stride, padding, geometry.dilation, geometry.groups)
+
+
+def finish(layer: Layer, out: Tensor, residual: Tensor | None) -> Tensor:
+    """Adds the residual and activates, in place."""
+    if residual is not None:
+        out += residual
+    return layer.activation(out, inplace=True)
+
+
+def reference(
+    layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    """The layer's result in float64, which no precision flag affects."""
+    out = convolve(
+        x.double(), weight.double(), None if bias is None else bias.double(), layer.geometry
+    )
+    return finish(layer, out, residual)

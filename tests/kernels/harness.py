@@ -1,0 +1,133 @@
+"""Runs any kernel on a made-up layer: on the GPU if there is one, or in Triton's interpreter."""
+
+import contextlib
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+from hypothesis import strategies as st
+
+from sparsify.kernels.activations import Activation
+from sparsify.kernels.gpu import launch
+from sparsify.kernels.layer import Geometry, Layer, Target, mask_digest
+from sparsify.kernels.layouts import CHWN, NCHW, NHWC, poisoned_allocations
+from sparsify.kernels.reference import reference
+
+HAS_GPU = torch.cuda.is_available()
+GPU_OR_INTERPRETER = torch.device("cuda" if HAS_GPU else "cpu")
+AMPERE = Target("cuda", "A100", 80, 108, 166912)
+HOPPER = Target("cuda", "H100", 90, 132, 232448)
+
+
+@dataclass
+class Problem:
+    layer: Layer
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    integers: bool
+
+    def operands(self, size=None):
+        batch, height, width = size or self.layer.input_size
+        geometry = self.layer.geometry
+        x = self.draw((batch, geometry.in_channels, height, width))
+        shape = geometry.output_shape(batch, height, width)
+        return x, self.draw(shape) if self.layer.has_residual else None
+
+    def draw(self, shape):
+        values = torch.randint(-2, 3, shape) if self.integers else torch.randn(shape)
+        return values.to(self.weight)
+
+    def configs(self, kernel):
+        return kernel.configs(self.layer, self.weight != 0)
+
+    def run(self, kernel, config, x, residual):
+        with poisoned_allocations(), triton_helpers(kernel.device == "cuda"):
+            return kernel.run(kernel.pack(self.layer, config, self.weight, self.bias), x, residual)
+
+    def expected(self, x, residual):
+        return reference(self.layer, x, self.weight, self.bias, residual)
+
+
+def triton_helpers(enabled=True):
+    """Sends copies and pooling through the interpreter, as a GPU would send them to Triton."""
+    if HAS_GPU or not enabled:
+        return contextlib.nullcontext()
+    return mock.patch.object(launch, "_works_on", lambda device: True)
+
+
+def make_problem(
+    kernel, geometry, size, dtype=torch.float32, *, mask=None, density=0.3, integers=False, **layer
+):
+    """Small integers make every product exact, so that one lost weight changes the result."""
+    device = GPU_OR_INTERPRETER if kernel.device == "cuda" else torch.device("cpu")
+    shape = geometry.weight_shape
+    if mask is None:
+        mask = torch.rand(shape) < density
+        mask.view(-1)[0] = False
+    if integers:
+        weight = torch.randint(0, 2, shape) * 2.0 - 1
+        bias = torch.randint(-3, 4, shape[:1]).float()
+    else:
+        weight = torch.randn(shape) / max(1, density * geometry.filter_length) ** 0.5
+        bias = torch.randn(shape[0])
+    weight = (weight * mask).to(device, dtype).contiguous(memory_format=torch.channels_last)
+    pretends = kernel.device == "cuda" and not HAS_GPU
+    layer.setdefault("target", HOPPER if pretends else Target.of(device))
+    layer.setdefault("has_bias", True)
+    bias = bias.to(device) if layer["has_bias"] else None
+    described = Layer(geometry, size, dtype, mask_digest=mask_digest(weight), **layer)
+    return Problem(described, weight, bias, integers)
+
+
+def in_layout(x, name):
+    """The same values with other strides. "sliced" is neither dense nor aligned."""
+    if x is None:
+        return None
+    if name == "sliced":
+        return x.new_full([n + 1 for n in x.shape], torch.nan)[1:, 1:, 1:, 1:].copy_(x)
+    return {"NCHW": NCHW, "NHWC": NHWC, "CHWN": CHWN}[name].empty(x.shape, x).copy_(x)
+
+
+layouts = st.sampled_from(["NCHW", "NHWC", "CHWN", "sliced"])
+exact_activations = st.sampled_from(
+    [Activation(), Activation("relu"), Activation("hardtanh", -2.0, 6.0)]
+)
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@st.composite
+def geometries(draw):
+    groups = draw(st.sampled_from([1, 1, 1, 2, 5]))
+    channels, filters = (draw(st.sampled_from([1, 3, 8, 16, 19, 32, 64])) for _ in range(2))
+    if groups > 1:
+        channels, filters = min(channels, 16), min(filters, 19)
+    return Geometry(
+        channels * groups,
+        filters * groups,
+        draw(pairs(1, 4)),
+        draw(pairs(1, 3)),
+        draw(pairs(0, 2)) + draw(pairs(0, 2)),
+        draw(pairs(1, 2)),
+        groups,
+    )
+
+
+@st.composite
+def input_sizes(draw, geometry):
+    reach = [d * (k - 1) + 1 for d, k in zip(geometry.dilation, geometry.kernel_size, strict=True)]
+    border = geometry.padded_size(0, 0)
+    height, width = (max(1, reach[i] - border[i]) + draw(st.integers(0, 6)) for i in (0, 1))
+    return draw(st.sampled_from([1, 2, 3, 8])), height, width
+
+
+@st.composite
+def masks(draw, geometry):
+    mask = torch.rand(geometry.weight_shape) < draw(st.sampled_from([0.0, 0.03, 0.2, 0.6]))
+    if draw(st.booleans()):
+        mask[::3] = False
+        mask[-1] = True
+    mask.view(-1)[0] = False
+    return mask

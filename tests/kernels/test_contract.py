@@ -1,0 +1,106 @@
+"""Every kernel, against float64."""
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from sparsify.errors import Refusal
+from sparsify.kernels import KERNELS, find_kernel
+from sparsify.kernels.activations import ACTIVATIONS, Activation
+from sparsify.kernels.gpu import launch
+from sparsify.kernels.layer import Geometry
+from tests.kernels import harness
+from tests.kernels.harness import HAS_GPU, in_layout, make_problem
+
+SAME_3X3 = Geometry(16, 24, (3, 3), padding=(1, 1, 1, 1))
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
+
+
+@pytest.fixture(params=KERNELS, ids=lambda kernel: f"{kernel.name}-{kernel.device}", scope="module")
+def kernel(request):
+    if request.param is find_kernel("dense", "cuda") and not HAS_GPU:
+        pytest.skip("cuDNN needs a GPU")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield request.param
+
+
+def offered(problem, kernel):
+    try:
+        return problem.configs(kernel)
+    except Refusal as refusal:
+        pytest.skip(str(refusal))
+
+
+@settings(max_examples=30)
+@given(data=st.data())
+def test_small_integers_are_exact_for_any_geometry_mask_size_and_strides(kernel, data):
+    torch.manual_seed(data.draw(st.integers(0, 999)))
+    geometry = data.draw(harness.geometries())
+    problem = make_problem(
+        kernel,
+        geometry,
+        data.draw(harness.input_sizes(geometry)),
+        data.draw(st.sampled_from([torch.float32, torch.float16])),
+        mask=data.draw(harness.masks(geometry)),
+        integers=True,
+        activation=data.draw(harness.exact_activations),
+        has_bias=data.draw(st.booleans()),
+        has_residual=data.draw(st.booleans()),
+    )
+    try:
+        config = data.draw(st.sampled_from(problem.configs(kernel)))
+    except Refusal:
+        assume(False)
+    for size in (None, data.draw(harness.input_sizes(geometry))):
+        x, residual = problem.operands(size)
+        strided = [in_layout(t, data.draw(harness.layouts)) for t in (x, residual)]
+        out = problem.run(kernel, config, *strided)
+        assert out.dtype == x.dtype
+        assert torch.equal(out.double(), problem.expected(x, residual))
+        assert torch.equal(strided[0], x)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_every_config_matches_on_real_numbers(kernel, dtype):
+    if dtype == torch.bfloat16 and kernel.device == "cuda" and not HAS_GPU:
+        pytest.skip("the interpreter gets bf16 wrong")
+    problem = make_problem(
+        kernel, SAME_3X3, (2, 7, 9), dtype, activation=Activation("relu"), has_residual=True
+    )
+    operands = problem.operands()
+    for config in offered(problem, kernel):
+        out = problem.run(kernel, config, *operands).double()
+        tolerance = TOLERANCES[dtype]
+        torch.testing.assert_close(out, problem.expected(*operands), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activation_is_right_and_passes_nan(kernel, name):
+    mask = torch.ones(8, 8, 1, 1, dtype=torch.bool)
+    mask[:, 0] = False
+    activation = Activation(name, -0.25, 1.5)
+    problem = make_problem(kernel, Geometry(8, 8), (1, 4, 8), mask=mask, activation=activation)
+    x, _ = problem.operands()
+    x[0, :, 2, 3] = torch.nan
+    x[0, :, 0] *= 20
+    out = problem.run(kernel, offered(problem, kernel)[0], x, None)
+    assert out.isnan().sum() == 8
+    expected = problem.expected(x, None)
+    torch.testing.assert_close(out.double(), expected, atol=3e-5, rtol=2e-5, equal_nan=True)
+
+
+def test_linear_is_the_pointwise_case(kernel):
+    problem = make_problem(kernel, Geometry(37, 10), (5, 1, 1), integers=True, is_linear=True)
+    x, _ = problem.operands()
+    expected = torch.nn.functional.linear(x.flatten(1), problem.weight.flatten(1), problem.bias)
+    for config in offered(problem, kernel):
+        assert torch.equal(problem.run(kernel, config, x, None).flatten(1), expected)
+
+
+def test_64_bit_offsets_give_the_same_result(kernel, monkeypatch):
+    monkeypatch.setattr(launch, "NARROW_LIMIT", 0)
+    problem = make_problem(kernel, SAME_3X3, (2, 5, 6), integers=True, has_residual=True)
+    operands = problem.operands()
+    out = problem.run(kernel, offered(problem, kernel)[-1], *operands)
+    assert torch.equal(out.double(), problem.expected(*operands))
