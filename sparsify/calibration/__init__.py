@@ -1,0 +1,1 @@
+"""Measures the candidates, chooses among them, and checks the result."""

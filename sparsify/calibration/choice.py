@@ -1,0 +1,103 @@
+"""Chooses a kernel for every layer of a graph at once, counting the layout changes between."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from sparsify.kernels.contract import Config, Kernel
+from sparsify.kernels.layer import Layer
+from sparsify.kernels.layouts import NCHW, NHWC, Layout
+from sparsify.passes.hide_layouts import FREE
+from sparsify.passes.nodes import example
+from sparsify.runtime.functions import is_channels_last, restore
+
+NOISE = 1.02  # `dense` stays unless it loses by more than this
+_BEAM = 32
+
+Conversion = Callable[[Layer, tuple[int, ...], Layout, Layout], float]
+# The layout of each value still to be read, in graph order.
+_Live = tuple[tuple[fx.Node, Layout], ...]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    kernel: Kernel
+    config: Config
+    microseconds: float
+
+    @property
+    def cost(self) -> float:
+        return self.microseconds * (1 if self.kernel.name == "dense" else NOISE)
+
+
+def choose(
+    graph: fx.Graph, layers: dict[fx.Node, tuple[Layer, list[Candidate]]], conversion: Conversion
+) -> dict[fx.Node, Candidate]:
+    """Dynamic programming along the graph; exact while few values are alive at a time."""
+    # A layout in which no layer is fastest can still spare conversions, if it is the caller's.
+    useful = {min(own, key=lambda c: c.cost).config.layout for _, own in layers.values()}
+    useful |= {NCHW, NHWC}
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    last_read = {node: max(map(position.__getitem__, node.users), default=0) for node in position}
+    origins: dict[fx.Node, fx.Node] = {}
+    # For each state, the cheapest way to reach it, with its choices as a linked list.
+    states: dict[_Live, tuple[float, Any]] = {(): (0.0, None)}
+
+    def steps(node: fx.Node, live: dict[fx.Node, Layout]) -> list[tuple[float, Layout | None, Any]]:
+        inputs = node.all_input_nodes
+        if node in layers:
+            layer, candidates = layers[node]
+            shapes = (layer.input_shape, layer.output_shape)
+            reads = [
+                (live.get(v) or _source_layout(v), s)
+                for v, s in zip(node.args, shapes, strict=False)
+            ]  # type: ignore[arg-type]
+            return [
+                (c.cost + sum(conversion(layer, s, old, new) for old, s in reads), new, c)
+                for new, c in _best_by_layout(candidates, useful).items()
+            ]
+        free = next((value for value in inputs if value in live), None)
+        if free is None or not (node.meta.get(FREE) or node.target is restore):
+            return [(0.0, None, None)]
+        if node.target is not restore:
+            origins[node] = origins[free]
+            return [(0.0, live[free], None)]
+        layer = layers[origins[free]][0]
+        share = _size(node) / _size(origins[free])
+        cost = conversion(layer, layer.output_shape, live[free], _source_layout(node))
+        return [(share * cost, None, None)]
+
+    origins.update({node: node for node in layers})
+    for node in graph.nodes:
+        following: dict[_Live, tuple[float, Any]] = {}
+        for live, (spent, choices) in states.items():
+            for cost, layout, candidate in steps(node, dict(live)):
+                grown = live if layout is None else (*live, (node, layout))
+                key = tuple(item for item in grown if last_read[item[0]] > position[node])
+                if key not in following or spent + cost < following[key][0]:
+                    chain = choices if candidate is None else (node, candidate, choices)
+                    following[key] = (spent + cost, chain)
+        states = dict(sorted(following.items(), key=lambda state: state[1][0])[:_BEAM])
+
+    chosen = {}
+    _, choices = next(iter(states.values()))
+    while choices is not None:
+        node, chosen[node], choices = choices
+    return chosen
+
+
+def _best_by_layout(candidates: list[Candidate], useful: set[Layout]) -> dict[Layout, Candidate]:
+    slowest_first = sorted(candidates, key=lambda candidate: -candidate.cost)
+    return {c.config.layout: c for c in slowest_first if c.config.layout in useful}
+
+
+def _source_layout(node: fx.Node) -> Layout:
+    value = example(node)
+    return NHWC if value is not None and value.dim() == 4 and is_channels_last(value) else NCHW
+
+
+def _size(node: fx.Node) -> int:
+    value = example(node)
+    return 1 if value is None else max(1, value.numel())

@@ -1,0 +1,167 @@
+"""The last check: the compiled model against the source, in output and in time."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsify.calibration.timer import Timer, interleaved
+from sparsify.comparison import mismatch, rounding
+from sparsify.errors import SparsifyWarning, one_line
+from sparsify.example import Example
+from sparsify.reporting.data import ModelTime
+from sparsify.runtime.layers import FusedLayer
+from sparsify.runtime.module import CompiledModule, leading_size
+from sparsify.structure import cloned
+
+_ROUNDINGS_ALLOWED = 64
+_LEAST_TOLERANCE = 1e-3
+_SLOWER = 1.03
+_WARM_CALLS = 2  # the second records the CUDA graphs
+
+Rehearse = Callable[[], contextlib.AbstractContextManager[None]]
+
+
+def check_whole_model(
+    root: CompiledModule, example: Example, rehearse: Rehearse, is_forced: bool
+) -> ModelTime:
+    """Where the result is wrong, or slower without being forced, the source takes over."""
+    with rehearse(), _all_source(root):
+        expected = _outcome(root, example)
+    with rehearse(), contextlib.suppress(Exception):
+        for _ in range(_WARM_CALLS):
+            example.run(root)
+    with rehearse():
+        problem = _difference(lambda: _outcome(root, example), expected, _tolerance(root))
+    del expected
+    with rehearse():
+        sizes = _leading_sizes(root, example)
+    if problem and root.convention is None:
+        # Python code such as a top-k magnifies rounding, so let each part answer for itself.
+        problem = _parts_differ(root, example, rehearse)
+    with rehearse():
+        before, after = (None, None) if problem else _times(root, example)
+    note = None
+    if problem:
+        note = f"the source model runs, because the compiled model's result {problem}"
+        warnings.warn(f"at batch {example.batch_size} {note}", SparsifyWarning, stacklevel=4)
+    elif before and after and after > _SLOWER * before and not is_forced and sizes:
+        note = f"the source model runs, because the compiled model took {after:.0f} us"
+        after = before
+    for part, size in sizes:
+        part.prefers_source[size] = note is not None
+    return ModelTime(example.batch_size, before, after, note)
+
+
+def _outcome(model: Callable[..., Any], example: Example) -> Any:
+    """The result, and the arguments as the call leaves them."""
+    args, kwargs = example.fresh()
+    return model(*args, **kwargs), args, kwargs
+
+
+def _difference(run: Callable[[], Any], expected: Any, tolerance: float) -> str | None:
+    try:
+        actual = run()
+    except Exception as error:
+        return f"could not be computed ({one_line(error)})"
+    return mismatch(actual, expected, tolerance)
+
+
+def _tolerance(root: CompiledModule) -> float:
+    regions = [region for part in root.parts for _, region in part.regions()]
+    plans = [p for r in regions if isinstance(r, FusedLayer) for p in r.plans.values()]
+    tf32 = any(plan.layer.allow_tf32 for plan in plans)
+    coarsest = max((rounding(region.dtype, tf32) for region in regions), default=0.0)
+    return max(_ROUNDINGS_ALLOWED * coarsest, _LEAST_TOLERANCE)
+
+
+@contextlib.contextmanager
+def _all_source(root: CompiledModule) -> Iterator[None]:
+    saved = [(part, part.prefers_source) for part in root.parts]
+    for part in root.parts:
+        part.prefers_source = {(1,): True}
+    try:
+        yield
+    finally:
+        for part, choices in saved:
+            part.prefers_source = choices
+
+
+@contextlib.contextmanager
+def _watching(root: CompiledModule, watch: Callable[..., None]) -> Iterator[None]:
+    """Runs the source, and shows `watch` each part with the arguments that it is called with."""
+
+    def watched(
+        part: CompiledModule, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        watch(part, args, kwargs)
+        return forward(*args, **kwargs)
+
+    sources = [(part, part.source, part.source.forward) for part in root.parts if part.source]
+    for part, source, forward in sources:
+        source.forward = functools.partial(watched, part, forward)
+    try:
+        with _all_source(root):
+            yield
+    finally:
+        for _, source, forward in sources:
+            source.forward = forward
+
+
+def _leading_sizes(
+    root: CompiledModule, example: Example
+) -> list[tuple[CompiledModule, tuple[int]]]:
+    sizes = []
+
+    def note(part: CompiledModule, args: Any, kwargs: Any) -> None:
+        tensors: list[Tensor] | str = part.convention.match(args, kwargs) if part.convention else ""
+        if not isinstance(tensors, str):
+            sizes.append((part, leading_size(tensors)))
+
+    if root.convention is not None and not root.nested:
+        note(root, example.args, example.kwargs)
+    else:
+        with _watching(root, note):
+            example.run(root)
+    return sizes
+
+
+def _parts_differ(root: CompiledModule, example: Example, rehearse: Rehearse) -> str | None:
+    calls: dict[CompiledModule, Example] = {}
+
+    def note(part: CompiledModule, args: Any, kwargs: Any) -> None:
+        if part not in calls:
+            calls[part] = Example(*cloned((args, kwargs)), example.device)
+
+    with rehearse(), _watching(root, note):
+        example.run(root)
+    for part, call in calls.items():
+        assert part.convention is not None
+        autocast = part.convention.autocast
+        with torch.autocast(example.device.type, autocast, enabled=autocast is not None):
+            with rehearse(), _all_source(root):
+                expected = _outcome(part, call)
+            with rehearse():
+                actual = functools.partial(_outcome, part, call)
+                if problem := _difference(actual, expected, _tolerance(root)):
+                    return f"in {part.path!r} {problem}"
+    return None
+
+
+def _times(root: CompiledModule, example: Example) -> list[float]:
+    timer = Timer(example.device)
+    args, kwargs = example.fresh()
+    run = functools.partial(root, *args, **kwargs)
+    with _all_source(root):
+        run()
+        source = timer.sampler(run)
+
+    def time_source() -> float:
+        with _all_source(root):
+            return source()
+
+    return interleaved([time_source, timer.sampler(run)], rounds=9, seconds=0.3)

@@ -1,0 +1,1 @@
+"""Turns a copy of the model into graphs, leaving as Python whatever a graph cannot express."""

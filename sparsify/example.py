@@ -1,0 +1,87 @@
+"""The user's example call, which sparsify copies for every run and resizes to other batches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsify.errors import SparsifyError, one_line
+from sparsify.structure import cloned, map_tensors, tensors_in
+
+
+@dataclass(frozen=True)
+class Example:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    device: torch.device
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    @property
+    def batch_size(self) -> int:
+        if self._images is not None:
+            return len(self._images)
+        return next((len(tensor) for tensor in self.tensors if tensor.dim()), 1)
+
+    @property
+    def _images(self) -> list[Tensor] | None:
+        """Detectors take their batch as a list of images."""
+        first = self.args[0] if self.args else next(iter(self.kwargs.values()), None)
+        is_list = isinstance(first, list) and first
+        return (
+            first
+            if is_list and all(isinstance(t, Tensor) and t.dim() == 3 for t in first)
+            else None
+        )
+
+    def at_batch_size(self, size: int) -> "Example":
+        own = self.batch_size
+        if size == own:
+            return self
+        if self._images is not None and self.args:
+            images = [self._images[index % own].clone() for index in range(size)]
+            return replace(self, args=(images, *self.args[1:]))
+
+        def resize(tensor: Tensor) -> Tensor:
+            if not tensor.dim() or len(tensor) != own:
+                return tensor
+            rows = tensor[torch.arange(size, device=tensor.device) % own]
+            order = [0, *(dim for dim in tensor.dim_order() if dim)]
+            like = torch.empty_permuted(rows.shape, order, dtype=rows.dtype, device=rows.device)
+            return like.copy_(rows)
+
+        args, kwargs = map_tensors((self.args, self.kwargs), resize)
+        return Example(args, kwargs, self.device)
+
+    def fresh(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return cloned((self.args, self.kwargs))
+
+    def run(self, model: Callable[..., Any]) -> Any:
+        args, kwargs = self.fresh()
+        return model(*args, **kwargs)
+
+    def try_on(self, model: nn.Module, fix: str | None = None) -> None:
+        """Runs the model, and explains a failure."""
+        try:
+            self.run(model)
+        except Exception as error:
+            given = ", ".join(f"{tuple(t.shape)} {t.dtype} on {t.device}" for t in self.tensors)
+            raise SparsifyError(
+                f"the model itself fails on the example ({given}) with {one_line(error)}; "
+                f"{fix or self._likely_fix(model)}"
+            ) from error
+
+    def _likely_fix(self, model: nn.Module) -> str:
+        if any(tensor.device != self.device for tensor in self.tensors):
+            return f"the model is on device {self.device}, so pass example.to('{self.device}')"
+        dtypes = [weight.dtype for weight in model.parameters() if weight.is_floating_point()]
+        if dtypes and self.tensors and self.tensors[0].dtype not in dtypes:
+            return (
+                f"the model's dtype is {dtypes[0]}, so pass example.to({dtypes[0]}); "
+                "to compute in another dtype, add dtype=... or compile under torch.autocast"
+            )
+        return "pass an example with the shape and arguments that model(example) accepts"

@@ -1,0 +1,38 @@
+"""Graph rewrites, one to a file. Each asks `aliasing.Aliasing` what it may move or merge."""
+
+from sparsify.passes.context import Context
+from sparsify.passes.drop_identities import drop_identities
+from sparsify.passes.find_layers import find_layers
+from sparsify.passes.fold_norms import fold_norms
+from sparsify.passes.fuse_epilogues import fuse_epilogues
+from sparsify.passes.hide_layouts import hide_layouts
+from sparsify.passes.mark_effects import mark_effects
+from sparsify.passes.replace_max_pools import replace_max_pools
+from sparsify.runtime.module import CompiledModule
+
+PASSES = (
+    drop_identities,
+    find_layers,
+    fold_norms,
+    fuse_epilogues,
+    replace_max_pools,
+    hide_layouts,
+    mark_effects,
+)
+
+
+def rewrite(part: CompiledModule, context: Context) -> None:
+    for run_pass in PASSES:
+        run_pass(part, context)
+    _drop_unused_constants(part)
+    part.graph.lint()
+    part.recompile()
+
+
+def _drop_unused_constants(part: CompiledModule) -> None:
+    for node in part.graph.find_nodes(op="get_attr"):
+        if not node.users:
+            part.graph.erase_node(node)
+    used = {node.target for node in part.graph.find_nodes(op="get_attr")}
+    for name in (part._buffers.keys() | part._parameters.keys()) - used:
+        delattr(part, name)

@@ -1,0 +1,138 @@
+"""Replaces each convolution or matrix product that has a constant weight with a region."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from sparsify.kernels.layer import DTYPE_NAMES, Geometry
+from sparsify.passes.aliasing import Aliasing
+from sparsify.passes.context import Context
+from sparsify.passes.nodes import arguments, constant, example, integers
+from sparsify.runtime.convention import Convention
+from sparsify.runtime.functions import is_channels_last
+from sparsify.runtime.layers import PLAIN_FORMS, FusedLayer, PlainConvolution, Region
+from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.naming import free_name
+from sparsify.runtime.operations import LAYER_OPERATIONS, operation
+
+_OPERANDS = {"input": None, "weight": None, "bias": None}
+
+
+def find_layers(part: CompiledModule, context: Context) -> None:
+    """Leaves the source's weight and bias in each region's meta, for folding at full precision."""
+    assert part.convention is not None
+    aliasing = Aliasing(part)
+    twins: dict[tuple[int, int, str], Region] = {}
+    for node in list(part.graph.nodes):
+        form, out = operation(node), example(node)
+        call = _call(node, form) if form in LAYER_OPERATIONS and node.meta["on_device"] else None
+        if call is None or out is None or out.dtype not in DTYPE_NAMES:
+            continue
+        x, weight, bias = (call.pop(name) for name in _OPERANDS)
+        weight, has_bias, bias = constant(part, weight), bias is not None, constant(part, bias)
+        if weight is None or not weight.numel() or example(x) is None:
+            continue
+        if has_bias and (bias is None or bias.dim() != 1 or len(bias) == 1 != len(weight)):
+            continue
+        key = (id(weight), id(bias), form)
+        owners = context.weight_owners.get(id(weight), [])
+        name = node.meta["module"] if node.meta["module"] in owners or not owners else owners[0]
+        if form in ("mm", "matmul"):
+            form, weight = "linear", weight.T if weight.dim() == 2 else weight
+        region = _region(name, form, weight, call, out.dtype, part.convention, context)
+        if region is None:
+            continue
+        # Calls of one layer share its weights until a norm is folded into one of them.
+        twin = twins.setdefault(key, region)
+        region.set_weights(*((weight, bias) if twin is region else (twin.weight, twin.bias)))
+        region.sparsity = 1 - int(torch.count_nonzero(weight)) / weight.numel()
+        target = free_name(name, lambda taken: hasattr(part, taken))
+        part.add_module(target, region)
+        with part.graph.inserting_before(node):
+            new = part.graph.call_module(target, (x,))
+        forces_channels_last = weight.dim() == 4 and is_channels_last(weight)
+        new.meta = {**node.meta, "weights": (weight, bias), "channels_last": forces_channels_last}
+        aliasing.replace(node, new)
+        if isinstance(region, FusedLayer) and form != "linear":
+            _merge_zero_padding(region, new, aliasing)
+
+
+def _call(node: fx.Node, form: str) -> dict[str, Any] | None:
+    if "transpose" in form:
+        return arguments(
+            node, **_OPERANDS, stride=1, padding=0, output_padding=0, groups=1, dilation=1
+        )
+    if form.startswith("conv"):
+        return arguments(node, **_OPERANDS, stride=1, padding=0, dilation=1, groups=1)
+    return arguments(node, **_OPERANDS)
+
+
+def _region(
+    name: str,
+    form: str,
+    weight: Tensor,
+    options: dict[str, Any],
+    dtype: torch.dtype,
+    convention: Convention,
+    context: Context,
+) -> Region | None:
+    if fx.node.map_arg(options, lambda node: None) != options:
+        return None  # its stride or padding is computed at run time
+    if form in PLAIN_FORMS:
+        plain = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
+        return PlainConvolution(name, form, dtype, plain)
+    if form == "linear":
+        geometry = Geometry(weight.shape[1], weight.shape[0]) if weight.dim() == 2 else None
+    else:
+        geometry = _geometry(weight, options)
+    if geometry is None:
+        return None
+    return FusedLayer(name, form, context.dtype or dtype, geometry, convention.autocast)
+
+
+def _geometry(weight: Tensor, options: dict[str, Any]) -> Geometry | None:
+    rank = weight.dim() - 2
+    stride, dilation = (integers(options[name], rank) for name in ("stride", "dilation"))
+    padding = options["padding"]
+    before = integers(0 if isinstance(padding, str) else padding, rank)
+    if stride is None or dilation is None or before is None:
+        return None
+    sides = [(amount, amount) for amount in before]
+    if padding == "same":
+        spans = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
+        sides = [(span // 2, span - span // 2) for span in spans]
+    flat = (1,) * (2 - rank)  # Conv1d is an image of one row
+    return Geometry(
+        weight.shape[1] * options["groups"],
+        weight.shape[0],
+        flat + tuple(weight.shape[2:]),  # type: ignore[arg-type]
+        flat + stride,
+        (sides[0] if rank == 2 else (0, 0)) + sides[-1],
+        flat + dilation,
+        options["groups"],
+    )
+
+
+def _merge_zero_padding(layer: FusedLayer, node: fx.Node, aliasing: Aliasing) -> None:
+    pad = node.all_input_nodes[0]
+    call = arguments(pad, input=None, pad=(), mode="constant", value=None)
+    if operation(pad) != "pad" or call is None or call["mode"] != "constant" or call["value"]:
+        return
+    amounts = call["pad"] if isinstance(call["pad"], list | tuple) else ()
+    sides = integers([*amounts, 0, 0, 0, 0][:4], 4)
+    if (
+        sides is None
+        or min(sides) < 0
+        or not 0 < len(amounts) <= (4 if layer.form == "conv2d" else 2)
+    ):
+        return
+    if len(pad.users) > 1 or aliasing.is_written(call["input"], after=pad, before=node):
+        return
+    extra = sides[2:] + sides[:2]
+    padding: Any = tuple(a + b for a, b in zip(layer.geometry.padding, extra, strict=True))
+    layer.geometry = replace(layer.geometry, padding=padding)
+    layer.fused_operations.append("pad")
+    node.args = (call["input"],)
+    node.graph.erase_node(pad)

@@ -1,0 +1,54 @@
+"""Small questions about nodes."""
+
+from typing import Any
+
+from torch import Tensor, fx
+
+from sparsify.runtime.layers import Region
+from sparsify.runtime.module import CompiledModule
+
+
+def arguments(node: fx.Node, /, **defaults: Any) -> dict[str, Any] | None:
+    """The call's arguments by the names in `defaults`, or None if it has others."""
+    if len(node.args) > len(defaults) or not node.kwargs.keys() <= defaults.keys():
+        return None
+    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+
+
+def constant(part: CompiledModule, value: Any) -> Tensor | None:
+    if isinstance(value, fx.Node) and value.op == "get_attr" and example(value) is not None:
+        return getattr(part, str(value.target))
+    return None
+
+
+def example(value: Any) -> Tensor | None:
+    """A meta tensor like the value that the source model has here."""
+    return value.meta.get("example") if isinstance(value, fx.Node) else None
+
+
+def same_shape_and_dtype(first: Any, second: Any) -> bool:
+    a, b = example(first), example(second)
+    return a is not None and b is not None and (a.shape, a.dtype) == (b.shape, b.dtype)
+
+
+def integers(value: Any, count: int) -> tuple[Any, ...] | None:
+    """`count` constant integers, as torch expands a stride or a padding, or None."""
+    values = tuple(value) if isinstance(value, list | tuple) else (value,)
+    values = values * count if len(values) == 1 else values
+    return values if len(values) == count and all(type(v) is int for v in values) else None
+
+
+def region_of(part: CompiledModule, node: Any) -> Region | None:
+    is_call = isinstance(node, fx.Node) and node.op == "call_module"
+    module = part._modules[str(node.target)] if is_call else None
+    return module if isinstance(module, Region) else None
+
+
+def note_fusion(region: Region, reader: fx.Node, operation: str) -> None:
+    """Records, for the report, that the region has taken on the work of `reader`."""
+    module = reader.meta["module"]
+    is_ancestor = not module or f"{region.name}.".startswith(f"{module}.")
+    if not is_ancestor and module not in region.fused_with:
+        region.fused_with.append(module)
+    if operation not in region.fused_operations:
+        region.fused_operations.append(operation)

@@ -1,0 +1,1 @@
+"""The report's data, and one file for each format."""

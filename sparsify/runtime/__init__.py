@@ -1,0 +1,1 @@
+"""What a compiled model is made of, and what runs when it is called."""

@@ -1,0 +1,84 @@
+"""How a traced graph is called, and what it assumes about the call."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsify.structure import Structure, UnknownObject, flatten
+
+TensorKind = tuple[int, torch.dtype, torch.device]
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def kind_of(tensor: Tensor) -> TensorKind:
+    return tensor.dim(), tensor.dtype, tensor.device
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Enough of a signature to see that `f(x, 2)` and `f(scale=2, x=x)` are the same call."""
+
+    positional: tuple[str, ...]
+    defaults: dict[str, Any]
+
+    @staticmethod
+    def of(function: Callable[..., Any]) -> "Parameters":
+        try:
+            declared = inspect.signature(function).parameters.values()
+        except ValueError:
+            return Parameters((), {})
+        simple = (type(None), bool, int, float, str)
+        return Parameters(
+            tuple(p.name for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD),
+            {p.name: p.default for p in declared if type(p.default) in simple},
+        )
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments by name, in one order, without those that repeat their default."""
+        bound = dict(zip(self.positional, args, strict=False))
+        if len(args) > len(self.positional):
+            bound["*"] = args[len(self.positional) :]
+        if repeated := bound.keys() & kwargs.keys():
+            raise TypeError(f"forward() got multiple values for argument {min(repeated)!r}")
+        bound.update(kwargs)
+        return {name: bound[name] for name in sorted(bound) if not self._is_default(name, bound)}
+
+    def _is_default(self, name: str, bound: dict[str, Any]) -> bool:
+        default = self.defaults.get(name, self)
+        return type(default) is type(bound[name]) and default == bound[name]
+
+
+@dataclass(frozen=True)
+class Convention:
+    parameters: Parameters
+    arguments: Structure
+    tensors: tuple[TensorKind, ...]
+    result: Structure
+    device: torch.device
+    autocast: torch.dtype | None
+    fixes_dtypes: bool  # the graph holds dtypes that autocast would have changed
+    hides_grad_mode: bool  # forward turns gradients off or has its own backward
+
+    def match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | str:
+        """The graph's inputs, or what differs from the call that was traced."""
+        try:
+            structure, tensors = flatten(self.parameters.bind(args, kwargs))
+        except UnknownObject as error:
+            return f"an argument is {error}"
+        if structure != self.arguments:
+            return "the arguments that are not tensors differ from the example's"
+        for tensor, kind in zip(tensors, self.tensors, strict=True):
+            if kind_of(tensor) != kind or tensor.layout != torch.strided:
+                wanted, found = ("{}-D {} on {}".format(*k) for k in (kind, kind_of(tensor)))
+                return f"an input is {found}, where the example's was {wanted}"
+            if self.hides_grad_mode and tensor.requires_grad and torch.is_grad_enabled():
+                return "an input requires grad, and forward controls gradients itself"
+        return tensors

@@ -1,0 +1,51 @@
+"""The functions that sparsify itself puts in a graph."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from sparsify.kernels import max_pool as pooling
+from sparsify.kernels.layouts import NCHW, NHWC
+
+
+class AssumptionFailed(Exception):
+    """The source model would have taken a path that the graph does not have."""
+
+
+def assume(condition: object, expected: bool, place: str) -> None:
+    if bool(condition) != expected:
+        raise AssumptionFailed(place)
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether torch's own convolution would answer this input in channels-last."""
+    if x.dim() == 3:
+        x = x.unsqueeze(0)
+    if x.dim() != 4 or x.stride(1) > x.stride(3):
+        return False
+    return bool(suggest_memory_format(x) == torch.channels_last)
+
+
+def restore(x: Tensor, channels_last: Sequence[bool], dtype: torch.dtype | None) -> Tensor:
+    """Gives a value the layout and dtype that it has in the source model."""
+    if x.dim() == 3 and all(channels_last):
+        return restore(x.unsqueeze(0), channels_last, dtype).squeeze(0)
+    if x.dim() != 4:
+        return x.to(dtype or x.dtype).contiguous()
+    if x.requires_grad:
+        layout = torch.channels_last if all(channels_last) else torch.contiguous_format
+        return x.to(dtype or x.dtype).contiguous(memory_format=layout)
+    return (NHWC if all(channels_last) else NCHW).convert(x, dtype)
+
+
+def max_pool(
+    x: Tensor,
+    kernel_size: tuple[int, int],
+    stride: tuple[int, int],
+    padding: tuple[int, int],
+    dilation: tuple[int, int],
+    ceil_mode: bool,
+) -> Tensor:
+    return pooling.max_pool(x, pooling.Window(kernel_size, stride, padding, dilation, ceil_mode))

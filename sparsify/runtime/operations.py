@@ -1,0 +1,130 @@
+"""The operations that sparsify knows: what each does to memory, and which a file may name.
+
+A name stands for the function of that name in every namespace, and for its in-place form.
+An operation that is not listed still runs; it is only treated with suspicion, and not saved.
+"""
+
+import builtins
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from sparsify.runtime import functions
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ELEMENTWISE = _names(
+    """add sub mul div truediv true_divide neg abs pow square sqrt rsqrt reciprocal exp log
+    maximum minimum clamp clamp_min clamp_max clip relu relu6 hardtanh leaky_relu elu selu celu
+    silu mish gelu hardswish hardsigmoid sigmoid tanh softplus"""
+)
+POOLING = _names("max_pool max_pool2d avg_pool2d adaptive_avg_pool2d")
+LAYER_OPERATIONS = _names(
+    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear mm matmul"
+)
+# These return new memory, unless they are called in place.
+FRESH = (
+    ELEMENTWISE
+    | POOLING
+    | LAYER_OPERATIONS
+    | _names(
+        """bilinear bmm addmm baddbmm batch_norm layer_norm group_norm instance_norm rms_norm
+        local_response_norm normalize prelu glu softmax log_softmax softmin softsign logsigmoid
+        log_sigmoid hardshrink softshrink tanhshrink threshold max_pool1d max_pool3d avg_pool1d
+        avg_pool3d lp_pool2d max_pool2d_with_indices adaptive_avg_pool1d adaptive_avg_pool3d
+        adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d interpolate grid_sample pad
+        pixel_shuffle pixel_unshuffle channel_shuffle fold cat concat concatenate stack hstack
+        vstack clone repeat tile roll flip gather index_select embedding sum mean prod amax amin
+        max min argmax argmin var std var_mean std_mean norm logsumexp cumsum cumprod sort argsort
+        topk all any floor ceil round trunc sign sin cos tan asin acos atan atan2 sinh cosh erf
+        log1p log2 log10 expm1 floordiv floor_divide mod remainder fmod lerp addcmul addcdiv rsub
+        eq ne lt le gt ge and_ or_ xor invert logical_and logical_or logical_not isnan isinf
+        isfinite nan_to_num masked_fill fill zero copy tril triu cosine_similarity
+        scaled_dot_product_attention multi_head_attention_forward zeros_like ones_like full_like
+        new_zeros new_ones new_full"""
+    )
+)
+# These read no element of their input.
+SHAPE_QUERIES = _names("size dim numel len")
+VIEWS = _names(
+    """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t
+    swapaxes movedim expand expand_as broadcast_to narrow select unfold chunk split
+    split_with_sizes tensor_split unbind as_strided diagonal contiguous detach float half bfloat16
+    double long int bool type_as to pos einsum getitem setitem getattr restore"""
+)
+_BOOKKEEPING = _names("assume is_channels_last is_contiguous stride")
+# These may wait for the device, draw random numbers or make tensors on the host.
+_UNCAPTURABLE = _names(
+    """where nonzero masked_select unique item tolist cpu repeat_interleave one_hot scatter
+    scatter_add index_add max_unpool2d affine_grid meshgrid zeros ones full arange linspace eye
+    rand randn rand_like randn_like dropout dropout1d dropout2d dropout3d lstm gru"""
+)
+_KNOWN = FRESH | SHAPE_QUERIES | VIEWS | _BOOKKEEPING | _UNCAPTURABLE
+AUGMENTED = _names("iadd isub imul itruediv ifloordiv imod ipow iand ior ixor")
+ATTRIBUTES = _names("shape ndim T mT data real imag values indices")
+
+_NAMESPACES: dict[str, tuple[Any, frozenset[str]]] = {
+    "torch": (torch, _KNOWN),
+    "functional": (F, _KNOWN),
+    "operator": (operator, _KNOWN | AUGMENTED),
+    "math": (math, _names("ceil floor trunc")),
+    "builtins": (builtins, _names("getattr len max min round")),
+    "sparsify": (functions, _names("assume is_channels_last restore max_pool")),
+}
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    f"{prefix}.{name}": function
+    for prefix, (namespace, names) in _NAMESPACES.items()
+    for stem in sorted(names)
+    for name in (stem, f"{stem}_")
+    if callable(function := vars(namespace).get(name))
+}
+METHODS = frozenset(
+    name for stem in _KNOWN for name in (stem, f"{stem}_") if callable(getattr(Tensor, name, None))
+)
+FUNCTION_NAMES = {function: name for name, function in reversed(FUNCTIONS.items())}
+
+
+def _spelling(node: fx.Node) -> str:
+    if node.op == "call_method" and node.target in METHODS:
+        return str(node.target)
+    if node.op == "call_function" and callable(node.target):
+        return FUNCTION_NAMES.get(node.target, "").partition(".")[2]
+    return ""
+
+
+def operation(node: fx.Node) -> str:
+    """The listed name of what `node` does (`add` for `x += y` and `x.add_(y)`), or ""."""
+    name = _spelling(node)
+    if name in AUGMENTED:
+        name = name[1:]
+        return name if name in _KNOWN else f"{name}_"
+    return name if name in _KNOWN else name.removesuffix("_")
+
+
+def is_in_place(node: fx.Node) -> bool:
+    """Whether `node` writes to its first argument, if that is a tensor."""
+    name = _spelling(node) or getattr(node.target, "__name__", str(node.target))
+    if node.op not in ("call_method", "call_function"):
+        return False
+    if name in AUGMENTED or name == "setitem" or node.kwargs.get("inplace"):
+        return True
+    return name.endswith("_") and not name.endswith("__") and name not in _KNOWN
+
+
+def is_shape_query(node: fx.Node) -> bool:
+    name = operation(node)
+    return name in SHAPE_QUERIES or (name == "getattr" and node.args[1] in ("shape", "ndim"))
+
+
+def may_be_captured(node: fx.Node) -> bool:
+    """False if `node` could not be replayed from a CUDA graph, whatever its arguments."""
+    name = operation(node)
+    return bool(name) and name not in _UNCAPTURABLE and not node.kwargs.get("dropout_p")

@@ -1,0 +1,60 @@
+"""Splits a graph into the runs that CUDA graphs can replay and the nodes between them."""
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from sparsify.runtime.layers import Region
+from sparsify.runtime.replay import Pool, Replayed
+
+CAPTURABLE = "capturable"  # the key in a node's meta
+
+
+def with_replays(module: fx.GraphModule, device: torch.device, pool: Pool) -> fx.GraphModule:
+    """A twin of `module` that shares its layers, with each long enough run as one `Replayed`."""
+    attributes = {
+        str(node.target): getattr(module, str(node.target))
+        for node in module.graph.nodes
+        if node.op in ("get_attr", "call_module")
+    }
+    graph = fx.Graph()
+    values: dict[fx.Node, fx.Node] = {}
+    steps = [node for node in module.graph.nodes if node.op != "get_attr"]
+    for capturable, group in itertools.groupby(steps, lambda node: node.meta.get(CAPTURABLE)):
+        run = list(group)
+        has_layer = any(isinstance(attributes.get(str(node.target)), Region) for node in run)
+        if not (capturable and has_layer):
+            for node in run:
+                values[node] = graph.node_copy(node, _resolver(graph, values))
+            continue
+        body, inputs, outputs = _extract(run, attributes)
+        name = f"_replay_{len(attributes)}"
+        attributes[name] = Replayed(body.forward, device, pool)
+        call = graph.call_module(name, tuple(values[node] for node in inputs))
+        for position, node in enumerate(outputs):
+            values[node] = graph.call_function(operator.getitem, (call, position))
+    return fx.GraphModule(attributes, graph)
+
+
+def _extract(
+    run: list[fx.Node], attributes: dict[str, Any]
+) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
+    inside = set(run)
+    read = dict.fromkeys(source for node in run for source in node.all_input_nodes)
+    inputs = [node for node in read if node not in inside and node.op != "get_attr"]
+    outputs = [node for node in run if any(user not in inside for user in node.users)]
+    graph = fx.Graph()
+    values = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
+    for node in run:
+        values[node] = graph.node_copy(node, _resolver(graph, values))
+    graph.output(tuple(values[node] for node in outputs))
+    return fx.GraphModule(attributes, graph), inputs, outputs
+
+
+def _resolver(graph: fx.Graph, values: dict[fx.Node, fx.Node]) -> Callable[[fx.Node], fx.Node]:
+    """Constants are fetched again wherever they are read, so they are never copied as inputs."""
+    return lambda node: graph.node_copy(node) if node.op == "get_attr" else values[node]

@@ -1,0 +1,197 @@
+"""Replays a run of GPU work from a CUDA graph, which spares the host every launch but one."""
+
+import contextlib
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsify.kernels.layer import tf32_allowed
+from sparsify.structure import Structure, UnknownObject, build, flatten
+
+MOST_GRAPHS = 8  # for each run, besides the calibrated sizes; further shapes launch one by one
+_MOST_REMEMBERED = 64
+
+
+class Lane:
+    """Orders all replays on one device.
+
+    Graphs share their model's memory pool, and the cuBLAS workspace of the stream that captured
+    them, so no two may overlap.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.lock = threading.RLock()
+        self.capture_stream = torch.cuda.Stream(device)
+        self.done = torch.cuda.Event()
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Runs on the capture stream, in order with the current one."""
+        current = torch.cuda.current_stream(self.device)
+        with self.lock, torch.cuda.stream(self.capture_stream):
+            self.capture_stream.wait_stream(current)
+            self.capture_stream.wait_event(self.done)
+            try:
+                yield
+            finally:
+                current.wait_stream(self.capture_stream)
+                self.done.record(self.capture_stream)
+
+
+@functools.cache
+def _lane(device: torch.device) -> Lane:
+    return Lane(device)
+
+
+_finding_lane = threading.Lock()
+
+
+def lane_of(device: torch.device) -> Lane:
+    with _finding_lane:
+        return _lane(device)
+
+
+class Pool:
+    """Memory that some graphs share. It lives as long as the first of them."""
+
+    def __init__(self) -> None:
+        self._first: torch.cuda.CUDAGraph | None = None
+
+    def capture(self, work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+        """Call inside `Lane.aside`, after `work` has run there once."""
+        graph = torch.cuda.CUDAGraph()
+        shared = None if self._first is None else self._first.pool()
+        graph.capture_begin(pool=shared, capture_error_mode="thread_local")
+        try:
+            result = work()
+        finally:
+            graph.capture_end()
+        self._first = self._first or graph
+        return graph, result
+
+
+@dataclass(frozen=True)
+class _Recording:
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    structure: Structure
+    overlapping: bool  # some output is a view, so cloning it alone would change it
+
+
+class Replayed(nn.Module):
+    """Records `body` when it sees a signature for the second time, and replays it from then on."""
+
+    def __init__(self, body: Callable[..., Any], device: torch.device, pool: Pool) -> None:
+        super().__init__()
+        self.body = body
+        self.limit = MOST_GRAPHS
+        self._device = device
+        self._pool = pool
+        self._recordings: dict[Any, _Recording | None] = {}
+        self._seen: OrderedDict[Any, None] = OrderedDict()
+
+    def forward(self, *values: Any) -> Any:
+        key = self._signature(values)
+        if key is None:
+            return self.body(*values)
+        lane = lane_of(self._device)
+        with lane.lock, torch.cuda.device(self._device):
+            recording = self._recordings.get(key) or self._consider(key, values, lane)
+            if recording is not None:
+                return _replay(recording, values, lane)
+        return self.body(*values)
+
+    def _signature(self, values: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """All that a recording depends on, or None if this call cannot be replayed."""
+        if torch.cuda.is_current_stream_capturing() or torch.jit.is_tracing():
+            return None
+        key: list[Any] = [tf32_allowed(False), tf32_allowed(True)]
+        for value in values:
+            if isinstance(value, Tensor):
+                needs_grad = value.requires_grad and torch.is_grad_enabled()
+                if needs_grad or value.device != self._device or value.layout != torch.strided:
+                    return None
+                key.append((value.shape, value.stride(), value.dtype))
+            elif value is None or isinstance(value, int | float | torch.Size):
+                key.append((type(value), value))
+            else:
+                return None
+        return tuple(key)
+
+    def _consider(self, key: Any, values: tuple[Any, ...], lane: Lane) -> _Recording | None:
+        if key in self._recordings or len(self._recordings) >= self.limit:
+            return None
+        if key not in self._seen:
+            self._seen[key] = None
+            if len(self._seen) > _MOST_REMEMBERED:
+                self._seen.popitem(last=False)
+            return None
+        # Autocast's cache would hold casts made during capture, and drop them while still in use.
+        uncached = torch.autocast(
+            "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), False
+        )
+        try:
+            with torch.inference_mode(False), torch.no_grad(), uncached, lane.aside():
+                self._recordings[key] = self._record(values)
+        except (RuntimeError, UnknownObject):
+            self._recordings[key] = None
+        return self._recordings[key]
+
+    def _record(self, values: tuple[Any, ...]) -> _Recording | None:
+        stand_ins = [v.detach().clone() if isinstance(v, Tensor) else v for v in values]
+        pairs = [(v, s) for v, s in zip(values, stand_ins, strict=True) if isinstance(v, Tensor)]
+        inputs = [stand_in for _, stand_in in pairs]
+        versions = [tensor._version for tensor in inputs]
+        _, trial = flatten(self.body(*stand_ins))
+        # A copy cannot stand in for an input that is written to, returned, or not dense.
+        given = {_memory(tensor) for tensor in inputs}
+        if (
+            versions != [tensor._version for tensor in inputs]
+            or any(_memory(t) in given or t.device != self._device or not t.numel() for t in trial)
+            or any(value.stride() != stand_in.stride() for value, stand_in in pairs)
+        ):
+            return None
+        del trial
+        graph, result = self._pool.capture(lambda: self.body(*stand_ins))
+        structure, outputs = flatten(result)
+        overlapping = len({_memory(tensor) for tensor in outputs}) < len(outputs) or any(
+            tensor.untyped_storage().nbytes() != tensor.nbytes for tensor in outputs
+        )
+        return _Recording(graph, inputs, outputs, structure, overlapping)
+
+
+def _replay(recording: _Recording, values: tuple[Any, ...], lane: Lane) -> Any:
+    stream = torch.cuda.current_stream()
+    stream.wait_event(lane.done)
+    given = (value for value in values if isinstance(value, Tensor))
+    for stand_in, tensor in zip(recording.inputs, given, strict=True):
+        stand_in.copy_(tensor)
+    recording.graph.replay()
+    if recording.overlapping:
+        outputs = _clone_together(recording.outputs)
+    else:
+        outputs = [tensor.clone() for tensor in recording.outputs]
+    lane.done.record(stream)
+    return build(recording.structure, outputs)
+
+
+def _clone_together(tensors: list[Tensor]) -> list[Tensor]:
+    """Clones whose strides and shared memory are those of `tensors`."""
+    storages = {_memory(tensor): tensor.untyped_storage() for tensor in tensors}
+    copies = {address: storage.clone() for address, storage in storages.items()}
+    return [
+        t.new_empty(0).set_(copies[_memory(t)], t.storage_offset(), t.shape, t.stride())
+        for t in tensors
+    ]
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

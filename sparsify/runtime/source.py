@@ -1,0 +1,39 @@
+"""The uncompiled forward, which answers the calls that a graph's assumptions do not cover."""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Source:
+    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        self.module = module
+        self.forward = forward
+        self._parked: list[tuple[Tensor, torch.device]] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._parked:
+            self._unpark()
+        return self.forward(*args, **kwargs)
+
+    def park(self, in_use: Iterable[Tensor]) -> None:
+        """Moves weights that the graph has replaced to host memory, until a call needs them."""
+        kept = {tensor.untyped_storage().data_ptr() for tensor in in_use}
+        for tensor in itertools.chain(self.module.parameters(), self.module.buffers()):
+            movable = tensor.is_cuda and tensor.layout == torch.strided
+            if movable and tensor.untyped_storage().data_ptr() not in kept:
+                self._parked.append((tensor, tensor.device))
+                tensor.data = tensor.data.cpu()
+
+    def _unpark(self) -> None:
+        with _moving, torch.inference_mode(False):
+            for tensor, device in self._parked:
+                tensor.data = tensor.data.to(device)
+            self._parked = []
+
+
+_moving = threading.Lock()
