@@ -2,5 +2,7 @@
 
 from sparsify.errors import SparsifyError, SparsifyWarning
 from sparsify.pipeline import compile, report
+from sparsify.storage.loading import load
+from sparsify.storage.saving import save
 
-__all__ = ["SparsifyError", "SparsifyWarning", "compile", "report"]
+__all__ = ["SparsifyError", "SparsifyWarning", "compile", "load", "report", "save"]

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -97,10 +96,7 @@ def _compile(model: nn.Module, example: Example, options: Options) -> CompiledMo
 def _as_finally_run(layers: list[LayerReport], times: list[ModelTime]) -> list[LayerReport]:
     notes = {time.batch_size: time.note for time in times}
     return [
-        replace(layer, kernel="dense", config="", microseconds=None, sparsity_gain=1.0, reason=note)
-        if (note := notes[layer.batch_size])
-        else layer
-        for layer in layers
+        layer.run_by_dense(note) if (note := notes[layer.batch_size]) else layer for layer in layers
     ]
 
 

@@ -11,17 +11,21 @@ from collections.abc import Callable, Iterable
 from sparsify.kernels.building import Buildable
 
 _MOST_WORKERS = 16
-_PROGRAMS_WORTH_A_WORKER = 3  # each has to import torch first
+_PROGRAMS_WORTH_A_WORKER = 5  # each has to import torch first
+_built: set[Buildable] = set()
 
 
 def build_all(
-    programs: Iterable[Buildable], on_built: Callable[[], None] = lambda: None
+    programs: Iterable[Buildable], on_built: Callable[[], None] = lambda: None, always: bool = False
 ) -> dict[Buildable, str]:
-    """Why each program that failed did so. One that no worker took is built on first use."""
-    waiting = list(programs)[::-1]
+    """Why each program that failed did so.
+
+    Unless `always`, a handful is left to be built on first use, which is quicker.
+    """
+    waiting = [program for program in programs if program not in _built][::-1]
     count = min(_cores(), _MOST_WORKERS, len(waiting) // _PROGRAMS_WORTH_A_WORKER)
     failures: dict[Buildable, str] = {}
-    if os.name != "posix":
+    if os.name != "posix" or (count < 2 and not always):
         return failures
     with contextlib.ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
@@ -31,7 +35,7 @@ def build_all(
                 worker = stack.enter_context(_Worker())
                 selector.register(worker.replies, selectors.EVENT_READ, worker)
 
-        for _ in range(count):
+        for _ in range(max(1, count)):
             start()
         while selector.get_map():
             for key, _ in selector.select():
@@ -41,6 +45,8 @@ def build_all(
                     on_built()
                     if failure:
                         failures[worker.program] = failure
+                    else:
+                        _built.add(worker.program)
                 if is_alive and waiting:
                     worker.send(waiting.pop())
                     continue

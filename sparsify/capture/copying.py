@@ -60,7 +60,7 @@ def _shared_and_detached(model: nn.Module) -> dict[int, Any]:
                 if not tensor.is_leaf:
                     memo[id(tensor)] = tensor.detach().clone()
     for module in model.modules():
-        for hook in _hooks_of(module):
+        for hook in hooks_of(module):
             if not isinstance(hook, tuple(kind for kind, _, _ in _WEIGHT_HOOKS)):
                 memo.update(
                     {id(owner): owner for owner in _owners(hook) if id(owner) not in inside}
@@ -68,13 +68,13 @@ def _shared_and_detached(model: nn.Module) -> dict[int, Any]:
     return memo
 
 
-def _hooks_of(module: nn.Module) -> list[Any]:
+def hooks_of(module: nn.Module) -> list[Any]:
     tables = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
     return [hook for table in tables for hook in getattr(module, table).values()]
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return bool(_hooks_of(module))
+    return bool(hooks_of(module))
 
 
 def _owners(hook: Any) -> Iterator[Any]:

@@ -136,7 +136,7 @@ class Tracer(TracerBase):
         self._check_modes()
         call = flatten((args, kwargs), (Value, Tensor), strict=False)[0]
         if module not in self._untraceable and not has_hooks(module):
-            last_node, rebound = next(reversed(self.graph.nodes), None), len(self._rebound)
+            last_node, rebound = self._last_node(), len(self._rebound)
             self._stack.append(module)
             try:
                 return self._forwards[module](*args, **kwargs)
@@ -151,12 +151,15 @@ class Tracer(TracerBase):
                 raise Untraceable("shares a container with a Python part")
         return self._call_python(module, args, kwargs)
 
+    def _last_node(self) -> Any:
+        return next(iter(reversed(self.graph.nodes)), None)
+
     def _roll_back(self, last_node: fx.Node | None, rebound: int) -> None:
         while len(self._rebound) > rebound:
             reference, node = self._rebound.pop()
             if (value := reference()) is not None:
                 vars(value)["node"] = node
-        while (node := next(reversed(self.graph.nodes), None)) is not last_node:
+        while (node := self._last_node()) is not last_node:
             self.graph.erase_node(node)
 
     def _call_python(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -19,7 +19,7 @@ class Aliasing:
 
     def __init__(self, part: CompiledModule) -> None:
         self.position = {node: index for index, node in enumerate(part.graph.nodes)}
-        self._outside = next(reversed(part.graph.nodes))  # any node that is no value will do
+        self._outside = part.graph.output_node()  # any node that is no value will do
         self._parents = {node: node for node in self.position}
         writes: list[tuple[fx.Node, fx.Node]] = []
         for node in part.graph.nodes:

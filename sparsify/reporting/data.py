@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from sparsify.errors import SparsifyError
@@ -40,6 +40,12 @@ class LayerReport:
     sparsity_gain: float  # dense's time over the choice's, if the choice skips zeros; otherwise 1
     reason: str
     trials: tuple[Trial, ...]
+
+    def run_by_dense(self, reason: str) -> "LayerReport":
+        """This entry, once its choice has been overruled."""
+        return replace(
+            self, kernel="dense", config="", microseconds=None, sparsity_gain=1.0, reason=reason
+        )
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class CompiledModule(fx.GraphModule):
     path: str = ""
     convention: Convention | None = None  # None if the model itself stayed Python
     source: Source | None = None
+    source_digest: str | None = None  # of the source's weights, if this was loaded without them
     is_pure = False  # running the graph changes nothing, so it may be abandoned halfway
     prefers_source: dict[tuple[int], bool]  # by the first input's leading size
     nested: tuple["CompiledModule", ...] = ()

@@ -59,6 +59,7 @@ def pack(layer: Layer, tile: Tile, weight: Tensor, bias: Tensor | None) -> Packe
         "BLOCK_K": tile.k,
         "SPLITS": tile.splits,
         "EARLY": tile.early,
+        "PREFETCH": tile.prefetch,
     }
     return Packed(layer, tile, weight.contiguous(), bias, channels, constants)
 

@@ -14,6 +14,20 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def prefetch(starts: tl.tensor, LENGTH: tl.constexpr) -> None:
+    """Asks Hopper's copy engine to bring `LENGTH` elements at each address into the L2 cache."""
+    size = tl.full(starts.shape, LENGTH * starts.dtype.element_ty.primitive_bitwidth // 8, tl.int32)
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+        "=r,l,r",
+        [starts.to(tl.int64), size],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def convolve(
     x: tl.tensor,
     weight: tl.tensor,
@@ -46,6 +60,7 @@ def convolve(
     BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
     EARLY: tl.constexpr,
+    PREFETCH: tl.constexpr,
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -83,6 +98,10 @@ def convolve(
     if bias is not None:
         shift = tl.load(bias + filters, n < FILTERS)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    if PREFETCH and OVERLAP and DEPTH % (BLOCK_K * SPLITS) == 0:
+        if index < FILTER_TILES * GROUPS * SPLITS:
+            RUN: tl.constexpr = STEPS * BLOCK_K
+            prefetch(weight + loaded_filters * DEPTH + split * RUN, RUN)
     await_inputs(OVERLAP)
     if residual is not None and EARLY:
         addend = tl.load(residual + offsets, inside)

@@ -21,6 +21,7 @@ class Tile(Config):
     splits: int = 1
     overlap: bool = True
     early: bool = False
+    prefetch: bool = False
 
     @property
     def layout(self) -> Layout:
@@ -47,8 +48,4 @@ def aligned_channels(layer: Layer) -> int:
 def configs(layer: Layer, mask: Tensor) -> list[Tile]:
     require_triton("tiled", layer.target.capability)
     require_dtype("tiled", layer, torch.float16, torch.bfloat16, torch.float32)
-    return [
-        Tile(64, 32, 32, 4, 3),
-        Tile(32, 16, 16, 4, 2, 2, early=True),
-        Tile(32, 16, 16, 4, 2, early=True),
-    ]
+    return [Tile(64, 32, 32, 4, 3, early=True), Tile(32, 16, 16, 4, 2, 2)]

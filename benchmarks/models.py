@@ -1,0 +1,52 @@
+"""Pruned models with random weights: they give true timings, not true accuracy."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import torchvision
+from torch import nn
+
+
+def prunable(model: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
+    return {n: m for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)}
+
+
+def random_model(name: str) -> nn.Module:
+    torch.manual_seed(0)
+    return torchvision.models.get_model(name).eval()
+
+
+def apply_masks(model: nn.Module, path: Path) -> None:
+    """`path` is an .npz with one `NAME.bits` array of packed bits for each pruned layer."""
+    masks = np.load(path)
+    for name, layer in prunable(model).items():
+        if f"{name}.bits" in masks:
+            bits = np.unpackbits(masks[f"{name}.bits"])[: layer.weight.numel()]
+            layer.weight.data *= torch.from_numpy(bits).view_as(layer.weight)
+
+
+def prune_at_random(model: nn.Module, sparsity: float) -> None:
+    generator = torch.Generator().manual_seed(0)
+    for layer in prunable(model).values():
+        layer.weight.data *= torch.rand(layer.weight.shape, generator=generator) >= sparsity
+
+
+def settle_norms(model: nn.Module) -> nn.Module:
+    """Keeps activations near unit scale, as in a trained model: zeros would run faster."""
+    for name, norm in model.named_modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.momentum = 1.0
+            nn.init.constant_(norm.weight, 0.2 if name.endswith("bn3") else 1.0)
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 128, 128, generator=torch.Generator().manual_seed(0)))
+    return model.eval()
+
+
+def pruned_resnet50(masks: Path | None, sparsity: float = 0.9) -> nn.Module:
+    model = random_model("resnet50")
+    if masks is None:
+        prune_at_random(model, sparsity)
+    else:
+        apply_masks(model, masks)
+    return settle_norms(model)

@@ -1,0 +1,108 @@
+"""ResNet-50 in fp16, beside torch.compile(mode="reduce-overhead") with freezing.
+
+Each batch size takes two new processes: one compiles with empty caches, and one compiles from
+those caches and then races the peer.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._inductor.config
+
+import sparsify
+from benchmarks.models import pruned_resnet50
+from benchmarks.timing import print_table, wall_times
+
+
+def main(masks: Path | None, batch_sizes: list[int]) -> None:
+    columns = []
+    for batch in batch_sizes:
+        with tempfile.TemporaryDirectory() as caches:
+            columns.append(_in_new_process("cold", batch, masks, caches))
+            columns[-1] |= _in_new_process("race", batch, masks, caches)
+    cells: dict[str, Callable[[dict[str, Any]], str]] = {
+        "Eager, us": lambda c: f"{c['eager']:,.0f}",
+        "torch.compile, us": lambda c: f"{c['peer']:,.0f}",
+        "sparsify, us": lambda c: f"{c['ours']:,.0f}",
+        "Speed-up over torch.compile": lambda c: f"{c['peer'] / c['ours']:.2f}x",
+        "Layers by kernel": lambda c: ", ".join(f"{n} {k}" for k, n in c["kernels"].items()),
+        "Compile, cold / cached, s": lambda c: f"{c['cold']:.0f} / {c['cached']:.1f}",
+        "Peak memory, ours / peer's, MiB": lambda c: f"{c['our_peak']:.0f} / {c['peer_peak']:.0f}",
+        "RMS error from fp32, ours / peer's": lambda c: "{:.1e} / {:.1e}".format(*c["errors"]),
+    }
+    print_table(
+        ["", *(f"Batch {batch}" for batch in batch_sizes)],
+        [[name, *map(cell, columns)] for name, cell in cells.items()],
+    )
+
+
+def _in_new_process(step: str, batch: int, masks: Path | None, caches: str) -> dict[str, Any]:
+    command = [sys.executable, "-m", __name__, step, str(batch), str(masks or "")]
+    environment = {**os.environ, "XDG_CACHE_HOME": caches, "TRITON_CACHE_DIR": f"{caches}/triton"}
+    printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+    return json.loads(printed.splitlines()[-1])
+
+
+@torch.no_grad()
+def _measure(step: str, batch: int, masks: Path | None) -> dict[str, Any]:
+    model = pruned_resnet50(masks).to("cuda", torch.float16, memory_format=torch.channels_last)
+    x = torch.randn(batch, 3, 224, 224).to("cuda", torch.float16, memory_format=torch.channels_last)
+    resident = _reserved()
+    start = time.perf_counter()
+    ours = sparsify.compile(model, x)
+    seconds = time.perf_counter() - start
+    if step == "cold":
+        return {"cold": seconds}
+    our_peak = _peak_running(ours, x)
+
+    held_by_us = _reserved() - resident
+    with torch._inductor.config.patch(freezing=True):
+        peer = torch.compile(model, mode="reduce-overhead")
+        peer_peak = _peak_running(peer, x) - held_by_us
+        sides = [lambda: peer(x), lambda: ours(x)]
+        peer_time, our_time = wall_times(sides, calls=max(5, int(100 / batch**0.5)))
+        outputs = [ours(x)[:4].float().cpu(), peer(x)[:4].float().cpu()]
+    (eager_time,) = wall_times([lambda: model(x)], calls=3, rounds=5)
+    exact = model.cpu().float()(x[:4].float().cpu())
+    kernels = [layer.kernel for layer in sparsify.report(ours).layers]
+    return {
+        "cached": seconds,
+        "eager": eager_time,
+        "peer": peer_time,
+        "ours": our_time,
+        "our_peak": our_peak,
+        "peer_peak": peer_peak,
+        "kernels": {name: kernels.count(name) for name in sorted(set(kernels))},
+        "errors": [float((out - exact).norm() / exact.norm()) for out in outputs],
+    }
+
+
+def _reserved() -> float:
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved() / 2**20
+
+
+def _peak_running(model: Callable[..., Any], x: torch.Tensor) -> float:
+    """Reserved memory, because a CUDA graph's pool does not count as allocated during replay."""
+    for _ in range(4):
+        model(x)
+    _reserved()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(4):
+        model(x)
+    return torch.cuda.max_memory_reserved() / 2**20
+
+
+if __name__ == "__main__":
+    step_name, batch_text, masks_text = sys.argv[1:]
+    print(
+        json.dumps(_measure(step_name, int(batch_text), Path(masks_text) if masks_text else None))
+    )

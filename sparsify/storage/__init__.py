@@ -1,0 +1,1 @@
+"""The saved file. docs/format.md describes it."""

@@ -1,0 +1,177 @@
+"""A traced part to and from the file, over the allow-list of operations."""
+
+import keyword
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from sparsify.errors import SparsifyError
+from sparsify.runtime.convention import Convention, Parameters
+from sparsify.runtime.layers import Region
+from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.naming import free_name
+from sparsify.runtime.operations import ATTRIBUTES, FUNCTION_NAMES, FUNCTIONS, METHODS
+from sparsify.runtime.partition import CAPTURABLE
+from sparsify.runtime.python_part import PythonPart
+from sparsify.storage.container import require
+from sparsify.storage.regions import read_region, write_region
+from sparsify.storage.tensors import TensorWriter
+from sparsify.storage.values import read_structure, read_value, write_structure, write_value
+
+
+def write_part(part: CompiledModule, tensors: TensorWriter) -> dict[str, Any]:
+    assert part.convention is not None
+    numbers = {node: number for number, node in enumerate(part.graph.nodes)}
+    has_python = any(isinstance(child, PythonPart) for child in part.children())
+    nodes = []
+    for node in part.graph.nodes:
+        entry = _write_target(part, node, tensors)
+        if problem := _forbidden(entry, node.args, node.kwargs, has_python):
+            raise SparsifyError(
+                f"cannot save {problem}, in {node.meta.get('module') or 'the model'}: it is not "
+                "on the file format's allow-list; give that module a forward hook that does "
+                "nothing, so that it stays Python, then compile, save, and load with model="
+            )
+        entry["args"] = write_value(list(node.args), part.device, numbers)
+        entry["kwargs"] = {k: write_value(v, part.device, numbers) for k, v in node.kwargs.items()}
+        entry["capturable"] = bool(node.meta.get(CAPTURABLE))
+        nodes.append(entry)
+    return {
+        "path": part.path,
+        "convention": _write_convention(part.convention),
+        "is_pure": part.is_pure,
+        "prefers_source": [[size, choice] for (size,), choice in part.prefers_source.items()],
+        "nodes": nodes,
+    }
+
+
+def _write_target(part: CompiledModule, node: fx.Node, tensors: TensorWriter) -> dict[str, Any]:
+    if node.op in ("placeholder", "output"):
+        return {"op": "input" if node.op == "placeholder" else "output"}
+    if node.op == "call_method":
+        return {"op": "method", "name": node.target}
+    if callable(node.target):
+        unlisted = f"{node.target.__module__}:{node.target.__name__}"
+        return {"op": "function", "name": FUNCTION_NAMES.get(node.target, unlisted)}
+    held = getattr(part, node.target)
+    if isinstance(held, Tensor):
+        return {"op": "constant", "tensor": tensors.add(held)}
+    if isinstance(held, Region):
+        return {"op": "layer", **write_region(held, tensors)}
+    if not isinstance(held, PythonPart):
+        raise SparsifyError(f"cannot save the {type(held).__name__} added to the graph; remove it")
+    return {"op": "python", "path": held.path, "call": write_structure(held.arguments, part.device)}
+
+
+def _forbidden(entry: dict[str, Any], args: Any, kwargs: Any, has_python: bool) -> str | None:
+    """Both directions ask this, so that whatever is saved can be loaded."""
+    op, name = entry["op"], entry.get("name")
+    if (op == "function" and name not in FUNCTIONS) or (op == "method" and name not in METHODS):
+        return f"the operation {name!r}"
+    # fx writes keyword and attribute names into the generated code as they are.
+    for key in kwargs:
+        if not _is_public_name(key) or (op == "function" and str(name).startswith("builtins.")):
+            return f"the keyword {key!r}"
+    if op == "function" and name == "builtins.getattr":
+        field = args[1] if len(args) == 2 else None
+        if not (_is_public_name(field) and (has_python or field in ATTRIBUTES)):
+            return f"the attribute {field!r}"
+    return None
+
+
+def _is_public_name(name: Any) -> bool:
+    is_name = isinstance(name, str) and name.isascii() and name.isidentifier()
+    return is_name and not keyword.iskeyword(name) and not name.startswith("_")
+
+
+def read_part(
+    data: dict[str, Any],
+    tensors: list[Tensor],
+    device: torch.device,
+    python_module: Callable[[str], nn.Module],
+    problems: list[str],
+) -> CompiledModule:
+    convention = _read_convention(data["convention"], device)
+    graph = fx.Graph()
+    nodes: list[fx.Node] = []
+    held: dict[str, Any] = {}
+    kinds = [entry["op"] for entry in data["nodes"]]
+    inputs = len(convention.tensors)
+    require(
+        kinds[:inputs] == ["input"] * inputs == [k for k in kinds if k == "input"], "bad inputs"
+    )
+    require(kinds.count("output") == 1 and kinds[-1] == "output", "a graph has no single output")
+
+    def hold(wish: str, value: Any) -> str:
+        name = free_name(wish, held.__contains__)
+        held[name] = value
+        return name
+
+    for entry in data["nodes"]:
+        args = tuple(read_value(entry["args"], device, nodes))
+        kwargs = {key: read_value(value, device, nodes) for key, value in entry["kwargs"].items()}
+        if problem := _forbidden(entry, args, kwargs, "python" in kinds):
+            raise SparsifyError(
+                f"the file uses {problem}, which is not on sparsify's allow-list; upgrade "
+                "sparsify if a newer one saved it, and otherwise do not trust the file"
+            )
+        match entry["op"]:
+            case "input":
+                node = graph.placeholder(f"input_{len(nodes)}")
+            case "output":
+                node = graph.output(args[0])
+            case "constant":
+                node = graph.get_attr(hold("constant", tensors[entry["tensor"]]))
+            case "function":
+                node = graph.call_function(FUNCTIONS[entry["name"]], args, kwargs)
+            case "method":
+                require(args and isinstance(args[0], fx.Node), "a method has no owner")
+                node = graph.call_method(entry["name"], args, kwargs)
+            case "layer":
+                region = read_region(entry, tensors, convention.autocast, problems)
+                require(len(args) == 1 + entry.get("has_residual", 0), "a layer has bad operands")
+                node = graph.call_module(hold(region.name, region), args)
+            case op:
+                require(op == "python", f"it holds the unknown kind of node {op!r}")
+                call = read_structure(entry["call"], device)
+                python = PythonPart(entry["path"], python_module(entry["path"]), call)
+                node = graph.call_module(hold(python.path, python), args)
+        node.meta[CAPTURABLE] = bool(entry["capturable"]) and entry["op"] != "python"
+        nodes.append(node)
+    part = CompiledModule(held, graph)
+    part.path, part.device, part.convention = data["path"], device, convention
+    part.is_pure = bool(data["is_pure"])
+    part.prefers_source = {
+        (max(1, int(size)),): bool(flag) for size, flag in data["prefers_source"]
+    }
+    return part
+
+
+def _write_convention(convention: Convention) -> dict[str, Any]:
+    device, parameters = convention.device, convention.parameters
+    return {
+        "positional": parameters.positional,
+        "defaults": {name: write_value(v, device) for name, v in parameters.defaults.items()},
+        "arguments": write_structure(convention.arguments, device),
+        "tensors": write_value(convention.tensors, device),
+        "result": write_structure(convention.result, device),
+        "autocast": write_value(convention.autocast, device),
+        "fixes_dtypes": convention.fixes_dtypes,
+        "hides_grad_mode": convention.hides_grad_mode,
+    }
+
+
+def _read_convention(data: dict[str, Any], device: torch.device) -> Convention:
+    defaults = {name: read_value(value, device) for name, value in data["defaults"].items()}
+    return Convention(
+        Parameters(tuple(data["positional"]), defaults),
+        read_structure(data["arguments"], device),
+        read_value(data["tensors"], device),
+        read_structure(data["result"], device),
+        device,
+        read_value(data["autocast"], device),
+        bool(data["fixes_dtypes"]),
+        bool(data["hides_grad_mode"]),
+    )

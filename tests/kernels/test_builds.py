@@ -1,0 +1,50 @@
+"""The Triton kernels compile for real GPUs, whether or not there is one here."""
+
+import pytest
+import torch
+
+from sparsify.calibration.workers import build_all
+from sparsify.kernels import csr, tiled
+from sparsify.kernels.activations import Activation
+from sparsify.kernels.building import dry_run
+from sparsify.kernels.gpu import launch
+from sparsify.kernels.layer import Geometry
+from sparsify.kernels.max_pool import Window, max_pool
+from tests.kernels.harness import AMPERE, HOPPER, in_layout, make_problem, triton_helpers
+
+LAYERS = [
+    (Geometry(3, 64, (7, 7), (2, 2), (3, 3, 3, 3)), torch.float16, "relu", False),
+    (Geometry(256, 64, (3, 3), padding=(1, 1, 1, 1)), torch.bfloat16, "silu", False),
+    (Geometry(64, 72), torch.float32, "gelu", True),
+    (Geometry(6, 10, (2, 3), dilation=(2, 1), groups=2), torch.float32, "tanh", False),
+]
+
+
+@pytest.mark.parametrize("target", [AMPERE, HOPPER], ids=lambda target: f"sm_{target.capability}")
+def test_programs_build(target, monkeypatch):
+    monkeypatch.setattr(launch, "capability_of", lambda device: target.capability)
+    with dry_run() as programs:
+        for geometry, dtype, name, tf32 in LAYERS:
+            for kernel in (tiled.KERNEL, csr.CUDA):
+                options = {"activation": Activation(name), "allow_tf32": tf32, "target": target}
+                problem = make_problem(
+                    kernel, geometry, (2, 8, 8), dtype, has_residual=True, **options
+                )
+                x, residual = problem.operands()
+                problem.run(kernel, problem.configs(kernel)[-1], x, residual)
+            # The rest are built with 64-bit offsets.
+            if dtype == torch.bfloat16:
+                monkeypatch.setattr(launch, "NARROW_LIMIT", 0)
+        with triton_helpers():
+            max_pool(in_layout(x, "NHWC"), Window((3, 3), (2, 2), (1, 1), (1, 1), False))
+    names = {program.function.rpartition(":")[2] for program in programs}
+    assert names == {"convolve", "finish", "copy_padded", "max_pool"}
+    built = []
+    distinct = dict.fromkeys(programs)
+    assert build_all(distinct, lambda: built.append(1), always=True) == {}
+    assert built
+
+
+def test_a_program_that_cannot_build_is_reported():
+    broken = launch.Program("sparsify.kernels.tiled.programs:missing", (), (), 4, 1, 90)
+    assert "missing" in build_all([broken], always=True)[broken]

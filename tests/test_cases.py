@@ -1,0 +1,56 @@
+"""Every model in `cases`, by default and with each kernel forced, before and after saving."""
+
+import pytest
+import torch
+
+import sparsify
+from tests.cases import CASES, TAGS, later_calls
+from tests.helpers import FORCED, assert_same, compile_checked, on
+
+pytestmark = pytest.mark.usefixtures("strict_fp32")
+
+
+def build(name, device):
+    model, args, kwargs = CASES[name]()
+    return model.to(device), on(device, args), on(device, kwargs)
+
+
+def calls(name, device):
+    example = build(name, "cpu")[1:]
+    # The example comes three times, so that a CUDA graph is recorded and then replayed.
+    return [
+        on(device, call)
+        for call in (*map(sparsify.structure.cloned, [example] * 3), *later_calls(name))
+    ]
+
+
+def check(name, fast, device):
+    reference = build(name, device)[0]
+    ours, theirs = calls(name, device), calls(name, device)
+    with torch.no_grad():
+        actual = [fast(*args, **kwargs) for args, kwargs in ours]
+        expected = [reference(*args, **kwargs) for args, kwargs in theirs]
+    if "policy" in TAGS[name]:
+        # A NaN that meets only zero weights may vanish, but no other value may change.
+        actual = [
+            torch.where(e.isnan(), e, a, out=a) for a, e in zip(actual, expected, strict=True)
+        ]
+    tolerance = 8e-2 if "low_precision" in TAGS[name] else 1e-3
+    assert_same((actual, ours), (expected, theirs), tolerance)
+
+
+@pytest.mark.parametrize("kernel", FORCED)
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, kernel, device, tmp_path):
+    if kernel and not any(
+        k.name == kernel and k.device == device.type for k in sparsify.kernels.KERNELS
+    ):
+        pytest.skip("the same as dense on this device")
+    model, args, kwargs = build(name, device)
+    fast = compile_checked(model, args, example_kwargs=kwargs, kernels=kernel)
+    assert sparsify.report(fast).layers
+    assert_same((args, kwargs), build(name, device)[1:], tolerance=0)
+    sparsify.save(fast, tmp_path / "model")
+    check(name, fast, device)
+    check(name, sparsify.load(tmp_path / "model", model=build(name, device)[0]), device)
+    check(name, model, device)

@@ -1,0 +1,104 @@
+"""Random small programs of layers, branches, views and in-place writes, against eager."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.cases import bn, conv
+from tests.helpers import assert_same, compile_checked, python_parts
+
+WIDTH = 8
+
+
+def augmented_add(a, b):
+    a += b
+    return a
+
+
+def write_through_view(a, b):
+    a[:, :2].mul_(0.5)
+    return a
+
+
+def assign_items(a, b):
+    a[:, 3] = b[:, 1] * 2
+    return b
+
+
+OPERATIONS = [
+    lambda a, b: a + b,
+    lambda a, b: a * b.sigmoid(),
+    lambda a, b: torch.add(a, b, alpha=0.5),
+    lambda a, b: a + b.mean((2, 3), keepdim=True),
+    lambda a, b: F.relu(a),
+    lambda a, b: F.relu(a, inplace=True),
+    lambda a, b: F.hardtanh_(a, -1.0, 2.0),
+    lambda a, b: F.silu(a) * 0.5 + 0.25,
+    lambda a, b: F.dropout(a, training=False),
+    lambda a, b: a.contiguous(),
+    lambda a, b: a.flatten(2).reshape(a.shape),
+    lambda a, b: torch.cat([a[:, :4], b[:, 4:]], 1),
+    lambda a, b: torch.cat([a, b], 1)[:, 4:12],
+    lambda a, b: F.max_pool2d(a, 3, 1, 1),
+    augmented_add,
+    write_through_view,
+    assign_items,
+]
+
+
+class Program(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        draw = random.Random(seed)
+        self.layers = nn.ModuleList(conv(WIDTH, WIDTH, k) for k in (1, 3, 3))
+        self.norms = nn.ModuleList(bn(WIDTH) for _ in range(2))
+        self.hooked = nn.Identity()
+        self.hooked.register_forward_hook(lambda module, args, out: out.mul_(0.9))
+        self.steps = [("layers", 1, 0, 0)]
+        for count in range(2, draw.randint(6, 14)):
+            kind = draw.choices(["layers", "norms", "operation", "hooked"], [10, 4, 16, 1])[0]
+            choice = draw.randrange(len(OPERATIONS))
+            if kind == "operation" and draw.random() < 0.35:
+                choice = draw.choice([0, OPERATIONS.index(augmented_add)])
+            operands = [
+                count - 1 if draw.random() < 0.7 else draw.randrange(count),
+                draw.randrange(count),
+            ]
+            draw.shuffle(operands if kind == "operation" else [])
+            self.steps.append((kind, choice, *operands))
+        self.results = [-1, *draw.sample(range(len(self.steps)), draw.randint(0, 2))]
+
+    def forward(self, x):
+        values = [x]
+        for kind, choice, a, b in self.steps:
+            if kind == "operation":
+                values.append(OPERATIONS[choice](values[a], values[b]))
+            elif kind == "hooked":
+                values.append(self.hooked(values[a]))
+            else:
+                modules = getattr(self, kind)
+                values.append(modules[choice % len(modules)](values[a]))
+        return [values[index] for index in self.results]
+
+
+@torch.no_grad()
+@pytest.mark.usefixtures("strict_fp32")
+@pytest.mark.parametrize("seeds", [range(start, start + 15) for start in range(0, 60, 15)], ids=str)
+def test_random_programs_match_eager(seeds, device):
+    for seed in seeds:
+        torch.manual_seed(seed)
+        model = Program(seed).eval().to(device)
+        example = torch.randn(2, WIDTH, 5, 6, device=device)
+        fast = compile_checked(model, example, kernels=[["dense", "csr"][seed % 2]])
+        assert "" not in python_parts(fast), seed
+        later = [torch.randn(3, WIDTH, 4, 7, device=device), torch.randn_like(example)]
+        later.append(example.contiguous(memory_format=torch.channels_last))
+        ours, theirs = copy.deepcopy(later), copy.deepcopy(later)
+        try:
+            assert_same(([fast(x) for x in ours], ours), ([model(x) for x in theirs], theirs), 1e-3)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}:{fast.code}") from error

@@ -1,0 +1,117 @@
+"""CUDA graphs: used where they are safe, and never seen from outside."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import sparsify
+from sparsify.runtime.partition import with_replays
+from sparsify.runtime.replay import MOST_GRAPHS, Pool, Replayed
+from tests.cases import block, image
+from tests.helpers import assert_same, compile_checked, module_of
+
+pytestmark = pytest.mark.usefixtures("strict_fp32")
+
+
+@pytest.fixture
+def pair():
+    model = nn.Sequential(block(), nn.MaxPool2d(2), block()).eval().cuda().requires_grad_(False)
+    return model, compile_checked(model, image().cuda(), kernels=["tiled"])
+
+
+def launches(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events()]
+
+
+def test_runs_end_at_python_parts_and_at_operations_that_wait():
+    def forward(self, x):
+        x = self.second(self.hooked(self.first(x)))
+        return self.third(x[x.sum((1, 2, 3)) > 0])
+
+    model = module_of(forward, first=block(), hooked=nn.Tanh(), second=block(), third=block())
+    model.hooked.register_forward_hook(lambda *_: None)
+    fast = sparsify.compile(model, image())
+    twin = with_replays(fast, torch.device("cpu"), Pool())
+    runs = [child for child in twin.children() if isinstance(child, Replayed)]
+    assert len(runs) == 3
+    for run in runs:
+        run.forward = run.body
+    x = image()
+    assert_same(twin(x), model(x))
+
+
+@pytest.mark.gpu
+def test_graphs_are_the_default_and_can_be_turned_off(pair):
+    model, fast = pair
+    x = image().cuda()
+    assert any("GraphLaunch" in name for name in launches(lambda: fast(x)))
+    plain = compile_checked(model, x, kernels=["tiled"], cuda_graphs=False)
+    assert not any("GraphLaunch" in name for name in launches(lambda: plain(x)))
+    assert_same(plain(x), model(x))
+
+
+@pytest.mark.gpu
+def test_threads_and_streams_share_a_model_and_keep_their_outputs(pair):
+    model, fast = pair
+
+    def work(seed):
+        with torch.cuda.stream(torch.cuda.Stream()), torch.inference_mode(seed % 2 == 0):
+            inputs = [torch.randn(2 + seed % 2, 32, 10, 8, device="cuda") for _ in range(40)]
+            outputs = [fast(x) for x in inputs]
+            torch.cuda.current_stream().synchronize()
+            return inputs, outputs
+
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(work, range(4)))
+    for inputs, outputs in results:
+        assert_same(outputs, [model(x) for x in inputs])
+
+
+@pytest.mark.gpu
+def test_memory_stays_bounded_under_new_shapes(pair):
+    model, fast = pair
+
+    def call(widths):
+        for width in widths:
+            x = torch.randn(2, 32, 64, width, device="cuda")
+            assert_same([fast(x) for _ in range(3)], [model(x)] * 3)
+        return torch.cuda.memory_allocated()
+
+    full = call(range(100, 100 - MOST_GRAPHS - 1, -1))
+    assert call(range(20, 50)) <= full
+
+
+@pytest.mark.gpu
+def test_it_runs_inside_the_callers_own_graph(pair):
+    model, fast = pair
+    x = image().cuda()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = fast(x)
+    x.normal_()
+    graph.replay()
+    assert_same(out, model(x))
+
+
+@pytest.mark.gpu
+def test_a_hook_added_to_a_compiled_layer_fires(pair):
+    _, fast = pair
+    seen = []
+    next(fast.children()).register_forward_hook(lambda *_: seen.append(1))
+    fast(image().cuda())
+    assert seen == [1]
+
+
+@pytest.mark.gpu
+def test_forbidding_tf32_after_compiling_is_obeyed(monkeypatch):
+    model, x = block().eval().cuda(), image().cuda()
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    fast = compile_checked(model, x, kernels=["tiled"])
+    assert_same(fast(x), model(x).detach(), 1e-2)
+    torch.backends.cudnn.allow_tf32 = False
+    assert_same(fast(x), model(x).detach(), 2e-5)
