@@ -1,7 +1,7 @@
 """Every kernel that competes in calibration."""
 
 from sparsify.errors import Refusal
-from sparsify.kernels import csr, dense, tiled
+from sparsify.kernels import block_sparse, csr, dense, tiled, two_four
 from sparsify.kernels.contract import Kernel
 
 KERNELS: tuple[Kernel, ...] = (
@@ -11,6 +11,8 @@ KERNELS: tuple[Kernel, ...] = (
     tiled.KERNEL,
     csr.CUDA,
     csr.CPU,
+    two_four.KERNEL,
+    block_sparse.KERNEL,
 )
 KERNEL_NAMES = tuple(dict.fromkeys(kernel.name for kernel in KERNELS))
 

@@ -1,7 +1,7 @@
 """Runs any kernel on a made-up layer: on the GPU if there is one, or in Triton's interpreter."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
@@ -17,6 +17,56 @@ HAS_GPU = torch.cuda.is_available()
 GPU_OR_INTERPRETER = torch.device("cuda" if HAS_GPU else "cpu")
 AMPERE = Target("cuda", "A100", 80, 108, 166912)
 HOPPER = Target("cuda", "H100", 90, 132, 232448)
+HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The layers that a kernel is made for, so that the shared tests are not all refused."""
+
+    dtypes: tuple = (torch.float32, torch.float16)
+    widths: tuple = (1, 3, 8, 16, 19, 32, 64)
+    groups: tuple = (1, 1, 1, 2, 5)
+    blocks: tuple = ((1, 1),)  # filters and channels that are pruned together
+    densities: tuple = (0.0, 0.03, 0.2, 0.6)
+    density: float = 0.3
+    scale: int = 1
+
+    def widen(self, geometry):
+        channels, filters = geometry.in_channels * self.scale, geometry.out_channels * self.scale
+        return replace(geometry, in_channels=channels, out_channels=filters)
+
+
+ANY_LAYER = Domain()
+DOMAINS = {
+    "two_four": Domain(
+        dtypes=(torch.float16, torch.bfloat16),
+        widths=(16, 19, 32, 64, 72, 131, 192),
+        groups=(1,),
+        densities=(0.0, 0.001, 0.03, 0.2),
+        density=0.2,
+        scale=5,
+    ),
+    "block_sparse": Domain(
+        widths=(19, 64, 72, 131),
+        groups=(1,),
+        blocks=((64, 32), (64, 64), (64, 1), (32, 1), (16, 16), (128, 1)),
+        densities=(0.0, 0.05, 0.1, 0.2),
+        density=0.2,
+        scale=5,
+    ),
+}
+
+
+def domain_of(kernel):
+    return DOMAINS.get(kernel.name, ANY_LAYER)
+
+
+def random_mask(shape, density, block=(1, 1)):
+    filters, channels = shape[:2]
+    kept = torch.rand(-(-filters // block[0]), -(-channels // block[1]), *shape[2:]) < density
+    mask = kept.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return mask[:filters, :channels].contiguous()
 
 
 @dataclass
@@ -56,13 +106,15 @@ def triton_helpers(enabled=True):
 
 
 def make_problem(
-    kernel, geometry, size, dtype=torch.float32, *, mask=None, density=0.3, integers=False, **layer
+    kernel, geometry, size, dtype=None, *, mask=None, density=None, integers=False, **layer
 ):
     """Small integers make every product exact, so that one lost weight changes the result."""
     device = GPU_OR_INTERPRETER if kernel.device == "cuda" else torch.device("cpu")
-    shape = geometry.weight_shape
+    shape, domain = geometry.weight_shape, domain_of(kernel)
+    dtype = dtype or domain.dtypes[0]
+    density = domain.density if density is None else density
     if mask is None:
-        mask = torch.rand(shape) < density
+        mask = random_mask(shape, density, domain.blocks[0])
         mask.view(-1)[0] = False
     if integers:
         weight = torch.randint(0, 2, shape) * 2.0 - 1
@@ -99,9 +151,9 @@ def pairs(low, high):
 
 
 @st.composite
-def geometries(draw):
-    groups = draw(st.sampled_from([1, 1, 1, 2, 5]))
-    channels, filters = (draw(st.sampled_from([1, 3, 8, 16, 19, 32, 64])) for _ in range(2))
+def geometries(draw, domain=ANY_LAYER):
+    groups = draw(st.sampled_from(domain.groups))
+    channels, filters = (draw(st.sampled_from(domain.widths)) for _ in range(2))
     if groups > 1:
         channels, filters = min(channels, 16), min(filters, 19)
     return Geometry(
@@ -124,10 +176,11 @@ def input_sizes(draw, geometry):
 
 
 @st.composite
-def masks(draw, geometry):
-    mask = torch.rand(geometry.weight_shape) < draw(st.sampled_from([0.0, 0.03, 0.2, 0.6]))
+def masks(draw, geometry, domain=ANY_LAYER):
+    density, block = draw(st.sampled_from(domain.densities)), draw(st.sampled_from(domain.blocks))
+    mask = random_mask(geometry.weight_shape, density, block)
     if draw(st.booleans()):
         mask[::3] = False
-        mask[-1] = True
+        mask[-1] |= block == (1, 1)
     mask.view(-1)[0] = False
     return mask

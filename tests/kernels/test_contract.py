@@ -11,7 +11,7 @@ from sparsify.kernels.activations import ACTIVATIONS, Activation
 from sparsify.kernels.gpu import launch
 from sparsify.kernels.layer import Geometry
 from tests.kernels import harness
-from tests.kernels.harness import HAS_GPU, in_layout, make_problem
+from tests.kernels.harness import HAS_GPU, HAS_HOPPER, domain_of, in_layout, make_problem
 
 SAME_3X3 = Geometry(16, 24, (3, 3), padding=(1, 1, 1, 1))
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
@@ -21,6 +21,8 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 def kernel(request):
     if request.param is find_kernel("dense", "cuda") and not HAS_GPU:
         pytest.skip("cuDNN needs a GPU")
+    if request.param.name == "two_four" and not HAS_HOPPER:
+        pytest.skip("two_four needs a Hopper GPU; test_two_four.py emulates it")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield request.param
 
@@ -36,13 +38,14 @@ def offered(problem, kernel):
 @given(data=st.data())
 def test_small_integers_are_exact_for_any_geometry_mask_size_and_strides(kernel, data):
     torch.manual_seed(data.draw(st.integers(0, 999)))
-    geometry = data.draw(harness.geometries())
+    domain = domain_of(kernel)
+    geometry = data.draw(harness.geometries(domain))
     problem = make_problem(
         kernel,
         geometry,
         data.draw(harness.input_sizes(geometry)),
-        data.draw(st.sampled_from([torch.float32, torch.float16])),
-        mask=data.draw(harness.masks(geometry)),
+        data.draw(st.sampled_from(domain.dtypes)),
+        mask=data.draw(harness.masks(geometry, domain)),
         integers=True,
         activation=data.draw(harness.exact_activations),
         has_bias=data.draw(st.booleans()),
@@ -57,7 +60,7 @@ def test_small_integers_are_exact_for_any_geometry_mask_size_and_strides(kernel,
         strided = [in_layout(t, data.draw(harness.layouts)) for t in (x, residual)]
         out = problem.run(kernel, config, *strided)
         assert out.dtype == x.dtype
-        assert torch.equal(out.double(), problem.expected(x, residual))
+        assert torch.equal(out, problem.expected(x, residual).to(x.dtype))
         assert torch.equal(strided[0], x)
 
 
@@ -65,8 +68,9 @@ def test_small_integers_are_exact_for_any_geometry_mask_size_and_strides(kernel,
 def test_every_config_matches_on_real_numbers(kernel, dtype):
     if dtype == torch.bfloat16 and kernel.device == "cuda" and not HAS_GPU:
         pytest.skip("the interpreter gets bf16 wrong")
+    geometry = domain_of(kernel).widen(SAME_3X3)
     problem = make_problem(
-        kernel, SAME_3X3, (2, 7, 9), dtype, activation=Activation("relu"), has_residual=True
+        kernel, geometry, (2, 7, 9), dtype, activation=Activation("relu"), has_residual=True
     )
     operands = problem.operands()
     for config in offered(problem, kernel):
@@ -77,30 +81,36 @@ def test_every_config_matches_on_real_numbers(kernel, dtype):
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activation_is_right_and_passes_nan(kernel, name):
-    mask = torch.ones(8, 8, 1, 1, dtype=torch.bool)
-    mask[:, 0] = False
+    geometry = domain_of(kernel).widen(Geometry(32, 8))
+    mask = torch.zeros(geometry.weight_shape, dtype=torch.bool)
+    mask[:, 1:8] = True
     activation = Activation(name, -0.25, 1.5)
-    problem = make_problem(kernel, Geometry(8, 8), (1, 4, 8), mask=mask, activation=activation)
+    problem = make_problem(kernel, geometry, (1, 4, 8), mask=mask, activation=activation)
     x, _ = problem.operands()
     x[0, :, 2, 3] = torch.nan
     x[0, :, 0] *= 20
     out = problem.run(kernel, offered(problem, kernel)[0], x, None)
-    assert out.isnan().sum() == 8
+    assert out.isnan().sum() == geometry.out_channels
     expected = problem.expected(x, None)
-    torch.testing.assert_close(out.double(), expected, atol=3e-5, rtol=2e-5, equal_nan=True)
+    rtol = max(2e-5, torch.finfo(out.dtype).eps)
+    torch.testing.assert_close(out.double(), expected, atol=3e-5, rtol=rtol, equal_nan=True)
 
 
 def test_linear_is_the_pointwise_case(kernel):
-    problem = make_problem(kernel, Geometry(37, 10), (5, 1, 1), integers=True, is_linear=True)
+    geometry = domain_of(kernel).widen(Geometry(37, 10))
+    problem = make_problem(kernel, geometry, (5, 1, 1), integers=True, is_linear=True)
     x, _ = problem.operands()
-    expected = torch.nn.functional.linear(x.flatten(1), problem.weight.flatten(1), problem.bias)
+    expected = torch.nn.functional.linear(
+        x.flatten(1), problem.weight.flatten(1), problem.bias.to(x)
+    )
     for config in offered(problem, kernel):
         assert torch.equal(problem.run(kernel, config, x, None).flatten(1), expected)
 
 
 def test_64_bit_offsets_give_the_same_result(kernel, monkeypatch):
     monkeypatch.setattr(launch, "NARROW_LIMIT", 0)
-    problem = make_problem(kernel, SAME_3X3, (2, 5, 6), integers=True, has_residual=True)
+    geometry = domain_of(kernel).widen(SAME_3X3)
+    problem = make_problem(kernel, geometry, (2, 5, 6), integers=True, has_residual=True)
     operands = problem.operands()
     out = problem.run(kernel, offered(problem, kernel)[-1], *operands)
     assert torch.equal(out.double(), problem.expected(*operands))

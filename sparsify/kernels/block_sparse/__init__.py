@@ -1,0 +1,89 @@
+"""`block_sparse`: an implicit GEMM that skips the empty tiles, or columns, of each filter group."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsify.kernels.block_sparse.packing import Steps, pack_tiles, pack_vectors
+from sparsify.kernels.block_sparse.space import Blocks, configs
+from sparsify.kernels.contract import Kernel
+from sparsify.kernels.gpu.epilogue import activation_constants
+from sparsify.kernels.gpu.launch import ceil_div, launch
+from sparsify.kernels.layer import Layer
+from sparsify.kernels.layouts import CHWN, NHWC
+from sparsify.kernels.tiled.space import aligned_channels
+
+
+@dataclass(frozen=True)
+class Packed:
+    layer: Layer
+    blocks: Blocks
+    steps: Steps
+    bias: Tensor | None
+    channels: int  # of the input, once padded
+    constants: dict[str, Any]
+
+
+def pack(layer: Layer, blocks: Blocks, weight: Tensor, bias: Tensor | None) -> Packed:
+    geometry = layer.geometry
+    channels = geometry.in_channels if blocks.gathers else aligned_channels(layer)
+    steps = (pack_vectors if blocks.gathers else pack_tiles)(weight, blocks.filters, blocks.depth)
+    uses_tf32 = layer.allow_tf32 and layer.dtype == torch.float32
+    if uses_tf32:
+        steps = replace(steps, weight=_round_to_tf32(steps.weight))
+    constants = {
+        "CHANNELS": channels,
+        "FILTERS": geometry.out_channels,
+        "R": geometry.kernel_size[0],
+        "S": geometry.kernel_size[1],
+        "STRIDE_H": geometry.stride[0],
+        "STRIDE_W": geometry.stride[1],
+        "DILATION_H": geometry.dilation[0],
+        "DILATION_W": geometry.dilation[1],
+        "TOP": geometry.padding[0],
+        "LEFT": geometry.padding[2],
+        "TF32": uses_tf32,
+        **activation_constants(layer.activation),
+        "BLOCK_M": blocks.pixels,
+        "BLOCK_N": blocks.filters,
+        "BLOCK_K": blocks.depth,
+        "GATHERS": blocks.gathers,
+        "WRITES_NHWC": blocks.channels_last,
+    }
+    return Packed(layer, blocks, steps, None if bias is None else bias.float(), channels, constants)
+
+
+def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
+    geometry, blocks, steps = packed.layer.geometry, packed.blocks, packed.steps
+    batch, channels, height, width = x.shape
+    out = blocks.layout.empty(geometry.output_shape(batch, height, width), x)
+    if channels == packed.channels:
+        x = (CHWN if blocks.gathers else NHWC).convert(x)
+    else:
+        x = NHWC.pad(x, packed.channels, (0, 0, 0, 0))
+    if residual is not None:
+        residual = blocks.layout.convert(residual)
+    pixel_tiles = ceil_div(out.numel() // geometry.out_channels, blocks.pixels)
+    tensors = (x, steps.weight, steps.first_steps, steps.columns, packed.bias, residual, out)
+    launch(
+        "sparsify.kernels.block_sparse.programs:convolve",
+        pixel_tiles * ceil_div(geometry.out_channels, blocks.filters),
+        (*tensors, batch, height, width, *out.shape[2:]),
+        {**packed.constants, "BATCH_VECTOR": math.gcd(8, batch) if blocks.gathers else 1},
+        warps=blocks.warps,
+        stages=blocks.stages,
+        overlap=True,
+    )
+    return out
+
+
+def _round_to_tf32(weight: Tensor) -> Tensor:
+    """Tensor cores truncate, which would shrink every layer's output a little."""
+    rounded = ((weight.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+    return torch.where(weight.isfinite() & rounded.isfinite(), rounded, weight)
+
+
+KERNEL = Kernel("block_sparse", "cuda", skips_zeros=True, configs=configs, pack=pack, run=run)

@@ -1,0 +1,135 @@
+"""The implicit GEMM over each group of filters' own list of steps, in Triton."""
+
+import triton
+import triton.language as tl
+
+from sparsify.kernels.gpu.programs import activate, await_inputs, block_index
+
+
+@triton.jit
+def real_taps(
+    first: tl.tensor, size: tl.tensor, TAPS: tl.constexpr, DILATION: tl.constexpr
+) -> tl.tensor:
+    """A bit for each tap along one axis, set unless it reads padding."""
+    bits = tl.zeros(first.shape, tl.int32)
+    for tap in tl.static_range(TAPS):
+        place = first + tap * DILATION
+        bits |= tl.where((place >= 0) & (place < size), 1 << tap, 0)
+    return bits
+
+
+@triton.jit
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(
+        "cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1
+    )
+
+
+@triton.jit
+def convolve(
+    x: tl.tensor,
+    weight: tl.tensor,
+    first_steps: tl.tensor,
+    columns: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    batch: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    CHANNELS: tl.constexpr,
+    FILTERS: tl.constexpr,
+    R: tl.constexpr,
+    S: tl.constexpr,
+    STRIDE_H: tl.constexpr,
+    STRIDE_W: tl.constexpr,
+    DILATION_H: tl.constexpr,
+    DILATION_W: tl.constexpr,
+    TOP: tl.constexpr,
+    LEFT: tl.constexpr,
+    TF32: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    BETA: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    GATHERS: tl.constexpr,
+    WRITES_NHWC: tl.constexpr,
+    BATCH_VECTOR: tl.constexpr,
+    WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A step is `BLOCK_K` neighbouring channels of an NHWC `x`, or, if the program gathers, any
+    `BLOCK_K` columns of a CHWN one. `columns` holds `channel << 8 | s << 4 | r` for them."""
+    GROUPS: tl.constexpr = (FILTERS + BLOCK_N - 1) // BLOCK_N
+    # Blocks that read the same pixels are neighbours, so that they meet in the L2 cache.
+    index = block_index(WIDE)
+    group = index % GROUPS
+    m = index // GROUPS * BLOCK_M + tl.arange(0, BLOCK_M)
+    n = group * BLOCK_N + tl.arange(0, BLOCK_N)
+    k = tl.arange(0, BLOCK_K)
+
+    # Rounding tells the compiler that runs of images are aligned, and share their padding.
+    batch = batch // BATCH_VECTOR * BATCH_VECTOR
+    out_image = out_height * out_width
+    pixels = out_image * batch
+    if GATHERS:
+        image, place = m % batch, m // batch
+    else:
+        image, place = m // out_image, m % out_image
+    first_h = place // out_width * STRIDE_H - TOP
+    first_w = place % out_width * STRIDE_W - LEFT
+    real = (
+        real_taps(first_h, height, R, DILATION_H) | real_taps(first_w, width, S, DILATION_W) << 16
+    )
+    real = tl.where(m < pixels, real, 0)
+    if GATHERS:
+        corners = x + ((first_h * width + first_w) * batch + image)
+    else:
+        corners = x + ((image * height + first_h) * width + first_w) * CHANNELS
+
+    first, last = tl.load(first_steps + group), tl.load(first_steps + group + 1)
+    weights = weight + first.to(index.dtype) * (BLOCK_N * BLOCK_K)
+    weights += tl.arange(0, BLOCK_N)[None, :] * BLOCK_K + k[:, None]
+    upcoming = columns + first * BLOCK_K + k if GATHERS else columns + first + tl.arange(0, 1)
+    column = tl.load(upcoming)
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    await_inputs(OVERLAP)
+
+    for _ in range(first, last):
+        r, s, channel = column & 15, column >> 4 & 15, (column >> 8).to(index.dtype)
+        # Fetched a step early, since the pipeliner halves its depth for an indirect load.
+        upcoming += BLOCK_K if GATHERS else 1
+        column = tl.load(upcoming)
+        tap = (1 << r | 65536 << s)[None, :]
+        inside = (real[:, None] & tap) == tap
+        shift = r * DILATION_H * width + s * DILATION_W
+        if GATHERS:
+            offsets = (channel * height * width + shift) * batch
+        else:
+            channels = channel // BLOCK_K * BLOCK_K + k
+            offsets = shift * CHANNELS + channels
+            if CHANNELS % BLOCK_K != 0:
+                inside &= (channels < CHANNELS)[None, :]
+        a = tl.load(corners[:, None] + offsets[None, :], inside, 0.0)
+        if TF32:
+            total = tl.dot(round_to_tf32(a), tl.load(weights), total, input_precision="tf32")
+        else:
+            total = tl.dot(a, tl.load(weights), total, input_precision="ieee")
+        weights += BLOCK_N * BLOCK_K
+
+    if not WRITES_NHWC:
+        targets = m[:, None] + (n * pixels)[None, :]
+    elif GATHERS:
+        targets = ((image * out_image + place) * FILTERS)[:, None] + n[None, :]
+    else:
+        targets = (m * FILTERS)[:, None] + n[None, :]
+    exists = (m < pixels)[:, None] & (n < FILTERS)[None, :]
+    if bias is not None:
+        total += tl.load(bias + n, n < FILTERS)[None, :]
+    if residual is not None:
+        total += tl.load(residual + targets, exists).to(tl.float32)
+    tl.store(out + targets, activate(total, ACTIVATION, ALPHA, BETA), exists)

@@ -1,0 +1,97 @@
+"""Finds the block or vector structure in a mask, and the tiles worth timing for it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.kernels.block_sparse.packing import MAX_TAPS, occupied
+from sparsify.kernels.contract import Config, require_dtype
+from sparsify.kernels.gpu.launch import ceil_div, require_triton
+from sparsify.kernels.layer import Layer
+from sparsify.kernels.layouts import CHWN, NHWC, Layout
+
+# The time of one product, relative to that in a 64x64 block. One channel means vectors.
+_FILTER_COSTS = {128: 0.75, 64: 1.0, 32: 1.5, 16: 2.6}
+_CHANNEL_COSTS = {64: 1.0, 32: 1.1, 16: 1.3, 1: 1.35}
+_HOPELESS_COST = 0.72
+_MAX_CHANNELS = 2**23
+
+
+@dataclass(frozen=True)
+class Blocks(Config):
+    filters: int
+    depth: int  # columns of a step
+    pixels: int
+    warps: int
+    stages: int
+    gathers: bool = False  # single columns, which are runs of memory only with the batch innermost
+    channels_last: bool = True  # of the output
+
+    @property
+    def layout(self) -> Layout:
+        return NHWC if self.channels_last else CHWN
+
+    def __str__(self) -> str:
+        shape = f"{self.filters}x{self.depth} blocks"
+        if self.gathers:
+            shape = f"vectors of {self.filters} in {self.layout.name}"
+        return f"{shape} x {self.pixels} pixels, {self.stages} stages"
+
+
+def configs(layer: Layer, mask: Tensor) -> list[Blocks]:
+    geometry = layer.geometry
+    require_triton("block_sparse", layer.target.capability)
+    require_dtype("block_sparse", layer, torch.float16, torch.bfloat16, torch.float32)
+    if geometry.groups > 1:
+        raise Refusal(f"block_sparse needs groups=1, got {geometry.groups}")
+    if max(geometry.kernel_size) > MAX_TAPS or geometry.in_channels > _MAX_CHANNELS:
+        raise Refusal(
+            f"block_sparse needs filters of at most {_MAX_CHANNELS}x{MAX_TAPS}x{MAX_TAPS}, "
+            f"got {'x'.join(map(str, geometry.weight_shape[1:]))}"
+        )
+    costs = _costs(mask)
+    filters, channels = min(costs, key=costs.__getitem__)
+    if costs[filters, channels] > _HOPELESS_COST:
+        empty = 1 - float(occupied(mask, 64, 1).float().mean())
+        raise Refusal(
+            f"block_sparse needs zeros in blocks or vectors, but only {empty:.0%} of the vectors "
+            'of 64 filters are empty; prune with pattern="block" or "vector"'
+        )
+    if channels > 1:
+        return _tilings(layer, filters, channels)
+    gathering = [replace(blocks, gathers=True) for blocks in _tilings(layer, filters, 64)]
+    return [replace(blocks, channels_last=False) for blocks in gathering] + gathering[:2]
+
+
+def _costs(mask: Tensor) -> dict[tuple[int, int], float]:
+    """For each shape of block, the work left, as a share of the whole layer in 64x64 blocks."""
+    finest = min(_FILTER_COSTS)
+    columns = occupied(mask, finest, 1).cpu()
+    costs = {}
+    for filters, filter_cost in _FILTER_COSTS.items():
+        for channels, channel_cost in _CHANNEL_COSTS.items():
+            products = (
+                int(occupied(columns, filters // finest, channels).sum()) * filters * channels
+            )
+            costs[filters, channels] = products / mask.numel() * filter_cost * channel_cost
+    return costs
+
+
+def _tilings(layer: Layer, filters: int, depth: int) -> list[Blocks]:
+    """From large to small, leaving out those that would idle most of the GPU."""
+    depth = min(depth, 128 // layer.dtype.itemsize)
+    groups = ceil_div(layer.geometry.out_channels, filters)
+    shapes = [(256, 8, 3), (128, 4, 3), (128, 4, 4), (64, 4, 4), (64, 4, 6)]
+    tilings = [Blocks(filters, depth, *shape) for shape in shapes]
+    step_bytes = depth * layer.dtype.itemsize
+    return [
+        blocks
+        for blocks in tilings
+        if blocks.stages * (blocks.pixels + filters) * step_bytes <= layer.target.shared_memory
+        and (
+            blocks.pixels == 64
+            or 2 * groups * ceil_div(layer.output_pixels, blocks.pixels) >= layer.target.processors
+        )
+    ][:4]
