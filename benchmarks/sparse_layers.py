@@ -38,7 +38,7 @@ LAYERS = [
     for stride in [2 if stage and not block else 1]
 ]
 TARGETS = {"2:4": 1.5, "75% in 64x64 blocks": 1.7, "75% in vectors of 64, CHWN": 1.3}
-CALLS_PER_GRAPH = 10
+CALLS_PER_GRAPH = 20
 
 
 @dataclass

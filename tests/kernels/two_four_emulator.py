@@ -73,7 +73,7 @@ def _decode(stages, packed, dtype):
     """Each step's patch, offset, kept weights and their channels."""
     tile, steps, patch = packed.plan.tile, [], 0
     for stage in stages:
-        *offsets, count, flags = stage[:16].view(torch.uint16).tolist()
+        count, flags, *offsets = stage[:128].view(torch.uint16).tolist()
         assert 1 <= count <= tile.stage_steps
         words = stage[128 : tile.values_start].view(torch.int32).view(-1, 128)
         values = stage[tile.values_start :].view(dtype).view(-1, 1024)

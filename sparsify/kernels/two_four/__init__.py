@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sparsify.errors import Refusal
 from sparsify.kernels.activations import Activation
 from sparsify.kernels.building import deferred
 from sparsify.kernels.contract import Kernel
@@ -40,6 +41,8 @@ class Packed:
 
 def pack(layer: Layer, tile: Tile, weight: Tensor, bias: Tensor | None) -> Packed:
     plan = Plan.of(layer.geometry, tile, layer.has_residual)
+    if not plan.fits():
+        raise Refusal(f"two_four cannot fit a tile of {tile} in shared memory for this layer")
     program = Program(
         tile.pixels,
         tile.warpgroups,

@@ -4,7 +4,7 @@
 // by 32 channels found at some offset in a patch of the input. packing.py lays the stream out.
 //
 // There is no #include, so that NVRTC needs no toolkit. program.py defines PIXELS, WARPGROUPS,
-// STAGE_STEPS, HAS_RESIDUAL, ACTIVATION, ELEMENT, SUM_REGISTERS and SUM_OPERANDS.
+// STAGE_STEPS, HAS_RESIDUAL, ACTIVATION, ELEMENT, and the macros that spell out the product.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -12,9 +12,11 @@ typedef unsigned u32;
 typedef unsigned long long u64;
 #define DEVICE __device__ __forceinline__
 
+constexpr u32 THREADS = 128 * (1 + WARPGROUPS);
 constexpr u32 PIXEL_BYTES = 128;  // 64 channels
 constexpr u32 STEP_PAIRS = (STAGE_STEPS + 1) / 2;
 constexpr u32 HEADER_BYTES = 128, POSITIONS_BYTES = 512, VALUES_BYTES = 2048;
+constexpr u32 HEADER_WORDS = (STEP_PAIRS + 4) / 4 * 4;  // those in use, in whole vectors
 constexpr u32 VALUES_START = HEADER_BYTES + STEP_PAIRS * POSITIONS_BYTES;
 constexpr u32 STAGE_BYTES = VALUES_START + STAGE_STEPS * VALUES_BYTES;
 constexpr u32 ENDS_PATCH = 1, ENDS_TILE = 2;
@@ -40,7 +42,7 @@ struct Arguments {
 
 // ---- Barriers and rings
 
-DEVICE void initialise(u32 barrier, u32 arrivals) {
+DEVICE void expect_arrivals(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
@@ -86,8 +88,25 @@ struct Ring {
   DEVICE void advance() {
     if (++index == slots) index = 0, parity ^= 1;
   }
+  // Straight-line code in one thread: spread over lanes or in a loop, each barrier costs a fence.
+  DEVICE void initialise(u32 readers) const {
+#pragma unroll
+    for (u32 slot = 0; slot < MAX_SLOTS; slot++) {
+      expect_arrivals(barriers + 16 * slot, 1);
+      expect_arrivals(barriers + 16 * slot + 8, readers);
+    }
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    publish_to_async_units();
+  }
 };
 constexpr u32 RING_BARRIER_BYTES = 16 * MAX_SLOTS;
+
+DEVICE void announce_ring() {
+  __syncwarp();
+  asm volatile("bar.arrive 1, %0;" ::"n"(THREADS) : "memory");
+}
+
+DEVICE void await_rings() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
 
 // ---- Tiles
 
@@ -265,37 +284,20 @@ DEVICE void write_results(const Arguments& a, const float (&sums)[PIXELS / 2],
 
 // ---- The products
 
-// Addresses are in units of 16 bytes. `HALF` picks the threads whose `positions` count.
+// Starts one step. Addresses are in units of 16 bytes. `HALF` picks whose `positions` count.
 template <int HALF>
 DEVICE void multiply(float (&sums)[PIXELS / 2], u32 values, u32 pixels, u32 positions, u32 add) {
   // Values are unswizzled 8x8 matrices. Pixels have the 128-byte swizzle, which follows the
   // address: a step may start at any pixel, with the descriptor's base offset left at 0.
   u64 values_descriptor = 16ull << 32 | (8 << 16) + values;
   u64 pixels_descriptor = 1ull << 62 | 64ull << 32 | (1 << 16) + pixels;
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   asm volatile("{.reg .pred add; setp.ne.u32 add, " OPERAND_3 ", 0;"
                "wgmma.mma_async.sp.sync.aligned." SHAPE ".f32." ELEMENT "." ELEMENT
                " {" SUM_REGISTERS "}, " OPERAND_0 ", " OPERAND_1 ", " OPERAND_2 ", " OPERAND_4
                ", add, 1, 1, 0, 0;}"
                : SUM_OPERANDS(sums)
                : "l"(values_descriptor), "l"(pixels_descriptor), "r"(positions), "r"(add), "n"(HALF));
-}
-
-// Starts a stage's steps as one group. Each count has its own straight run of instructions,
-// because the assembler serialises products that have a branch between them.
-template <int STEPS = STAGE_STEPS>
-DEVICE void start_steps(u32 count, float (&sums)[PIXELS / 2], u32 values, u32 patch,
-                        const u32 (&offsets)[3], const u32 (&positions)[STEP_PAIRS], u32 add) {
-  if constexpr (STEPS > 1)
-    if (count < STEPS) return start_steps<STEPS - 1>(count, sums, values, patch, offsets, positions, add);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-  for (int step = 0; step < STEPS; step++, values += VALUES_BYTES / 16) {
-    const u32 offset = offsets[step / 2];
-    if (step % 2 == 0)
-      multiply<0>(sums, values, patch + (offset & 0xffff), positions[step / 2], add || step);
-    else
-      multiply<1>(sums, values, patch + (offset >> 16), positions[step / 2], true);
-  }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
@@ -317,27 +319,41 @@ DEVICE void compute(const Arguments& a, u32 warpgroup, Ring patches, Ring weight
       arrive_if(leads_warp && held_patch, held_patch);
     };
     const auto run_stage = [&] {
-      u32 offsets[3], summary, positions[STEP_PAIRS];
+      u32 header[HEADER_WORDS], positions[STEP_PAIRS];
       patches.await_filled();
       weights.await_filled();
       const u32 stage = weights.buffer();
-      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(offsets[0]), "=r"(offsets[1]), "=r"(offsets[2]), "=r"(summary)
-                   : "r"(stage) : "memory");
+#pragma unroll
+      for (int i = 0; i < HEADER_WORDS; i += 4)
+        asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(header[i]), "=r"(header[i + 1]), "=r"(header[i + 2]), "=r"(header[i + 3])
+                     : "r"(stage + 4 * i) : "memory");
 #pragma unroll
       for (int pair = 0; pair < STEP_PAIRS; pair++)
         asm volatile("ld.shared.u32 %0, [%1];" : "=r"(positions[pair])
                      : "r"(stage + HEADER_BYTES + pair * POSITIONS_BYTES + thread * 4) : "memory");
-      summary = __shfl_sync(~0u, summary, 0);
+      const u32 summary = __shfl_sync(~0u, header[0], 0);
       const u32 count = summary & 0xffff, flags = summary >> 16;
-      start_steps(count, sums, descriptor_address(stage + VALUES_START),
-                  descriptor_address(patches.buffer()), offsets, positions, held_weights);
+      const u32 values = descriptor_address(stage + VALUES_START);
+      const u32 patch = descriptor_address(patches.buffer());
+      multiply<0>(sums, values, patch + (header[1] & 0xffff), positions[0], held_weights != 0);
+
+      // The first step hides the bookkeeping.
       asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
       release();
       held_weights = weights.drained();
       held_patch = flags & ENDS_PATCH ? patches.drained() : 0;
       weights.advance();
       if (flags & ENDS_PATCH) patches.advance();
+#pragma unroll
+      for (int step = 1; step < STAGE_STEPS; step++) {
+        if (step >= count) break;
+        const u32 own_values = values + step * VALUES_BYTES / 16, offsets = header[1 + step / 2];
+        if (step % 2 == 0)
+          multiply<0>(sums, own_values, patch + (offsets & 0xffff), positions[step / 2], true);
+        else
+          multiply<1>(sums, own_values, patch + (offsets >> 16), positions[step / 2], true);
+      }
       return !(flags & ENDS_TILE);
     };
     // Written twice so that a stage's positions are not loaded over those still in flight.
@@ -355,7 +371,7 @@ DEVICE void compute(const Arguments& a, u32 warpgroup, Ring patches, Ring weight
 }
 
 // The grid is persistent. Warps 0 to 3 copy; each later warpgroup computes 64 filters.
-extern "C" __global__ void __launch_bounds__(128 * (1 + WARPGROUPS), 1)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 two_four(const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap output,
          const __grid_constant__ TensorMap residual, const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) char shared[];
@@ -371,29 +387,29 @@ two_four(const __grid_constant__ TensorMap input, const __grid_constant__ Tensor
                 a.weight_slots, barriers + (2 + warpgroup) * RING_BARRIER_BYTES};
   };
 
-  if (threadIdx.x < (2 + WARPGROUPS) * MAX_SLOTS) {
-    const u32 ring = threadIdx.x / MAX_SLOTS;
-    initialise(barriers + 16 * threadIdx.x, 1);
-    initialise(barriers + 16 * threadIdx.x + 8,
-               ring == 0 ? 4 * WARPGROUPS : ring == 1 ? 128 * WARPGROUPS : 4);
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  } else if (threadIdx.x == 32) {
-    prefetch(input), prefetch(output);
-    if (HAS_RESIDUAL) prefetch(residual);
-  }
-  // The right-hand padding of a patch's last row lies just past its box.
-  for (u32 slot = 0; slot < a.patch_slots; slot++)
-    for (u32 at = a.patch_bytes + 16 * threadIdx.x; at < a.patch_slot_bytes; at += 16 * blockDim.x)
-      *(uint4*)(shared + slot * a.patch_slot_bytes + at) = make_uint4(0, 0, 0, 0);
-  publish_to_async_units();
-  __syncthreads();
-
+  // Each copying warp sets up its own ring and starts at once; only the others wait for them.
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (warp >= 4) {
+  const bool leads_warp = threadIdx.x % 32 == 0;
+  if (warp == 0) {
+    if (leads_warp) prefetch(input), patches.initialise(4 * WARPGROUPS);
+    announce_ring();
+    if (leads_warp) load_patches(a, input, patches);
+  } else if (warp == 1) {
+    if (leads_warp) prefetch(output), results.initialise(128 * WARPGROUPS);
+    announce_ring();
+    if (leads_warp) store_results(a, output, residual, results);
+  } else if (warp < 4) {
+    const bool loads = leads_warp && warp - 2 < WARPGROUPS;
+    if (loads) weights(warp - 2).initialise(4);
+    announce_ring();
+    if (loads) load_weights(a, warp - 2, weights(warp - 2));
+  } else {
+    // The right-hand padding of a patch's last row lies just past its box.
+    for (u32 slot = warp - 4; slot < a.patch_slots; slot += 4 * WARPGROUPS)
+      for (u32 at = a.patch_bytes + threadIdx.x % 32 * 16; at < a.patch_slot_bytes; at += 32 * 16)
+        *(uint4*)(shared + slot * a.patch_slot_bytes + at) = make_uint4(0, 0, 0, 0);
+    publish_to_async_units();
+    await_rings();
     compute(a, warp / 4 - 1, patches, weights(warp / 4 - 1), results);
-  } else if (threadIdx.x % 32 == 0) {
-    if (warp == 0) load_patches(a, input, patches);
-    else if (warp == 1) store_results(a, output, residual, results);
-    else if (warp - 2 < WARPGROUPS) load_weights(a, warp - 2, weights(warp - 2));
   }
 }

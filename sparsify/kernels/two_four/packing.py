@@ -5,7 +5,7 @@ A cell is 64 filters by 32 channels of one tap. An empty cell takes no step, and
 other two weights of every four. So a dense weight costs what it would on dense tensor cores.
 
 Steps travel in stages: a header, the positions of each pair of steps, then each step's values.
-The header is eight 16-bit words: six offsets into the patch, the number of steps, and flags.
+The header is 16-bit words: the number of steps, flags, and each step's offset into the patch.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,6 @@ from torch import Tensor
 from sparsify.kernels.two_four.tiling import (
     BLOCK,
     HEADER_BYTES,
-    MAX_STAGE_STEPS,
     PIXEL_BYTES,
     Plan,
     round_up,
@@ -69,8 +68,9 @@ def pack_stream(plan: Plan, weight: Tensor) -> Stream:
     shape = (len(patterns), int(stage.max()) + 1)
 
     header = np.zeros((*shape, HEADER_BYTES // 2), np.uint16)
-    header[block, stage, slot] = (tap_offsets[tap] * PIXEL_BYTES + half * 2 * CELL_CHANNELS) // 16
-    counts, flags = header[..., MAX_STAGE_STEPS], header[..., MAX_STAGE_STEPS + 1]
+    offsets = tap_offsets[tap] * PIXEL_BYTES + half * 2 * CELL_CHANNELS
+    header[block, stage, 2 + slot] = offsets // 16
+    counts, flags = header[..., 0], header[..., 1]
     np.add.at(counts, (block, stage), 1)
     for flag, owner in ((ENDS_PATCH, patch), (ENDS_TILE, block)):
         last = np.diff(owner, append=-1) != 0

@@ -175,15 +175,17 @@ class Plan:
 
     @property
     def smallest_slots(self) -> Slots:
-        """Two stages are in use at once; a third slot lets loads run ahead of them."""
+        """Brief uses need a third slot, for loads to run far enough ahead."""
         brief_patches = len(self.down.taps) * len(self.across.taps) < 4 * self.patches
-        return Slots(3 if brief_patches else 2, 3, 2 if self.has_residual else 1)
+        brief_stages = self.tile.stage_steps <= 6
+        return Slots(2 + brief_patches, 2 + brief_stages, 1 + self.has_residual)
 
     def fits(self) -> bool:
         tile = self.tile
         box = (tile.pitch * self.across.stride, self.patch_rows * self.down.stride, tile.images)
         return (
             tile.pixels <= MAX_PIXELS
+            and tile.pitch > self.across.halo
             and max(box) <= MAX_BOX
             and max(len(self.down.starts), len(self.across.starts)) <= MAX_PATCHES
             and self.shared_bytes(self.smallest_slots) <= SHARED_BYTES
