@@ -4,7 +4,8 @@
 
 The sparse kernels apply a bias and ReLU. cuDNN's time is the better of its fused call and a bare
 convolution, in benchmark mode. Each kernel's best config is checked, then timed in turn with
-cuDNN under CUDA-graph replay. Inputs are already in the layout that the config writes.
+cuDNN under CUDA-graph replay. Inputs are already in the layout that the config writes. The
+sparse kernels use programmatic dependent launch, which saves about 1 us a call.
 """
 
 import argparse
@@ -101,7 +102,7 @@ def make_case(
 
 
 def list_cases(batch_size: int, mask_files: Sequence[Path]) -> Iterator[Case]:
-    patterns = [
+    patterns: list[tuple[str, Kernel, Callable[[int], Tensor], Layout]] = [
         ("2:4", two_four.KERNEL, two_four_mask, NHWC),
         ("75% in 64x64 blocks", block_sparse.KERNEL, partial(block_mask, depth=64), NHWC),
         ("75% in 64x64 blocks, on two_four", two_four.KERNEL, partial(block_mask, depth=64), NHWC),

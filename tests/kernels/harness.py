@@ -98,11 +98,29 @@ class Problem:
         return reference(self.layer, x, self.weight, self.bias, residual)
 
 
+@contextlib.contextmanager
+def run_time_loop_bounds():
+    """Triton 3.6's interpreter converts a loop's bounds in a way that NumPy 2.4 rejects."""
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        original(tensor, scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    with mock.patch.object(interpreter, "_patch_lang_tensor", patch):
+        yield
+
+
+@contextlib.contextmanager
 def triton_helpers(enabled=True):
     """Sends copies and pooling through the interpreter, as a GPU would send them to Triton."""
     if HAS_GPU or not enabled:
-        return contextlib.nullcontext()
-    return mock.patch.object(launch, "_works_on", lambda device: True)
+        yield
+        return
+    with mock.patch.object(launch, "_works_on", lambda device: True), run_time_loop_bounds():
+        yield
 
 
 def make_problem(

@@ -21,8 +21,8 @@ def pruned(geometry, size, block, density=0.2, dtype=torch.float16, **options):
 
 @pytest.mark.parametrize("block", [(64, 64), (32, 32), (16, 16), (128, 32), (64, 1), (32, 1)])
 def test_the_shape_of_the_blocks_is_found(block):
-    for blocks in pruned(SAME_3X3, (32, 28, 28), block, 0.15).configs(KERNEL):
-        assert (blocks.filters, 1 if blocks.gathers else blocks.depth) == block
+    configs = pruned(SAME_3X3, (32, 28, 28), block, 0.15).configs(KERNEL)
+    assert max((c.filters, 1 if c.gathers else c.depth) for c in configs) == block
 
 
 @pytest.mark.parametrize("gathers", [False, True])

@@ -121,7 +121,7 @@ def test_steps_are_one_for_two_four_two_for_a_conflict_and_none_for_an_empty_cel
     mask[5, 1, 0, 0] = mask[9, 7, 0, 0] = mask[0, 33, 2, 1] = True
     mask[:, 32:, 1, 1] = False
     problem = make_problem(same(64, 64), (1, 8, 8), mask=mask)
-    packed = KERNEL.pack(problem.layer, problem.configs(KERNEL)[0], problem.weight, None)
+    packed = KERNEL.pack(problem.layer, Tile(8, 8, 1, 9, 1, 6), problem.weight, None)
     assert packed.step_counts.tolist() == [[5, 5, 5, 4, 0]]
 
 
@@ -140,6 +140,12 @@ def test_steps_are_one_for_two_four_two_for_a_conflict_and_none_for_an_empty_cel
 def test_refusals_name_the_value(geometry, options, reason):
     with pytest.raises(Refusal, match=reason):
         make_problem(geometry, (1, 20, 20), **options).configs(KERNEL)
+
+
+def test_a_tile_from_another_layer_is_refused_if_it_cannot_fit():
+    problem = make_problem(same(128, 128), (2, 14, 14), has_residual=True)
+    with pytest.raises(Refusal, match="shared memory"):
+        KERNEL.pack(problem.layer, Tile(7, 14, 2, 15, 2, 6), problem.weight, None)
 
 
 def test_a_dry_run_lists_a_program_that_a_worker_can_build(monkeypatch, tmp_path):

@@ -17,6 +17,8 @@ _FILTER_COSTS = {128: 0.75, 64: 1.0, 32: 1.5, 16: 2.6}
 _CHANNEL_COSTS = {64: 1.0, 32: 1.1, 16: 1.3, 1: 1.35}
 _HOPELESS_COST = 0.72
 _MAX_CHANNELS = 2**23
+# The bytes of a pixel in one step, the pixels of a block, and the stages of the pipeline.
+_SHAPES = ((64, 128, 3), (128, 128, 3), (64, 256, 3), (128, 64, 3), (128, 64, 4))
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,8 @@ class Blocks(Config):
         return NHWC if self.channels_last else CHWN
 
     def __str__(self) -> str:
-        shape = f"{self.filters}x{self.depth} blocks"
-        if self.gathers:
-            shape = f"vectors of {self.filters} in {self.layout.name}"
-        return f"{shape} x {self.pixels} pixels, {self.stages} stages"
+        pattern = f"vectors, {self.layout.name}" if self.gathers else "blocks"
+        return f"{self.pixels}x{self.filters}x{self.depth} in {self.stages} stages, {pattern}"
 
 
 def configs(layer: Layer, mask: Tensor) -> list[Blocks]:
@@ -79,19 +79,14 @@ def _costs(mask: Tensor) -> dict[tuple[int, int], float]:
     return costs
 
 
-def _tilings(layer: Layer, filters: int, depth: int) -> list[Blocks]:
-    """From large to small, leaving out those that would idle most of the GPU."""
-    depth = min(depth, 128 // layer.dtype.itemsize)
+def _tilings(layer: Layer, filters: int, channels: int) -> list[Blocks]:
+    """Small footprints win: the loop is short, and only other blocks can hide its ends."""
     groups = ceil_div(layer.geometry.out_channels, filters)
-    shapes = [(256, 8, 3), (128, 4, 3), (128, 4, 4), (64, 4, 4), (64, 4, 6)]
-    tilings = [Blocks(filters, depth, *shape) for shape in shapes]
-    step_bytes = depth * layer.dtype.itemsize
-    return [
-        blocks
-        for blocks in tilings
-        if blocks.stages * (blocks.pixels + filters) * step_bytes <= layer.target.shared_memory
-        and (
-            blocks.pixels == 64
-            or 2 * groups * ceil_div(layer.output_pixels, blocks.pixels) >= layer.target.processors
-        )
-    ][:4]
+    tilings = []
+    for row_bytes, pixels, stages in _SHAPES:
+        depth = min(channels, row_bytes // layer.dtype.itemsize)
+        shared_bytes = stages * (pixels + filters) * depth * layer.dtype.itemsize
+        fills_gpu = 2 * groups * ceil_div(layer.output_pixels, pixels) >= layer.target.processors
+        if shared_bytes <= layer.target.shared_memory and (fills_gpu or pixels == 64):
+            tilings.append(Blocks(filters, depth, pixels, max(4, filters * pixels // 4096), stages))
+    return list(dict.fromkeys(tilings))[:4]

@@ -119,6 +119,7 @@ def _encode(
         128 * (1 + program.warpgroups),
         plan.shared_bytes(plan.slots),
         stream,
+        plan.tile.overlap,
         (*map(driver.tensor_map, addresses[:3], boxes), arguments),
     )
 

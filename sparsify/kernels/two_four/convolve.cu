@@ -72,7 +72,7 @@ DEVICE void wait(u32 barrier, u32 parity) {
 // whoever could block on them, or the watchdog would count its time.
 DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-DEVICE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;":::"memory"); }
 
 // One thread's place in a ring of buffers, each with a "filled" and a "drained" barrier.
 struct Ring {
@@ -252,7 +252,8 @@ DEVICE float widen(u16 element) {
 DEVICE void write_results(const Arguments& a, const float (&sums)[PIXELS / 2],
                           const float (&bias)[2], u32 block) {
   const u32 lane = threadIdx.x % 32, filter_octet = threadIdx.x % 128 / 32 * 2 + lane / 8 % 2;
-  const u32 first = block + (lane / 16 * 8 + lane % 8) * PIXEL_BYTES + (filter_octet ^ lane % 8) * 16;
+  const u32 own_pixel = lane / 16 * 8 + lane % 8;
+  const u32 first = block + own_pixel * PIXEL_BYTES + (filter_octet ^ lane % 8) * 16;
 #pragma unroll
   for (int pixel = 0; pixel < PIXELS; pixel += 16) {
     const u32 address = first + pixel * PIXEL_BYTES;
@@ -297,7 +298,8 @@ DEVICE void multiply(float (&sums)[PIXELS / 2], u32 values, u32 pixels, u32 posi
                " {" SUM_REGISTERS "}, " OPERAND_0 ", " OPERAND_1 ", " OPERAND_2 ", " OPERAND_4
                ", add, 1, 1, 0, 0;}"
                : SUM_OPERANDS(sums)
-               : "l"(values_descriptor), "l"(pixels_descriptor), "r"(positions), "r"(add), "n"(HALF));
+               : "l"(values_descriptor), "l"(pixels_descriptor), "r"(positions), "r"(add),
+                 "n"(HALF));
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
@@ -309,12 +311,14 @@ DEVICE void compute(const Arguments& a, u32 warpgroup, Ring patches, Ring weight
   float sums[PIXELS / 2];
   await_previous_kernel();
   for (u32 tile = blockIdx.x; tile < a.tiles; tile += gridDim.x, results.advance()) {
-    const u32 filter = (first_filter_block(a, tile) + warpgroup) * 64 + thread / 32 * 16 + thread / 4 % 8;
+    const u32 block = first_filter_block(a, tile) + warpgroup;
+    const u32 filter = block * 64 + thread / 32 * 16 + thread / 4 % 8;
     const float bias[2] = {__ldg(a.bias + filter), __ldg(a.bias + filter + 8)};
 
     // The barriers of the buffers that the stage in flight is the last to read, or 0.
     u32 held_weights = 0, held_patch = 0;
     const auto release = [&] {
+      __syncwarp();  // one lane answers for what all have read
       arrive_if(leads_warp && held_weights, held_weights);
       arrive_if(leads_warp && held_patch, held_patch);
     };
@@ -326,7 +330,8 @@ DEVICE void compute(const Arguments& a, u32 warpgroup, Ring patches, Ring weight
 #pragma unroll
       for (int i = 0; i < HEADER_WORDS; i += 4)
         asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(header[i]), "=r"(header[i + 1]), "=r"(header[i + 2]), "=r"(header[i + 3])
+                     : "=r"(header[i]), "=r"(header[i + 1]),
+                       "=r"(header[i + 2]), "=r"(header[i + 3])
                      : "r"(stage + 4 * i) : "memory");
 #pragma unroll
       for (int pair = 0; pair < STEP_PAIRS; pair++)

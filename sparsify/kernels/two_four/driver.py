@@ -44,10 +44,13 @@ class Launch:
         threads: int,
         shared_bytes: int,
         stream: int,
+        overlap: bool,
         parameters: Sequence[Any],
     ) -> None:
-        overlap = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
-        config = _LaunchConfig((blocks, 1, 1), (threads, 1, 1), shared_bytes, stream, overlap, 1)
+        attribute = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
+        config = _LaunchConfig(
+            (blocks, 1, 1), (threads, 1, 1), shared_bytes, stream, attribute, overlap
+        )
         self._parameters = parameters  # keeps their addresses valid
         addresses = (c_void_p * len(parameters))(*map(ctypes.addressof, parameters))
         self._call = (byref(config), function, addresses, None)

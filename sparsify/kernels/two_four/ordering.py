@@ -22,9 +22,9 @@ from sparsify.kernels.two_four.store import remembered
 from sparsify.kernels.two_four.tiling import BLOCK
 
 _CELL_QUADS = CELL_CHANNELS // 4
-_QUADS_AT_ONCE = 48
+_QUADS_AT_ONCE = 64
 _ROUNDS = 300
-_WORK = 40_000_000  # words compared, at most
+_WORK = 60_000_000  # words compared, at most
 # What a quad in conflict adds to a cell that has 0, 1, 2... others. It falls slowly at first, so
 # that a cell with two is still worth emptying.
 _PRICES = np.array([64, 28, 12, 5, 2, 1, 1, 1, 1], np.int32)
@@ -152,7 +152,8 @@ def _in_conflict(quads: np.ndarray) -> np.ndarray:
 
 def _assign(costs: np.ndarray, random: np.random.RandomState) -> np.ndarray:
     """The column for each row. Noise breaks ties, which lets the search cross plateaus."""
-    from scipy.optimize import linear_sum_assignment  # slow to import, and seldom needed
+    # Slow to import, and seldom needed.
+    from scipy.optimize import linear_sum_assignment  # type: ignore[import-untyped]
 
-    noise = random.randint(0, 1 << 16, costs.shape)
-    return linear_sum_assignment(costs.astype(np.int64) * (1 << 14) + noise)[1]
+    noise = random.randint(0, 12 << 10, costs.shape)
+    return linear_sum_assignment(costs.astype(np.int64) * (1 << 10) + noise)[1]

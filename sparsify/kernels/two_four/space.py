@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,9 +16,10 @@ from sparsify.kernels.two_four import nvrtc
 from sparsify.kernels.two_four.packing import steps_per_cell
 from sparsify.kernels.two_four.tiling import (
     BLOCK,
+    LONG_STAGE,
     MAX_PIXELS,
-    MAX_STAGE_STEPS,
     MAX_STRIDE,
+    SHORT_STAGE,
     VALUES_BYTES,
     Axis,
     Plan,
@@ -34,6 +36,7 @@ _MOST_CONFLICTS = 0.1  # of the non-zeros; a random mask reaches it at about 65%
 def configs(layer: Layer, mask: Tensor) -> list[Tile]:
     _require_support(layer)
     steps = steps_per_cell(mask)
+    # A mask with few conflicting cells, or with many empty ones, gains however dense the rest is.
     if steps.sum() > 1.5 * (steps > 0).sum() and steps.mean() > 0.75:
         _require_few_conflicts(mask)
     ranked = ranked_tiles(
@@ -46,7 +49,11 @@ def configs(layer: Layer, mask: Tensor) -> list[Tile]:
     if not ranked:
         size = "x".join(map(str, layer.geometry.kernel_size))
         raise Refusal(f"two_four has no tile that fits a {size} filter in shared memory")
-    return _shortlist(ranked)
+    tiles = _shortlist(ranked)
+    if layer.geometry.is_pointwise:
+        # Overlapping was up to 30% slower on some of these, and the choice needs no new program.
+        tiles.append(replace(tiles[0], overlap=False))
+    return tiles
 
 
 def _require_support(layer: Layer) -> None:
@@ -117,7 +124,7 @@ def _plans(
     for shares in itertools.product(*sharing):
         down, across = Axis.of(geometry, 0, shares[0]), Axis.of(geometry, 1, shares[1])
         patch_steps = 2 * (down.halo + 1) * (across.halo + 1) * (1 + has_conflicts)
-        stage_steps = min(patch_steps, MAX_STAGE_STEPS)
+        stage_steps = min(patch_steps, SHORT_STAGE)
         for columns, pitch in _widths(geometry, across, width, out_width):
             for rows in _even_parts(out_height, (MAX_PIXELS - columns) // pitch + 1):
                 most_images = MAX_PIXELS // ((rows - 1) * pitch + columns)
@@ -126,7 +133,16 @@ def _plans(
                         break
                     for warpgroups in (1, 2) if geometry.out_channels > BLOCK else (1,):
                         tile = Tile(rows, columns, images, pitch, warpgroups, stage_steps, *shares)
-                        yield Plan(geometry, tile, has_residual, down, across)
+                        plan = Plan(geometry, tile, has_residual, down, across)
+                        yield _with_long_stages(plan, min(patch_steps, LONG_STAGE))
+
+
+def _with_long_stages(plan: Plan, steps: int) -> Plan:
+    """A lone warpgroup with brief steps has nothing to hide the start of a stage behind."""
+    if plan.tile.warpgroups > 1 or plan.tile.pixels > 128:
+        return plan
+    longer = replace(plan, tile=replace(plan.tile, stage_steps=steps))
+    return longer if longer.fits() else plan
 
 
 def _widths(geometry: Geometry, across: Axis, width: int, out_width: int) -> list[tuple[int, int]]:
@@ -160,7 +176,7 @@ def _cycles(plan: Plan, size: tuple[int, int, int], processors: int) -> float:
 
     products = max(steps * tile.warpgroups * (tile.pixels / 2 + 16), 250 * stages + 16 * steps)
     loaded = patches * plan.patch_bytes + steps * tile.warpgroups * 1.125 * VALUES_BYTES
-    loads = loaded / min(56, 32 * processors / min(tiles, processors))
-    epilogue = 400 + tile.pixels * (1 + tile.warpgroups)
+    loads = loaded / min(56, 40 * processors / min(tiles, processors))
+    epilogue = 6 * tile.pixels * tile.warpgroups * (1 + plan.has_residual)
     overlapped = max(products, loads) + 0.1 * min(products, loads)
     return 3000 + ceil_div(tiles, processors) * (overlapped + epilogue)

@@ -16,7 +16,7 @@ from sparsify.kernels.layouts import NHWC, Layout
 BLOCK = 64  # filters of a warpgroup, and channels of a patch
 PIXEL_BYTES = 2 * BLOCK
 HEADER_BYTES, POSITIONS_BYTES, VALUES_BYTES = 128, 512, 2048
-MAX_STAGE_STEPS = 6
+SHORT_STAGE, LONG_STAGE = 6, 18  # steps
 MAX_SLOTS = 8
 MAX_PATCHES = 16  # along one axis
 MAX_PIXELS = 256  # of one instruction
@@ -40,14 +40,16 @@ class Tile(Config):
     stage_steps: int
     shares_rows: bool = True  # false where dilation spreads the taps too far for one patch
     shares_columns: bool = True
+    overlap: bool = True  # starts while the previous kernel ends
 
     @property
     def layout(self) -> Layout:
         return NHWC
 
     def __str__(self) -> str:
-        return (
-            f"{BLOCK * self.warpgroups} filters x {self.images}x{self.rows}x{self.columns} pixels"
+        pixels = f"{self.images}x{self.rows}x{self.columns} pixels"
+        return f"{BLOCK * self.warpgroups} filters x {pixels}" + (
+            "" if self.overlap else ", no overlap"
         )
 
     @property
@@ -177,7 +179,7 @@ class Plan:
     def smallest_slots(self) -> Slots:
         """Brief uses need a third slot, for loads to run far enough ahead."""
         brief_patches = len(self.down.taps) * len(self.across.taps) < 4 * self.patches
-        brief_stages = self.tile.stage_steps <= 6
+        brief_stages = self.tile.stage_steps <= SHORT_STAGE
         return Slots(2 + brief_patches, 2 + brief_stages, 1 + self.has_residual)
 
     def fits(self) -> bool:
