@@ -318,7 +318,9 @@ DEVICE void compute(const Arguments& a, u32 warpgroup, Ring patches, Ring weight
     // The barriers of the buffers that the stage in flight is the last to read, or 0.
     u32 held_weights = 0, held_patch = 0;
     const auto release = [&] {
-      __syncwarp();  // one lane answers for what all have read
+      // One lane answers for what its warp has read. The assembler knows the warp to be converged
+      // and drops this barrier, so racecheck reports the other lanes' reads of the stage.
+      __syncwarp();
       arrive_if(leads_warp && held_weights, held_weights);
       arrive_if(leads_warp && held_patch, held_patch);
     };
