@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsify.kernels.csr.cpu.pooling import try_max_pool
 from sparsify.kernels.gpu.launch import can_run_on, ceil_div, launch, next_power_of_two
 from sparsify.kernels.layouts import NHWC
 
@@ -39,6 +40,8 @@ def max_pool(x: Tensor, window: Window) -> Tensor:
         and min(window.output_length(x.shape[2 + axis], axis) for axis in (0, 1)) > 0
     ):
         return _max_pool_nhwc(x, window)
+    if x.is_cpu and (out := try_max_pool(x, window)) is not None:
+        return out
     return F.max_pool2d(
         x, window.kernel_size, window.stride, window.padding, window.dilation, window.ceil_mode
     )

@@ -1,13 +1,14 @@
-"""`csr` on a CPU: torch's sparse product with the unfolded input."""
+"""Where the engine cannot run: torch's sparse product with the unfolded input."""
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsify.kernels.contract import Config, Kernel, require_dtype
-from sparsify.kernels.csr.matrix import SparseFilters, require_zeros
+from sparsify.kernels.contract import Config
+from sparsify.kernels.csr.matrix import SparseFilters
 from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import CHWN, Layout
 from sparsify.kernels.reference import finish
@@ -15,12 +16,17 @@ from sparsify.kernels.reference import finish
 
 @dataclass(frozen=True)
 class SparseProduct(Config):
+    reason: str
+
     @property
     def layout(self) -> Layout:
         return CHWN
 
     def __str__(self) -> str:
-        return "torch.sparse"
+        return f"torch.sparse, because {self.reason}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {}  # the reason describes a machine, not a choice
 
 
 @dataclass(frozen=True)
@@ -30,13 +36,7 @@ class Packed:
     bias: Tensor | None
 
 
-def configs(layer: Layer, mask: Tensor) -> list[SparseProduct]:
-    require_dtype("csr", layer, torch.float32, torch.bfloat16, torch.float16)
-    require_zeros(mask)
-    return [SparseProduct()]
-
-
-def pack(layer: Layer, config: SparseProduct, weight: Tensor, bias: Tensor | None) -> Packed:
+def pack(layer: Layer, weight: Tensor, bias: Tensor | None) -> Packed:
     geometry = layer.geometry
     filters = SparseFilters.of(weight.float(), geometry)
     shape = (geometry.out_channels, geometry.groups * geometry.filter_length)
@@ -64,6 +64,3 @@ def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
         out += packed.bias[:, None]
     out = out.view(-1, *out_size, batch).permute(3, 0, 1, 2)
     return finish(packed.layer, out, residual).to(x.dtype)
-
-
-KERNEL = Kernel("csr", "cpu", skips_zeros=True, configs=configs, pack=pack, run=run)

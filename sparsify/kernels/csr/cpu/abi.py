@@ -1,0 +1,64 @@
+"""The structures and functions that Python shares with the C source."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_bool, c_float, c_int64, c_void_p
+
+import numpy as np
+
+ACTIVATION_CODES = (
+    "identity",
+    "relu",
+    "hardtanh",
+    "leaky_relu",
+    "silu",
+    "hardswish",
+    "hardsigmoid",
+    "sigmoid",
+    "tanh",
+    "gelu",
+    "gelu_tanh",
+)
+MOST_VECTORS = 14
+OFFSET_UNIT = 8
+SEGMENTS_AHEAD = 4
+OPENS, CLOSES = 1, 2
+SEGMENT = np.dtype([("filter", np.uint16), ("flags", np.uint16), ("length", np.uint32)])
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Axis(ctypes.Structure):
+    _fields_ = _fields(c_int64, "size step out_size taps stride dilation padding")
+
+
+class Sweep(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_int64, "batch image_step channels channel_step"),
+        *_fields(Axis, "y x"),
+        *_fields(c_int64, "extent out_pitch out_image_step"),
+    ]
+
+
+class Weights(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_void_p, "starts segments offsets values bias"),
+        *_fields(c_int64, "groups group_filters group_channels"),
+        *_fields(c_int64, "chunk_filters block_channels row_vectors activation"),
+        *_fields(c_float, "alpha beta"),
+    ]
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from a tensor's first to just past its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def declare(library: ctypes.CDLL) -> None:
+    library.use_pool.argtypes, library.use_pool.restype = [c_void_p], None
+    library.convolve.argtypes = [*[c_void_p] * 4, c_int64, c_void_p, c_int64]
+    library.convolve.restype = c_bool
+    for pool in (library.max_pool_planes, library.max_pool_pixels):
+        pool.argtypes, pool.restype = [*[c_void_p] * 3, c_int64], c_bool

@@ -1,0 +1,83 @@
+"""Reuses large output buffers, since faulting in fresh pages costs more than a sparse layer.
+
+A buffer is lent to one torch storage, and comes back only when torch frees that storage. So no
+tensor, view or array that can still reach the memory is ever overwritten.
+"""
+
+import contextlib
+import mmap
+import weakref
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_SMALLEST_POOLED = 64 * 1024  # bytes; malloc reuses anything smaller by itself
+_MOST_OVERSIZE = 4  # bounds the memory that a long-lived small tensor can pin
+_HUGE_PAGE = 2 * 1024 * 1024
+
+
+class _Loan(weakref.ref):
+    __slots__ = ("buffer",)
+    buffer: memoryview
+
+
+class Pool:
+    """Takes no lock, because a loan may end inside any allocation. `dict.pop` picks the owner."""
+
+    def __init__(self) -> None:
+        self._idle: dict[int, memoryview] = {}
+        self._loans: dict[int, _Loan] = {}
+
+    def take(self, floats: int) -> Tensor:
+        """Uninitialised fp32 memory, aligned to a cache line."""
+        size = 4 * floats
+        if size < _SMALLEST_POOLED:
+            return torch.empty(floats, dtype=torch.float32, device="cpu")
+        buffer = self._reuse(size) or self._grow(size)
+        lent = buffer[:size]
+        loan = _Loan(lent, self._end_loan)
+        loan.buffer = buffer
+        self._loans[id(loan)] = loan
+        return torch.frombuffer(lent, dtype=torch.float32)
+
+    def release(self) -> None:
+        """Gives idle buffers back to the system."""
+        self._idle.clear()
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum(map(len, self._idle.copy().values()))
+
+    def _end_loan(self, loan: _Loan) -> None:
+        del self._loans[id(loan)]
+        self._idle[id(loan.buffer)] = loan.buffer
+
+    def _reuse(self, size: int) -> memoryview | None:
+        """The smallest idle buffer that fits; among equals the last used, which is warmest."""
+        best, best_size = 0, _MOST_OVERSIZE * size
+        for key, buffer in self._idle.copy().items():
+            if size <= len(buffer) <= best_size:
+                best, best_size = key, len(buffer)
+        return self._idle.pop(best, None)
+
+    def _grow(self, size: int) -> memoryview:
+        """Drops smaller idle buffers first, or ever larger inputs would each leave some."""
+        for key, buffer in self._idle.copy().items():
+            if len(buffer) < size:
+                self._idle.pop(key, None)
+        return _map(size)
+
+
+def _map(size: int) -> memoryview:
+    """Private pages; huge ones where possible, because a tile touches a page in each channel."""
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
+    pages = mmap.mmap(-1, size + alignment, access=mmap.ACCESS_COPY)
+    start = -np.frombuffer(pages, np.uint8).ctypes.data % alignment
+    if size >= _HUGE_PAGE:
+        with contextlib.suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return memoryview(pages)[start : start + size]
+
+
+POOL = Pool()

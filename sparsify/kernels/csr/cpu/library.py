@@ -1,0 +1,141 @@
+"""Builds the C source with the system's compiler on first use, and caches the result."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from sparsify.errors import one_line
+from sparsify.kernels.csr.cpu import abi, host
+
+SOURCE = Path(__file__).with_name("source")
+_FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-fPIC", "-shared", "-fvisibility=hidden")
+_BUILD_SECONDS = 300
+_building = threading.Lock()
+
+
+class BuildError(Exception):
+    """The engine cannot run here. The message says why."""
+
+
+def load() -> ctypes.CDLL:
+    """The engine, or raises `BuildError`. A process tries only once."""
+    outcome = _outcome()
+    if isinstance(outcome, str):
+        raise BuildError(outcome)
+    return outcome
+
+
+def why_unavailable() -> str | None:
+    outcome = _outcome()
+    return outcome if isinstance(outcome, str) else None
+
+
+@functools.cache
+def _outcome() -> ctypes.CDLL | str:
+    try:
+        with _building:
+            return open_library(build_command(find_compiler(), host.instruction_set()))
+    except BuildError as error:
+        return str(error)
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        return f"the engine could not be built ({one_line(error)})"
+
+
+def find_compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CC", ""))
+    for name, *arguments in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
+        if path := shutil.which(name):
+            return [path, *arguments]
+    missing = f"CC names {chosen[0]}, which was not found" if chosen else "no C compiler was found"
+    raise BuildError(f"{missing}; install gcc or clang")
+
+
+def build_command(compiler: Sequence[str], instructions: host.InstructionSet) -> list[str]:
+    return [*compiler, *_FLAGS, *instructions.flags, f"-DLANES={instructions.lanes}"]
+
+
+def build(command: Sequence[str], output: Path) -> None:
+    result = subprocess.run(
+        [*command, str(SOURCE / "engine.c"), "-o", str(output)],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=_BUILD_SECONDS,
+    )
+    if result.returncode:
+        errors = [line for line in result.stderr.splitlines() if "error" in line]
+        detail = errors[0][-200:] if errors else f"exit status {result.returncode}"
+        raise BuildError(f"{Path(command[0]).name} could not build the engine ({detail})")
+
+
+def open_library(command: Sequence[str]) -> ctypes.CDLL:
+    """Loads what `command` builds, from the cache if an intact copy is there."""
+    key = _cache_key(command)
+    with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder
+        for path in _cache_folder().glob(f"{key}-*.so"):
+            # Loading a truncated library kills the process, so its name holds its checksum.
+            if path.name == _file_name(key, path):
+                return _connect(path)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        built = Path(scratch, "engine.so")
+        build(command, built)
+        try:
+            return _connect(_store(built, _cache_folder() / _file_name(key, built)))
+        except (OSError, RuntimeError):
+            return _connect(built)
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sparsify", "cpu")
+
+
+def _cache_key(command: Sequence[str]) -> str:
+    compiler = Path(command[0]).resolve()
+    status = compiler.stat()
+    system = (platform.system(), platform.machine(), platform.libc_ver())
+    facts = (str(compiler), status.st_size, status.st_mtime_ns, list(command[1:]), system)
+    sources = b"".join(path.read_bytes() for path in sorted(SOURCE.glob("*.c")))
+    return _digest(repr(facts).encode() + sources)
+
+
+def _file_name(key: str, library: Path) -> str:
+    return f"{key}-{_digest(library.read_bytes())}.so"
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:20]
+
+
+def _store(built: Path, path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+        Path(shutil.copy(built, staging)).replace(path)
+    return path
+
+
+def _connect(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path.absolute()))
+    abi.declare(library)
+    library.use_pool(_torch_parallel_for())
+    return library
+
+
+def _torch_parallel_for() -> ctypes.c_void_p:
+    """`at::parallel_for` by its stable C name: the engine links to no OpenMP of its own."""
+    try:
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
+    except AttributeError:
+        raise BuildError(f"torch {torch.__version__} does not export its thread pool") from None

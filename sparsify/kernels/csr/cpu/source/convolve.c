@@ -1,0 +1,96 @@
+/* A convolution as tasks, each one tile of pixels by one chunk of filters. */
+
+typedef struct {
+    int64_t segment, weight;
+} BlockStart;
+
+/* Mirrors abi.py; blocking.py explains the format. */
+typedef struct {
+    const BlockStart *starts;
+    const Segment *segments;
+    const uint16_t *offsets;
+    const float *values, *bias;
+    int64_t groups, group_filters, group_channels;
+    int64_t chunk_filters, block_channels, row_vectors;
+    int64_t activation;
+    float alpha, beta;
+} Weights;
+
+typedef struct {
+    const Weights *weights;
+    const Sweep *sweep;
+    const float *x, *residual;
+    int64_t residual_pitch;
+    float *out;
+    int64_t pixels, vectors, tiles, group_chunks;
+} Convolution;
+
+static void convolve_chunk(const Convolution *job, const Route *route, vec *panel, vec *sums,
+                           int64_t chunk, int64_t first_pixel, int64_t vectors) {
+    const Weights *w = job->weights;
+    const Sweep *sweep = job->sweep;
+    int64_t group = chunk / job->group_chunks;
+    int64_t filter = group * w->group_filters + chunk % job->group_chunks * w->chunk_filters;
+    Tile tile = {
+        .panel = panel,
+        .sums = sums,
+        .row_vectors = w->row_vectors,
+        .bias = w->bias + filter,
+        .out = job->out + filter * sweep->out_pitch + first_pixel,
+        .residual_pitch = job->residual_pitch,
+        .out_pitch = sweep->out_pitch,
+        .activation = w->activation,
+        .alpha = w->alpha,
+        .beta = w->beta,
+    };
+    if (job->residual) {
+        int64_t last_filter = w->groups * w->group_filters - 1;
+        tile.residual = job->residual + filter * job->residual_pitch + first_pixel;
+        tile.residual_end = job->residual + last_filter * job->residual_pitch + job->pixels;
+    }
+
+    int64_t panel_step = sweep->y.taps * sweep->x.taps * w->row_vectors;
+    int64_t channel = group * w->group_channels, group_end = channel + w->group_channels;
+    const BlockStart *block = w->starts + chunk * ceil_div(w->group_channels, w->block_channels);
+    for (; channel < group_end; channel += w->block_channels, block++) {
+        if (block[1].weight > block->weight) {
+            int64_t end = least(channel + w->block_channels, group_end);
+            gather(route, sweep, job->x, channel, end, panel, panel_step);
+        }
+        MULTIPLY_BY_WIDTH[vectors](&tile, w->segments + block->segment,
+                                   w->segments + block[1].segment, w->offsets + block->weight,
+                                   w->values + block->weight);
+    }
+}
+
+static void convolve_tasks(const void *context, Worker *worker) {
+    const Convolution *job = context;
+    const Weights *w = job->weights;
+    const Sweep *sweep = job->sweep;
+    int64_t pieces = most_pieces(sweep, w->row_vectors), row_bytes = w->row_vectors * sizeof(vec);
+    vec *panel = allocate(w->block_channels * sweep->y.taps * sweep->x.taps * row_bytes);
+    vec *sums = allocate(w->chunk_filters * row_bytes);
+    Route route = {.pieces = allocate(pieces * sizeof(Piece)),
+                   .masks = allocate(pieces * sizeof(bits))};
+
+    int64_t chunks = w->groups * job->group_chunks, routed = -1, task;
+    while (panel && sums && route.pieces && route.masks && next_task(worker, &task)) {
+        int64_t tile = task / chunks, first = tile * job->vectors / job->tiles;
+        int64_t vectors = (tile + 1) * job->vectors / job->tiles - first;
+        if (tile != routed) plan_route(&route, sweep, first * LANES, vectors, w->row_vectors);
+        routed = tile;
+        convolve_chunk(job, &route, panel, sums, task % chunks, first * LANES, vectors);
+    }
+    free(panel), free(sums), free(route.pieces), free(route.masks);
+}
+
+/* `out` and `residual` are channel-major; each channel of `out` is aligned, whole vectors. */
+EXPORT bool convolve(const Weights *weights, const Sweep *sweep, const float *x,
+                     const float *residual, int64_t residual_pitch, float *out, int64_t threads) {
+    int64_t pixels = sweep->batch * sweep->y.out_size * sweep->x.out_size;
+    int64_t vectors = ceil_div(pixels, LANES), tiles = ceil_div(vectors, weights->row_vectors);
+    int64_t group_chunks = ceil_div(weights->group_filters, weights->chunk_filters);
+    Convolution job = {weights, sweep,   x,     residual,    residual_pitch, out,
+                       pixels,  vectors, tiles, group_chunks};
+    return run_tasks(convolve_tasks, &job, tiles * weights->groups * group_chunks, threads);
+}

@@ -1,0 +1,20 @@
+/* The CPU engine, as one translation unit. Compile with -DLANES=4, 8 or 16. */
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+/* Each file uses those above it. */
+#include "vector.c"
+#include "threads.c"
+#include "window.c"
+#include "activations.c"
+#include "gather.c"
+#include "multiply.c"
+#include "convolve.c"
+#include "max_pool.c"
+
+EXPORT int lanes(void) { return LANES; }

@@ -1,0 +1,148 @@
+/* Fills a panel: for one tile of output pixels, an aligned row for each channel and tap.
+ *
+ * A route says where each vector of a row comes from, and serves every channel. Padding is a
+ * bitwise mask, not a product with zero, so a NaN next door cannot leak in.
+ */
+
+/* Some lanes of one panel vector. Lane i reads `from + i * step`. */
+typedef struct {
+    int64_t from, to;
+} Piece;
+
+typedef struct {
+    Piece *pieces; /* one for each vector, then further ones for vectors that span rows */
+    bits *masks;
+    int64_t leading, count;
+    int64_t step;
+    int64_t lowest, highest; /* bounds on what whole-vector loads would touch */
+} Route;
+
+/* The lanes of one vector that lie in one output row. */
+typedef struct {
+    int64_t image, row, column; /* the column that lane 0 would have */
+    int32_t begin, end;
+} Run;
+
+static int64_t most_pieces(const Sweep *sweep, int64_t vectors) {
+    int64_t runs = least(LANES, ceil_div(LANES - 1, sweep->x.out_size) + 1);
+    return sweep->y.taps * sweep->x.taps * vectors * runs;
+}
+
+/* Moves `next` past one vector's pixels. */
+INLINE int split_into_runs(const Sweep *sweep, Run *next, Run *runs) {
+    int count = 0;
+    for (int32_t lane = 0; lane < LANES && next->image < sweep->batch;) {
+        int32_t length = least(LANES - lane, sweep->x.out_size - next->column);
+        runs[count++] = (Run){next->image, next->row, next->column - lane, lane, lane + length};
+        lane += length;
+        next->column += length;
+        if (next->column < sweep->x.out_size) continue;
+        next->column = 0;
+        if (++next->row == sweep->y.out_size) next->row = 0, next->image++;
+    }
+    return count;
+}
+
+static void plan_route(Route *route, const Sweep *shared, int64_t first_pixel, int64_t vectors,
+                       int64_t row_vectors) {
+    const Sweep sweep = *shared;
+    const Axis *y = &sweep.y, *x = &sweep.x;
+    const bits lane = {LANE_NUMBERS}, spread = lane * (int32_t)x->stride;
+    Piece *pieces = route->pieces;
+    bits *masks = route->masks;
+    int64_t leading = y->taps * x->taps * vectors, count = leading;
+    int64_t lowest = INT64_MAX, highest = INT64_MIN;
+    int64_t line = first_pixel / x->out_size;
+    Run next = {line / y->out_size, line % y->out_size, first_pixel % x->out_size, 0, 0};
+
+    for (int64_t v = 0; v < vectors; v++) {
+        Run runs[LANES];
+        int run_count = split_into_runs(&sweep, &next, runs);
+        for (int64_t r = 0, tap = 0; r < y->taps; r++)
+            for (int64_t s = 0; s < x->taps; s++, tap++) {
+                int64_t slot = tap * vectors + v, to = tap * row_vectors + v;
+                int64_t from = 0;
+                bits mask = {0};
+                bool started = false;
+                for (const Run *run = runs; run < runs + run_count; run++) {
+                    int64_t row = input_position(y, run->row, r);
+                    if (!is_inside(y, row)) continue;
+                    int64_t column = input_position(x, run->column, s);
+                    int64_t source =
+                        run->image * sweep.image_step + row * y->step + column * x->step;
+                    if (started && source != from) {
+                        pieces[slot] = (Piece){from, to}, masks[slot] = mask;
+                        slot = count++, mask = (bits){0};
+                    }
+                    bits columns = spread + (int32_t)column;
+                    mask |= (lane >= run->begin) & (lane < run->end) & (columns >= 0) &
+                            (columns < (int32_t)x->size);
+                    from = source, started = true;
+                    lowest = least(lowest, from), highest = most(highest, from);
+                }
+                if (!started) lowest = least(lowest, 0), highest = most(highest, 0);
+                pieces[slot] = (Piece){from, to}, masks[slot] = mask;
+            }
+    }
+    route->leading = leading, route->count = count;
+    route->step = x->stride * x->step;
+    route->lowest = lowest, route->highest = highest + LANES * route->step;
+}
+
+INLINE void gather_vectors(const Route *route, const float *x, int64_t channel_step, vec *panel,
+                           int64_t panel_step, const int channels, const int step) {
+    const Piece *pieces = route->pieces;
+    const bits *masks = route->masks;
+    const int64_t leading = route->leading, count = route->count;
+#define GATHER(begin, end, assign)                                                               \
+    for (int64_t i = begin; i < end; i++) {                                                      \
+        const float *from = x + pieces[i].from;                                                  \
+        bits *to = (bits *)panel + pieces[i].to, mask = masks[i];                                \
+        UNROLLED for (int c = 0; c < channels; c++, from += channel_step)                        \
+            to[c * panel_step] assign mask & (bits)(step == 1 ? load(from) : load_even(from));   \
+    }
+    GATHER(0, leading, =)
+    GATHER(leading, count, |=)
+#undef GATHER
+}
+
+/* For any step, and for where a whole vector would reach outside the input. */
+static void gather_lanes(const Route *route, const float *x, int64_t channel_step, vec *panel,
+                         int64_t panel_step, int64_t channels) {
+    for (int64_t i = 0; i < route->count; i++) {
+        const Piece piece = route->pieces[i];
+        if (i < route->leading)
+            for (int64_t c = 0; c < channels; c++) panel[piece.to + c * panel_step] = splat(0);
+        for (int lane = 0; lane < LANES; lane++) {
+            if (!route->masks[i][lane]) continue;
+            const float *from = x + (piece.from + lane * route->step);
+            float *to = (float *)(panel + piece.to) + lane;
+            for (int64_t c = 0; c < channels; c++)
+                to[c * panel_step * LANES] = from[c * channel_step];
+        }
+    }
+}
+
+NOINLINE void gather(const Route *route, const Sweep *sweep, const float *x, int64_t channel,
+                     int64_t end, vec *panel, int64_t panel_step) {
+    const int64_t pitch = sweep->channel_step, step = route->step;
+    if (step != 1 && step != 2) {
+        gather_lanes(route, x + channel * pitch, pitch, panel, panel_step, end - channel);
+        return;
+    }
+    while (channel < end) {
+        int64_t offset = channel * pitch, taken = 1;
+        int64_t room = sweep->extent - offset - route->highest;
+        if (offset + route->lowest < 0 || room < 0) {
+            gather_lanes(route, x + offset, pitch, panel, panel_step, 1);
+        } else if (channel + 4 <= end && room >= 3 * pitch) {
+            taken = 4;
+            if (step == 1) gather_vectors(route, x + offset, pitch, panel, panel_step, 4, 1);
+            else gather_vectors(route, x + offset, pitch, panel, panel_step, 4, 2);
+        } else {
+            if (step == 1) gather_vectors(route, x + offset, pitch, panel, panel_step, 1, 1);
+            else gather_vectors(route, x + offset, pitch, panel, panel_step, 1, 2);
+        }
+        channel += taken, panel += taken * panel_step;
+    }
+}

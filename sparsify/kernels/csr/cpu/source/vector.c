@@ -1,0 +1,62 @@
+/* Vectors of LANES floats, in the extensions that GCC and Clang share. */
+
+#define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define CACHE_LINE 64
+
+typedef float vec __attribute__((vector_size(4 * LANES), may_alias));
+typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t bits __attribute__((vector_size(4 * LANES), may_alias));
+
+#if LANES == 4
+#define LANE_NUMBERS 0, 1, 2, 3
+#define EVEN_LANES 0, 2, 4, 6
+#elif LANES == 8
+#define LANE_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
+#elif LANES == 16
+#define LANE_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
+#else
+#error "LANES must be 4, 8 or 16"
+#endif
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec load(const float *from) { return *(const unaligned_vec *)from; }
+INLINE void store(float *to, vec x) { *(unaligned_vec *)to = x; }
+
+/* Every second float. Reads 2 * LANES of them. */
+INLINE vec load_even(const float *from) {
+#ifdef __clang__
+    return __builtin_shufflevector(load(from), load(from + LANES), EVEN_LANES);
+#else
+    return __builtin_shuffle(load(from), load(from + LANES), (bits){EVEN_LANES});
+#endif
+}
+
+INLINE vec choose(bits where, vec yes, vec no) {
+    return (vec)((where & (bits)yes) | (~where & (bits)no));
+}
+
+/* A comparison with NaN is false, so these return a NaN in `x` as it is. */
+INLINE vec at_least(vec x, float low) { return choose(x < low, splat(low), x); }
+INLINE vec at_most(vec x, float high) { return choose(x > high, splat(high), x); }
+INLINE vec relu(vec x) { return (vec)(~(x < 0.0f) & (bits)x); }
+
+/* NaN if either is. */
+INLINE vec larger(vec a, vec b) { return choose((b > a) | (b != b), b, a); }
+
+INLINE void prefetch(const void *start, int bytes) {
+    UNROLLED for (int at = 0; at < bytes; at += CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)start + at));
+}
+
+static void *allocate(int64_t bytes) {
+    void *memory;
+    return posix_memalign(&memory, CACHE_LINE, most(bytes, 1)) ? NULL : memory;
+}

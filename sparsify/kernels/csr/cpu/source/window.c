@@ -1,0 +1,23 @@
+/* A window that slides over a strided NCHW input. Mirrors abi.py; steps count floats. */
+
+typedef struct {
+    int64_t size, step, out_size;
+    int64_t taps, stride, dilation, padding;
+} Axis;
+
+typedef struct {
+    int64_t batch, image_step;
+    int64_t channels, channel_step;
+    Axis y, x;
+    int64_t extent;    /* from the input's first float to just past its last */
+    int64_t out_pitch; /* between output channels */
+    int64_t out_image_step;
+} Sweep;
+
+INLINE int64_t input_position(const Axis *axis, int64_t output, int64_t tap) {
+    return output * axis->stride + tap * axis->dilation - axis->padding;
+}
+
+INLINE bool is_inside(const Axis *axis, int64_t position) {
+    return position >= 0 && position < axis->size;
+}
