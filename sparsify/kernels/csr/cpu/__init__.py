@@ -40,7 +40,7 @@ class Tiling(Config):
         return Blocking.of(layer, host.instruction_set().lanes, self.vectors, panel_bytes)
 
 
-_TILINGS = (Tiling(8, 75),)
+_TILINGS = (Tiling(8, 100),)
 
 
 def configs(layer: Layer, mask: Tensor) -> list[Config]:

@@ -1,5 +1,9 @@
 /* A convolution as tasks, each one tile of pixels by one chunk of filters. */
 
+/* Tensors of more floats than these are unlikely to be in a cache when they are read. */
+#define STREAMED_OUTPUT (3 << 19)
+#define FORECAST_INPUT (1 << 20)
+
 typedef struct {
     int64_t segment, weight;
 } BlockStart;
@@ -23,7 +27,27 @@ typedef struct {
     int64_t residual_pitch;
     float *out;
     int64_t pixels, vectors, tiles, group_chunks;
+    bool streams;
 } Convolution;
+
+/* Tiles are as even as can be, unless they are streamed, which takes whole cache lines. */
+static int64_t first_vector(const Convolution *job, int64_t tile) {
+    if (job->streams) return least(tile * job->weights->row_vectors, job->vectors);
+    return tile * job->vectors / job->tiles;
+}
+
+/* The far end of what the block after `channel`'s reads, in this tile or else in the next. */
+static Forecast forecast(const Convolution *job, const Route *route, int64_t channel,
+                         int64_t group_end, int64_t vectors, int64_t segments) {
+    const Weights *w = job->weights;
+    if (route->step != 1 || job->sweep->extent < FORECAST_INPUT || !segments) return (Forecast){0};
+    int64_t next = channel + w->block_channels, start = route->highest - vectors * LANES;
+    if (next >= group_end) next = group_end - w->group_channels, start = route->highest;
+    int64_t channels = least(w->block_channels, group_end - next);
+    uintptr_t channel_bytes = job->sweep->channel_step * sizeof(float);
+    return (Forecast){(uintptr_t)job->x + next * channel_bytes + start * sizeof(float),
+                      channel_bytes, channels, ceil_div(channels, segments)};
+}
 
 static void convolve_chunk(const Convolution *job, const Route *route, vec *panel, vec *sums,
                            int64_t chunk, int64_t first_pixel, int64_t vectors) {
@@ -42,6 +66,7 @@ static void convolve_chunk(const Convolution *job, const Route *route, vec *pane
         .activation = w->activation,
         .alpha = w->alpha,
         .beta = w->beta,
+        .streams = job->streams,
     };
     if (job->residual) {
         int64_t last_filter = w->groups * w->group_filters - 1;
@@ -57,6 +82,8 @@ static void convolve_chunk(const Convolution *job, const Route *route, vec *pane
             int64_t end = least(channel + w->block_channels, group_end);
             gather(route, sweep, job->x, channel, end, panel, panel_step);
         }
+        int64_t segments = block[1].segment - block->segment;
+        tile.forecast = forecast(job, route, channel, group_end, vectors, segments);
         MULTIPLY_BY_WIDTH[vectors](&tile, w->segments + block->segment,
                                    w->segments + block[1].segment, w->offsets + block->weight,
                                    w->values + block->weight);
@@ -75,12 +102,13 @@ static void convolve_tasks(const void *context, Worker *worker) {
 
     int64_t chunks = w->groups * job->group_chunks, routed = -1, task;
     while (panel && sums && route.pieces && route.masks && next_task(worker, &task)) {
-        int64_t tile = task / chunks, first = tile * job->vectors / job->tiles;
-        int64_t vectors = (tile + 1) * job->vectors / job->tiles - first;
+        int64_t tile = task / chunks, first = first_vector(job, tile);
+        int64_t vectors = first_vector(job, tile + 1) - first;
         if (tile != routed) plan_route(&route, sweep, first * LANES, vectors, w->row_vectors);
         routed = tile;
         convolve_chunk(job, &route, panel, sums, task % chunks, first * LANES, vectors);
     }
+    finish_streaming();
     free(panel), free(sums), free(route.pieces), free(route.masks);
 }
 
@@ -90,7 +118,9 @@ EXPORT bool convolve(const Weights *weights, const Sweep *sweep, const float *x,
     int64_t pixels = sweep->batch * sweep->y.out_size * sweep->x.out_size;
     int64_t vectors = ceil_div(pixels, LANES), tiles = ceil_div(vectors, weights->row_vectors);
     int64_t group_chunks = ceil_div(weights->group_filters, weights->chunk_filters);
-    Convolution job = {weights, sweep,   x,     residual,    residual_pitch, out,
-                       pixels,  vectors, tiles, group_chunks};
+    bool streams = pixels * weights->groups * weights->group_filters >= STREAMED_OUTPUT &&
+                   weights->row_vectors * sizeof(vec) % CACHE_LINE == 0;
+    Convolution job = {weights, sweep,   x,     residual,     residual_pitch, out,
+                       pixels,  vectors, tiles, group_chunks, streams};
     return run_tasks(convolve_tasks, &job, tiles * weights->groups * group_chunks, threads);
 }

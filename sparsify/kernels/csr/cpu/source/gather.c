@@ -43,50 +43,65 @@ INLINE int split_into_runs(const Sweep *sweep, Run *next, Run *runs) {
     return count;
 }
 
-static void plan_route(Route *route, const Sweep *shared, int64_t first_pixel, int64_t vectors,
-                       int64_t row_vectors) {
-    const Sweep sweep = *shared;
-    const Axis *y = &sweep.y, *x = &sweep.x;
-    const bits lane = {LANE_NUMBERS}, spread = lane * (int32_t)x->stride;
-    Piece *pieces = route->pieces;
-    bits *masks = route->masks;
-    int64_t leading = y->taps * x->taps * vectors, count = leading;
-    int64_t lowest = INT64_MAX, highest = INT64_MIN;
-    int64_t line = first_pixel / x->out_size;
-    Run next = {line / y->out_size, line % y->out_size, first_pixel % x->out_size, 0, 0};
+INLINE void add_piece(Route *route, int64_t slot, Piece piece, bits mask) {
+    route->pieces[slot] = piece, route->masks[slot] = mask;
+    route->lowest = least(route->lowest, piece.from);
+    route->highest = most(route->highest, piece.from);
+}
 
+/* Routes vector `v` of every tap's row. Runs that read on from each other share a piece. */
+INLINE void route_vector(Route *route, const Sweep *sweep, const Run *runs, const int run_count,
+                         int64_t v, int64_t vectors, int64_t row_vectors) {
+    const Axis *y = &sweep->y, *x = &sweep->x;
+    const bits lane = {LANE_NUMBERS};
+    for (int64_t s = 0; s < x->taps; s++) {
+        bits lanes_inside[LANES];
+        int64_t corners[LANES];
+        for (int i = 0; i < run_count; i++) {
+            int64_t column = input_position(x, runs[i].column, s);
+            bits columns = lane * (int32_t)x->stride + (int32_t)column;
+            lanes_inside[i] = (lane >= runs[i].begin) & (lane < runs[i].end) & (columns >= 0) &
+                              (columns < (int32_t)x->size);
+            corners[i] = runs[i].image * sweep->image_step + column * x->step;
+        }
+        for (int64_t r = 0, tap = s; r < y->taps; r++, tap += x->taps) {
+            int64_t slot = tap * vectors + v, to = tap * row_vectors + v, from = 0;
+            bits mask = {0};
+            bool started = false;
+            for (int i = 0; i < run_count; i++) {
+                int64_t row = input_position(y, runs[i].row, r);
+                if (!is_inside(y, row)) continue;
+                int64_t source = corners[i] + row * y->step;
+                if (started && source != from) {
+                    add_piece(route, slot, (Piece){from, to}, mask);
+                    slot = route->count++, mask = (bits){0};
+                }
+                mask |= lanes_inside[i], from = source, started = true;
+            }
+            add_piece(route, slot, (Piece){from, to}, mask);
+        }
+    }
+}
+
+NOINLINE void plan_route(Route *result, const Sweep *shared, int64_t first_pixel, int64_t vectors,
+                         int64_t row_vectors) {
+    /* Local copies, which the stores of pieces cannot alias. */
+    const Sweep sweep = *shared;
+    Route route = {result->pieces, result->masks, .lowest = INT64_MAX, .highest = INT64_MIN};
+    route.count = route.leading = sweep.y.taps * sweep.x.taps * vectors;
+    route.step = sweep.x.stride * sweep.x.step;
+
+    int64_t line = first_pixel / sweep.x.out_size;
+    Run next = {line / sweep.y.out_size, line % sweep.y.out_size, first_pixel % sweep.x.out_size,
+                0, 0};
     for (int64_t v = 0; v < vectors; v++) {
         Run runs[LANES];
         int run_count = split_into_runs(&sweep, &next, runs);
-        for (int64_t r = 0, tap = 0; r < y->taps; r++)
-            for (int64_t s = 0; s < x->taps; s++, tap++) {
-                int64_t slot = tap * vectors + v, to = tap * row_vectors + v;
-                int64_t from = 0;
-                bits mask = {0};
-                bool started = false;
-                for (const Run *run = runs; run < runs + run_count; run++) {
-                    int64_t row = input_position(y, run->row, r);
-                    if (!is_inside(y, row)) continue;
-                    int64_t column = input_position(x, run->column, s);
-                    int64_t source =
-                        run->image * sweep.image_step + row * y->step + column * x->step;
-                    if (started && source != from) {
-                        pieces[slot] = (Piece){from, to}, masks[slot] = mask;
-                        slot = count++, mask = (bits){0};
-                    }
-                    bits columns = spread + (int32_t)column;
-                    mask |= (lane >= run->begin) & (lane < run->end) & (columns >= 0) &
-                            (columns < (int32_t)x->size);
-                    from = source, started = true;
-                    lowest = least(lowest, from), highest = most(highest, from);
-                }
-                if (!started) lowest = least(lowest, 0), highest = most(highest, 0);
-                pieces[slot] = (Piece){from, to}, masks[slot] = mask;
-            }
+        if (run_count == 1) route_vector(&route, &sweep, runs, 1, v, vectors, row_vectors);
+        else route_vector(&route, &sweep, runs, run_count, v, vectors, row_vectors);
     }
-    route->leading = leading, route->count = count;
-    route->step = x->stride * x->step;
-    route->lowest = lowest, route->highest = highest + LANES * route->step;
+    route.highest += LANES * route.step;
+    *result = route;
 }
 
 INLINE void gather_vectors(const Route *route, const float *x, int64_t channel_step, vec *panel,

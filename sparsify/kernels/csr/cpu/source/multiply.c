@@ -13,6 +13,12 @@ typedef struct {
     uint32_t length;
 } Segment;
 
+/* Input that the next gather will read. Each segment fetches a little, behind its arithmetic. */
+typedef struct {
+    uintptr_t start, channel_bytes;
+    int64_t channels, per_segment;
+} Forecast;
+
 /* Pointers are to the tile's first pixel in the chunk's first filter. */
 typedef struct {
     const vec *panel;
@@ -24,6 +30,8 @@ typedef struct {
     int64_t residual_pitch, out_pitch;
     int64_t activation;
     float alpha, beta;
+    bool streams;
+    Forecast forecast;
 } Tile;
 
 NOINLINE const float *zero_extended(const float *from, const float *end, vec *copy) {
@@ -39,18 +47,24 @@ INLINE void accumulate(vec *sum, const vec *panel, uint16_t offset, float value,
     UNROLLED for (int v = 0; v < vectors; v++) sum[v] += value * row[v];
 }
 
+INLINE void prefetch_for(const Tile *tile, const Segment *coming, Forecast *input, int bytes) {
+    for (int64_t i = 0; input->channels && i < input->per_segment; i++, input->channels--) {
+        prefetch_outside_l1(input->start, bytes + CACHE_LINE);
+        input->start += input->channel_bytes;
+    }
+    if (!(coming->flags & CLOSES)) return;
+    size_t row = coming->filter * sizeof(float);
+    if (!tile->streams) prefetch((uintptr_t)tile->out + row * tile->out_pitch, bytes);
+    if (tile->residual) prefetch((uintptr_t)tile->residual + row * tile->residual_pitch, bytes);
+}
+
 INLINE void multiply(const Tile *shared, const Segment *segment, const Segment *end,
                      const uint16_t *offsets, const float *values, const int vectors) {
     const Tile tile = *shared;
+    Forecast forecast = tile.forecast;
     for (; segment < end; segment++) {
-        /* The list ends in spare segments, so this is always there to read. */
-        const Segment *coming = segment + SEGMENTS_AHEAD;
-        if (coming->flags & CLOSES) {
-            prefetch(tile.out + coming->filter * tile.out_pitch, vectors * sizeof(vec));
-            if (tile.residual)
-                prefetch(tile.residual + coming->filter * tile.residual_pitch,
-                         vectors * sizeof(vec));
-        }
+        /* The list ends in spare segments, so there is always one ahead to read. */
+        prefetch_for(&tile, segment + SEGMENTS_AHEAD, &forecast, vectors * sizeof(vec));
 
         const int64_t filter = segment->filter;
         const int flags = segment->flags;
@@ -91,13 +105,19 @@ INLINE void multiply(const Tile *shared, const Segment *segment, const Segment *
         if (residual) {
             UNROLLED for (int v = 0; v < vectors; v++) sum[v] += load(residual + v * LANES);
         }
-        vec *out = (vec *)(tile.out + filter * tile.out_pitch);
         if (tile.activation == RELU) {
-            UNROLLED for (int v = 0; v < vectors; v++) out[v] = relu(sum[v]);
-            continue;
+            UNROLLED for (int v = 0; v < vectors; v++) sum[v] = relu(sum[v]);
+        } else if (tile.activation != IDENTITY) {
+            UNROLLED for (int v = 0; v < vectors; v++) spare[v] = sum[v];
+            activate(spare, vectors, tile.activation, tile.alpha, tile.beta);
+            UNROLLED for (int v = 0; v < vectors; v++) sum[v] = spare[v];
         }
-        UNROLLED for (int v = 0; v < vectors; v++) out[v] = sum[v];
-        if (tile.activation) activate(out, vectors, tile.activation, tile.alpha, tile.beta);
+        vec *out = (vec *)(tile.out + filter * tile.out_pitch);
+        if (tile.streams) {
+            UNROLLED for (int v = 0; v < vectors; v++) stream(out + v, sum[v]);
+        } else {
+            UNROLLED for (int v = 0; v < vectors; v++) out[v] = sum[v];
+        }
     }
 }
 

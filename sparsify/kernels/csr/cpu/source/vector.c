@@ -14,7 +14,6 @@ typedef int32_t bits __attribute__((vector_size(4 * LANES), may_alias));
 #define EVEN_LANES 0, 2, 4, 6
 #elif LANES == 8
 #define LANE_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7
-#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
 #elif LANES == 16
 #define LANE_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
@@ -30,12 +29,21 @@ INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec load(const float *from) { return *(const unaligned_vec *)from; }
 INLINE void store(float *to, vec x) { *(unaligned_vec *)to = x; }
 
+#ifdef __clang__
+#define SHUFFLE(indices, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(indices, a, b, ...) __builtin_shuffle(a, b, (indices){__VA_ARGS__})
+#endif
+
 /* Every second float. Reads 2 * LANES of them. */
 INLINE vec load_even(const float *from) {
-#ifdef __clang__
-    return __builtin_shufflevector(load(from), load(from + LANES), EVEN_LANES);
+    vec low = load(from), high = load(from + LANES);
+#if LANES == 8 /* two cheap shuffles, where GCC would pick three dear ones */
+    typedef int64_t pairs __attribute__((vector_size(32)));
+    pairs mixed = (pairs)SHUFFLE(bits, low, high, 0, 2, 8, 10, 4, 6, 12, 14);
+    return (vec)SHUFFLE(pairs, mixed, mixed, 0, 2, 1, 3);
 #else
-    return __builtin_shuffle(load(from), load(from + LANES), (bits){EVEN_LANES});
+    return SHUFFLE(bits, low, high, EVEN_LANES);
 #endif
 }
 
@@ -51,9 +59,24 @@ INLINE vec relu(vec x) { return (vec)(~(x < 0.0f) & (bits)x); }
 /* NaN if either is. */
 INLINE vec larger(vec a, vec b) { return choose((b > a) | (b != b), b, a); }
 
-INLINE void prefetch(const void *start, int bytes) {
+/* Writes past the caches, which saves reading the line first. Arm cores do so by themselves. */
+#ifdef __AVX__
+INLINE void stream(vec *to, vec x) { __asm__("vmovntps %1, %0" : "=m"(*to) : "v"(x)); }
+INLINE void finish_streaming(void) { __asm__ volatile("sfence" ::: "memory"); }
+#else
+INLINE void stream(vec *to, vec x) { *to = x; }
+INLINE void finish_streaming(void) {}
+#endif
+
+/* These take any address, valid or not. */
+INLINE void prefetch(uintptr_t start, int bytes) {
     UNROLLED for (int at = 0; at < bytes; at += CACHE_LINE)
-        __builtin_prefetch((const void *)((uintptr_t)start + at));
+        __builtin_prefetch((const void *)(start + at));
+}
+
+INLINE void prefetch_outside_l1(uintptr_t start, int bytes) {
+    UNROLLED for (int at = 0; at < bytes; at += CACHE_LINE)
+        __builtin_prefetch((const void *)(start + at), 0, 2);
 }
 
 static void *allocate(int64_t bytes) {
