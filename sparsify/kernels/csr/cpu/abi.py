@@ -1,7 +1,6 @@
 """The structures and functions that Python shares with the C source."""
 
 import ctypes
-from collections.abc import Sequence
 from ctypes import c_bool, c_float, c_int64, c_void_p
 
 import numpy as np
@@ -20,6 +19,7 @@ ACTIVATION_CODES = (
     "gelu_tanh",
 )
 MOST_VECTORS = 14
+FILTERS_AT_ONCE = 4
 OFFSET_UNIT = 8
 SEGMENTS_AHEAD = 4
 OPENS, CLOSES = 1, 2
@@ -51,14 +51,9 @@ class Weights(ctypes.Structure):
     ]
 
 
-def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The number of elements from a tensor's first to just past its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
 def declare(library: ctypes.CDLL) -> None:
     library.use_pool.argtypes, library.use_pool.restype = [c_void_p], None
     library.convolve.argtypes = [*[c_void_p] * 4, c_int64, c_void_p, c_int64]
     library.convolve.restype = c_bool
-    for pool in (library.max_pool_planes, library.max_pool_pixels):
-        pool.argtypes, pool.restype = [*[c_void_p] * 3, c_int64], c_bool
+    for function in (library.max_pool_planes, library.max_pool_pixels, library.relayout):
+        function.argtypes, function.restype = [*[c_void_p] * 3, c_int64], c_bool

@@ -8,6 +8,8 @@ partial sums fit in L2. A *segment* is one filter's non-zeros in one block.
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sparsify.kernels.csr.cpu import abi
@@ -49,7 +51,8 @@ class Blocking:
             and filters // (chunks + 1) >= _FEWEST_CHUNK_FILTERS
         ):
             chunks += 1
-        return Blocking(lanes, row_vectors, block_channels, ceil_div(filters, chunks))
+        chunk_filters = ceil_div(filters, chunks * abi.FILTERS_AT_ONCE) * abi.FILTERS_AT_ONCE
+        return Blocking(lanes, row_vectors, block_channels, chunk_filters)
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,22 @@ class BlockedFilters:
             (positions % matrix.shape[1] % block_columns * row_units).astype(np.uint16),
             matrix.reshape(-1)[positions],
         )
+
+
+@dataclass(frozen=True)
+class DenseFilters:
+    values: np.ndarray  # by chunk, block, set of filters, column, and filter within the set
+
+    @staticmethod
+    def of(weight: Tensor, geometry: Geometry, blocking: Blocking) -> "DenseFilters":
+        columns = geometry.filter_length
+        groups = weight.detach().float().reshape(geometry.groups, -1, columns)
+        groups = F.pad(groups, (0, 0, 0, -groups.shape[1] % blocking.chunk_filters))
+        sets = blocking.chunk_filters // abi.FILTERS_AT_ONCE
+        chunks = groups.reshape(-1, sets, abi.FILTERS_AT_ONCE, columns).transpose(2, 3)
+        taps = geometry.kernel_size[0] * geometry.kernel_size[1]
+        blocks = chunks.split(blocking.block_channels * taps, dim=2)
+        return DenseFilters(torch.cat([block.flatten(1) for block in blocks], 1).flatten().numpy())
 
 
 def _even_share(total: int, most: int) -> int:

@@ -6,14 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsify.kernels.csr.cpu import abi, library
-from sparsify.kernels.csr.cpu.blocking import BlockedFilters, Blocking
+from sparsify.kernels.csr.cpu import abi, library, sweeps
+from sparsify.kernels.csr.cpu.blocking import MOST_TAPS, BlockedFilters, Blocking, DenseFilters
 from sparsify.kernels.csr.cpu.layout import CNHW, padded_strides, pooled
 from sparsify.kernels.layer import Layer
 
 _MOST_PLANS = 64
 _FEWEST_SHARED_PRODUCTS = 100_000  # below this, waking other threads costs more than it saves
-_LONGEST_ROW = 2**30  # the engine counts columns in 32 bits
 
 
 class _Plan(NamedTuple):
@@ -29,28 +28,36 @@ class _Plan(NamedTuple):
 
 class Convolution:
     def __init__(
-        self, layer: Layer, blocking: Blocking, filters: BlockedFilters, bias: np.ndarray
+        self,
+        layer: Layer,
+        blocking: Blocking,
+        filters: BlockedFilters | DenseFilters,
+        bias: Tensor | None,
     ) -> None:
         self.layer, self.blocking, self.filters, self.bias = layer, blocking, filters, bias
         geometry, activation = layer.geometry, layer.activation
         engine = library.load()
         if blocking.lanes != engine.lanes():
             raise library.BuildError("these weights were packed for another kind of processor")
-        arrays = (filters.starts, filters.segments, filters.offsets, filters.values, bias)
+        # Dense filters are read a whole set at a time.
+        self._biases = np.zeros(geometry.out_channels + abi.FILTERS_AT_ONCE, np.float32)
+        if bias is not None:
+            self._biases[: geometry.out_channels] = bias.detach().float().numpy()
+        arrays = {**vars(filters), "bias": self._biases}
         self._convolve = engine.convolve
         self._plans: dict[Any, _Plan] = {}
         self._weights = bytes(
             abi.Weights(
-                *(array.ctypes.data for array in arrays),
-                geometry.groups,
-                geometry.out_channels // geometry.groups,
-                geometry.in_channels // geometry.groups,
-                blocking.chunk_filters,
-                blocking.block_channels,
-                blocking.row_vectors,
-                abi.ACTIVATION_CODES.index(activation.name),
-                activation.alpha,
-                activation.beta,
+                **{name: array.ctypes.data for name, array in arrays.items()},
+                groups=geometry.groups,
+                group_filters=geometry.out_channels // geometry.groups,
+                group_channels=geometry.in_channels // geometry.groups,
+                chunk_filters=blocking.chunk_filters,
+                block_channels=blocking.block_channels,
+                row_vectors=blocking.row_vectors,
+                activation=abi.ACTIVATION_CODES.index(activation.name),
+                alpha=activation.alpha,
+                beta=activation.beta,
             )
         )
 
@@ -59,8 +66,8 @@ class Convolution:
         return Convolution, (self.layer, self.blocking, self.filters, self.bias)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        if x.dtype is not torch.float32:
-            return self(x.float(), residual).to(x.dtype)
+        if x.dtype is not torch.float32 or x.is_neg():
+            return self(x.resolve_neg().float(), residual).to(x.dtype)
         plan = self._plans.get((x.shape, x.stride())) or self._plan(x)
         sweep, out_shape, out_strides, out_floats, converts_input, is_small = plan
         if converts_input:
@@ -72,8 +79,9 @@ class Convolution:
                 residual.stride() != out_strides
                 or residual.shape != out_shape
                 or residual.dtype is not torch.float32
+                or residual.is_neg()
             ):
-                residual = CNHW.convert(residual.expand(out_shape), torch.float32)
+                residual = CNHW.convert(residual.resolve_neg().expand(out_shape), torch.float32)
                 residual_pitch = residual.stride(1)
             residual_address = address(residual)
 
@@ -87,7 +95,7 @@ class Convolution:
             out.data_ptr(),
             1 if is_small else torch.get_num_threads(),
         ):
-            raise MemoryError("csr could not allocate its scratch memory")
+            raise MemoryError("the CPU engine could not allocate its scratch memory")
         return out
 
     def _plan(self, x: Tensor) -> _Plan:
@@ -95,41 +103,23 @@ class Convolution:
         batch, channels, height, width = x.shape
         shape = geometry.output_shape(batch, height, width)
         reach = geometry.padded_size(height, width)[1] + 16 * geometry.stride[1]
-        if channels != geometry.in_channels or min(*shape, *x.shape) < 1 or reach > _LONGEST_ROW:
+        is_empty = min(*shape, *x.shape) < 1
+        if channels != geometry.in_channels or is_empty or reach > sweeps.LONGEST_ROW:
             raise RuntimeError(f"an input of shape {tuple(x.shape)} does not fit {geometry}")
 
-        image_step, channel_step, *steps = x.stride()
-        if width == 1:
-            steps[1] = 1
-        y_axis, x_axis = (
-            abi.Axis(
-                x.shape[2 + i],
-                steps[i],
-                shape[2 + i],
-                geometry.kernel_size[i],
-                geometry.stride[i],
-                geometry.dilation[i],
-                geometry.padding[2 * i],
-            )
-            for i in (0, 1)
-        )
-        pixels = batch * shape[2] * shape[3]
-        if geometry.is_pointwise and pixels < _LONGEST_ROW and (step := _pixel_step(x)):
-            # One long row keeps vectors whole, however narrow the images are.
-            batch = 1
-            y_axis, x_axis = abi.Axis(1, 0, 1, 1, 1, 1), abi.Axis(pixels, step, pixels, 1, 1, 1)
-
+        steps = (*x.stride()[:3], x.stride(3) if width > 1 else 1)
         strides = padded_strides(shape)
-        bounds = (abi.extent(x.shape, x.stride()), strides[1], strides[0])
-        sweep = abi.Sweep(batch, image_step, channels, channel_step, y_axis, x_axis, *bounds)
+        window = (geometry.kernel_size, geometry.stride, geometry.dilation, geometry.padding[::2])
+        sweep = sweeps.single_row(x.shape, steps, strides) if geometry.is_pointwise else None
+        pixels = batch * shape[2] * shape[3]
         products = (len(self.filters.values) + channels + shape[1]) * max(pixels, 16)
         plan = _Plan(
-            bytes(sweep),
+            sweep or sweeps.sliding(x.shape, steps, shape, strides, *window),
             shape,
             strides,
             shape[1] * strides[1],
-            # Scattered rows are read float by float: better once than for every tap.
-            converts_input=steps[1] != 1 and geometry.kernel_size != (1, 1),
+            # Scattered rows are slow to read: better once than for every tap.
+            converts_input=steps[3] != 1 and geometry.kernel_size != (1, 1),
             is_small=products < _FEWEST_SHARED_PRODUCTS,
         )
         if len(self._plans) >= _MOST_PLANS:
@@ -138,19 +128,19 @@ class Convolution:
         return plan
 
 
+def why_not_native(layer: Layer) -> str | None:
+    rows, columns = layer.geometry.kernel_size
+    if rows * columns > MOST_TAPS:
+        return f"the engine takes at most {MOST_TAPS} taps, got {rows}x{columns}"
+    if layer.activation.name not in abi.ACTIVATION_CODES:
+        return f"the engine has no {layer.activation.name}"
+    return library.why_unavailable()
+
+
 def address(x: Tensor) -> int:
     """Refuses tensors that have no memory here, which C would crash on."""
     if not x.is_cpu or not (start := x.data_ptr()):
-        raise RuntimeError(f"csr needs a tensor with data on the CPU, got one on {x.device}")
+        raise RuntimeError(
+            f"the CPU engine needs a tensor with data on the CPU, got one on {x.device}"
+        )
     return start
-
-
-def _pixel_step(x: Tensor) -> int | None:
-    """The distance between one pixel and the next, if it is the same through the whole batch."""
-    axes = [(x.shape[i], x.stride(i)) for i in (3, 2, 0) if x.shape[i] > 1]
-    step = span = axes[0][1] if axes else 1
-    for size, stride in axes:
-        if stride != span:
-            return None
-        span *= size
-    return step

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sparsify.kernels.csr.cpu import library, sweeps
 from sparsify.kernels.csr.cpu.buffers import POOL
 from sparsify.kernels.layouts import Layout, _poisoning
 
 _LINE = 16  # floats in a cache line, and in the widest vector
+_FEWEST_SHARED_FLOATS = 32_768
 
 
 def padded_strides(shape: Sequence[int]) -> tuple[int, int, int, int]:
@@ -24,6 +26,21 @@ def pooled(shape: Sequence[int], strides: Sequence[int], floats: int) -> Tensor:
     if _poisoning.get():
         memory.fill_(torch.nan)
     return memory.as_strided_(shape, strides)
+
+
+def is_plain(x: Tensor) -> bool:
+    """An fp32 image whose memory the engine may read in place of a torch operation."""
+    return (
+        type(x) is Tensor
+        and x.dtype is torch.float32
+        and x.is_cpu
+        and x.dim() == 4
+        and not (x.requires_grad or x.is_neg())
+    )
+
+
+def threads_to_read(x: Tensor) -> int:
+    return torch.get_num_threads() if x.numel() >= _FEWEST_SHARED_FLOATS else 1
 
 
 @dataclass(frozen=True)
@@ -44,6 +61,16 @@ class ChannelMajor(Layout):
             and (row_step == width or height == 1)
             and (image_step == height * width or batch == 1)
         )
+
+    def convert(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Transposes channels-last tensors in the engine, where torch's copy is slow."""
+        if dtype in (None, x.dtype) and x.stride(1) == 1 and is_plain(x) and not self.holds(x):
+            sweep = sweeps.single_row(x.shape, x.stride(), padded_strides(x.shape))
+            if sweep and x.numel() and not library.why_unavailable():
+                out = self.empty(x.shape, x)
+                library.load().relayout(sweep, x.data_ptr(), out.data_ptr(), threads_to_read(x))
+                return out
+        return super().convert(x, dtype)
 
 
 CNHW = ChannelMajor("CNHW", (1, 0, 2, 3))

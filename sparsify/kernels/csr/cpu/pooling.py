@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsify.kernels.csr.cpu import abi, library
-from sparsify.kernels.csr.cpu.layout import padded_strides, pooled
+from sparsify.kernels.csr.cpu import library, sweeps
+from sparsify.kernels.csr.cpu.layout import is_plain, padded_strides, pooled, threads_to_read
 
 if TYPE_CHECKING:
     from sparsify.kernels.max_pool import Window
-
-_FEWEST_SHARED_FLOATS = 32_768
 
 
 class _Plan(NamedTuple):
@@ -26,15 +24,14 @@ class _Plan(NamedTuple):
 
 def try_max_pool(x: Tensor, window: "Window") -> Tensor | None:
     """None for whatever is left to torch, which includes every error."""
-    if type(x) is not Tensor or x.dtype is not torch.float32 or x.requires_grad or x.dim() != 4:
+    if not is_plain(x):
         return None
     plan = _plan(x.shape, x.stride(), window)
     if plan is None or library.why_unavailable():
         return None
     out = pooled(plan.out_shape, plan.out_strides, plan.out_floats)
-    threads = torch.get_num_threads() if x.numel() >= _FEWEST_SHARED_FLOATS else 1
     pool = getattr(library.load(), plan.function)
-    return out if pool(plan.sweep, x.data_ptr(), out.data_ptr(), threads) else None
+    return out if pool(plan.sweep, x.data_ptr(), out.data_ptr(), threads_to_read(x)) else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -59,18 +56,6 @@ def _plan(shape: torch.Size, steps: tuple[int, ...], window: "Window") -> _Plan 
     else:
         function, strides = "max_pool_planes", padded_strides(out_shape)
         floats = channels * strides[1]
-    y_axis, x_axis = (
-        abi.Axis(
-            shape[2 + i],
-            steps[2 + i],
-            out_shape[2 + i],
-            taps[i],
-            window.stride[i],
-            window.dilation[i],
-            padding[i],
-        )
-        for i in (0, 1)
-    )
-    bounds = (abi.extent(shape, steps), strides[1], strides[0])
-    sweep = abi.Sweep(batch, steps[0], channels, steps[1], y_axis, x_axis, *bounds)
-    return _Plan(function, bytes(sweep), out_shape, strides, floats)
+    pairs = (taps, window.stride, window.dilation, padding)
+    sweep = sweeps.sliding(shape, steps, out_shape, strides, *pairs)
+    return _Plan(function, sweep, out_shape, strides, floats)

@@ -10,7 +10,7 @@ typedef struct {
 
 /* Mirrors abi.py; blocking.py explains the format. */
 typedef struct {
-    const BlockStart *starts;
+    const BlockStart *starts; /* NULL for dense weights, which have only values */
     const Segment *segments;
     const uint16_t *offsets;
     const float *values, *bias;
@@ -38,15 +38,15 @@ static int64_t first_vector(const Convolution *job, int64_t tile) {
 
 /* The far end of what the block after `channel`'s reads, in this tile or else in the next. */
 static Forecast forecast(const Convolution *job, const Route *route, int64_t channel,
-                         int64_t group_end, int64_t vectors, int64_t segments) {
+                         int64_t group_end, int64_t vectors, int64_t filters) {
     const Weights *w = job->weights;
-    if (route->step != 1 || job->sweep->extent < FORECAST_INPUT || !segments) return (Forecast){0};
+    if (route->step != 1 || job->sweep->extent < FORECAST_INPUT || !filters) return (Forecast){0};
     int64_t next = channel + w->block_channels, start = route->highest - vectors * LANES;
     if (next >= group_end) next = group_end - w->group_channels, start = route->highest;
     int64_t channels = least(w->block_channels, group_end - next);
     uintptr_t channel_bytes = job->sweep->channel_step * sizeof(float);
     return (Forecast){(uintptr_t)job->x + next * channel_bytes + start * sizeof(float),
-                      channel_bytes, channels, ceil_div(channels, segments)};
+                      channel_bytes, channels, ceil_div(channels, filters)};
 }
 
 static void convolve_chunk(const Convolution *job, const Route *route, vec *panel, vec *sums,
@@ -74,19 +74,28 @@ static void convolve_chunk(const Convolution *job, const Route *route, vec *pane
         tile.residual_end = job->residual + last_filter * job->residual_pitch + job->pixels;
     }
 
-    int64_t panel_step = sweep->y.taps * sweep->x.taps * w->row_vectors;
-    int64_t channel = group * w->group_channels, group_end = channel + w->group_channels;
-    const BlockStart *block = w->starts + chunk * ceil_div(w->group_channels, w->block_channels);
-    for (; channel < group_end; channel += w->block_channels, block++) {
-        if (block[1].weight > block->weight) {
-            int64_t end = least(channel + w->block_channels, group_end);
-            gather(route, sweep, job->x, channel, end, panel, panel_step);
+    int64_t taps = sweep->y.taps * sweep->x.taps;
+    int64_t blocks = ceil_div(w->group_channels, w->block_channels);
+    int64_t group_end = (group + 1) * w->group_channels;
+    for (int64_t i = 0; i < blocks; i++) {
+        int64_t channel = group * w->group_channels + i * w->block_channels;
+        int64_t end = least(channel + w->block_channels, group_end);
+        const BlockStart *block = w->starts ? w->starts + chunk * blocks + i : NULL;
+        if (!block || block[1].weight > block->weight)
+            gather(route, sweep, job->x, channel, end, panel, taps * w->row_vectors);
+        int64_t filters = block ? block[1].segment - block->segment
+                                : least(w->chunk_filters, (group + 1) * w->group_filters - filter);
+        tile.forecast = forecast(job, route, channel, group_end, vectors, filters);
+        if (block) {
+            const Segment *first = w->segments + block->segment;
+            MULTIPLY_BY_WIDTH[vectors](&tile, first, first + filters, w->offsets + block->weight,
+                                       w->values + block->weight);
+        } else {
+            int64_t columns_before = (chunk * w->group_channels + i * w->block_channels) * taps;
+            int flags = (i == 0 ? OPENS : 0) | (i == blocks - 1 ? CLOSES : 0);
+            multiply_dense(&tile, w->values + columns_before * w->chunk_filters, filters,
+                           (end - channel) * taps, flags, vectors);
         }
-        int64_t segments = block[1].segment - block->segment;
-        tile.forecast = forecast(job, route, channel, group_end, vectors, segments);
-        MULTIPLY_BY_WIDTH[vectors](&tile, w->segments + block->segment,
-                                   w->segments + block[1].segment, w->offsets + block->weight,
-                                   w->values + block->weight);
     }
 }
 

@@ -13,8 +13,11 @@
 #include "window.c"
 #include "activations.c"
 #include "gather.c"
+#include "tile.c"
 #include "multiply.c"
+#include "multiply_dense.c"
 #include "convolve.c"
 #include "max_pool.c"
+#include "relayout.c"
 
 EXPORT int lanes(void) { return LANES; }

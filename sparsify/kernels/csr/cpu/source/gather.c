@@ -138,11 +138,45 @@ static void gather_lanes(const Route *route, const float *x, int64_t channel_ste
     }
 }
 
+/* For channels-last input: transposes four pixels by four channels at a time. */
+static void gather_transposed(const Route *route, const float *x, vec *panel, int64_t panel_step,
+                              int64_t channels) {
+    static const float zeros[4];
+    for (int64_t i = 0; i < route->count; i++) {
+        const Piece piece = route->pieces[i];
+        const bool leads = i < route->leading;
+        for (int lane = 0; lane < LANES; lane += 4) {
+            const float *from[4];
+            int64_t advance[4];
+            UNROLLED for (int p = 0; p < 4; p++) {
+                bool is_read = route->masks[i][lane + p];
+                from[p] = is_read ? x + (piece.from + (lane + p) * route->step) : zeros;
+                advance[p] = is_read ? 4 : 0;
+            }
+            quad *to = (quad *)(panel + piece.to) + lane / 4;
+            for (int64_t c = 0; c < channels; c += 4) {
+                quad rows[4];
+                UNROLLED for (int p = 0; p < 4; p++)
+                    memcpy(&rows[p], from[p], sizeof(quad)), from[p] += advance[p];
+                transpose(rows);
+                UNROLLED for (int p = 0; p < 4; p++, to += panel_step * (LANES / 4)) {
+                    if (leads) *to = rows[p];
+                    else *to |= rows[p];
+                }
+            }
+        }
+    }
+}
+
 NOINLINE void gather(const Route *route, const Sweep *sweep, const float *x, int64_t channel,
                      int64_t end, vec *panel, int64_t panel_step) {
     const int64_t pitch = sweep->channel_step, step = route->step;
     if (step != 1 && step != 2) {
-        gather_lanes(route, x + channel * pitch, pitch, panel, panel_step, end - channel);
+        int64_t taken = pitch == 1 ? (end - channel) / 4 * 4 : 0;
+        if (taken) gather_transposed(route, x + channel, panel, panel_step, taken);
+        channel += taken, panel += taken * panel_step;
+        if (channel < end)
+            gather_lanes(route, x + channel * pitch, pitch, panel, panel_step, end - channel);
         return;
     }
     while (channel < end) {

@@ -8,6 +8,7 @@
 typedef float vec __attribute__((vector_size(4 * LANES), may_alias));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t bits __attribute__((vector_size(4 * LANES), may_alias));
+typedef int32_t quad __attribute__((vector_size(16), may_alias));
 
 #if LANES == 4
 #define LANE_NUMBERS 0, 1, 2, 3
@@ -45,6 +46,15 @@ INLINE vec load_even(const float *from) {
 #else
     return SHUFFLE(bits, low, high, EVEN_LANES);
 #endif
+}
+
+INLINE void transpose(quad rows[4]) {
+    quad a = SHUFFLE(quad, rows[0], rows[1], 0, 4, 1, 5);
+    quad b = SHUFFLE(quad, rows[0], rows[1], 2, 6, 3, 7);
+    quad c = SHUFFLE(quad, rows[2], rows[3], 0, 4, 1, 5);
+    quad d = SHUFFLE(quad, rows[2], rows[3], 2, 6, 3, 7);
+    rows[0] = SHUFFLE(quad, a, c, 0, 1, 4, 5), rows[1] = SHUFFLE(quad, a, c, 2, 3, 6, 7);
+    rows[2] = SHUFFLE(quad, b, d, 0, 1, 4, 5), rows[3] = SHUFFLE(quad, b, d, 2, 3, 6, 7);
 }
 
 INLINE vec choose(bits where, vec yes, vec no) {

@@ -1,0 +1,33 @@
+"""`tiled` on a CPU: the engine with dense weights, so that unpruned layers share its layout."""
+
+import torch
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.kernels.contract import Kernel, require_dtype
+from sparsify.kernels.csr.cpu.abi import FILTERS_AT_ONCE
+from sparsify.kernels.csr.cpu.blocking import DenseFilters
+from sparsify.kernels.csr.cpu.convolution import Convolution, why_not_native
+from sparsify.kernels.csr.cpu.tiling import Tiling
+from sparsify.kernels.layer import Layer
+
+_FEW_PIXELS = 256
+
+
+def configs(layer: Layer, mask: Tensor) -> list[Tiling]:
+    require_dtype("tiled", layer, torch.float32, torch.bfloat16, torch.float16)
+    filters = layer.geometry.out_channels // layer.geometry.groups
+    if layer.geometry.groups > 1 and filters < FILTERS_AT_ONCE:
+        raise Refusal(f"tiled needs {FILTERS_AT_ONCE} or more filters in a group, got {filters}")
+    if reason := why_not_native(layer):
+        raise Refusal(f"tiled needs the CPU engine, but {reason}")
+    # Few pixels share each weight, so wider tiles, which read the weights fewer times, win.
+    return [Tiling(9 if layer.output_pixels <= _FEW_PIXELS else 6, 75)]
+
+
+def pack(layer: Layer, tiling: Tiling, weight: Tensor, bias: Tensor | None) -> Convolution:
+    blocking = tiling.blocking(layer)
+    return Convolution(layer, blocking, DenseFilters.of(weight, layer.geometry, blocking), bias)
+
+
+KERNEL = Kernel("tiled", "cpu", False, configs=configs, pack=pack, run=Convolution.__call__)

@@ -1,0 +1,30 @@
+"""The config of a kernel that runs in the engine."""
+
+from dataclasses import dataclass
+
+from sparsify.kernels.contract import Config
+from sparsify.kernels.csr.cpu import host
+from sparsify.kernels.csr.cpu.blocking import Blocking
+from sparsify.kernels.csr.cpu.layout import CNHW
+from sparsify.kernels.layer import Layer
+from sparsify.kernels.layouts import Layout
+
+
+@dataclass(frozen=True)
+class Tiling(Config):
+    """Names nothing about the host, so that a saved choice holds on another processor."""
+
+    vectors: int  # the most that a tile holds
+    panel_percent: int  # of L1
+
+    @property
+    def layout(self) -> Layout:
+        return CNHW
+
+    def __str__(self) -> str:
+        name = host.instruction_set().name
+        return f"{name}, {self.vectors} vectors, panel {self.panel_percent}% of L1"
+
+    def blocking(self, layer: Layer) -> Blocking:
+        panel_bytes = host.l1_bytes() * self.panel_percent // 100
+        return Blocking.of(layer, host.instruction_set().lanes, self.vectors, panel_bytes)

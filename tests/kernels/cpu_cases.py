@@ -1,0 +1,117 @@
+"""Random cases for the CPU engine. Also a script, to run them on another build of it."""
+
+import random
+import sys
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+
+from sparsify.kernels import csr
+from sparsify.kernels.activations import Activation
+from sparsify.kernels.csr.cpu import buffers, library, tiled
+from sparsify.kernels.csr.cpu.layout import CNHW
+from sparsify.kernels.csr.cpu.tiling import Tiling
+from sparsify.kernels.layer import Geometry, Target
+from sparsify.kernels.layouts import poisoned_allocations
+from sparsify.kernels.max_pool import Window, max_pool
+from tests.kernels.harness import in_layout, make_problem
+
+LAYOUTS = ["NCHW", "NHWC", "CHWN", "sliced", "own", "dense CNHW", "spaced", "expanded"]
+
+
+def restride(x, name):
+    """Whatever lies between the elements is NaN. "expanded" changes the values too."""
+    if x is None:
+        return None
+    if name == "own":
+        with poisoned_allocations():
+            return CNHW.empty(x.shape, x).copy_(x)
+    if name == "dense CNHW":
+        return x.transpose(0, 1).contiguous().transpose(0, 1)
+    if name == "spaced":
+        return x.new_full([*x.shape[:3], 2 * x.shape[3]], torch.nan)[..., 1::2].copy_(x)
+    if name == "expanded":
+        return x[:, :1].clone().expand(x.shape)
+    return in_layout(x, name)
+
+
+def pair(rng, low, high):
+    return rng.randint(low, high), rng.randint(low, high)
+
+
+def random_geometry(rng):
+    groups = rng.choice([1, 1, 1, 3])
+    sizes = (groups * rng.choice([1, 3, 4, 9, 37]) for _ in range(2))
+    kind = rng.choice(["pointwise", "same", "any", "any"])
+    if kind == "pointwise":
+        return Geometry(*sizes, groups=groups)
+    if kind == "same":
+        return Geometry(*sizes, (3, 3), (rng.randint(1, 2),) * 2, (1, 1, 1, 1), groups=groups)
+    padding = pair(rng, 0, 4) + pair(rng, 0, 4)
+    return Geometry(*sizes, pair(rng, 1, 4), pair(rng, 1, 3), padding, pair(rng, 1, 3), groups)
+
+
+def random_size(rng, geometry):
+    while True:
+        size = rng.choice([1, 1, 2, 5]), rng.randint(1, 12), rng.choice([1, 2, 7, 8, 14, 19, 37])
+        if min(geometry.output_size(*size[1:])) > 0:
+            return size
+
+
+def check_convolution(rng, kernel):
+    geometry = random_geometry(rng)
+    problem = make_problem(
+        kernel,
+        geometry,
+        random_size(rng, geometry),
+        density=rng.choice([0, 0.03, 0.3, 1]),
+        integers=True,
+        activation=rng.choice([Activation(), Activation("relu"), Activation("hardtanh", -2, 6)]),
+        has_bias=rng.random() < 0.7,
+        has_residual=rng.random() < 0.5,
+        target=replace(Target.of(torch.device("cpu")), processors=rng.choice([1, 2, 16])),
+    )
+    tiling = Tiling(rng.randint(1, 14), rng.choice([1, 10, 100]))
+    for size in (None, random_size(rng, geometry)):
+        operands = [restride(t, rng.choice(LAYOUTS)) for t in problem.operands(size)]
+        out = problem.run(kernel, tiling, *operands)
+        assert torch.equal(out.double(), problem.expected(*operands)), (problem.layer, tiling)
+
+
+def check_max_pool(rng):
+    taps = pair(rng, 1, 4)
+    padding = tuple(rng.randint(0, n // 2) for n in taps)
+    window = Window(taps, pair(rng, 1, 3), padding, pair(rng, 1, 2), rng.random() < 0.5)
+    x = torch.randn(rng.randint(1, 3), rng.choice([1, 3, 21]), *pair(rng, 7, 45))
+    x[torch.rand(x.shape) < 0.01] = torch.nan
+    x[torch.rand(x.shape) < 0.2] = -torch.inf
+    x = restride(x, rng.choice(LAYOUTS))
+    with poisoned_allocations():
+        out = max_pool(x, window)
+    expected = F.max_pool2d(x, taps, window.stride, padding, window.dilation, window.ceil_mode)
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def check_conversion(rng):
+    x = torch.randn(rng.randint(1, 3), rng.choice([1, 3, 8, 261]), *pair(rng, 1, 9))
+    x = restride(x, rng.choice(["NHWC", rng.choice(LAYOUTS)]))
+    with poisoned_allocations():
+        out = CNHW.convert(x)
+    assert CNHW.holds(out) and torch.equal(out, x)
+
+
+def check_everything(cases):
+    rng = random.Random(0)
+    for _ in range(cases):
+        check_convolution(rng, csr.CPU)
+        check_convolution(rng, tiled.KERNEL)
+        check_max_pool(rng)
+        check_conversion(rng)
+
+
+if __name__ == "__main__":
+    buffers._SMALLEST_POOLED = sys.maxsize  # a sanitizer watches only what malloc returns
+    print(library.load().lanes(), "lanes")
+    torch.manual_seed(0)
+    check_everything(int(sys.argv[1]))

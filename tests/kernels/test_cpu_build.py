@@ -1,0 +1,109 @@
+"""Building the CPU engine: its cache, its stand-in, other processors and AddressSanitizer."""
+
+import functools
+import os
+import platform
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from sparsify.errors import Refusal
+from sparsify.kernels import csr
+from sparsify.kernels.csr.cpu import host, library, tiled
+from sparsify.kernels.layer import Geometry
+from tests.kernels import cpu_cases
+from tests.kernels.harness import make_problem
+
+needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+
+
+@pytest.fixture
+def quick_build(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return [*library.build_command([shutil.which("gcc")], host.BASELINE), "-O0"]
+
+
+@pytest.fixture
+def forgotten_engine(monkeypatch):
+    monkeypatch.setattr(library, "_outcome", functools.cache(library._outcome.__wrapped__))
+
+
+@needs_gcc
+def test_the_cache_is_reused_and_a_damaged_entry_is_rebuilt(quick_build, tmp_path, monkeypatch):
+    library.open_library(quick_build)
+    (entry,) = tmp_path.glob("cache/sparsify/cpu/*")
+    intact = entry.read_bytes()
+    entry.unlink()  # this process has it mapped
+    entry.write_bytes(intact[:5000])
+    library.open_library(quick_build)
+    monkeypatch.setattr(library, "build", lambda *_: pytest.fail("built again"))
+    assert library.open_library(quick_build).lanes() == 4
+
+
+@needs_gcc
+def test_an_unwritable_cache_is_done_without(quick_build, tmp_path):
+    (tmp_path / "cache").write_text("a file, so no folder can be made here")
+    assert library.open_library(quick_build).lanes() == 4
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"), [("no-such-compiler", "was not found"), ("false", "could not build")]
+)
+def test_torch_stands_in_and_says_why(compiler, reason, forgotten_engine, monkeypatch):
+    monkeypatch.setenv("CC", compiler)
+    geometry = Geometry(6, 8, (3, 2), (2, 1), (1, 0, 2, 1), groups=2)
+    problem = make_problem(csr.CPU, geometry, (2, 6, 5), integers=True, has_residual=True)
+    (config,) = problem.configs(csr.CPU)
+    assert "torch.sparse" in str(config) and reason in str(config)
+    operands = problem.operands()
+    out = problem.run(csr.CPU, config, *operands)
+    assert torch.equal(out.double(), problem.expected(*operands))
+    with pytest.raises(Refusal, match=reason):
+        problem.configs(tiled.KERNEL)
+    rng = random.Random(0)
+    for _ in range(10):
+        cpu_cases.check_max_pool(rng)
+        cpu_cases.check_conversion(rng)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "instructions"),
+    [("gcc", host.AVX512), ("clang", host.AVX2), ("aarch64-linux-gnu-gcc", host.BASELINE)],
+    ids=["AVX-512", "clang", "NEON"],
+)
+def test_the_source_builds_without_warnings(compiler, instructions, tmp_path):
+    if not shutil.which(compiler) or platform.machine() != "x86_64":
+        pytest.skip(f"needs {compiler} on x86-64")
+    command = library.build_command([compiler, "-Wall", "-Werror"], instructions)
+    library.build(command, tmp_path / "engine.so")
+
+
+def run_cases(cases, **environment):
+    result = subprocess.run(
+        [sys.executable, "-m", cpu_cases.__name__, str(cases)],
+        env={**os.environ, **environment},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout
+
+
+@needs_gcc
+def test_the_narrowest_vectors_are_exact():
+    assert "4 lanes" in run_cases(60, ATEN_CPU_CAPABILITY="default")
+
+
+@needs_gcc
+def test_clean_under_address_sanitizer():
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    if not Path(runtime).is_absolute():
+        pytest.skip("needs AddressSanitizer")
+    compiler = "gcc -fsanitize=address"
+    run_cases(100, CC=compiler, LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")
