@@ -108,6 +108,9 @@ def _convolve(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
     if residual is None:
         return convolution.default(x, *operands, *packed.post_op)
     residual = residual.contiguous(memory_format=torch.channels_last)
+    # With one channel or one pixel a tensor is in both layouts, and torch 2.11 mixes them up.
+    if x.is_contiguous() or residual.is_contiguous():
+        return convolution.default(x, *operands, *_NO_POST_OP).add_(residual)
     return convolution.binary(x, residual, *operands, "add", None, None, [], None)
 
 
