@@ -72,7 +72,7 @@ def check_convolution(rng, kernel):
         has_residual=rng.random() < 0.5,
         target=replace(Target.of(torch.device("cpu")), processors=rng.choice([1, 2, 16])),
     )
-    tiling = Tiling(rng.randint(1, 14), rng.choice([1, 10, 100]))
+    tiling = Tiling(rng.randint(1, 15 * library.load().lanes()), rng.choice([1, 10, 100]))
     for size in (None, random_size(rng, geometry)):
         operands = [restride(t, rng.choice(LAYOUTS)) for t in problem.operands(size)]
         out = problem.run(kernel, tiling, *operands)

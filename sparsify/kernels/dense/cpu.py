@@ -30,6 +30,7 @@ _FUSIBLE = {
     "gelu_tanh": ("gelu", "tanh"),
 }
 _SLICE_FLOATS = 1 << 20  # of output: stays in cache, and is small enough for malloc to reuse
+_FEW_PRODUCTS = 1 << 22  # below this, converting the layout may cost more than NHWC saves
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,14 @@ def configs(layer: Layer, mask: Tensor) -> list[Config]:
         return [*plain]
     if layer.is_linear:
         return [*plain, Prepacked(sliced=False)]
-    whole = [Prepacked(sliced=False), Call("convolution", channels_last=False)]
-    is_large = layer.input_size[0] > 2 * _slice_images(layer.output_shape)
-    return [Prepacked(sliced=True), *whole] if is_large else whole
+    geometry = layer.geometry
+    offered: list[Config] = [Prepacked(sliced=False)]
+    if layer.input_size[0] > 2 * _slice_images(layer.output_shape):
+        offered.insert(0, Prepacked(sliced=True))
+    products = layer.output_pixels * geometry.out_channels * geometry.filter_length
+    if geometry.groups > 1 or products < _FEW_PRODUCTS:
+        offered.append(Call("convolution", channels_last=False))
+    return offered
 
 
 def pack(

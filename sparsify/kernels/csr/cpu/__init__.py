@@ -17,8 +17,8 @@ from sparsify.kernels.layer import Layer
 Packed = Callable[[Tensor, Tensor | None], Tensor]
 
 
-# Wide tiles suit layers that wait on memory; narrow ones fit more channels in a block.
-_TILINGS = (Tiling(8, 100), Tiling(14, 150), Tiling(4, 100))
+_NARROW = Tiling(64, 100)  # fits more channels in a block
+_WIDE = Tiling(112, 150)  # reads and writes longer runs, for layers that wait on memory
 
 
 def configs(layer: Layer, mask: Tensor) -> list[Config]:
@@ -26,7 +26,8 @@ def configs(layer: Layer, mask: Tensor) -> list[Config]:
     require_zeros(mask)
     if reason := why_not_native(layer):
         return [fallback.SparseProduct(reason)]
-    return list(_TILINGS)
+    is_mostly_zero = 2 * int(torch.count_nonzero(mask)) < mask.numel()
+    return [_NARROW, _WIDE] if is_mostly_zero else [_NARROW]
 
 
 def pack(layer: Layer, config: Config, weight: Tensor, bias: Tensor | None) -> Packed:

@@ -22,7 +22,7 @@ def configs(layer: Layer, mask: Tensor) -> list[Tiling]:
     if reason := why_not_native(layer):
         raise Refusal(f"tiled needs the CPU engine, but {reason}")
     # Few pixels share each weight, so wider tiles, which read the weights fewer times, win.
-    return [Tiling(9 if layer.output_pixels <= _FEW_PIXELS else 6, 75)]
+    return [Tiling(72 if layer.output_pixels <= _FEW_PIXELS else 48, 75)]
 
 
 def pack(layer: Layer, tiling: Tiling, weight: Tensor, bias: Tensor | None) -> Convolution:

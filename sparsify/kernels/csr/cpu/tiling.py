@@ -14,7 +14,7 @@ from sparsify.kernels.layouts import Layout
 class Tiling(Config):
     """Names nothing about the host, so that a saved choice holds on another processor."""
 
-    vectors: int  # the most that a tile holds
+    pixels: int  # the most that a tile holds, registers allowing
     panel_percent: int  # of L1
 
     @property
@@ -23,8 +23,9 @@ class Tiling(Config):
 
     def __str__(self) -> str:
         name = host.instruction_set().name
-        return f"{name}, {self.vectors} vectors, panel {self.panel_percent}% of L1"
+        return f"{name}, tiles of {self.pixels} pixels"
 
     def blocking(self, layer: Layer) -> Blocking:
         panel_bytes = host.l1_bytes() * self.panel_percent // 100
-        return Blocking.of(layer, host.instruction_set().lanes, self.vectors, panel_bytes)
+        lanes = host.instruction_set().lanes
+        return Blocking.of(layer, lanes, max(1, self.pixels // lanes), panel_bytes)
