@@ -1,0 +1,44 @@
+"""`csr` on a CPU: the native engine, or torch's sparse product where that cannot run."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from sparsify.kernels.contract import Config, Kernel, require_dtype
+from sparsify.kernels.csr.cpu import fallback
+from sparsify.kernels.csr.cpu.blocking import BlockedFilters
+from sparsify.kernels.csr.cpu.convolution import Convolution, why_not_native
+from sparsify.kernels.csr.cpu.tiling import Tiling
+from sparsify.kernels.csr.matrix import require_zeros
+from sparsify.kernels.layer import Layer
+
+Packed = Callable[[Tensor, Tensor | None], Tensor]
+
+
+_NARROW = Tiling(64, 100)  # fits more channels in a block
+_WIDE = Tiling(112, 150)  # reads and writes longer runs, for layers that wait on memory
+
+
+def configs(layer: Layer, mask: Tensor) -> list[Config]:
+    require_dtype("csr", layer, torch.float32, torch.bfloat16, torch.float16)
+    require_zeros(mask)
+    if reason := why_not_native(layer):
+        return [fallback.SparseProduct(reason)]
+    is_mostly_zero = 2 * int(torch.count_nonzero(mask)) < mask.numel()
+    return [_NARROW, _WIDE] if is_mostly_zero else [_NARROW]
+
+
+def pack(layer: Layer, config: Config, weight: Tensor, bias: Tensor | None) -> Packed:
+    if not isinstance(config, Tiling) or why_not_native(layer):
+        return partial(fallback.run, fallback.pack(layer, weight, bias))
+    blocking = config.blocking(layer)
+    return Convolution(layer, blocking, BlockedFilters.of(weight, layer.geometry, blocking), bias)
+
+
+def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
+    return packed(x, residual)
+
+
+KERNEL = Kernel("csr", "cpu", skips_zeros=True, configs=configs, pack=pack, run=run)

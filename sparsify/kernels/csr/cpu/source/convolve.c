@@ -1,0 +1,135 @@
+/* A convolution as tasks, each one tile of pixels by one chunk of filters. */
+
+/* Tensors of more floats than these are unlikely to be in a cache when they are read. */
+#define STREAMED_OUTPUT (3 << 19)
+#define FORECAST_INPUT (1 << 20)
+
+typedef struct {
+    int64_t segment, weight;
+} BlockStart;
+
+/* Mirrors abi.py; blocking.py explains the format. */
+typedef struct {
+    const BlockStart *starts; /* NULL for dense weights, which have only values */
+    const Segment *segments;
+    const uint16_t *offsets;
+    const float *values, *bias;
+    int64_t groups, group_filters, group_channels;
+    int64_t chunk_filters, block_channels, row_vectors;
+    int64_t activation;
+    float alpha, beta;
+} Weights;
+
+typedef struct {
+    const Weights *weights;
+    const Sweep *sweep;
+    const float *x, *residual;
+    int64_t residual_pitch;
+    float *out;
+    int64_t pixels, vectors, tiles, group_chunks;
+    bool streams;
+} Convolution;
+
+/* Tiles are as even as can be, unless they are streamed, which takes whole cache lines. */
+static int64_t first_vector(const Convolution *job, int64_t tile) {
+    if (job->streams) return least(tile * job->weights->row_vectors, job->vectors);
+    return tile * job->vectors / job->tiles;
+}
+
+/* The far end of what the block after `channel`'s reads, in this tile or else in the next. */
+static Forecast forecast(const Convolution *job, const Route *route, int64_t channel,
+                         int64_t group_end, int64_t vectors, int64_t filters) {
+    const Weights *w = job->weights;
+    if (route->step != 1 || job->sweep->extent < FORECAST_INPUT || !filters) return (Forecast){0};
+    int64_t next = channel + w->block_channels, start = route->highest - vectors * LANES;
+    if (next >= group_end) next = group_end - w->group_channels, start = route->highest;
+    int64_t channels = least(w->block_channels, group_end - next);
+    uintptr_t channel_bytes = job->sweep->channel_step * sizeof(float);
+    return (Forecast){(uintptr_t)job->x + next * channel_bytes + start * sizeof(float),
+                      channel_bytes, channels, ceil_div(channels, filters)};
+}
+
+static void convolve_chunk(const Convolution *job, const Route *route, vec *panel, vec *sums,
+                           int64_t chunk, int64_t first_pixel, int64_t vectors) {
+    const Weights *w = job->weights;
+    const Sweep *sweep = job->sweep;
+    int64_t group = chunk / job->group_chunks;
+    int64_t filter = group * w->group_filters + chunk % job->group_chunks * w->chunk_filters;
+    Tile tile = {
+        .panel = panel,
+        .sums = sums,
+        .row_vectors = w->row_vectors,
+        .bias = w->bias + filter,
+        .out = job->out + filter * sweep->out_pitch + first_pixel,
+        .residual_pitch = job->residual_pitch,
+        .out_pitch = sweep->out_pitch,
+        .activation = w->activation,
+        .alpha = w->alpha,
+        .beta = w->beta,
+        .streams = job->streams,
+    };
+    if (job->residual) {
+        int64_t last_filter = w->groups * w->group_filters - 1;
+        tile.residual = job->residual + filter * job->residual_pitch + first_pixel;
+        tile.residual_end = job->residual + last_filter * job->residual_pitch + job->pixels;
+    }
+
+    int64_t taps = sweep->y.taps * sweep->x.taps;
+    int64_t blocks = ceil_div(w->group_channels, w->block_channels);
+    int64_t group_end = (group + 1) * w->group_channels;
+    for (int64_t i = 0; i < blocks; i++) {
+        int64_t channel = group * w->group_channels + i * w->block_channels;
+        int64_t end = least(channel + w->block_channels, group_end);
+        const BlockStart *block = w->starts ? w->starts + chunk * blocks + i : NULL;
+        if (!block || block[1].weight > block->weight)
+            gather(route, sweep, job->x, channel, end, panel, taps * w->row_vectors);
+        int64_t filters = block ? block[1].segment - block->segment
+                                : least(w->chunk_filters, (group + 1) * w->group_filters - filter);
+        tile.forecast = forecast(job, route, channel, group_end, vectors, filters);
+        if (block) {
+            const Segment *first = w->segments + block->segment;
+            MULTIPLY_BY_WIDTH[vectors](&tile, first, first + filters, w->offsets + block->weight,
+                                       w->values + block->weight);
+        } else {
+            int64_t columns_before = (chunk * w->group_channels + i * w->block_channels) * taps;
+            int flags = (i == 0 ? OPENS : 0) | (i == blocks - 1 ? CLOSES : 0);
+            multiply_dense(&tile, w->values + columns_before * w->chunk_filters, filters,
+                           (end - channel) * taps, flags, vectors);
+        }
+    }
+}
+
+static void convolve_tasks(const void *context, Worker *worker) {
+    const Convolution *job = context;
+    const Weights *w = job->weights;
+    const Sweep *sweep = job->sweep;
+    int64_t pieces = most_pieces(sweep, w->row_vectors), row_bytes = w->row_vectors * sizeof(vec);
+    vec *panel = allocate(w->block_channels * sweep->y.taps * sweep->x.taps * row_bytes);
+    vec *sums = allocate(w->chunk_filters * row_bytes);
+    Route route = {.pieces = allocate(pieces * sizeof(Piece)),
+                   .masks = allocate(pieces * sizeof(bits))};
+
+    int64_t chunks = w->groups * job->group_chunks, routed = -1, task;
+    while (panel && sums && route.pieces && route.masks && next_task(worker, &task)) {
+        int64_t tile = task / chunks, first = first_vector(job, tile);
+        int64_t vectors = first_vector(job, tile + 1) - first;
+        if (tile != routed) plan_route(&route, sweep, first * LANES, vectors, w->row_vectors);
+        routed = tile;
+        convolve_chunk(job, &route, panel, sums, task % chunks, first * LANES, vectors);
+    }
+    finish_streaming();
+    free(panel), free(sums), free(route.pieces), free(route.masks);
+}
+
+/* `out` and `residual` are channel-major; each channel of `out` is aligned, whole vectors. */
+EXPORT bool convolve(const Weights *weights, const Sweep *sweep, const float *x,
+                     const float *residual, int64_t residual_pitch, float *out, int64_t threads) {
+    int64_t pixels = sweep->batch * sweep->y.out_size * sweep->x.out_size;
+    int64_t vectors = ceil_div(pixels, LANES), tiles = ceil_div(vectors, weights->row_vectors);
+    int64_t group_chunks = ceil_div(weights->group_filters, weights->chunk_filters);
+    bool streams = pixels * weights->groups * weights->group_filters >= STREAMED_OUTPUT &&
+                   weights->row_vectors * sizeof(vec) % CACHE_LINE == 0;
+    Convolution job = {weights, sweep,   x,     residual,     residual_pitch, out,
+                       pixels,  vectors, tiles, group_chunks, streams};
+    return run_tasks(convolve_tasks, &job, tiles * weights->groups * group_chunks, threads);
+}

@@ -1,0 +1,197 @@
+/* Fills a panel: for one tile of output pixels, an aligned row for each channel and tap.
+ *
+ * A route says where each vector of a row comes from, and serves every channel. Padding is a
+ * bitwise mask, not a product with zero, so a NaN next door cannot leak in.
+ */
+
+/* Some lanes of one panel vector. Lane i reads `from + i * step`. */
+typedef struct {
+    int64_t from, to;
+} Piece;
+
+typedef struct {
+    Piece *pieces; /* one for each vector, then further ones for vectors that span rows */
+    bits *masks;
+    int64_t leading, count;
+    int64_t step;
+    int64_t lowest, highest; /* bounds on what whole-vector loads would touch */
+} Route;
+
+/* The lanes of one vector that lie in one output row. */
+typedef struct {
+    int64_t image, row, column; /* the column that lane 0 would have */
+    int32_t begin, end;
+} Run;
+
+static int64_t most_pieces(const Sweep *sweep, int64_t vectors) {
+    int64_t runs = least(LANES, ceil_div(LANES - 1, sweep->x.out_size) + 1);
+    return sweep->y.taps * sweep->x.taps * vectors * runs;
+}
+
+/* Moves `next` past one vector's pixels. */
+INLINE int split_into_runs(const Sweep *sweep, Run *next, Run *runs) {
+    int count = 0;
+    for (int32_t lane = 0; lane < LANES && next->image < sweep->batch;) {
+        int32_t length = least(LANES - lane, sweep->x.out_size - next->column);
+        runs[count++] = (Run){next->image, next->row, next->column - lane, lane, lane + length};
+        lane += length;
+        next->column += length;
+        if (next->column < sweep->x.out_size) continue;
+        next->column = 0;
+        if (++next->row == sweep->y.out_size) next->row = 0, next->image++;
+    }
+    return count;
+}
+
+INLINE void add_piece(Route *route, int64_t slot, Piece piece, bits mask) {
+    route->pieces[slot] = piece, route->masks[slot] = mask;
+    route->lowest = least(route->lowest, piece.from);
+    route->highest = most(route->highest, piece.from);
+}
+
+/* Routes vector `v` of every tap's row. Runs that read on from each other share a piece. */
+INLINE void route_vector(Route *route, const Sweep *sweep, const Run *runs, const int run_count,
+                         int64_t v, int64_t vectors, int64_t row_vectors) {
+    const Axis *y = &sweep->y, *x = &sweep->x;
+    const bits lane = {LANE_NUMBERS};
+    for (int64_t s = 0; s < x->taps; s++) {
+        bits lanes_inside[LANES];
+        int64_t corners[LANES];
+        for (int i = 0; i < run_count; i++) {
+            int64_t column = input_position(x, runs[i].column, s);
+            bits columns = lane * (int32_t)x->stride + (int32_t)column;
+            lanes_inside[i] = (lane >= runs[i].begin) & (lane < runs[i].end) & (columns >= 0) &
+                              (columns < (int32_t)x->size);
+            corners[i] = runs[i].image * sweep->image_step + column * x->step;
+        }
+        for (int64_t r = 0, tap = s; r < y->taps; r++, tap += x->taps) {
+            int64_t slot = tap * vectors + v, to = tap * row_vectors + v, from = 0;
+            bits mask = {0};
+            bool started = false;
+            for (int i = 0; i < run_count; i++) {
+                int64_t row = input_position(y, runs[i].row, r);
+                if (!is_inside(y, row)) continue;
+                int64_t source = corners[i] + row * y->step;
+                if (started && source != from) {
+                    add_piece(route, slot, (Piece){from, to}, mask);
+                    slot = route->count++, mask = (bits){0};
+                }
+                mask |= lanes_inside[i], from = source, started = true;
+            }
+            add_piece(route, slot, (Piece){from, to}, mask);
+        }
+    }
+}
+
+NOINLINE void plan_route(Route *result, const Sweep *shared, int64_t first_pixel, int64_t vectors,
+                         int64_t row_vectors) {
+    /* Local copies, which the stores of pieces cannot alias. */
+    const Sweep sweep = *shared;
+    Route route = {result->pieces, result->masks, .lowest = INT64_MAX, .highest = INT64_MIN};
+    route.count = route.leading = sweep.y.taps * sweep.x.taps * vectors;
+    route.step = sweep.x.stride * sweep.x.step;
+
+    int64_t line = first_pixel / sweep.x.out_size;
+    Run next = {line / sweep.y.out_size, line % sweep.y.out_size, first_pixel % sweep.x.out_size,
+                0, 0};
+    for (int64_t v = 0; v < vectors; v++) {
+        Run runs[LANES];
+        int run_count = split_into_runs(&sweep, &next, runs);
+        if (run_count == 1) route_vector(&route, &sweep, runs, 1, v, vectors, row_vectors);
+        else route_vector(&route, &sweep, runs, run_count, v, vectors, row_vectors);
+    }
+    route.highest += LANES * route.step;
+    *result = route;
+}
+
+INLINE void gather_vectors(const Route *route, const float *x, int64_t channel_step, vec *panel,
+                           int64_t panel_step, const int channels, const int step) {
+    const Piece *pieces = route->pieces;
+    const bits *masks = route->masks;
+    const int64_t leading = route->leading, count = route->count;
+#define GATHER(begin, end, assign)                                                               \
+    for (int64_t i = begin; i < end; i++) {                                                      \
+        const float *from = x + pieces[i].from;                                                  \
+        bits *to = (bits *)panel + pieces[i].to, mask = masks[i];                                \
+        UNROLLED for (int c = 0; c < channels; c++, from += channel_step)                        \
+            to[c * panel_step] assign mask & (bits)(step == 1 ? load(from) : load_even(from));   \
+    }
+    GATHER(0, leading, =)
+    GATHER(leading, count, |=)
+#undef GATHER
+}
+
+/* For any step, and for where a whole vector would reach outside the input. */
+static void gather_lanes(const Route *route, const float *x, int64_t channel_step, vec *panel,
+                         int64_t panel_step, int64_t channels) {
+    for (int64_t i = 0; i < route->count; i++) {
+        const Piece piece = route->pieces[i];
+        if (i < route->leading)
+            for (int64_t c = 0; c < channels; c++) panel[piece.to + c * panel_step] = splat(0);
+        for (int lane = 0; lane < LANES; lane++) {
+            if (!route->masks[i][lane]) continue;
+            const float *from = x + (piece.from + lane * route->step);
+            float *to = (float *)(panel + piece.to) + lane;
+            for (int64_t c = 0; c < channels; c++)
+                to[c * panel_step * LANES] = from[c * channel_step];
+        }
+    }
+}
+
+/* For channels-last input: transposes four pixels by four channels at a time. */
+static void gather_transposed(const Route *route, const float *x, vec *panel, int64_t panel_step,
+                              int64_t channels) {
+    static const float zeros[4];
+    for (int64_t i = 0; i < route->count; i++) {
+        const Piece piece = route->pieces[i];
+        const bool leads = i < route->leading;
+        for (int lane = 0; lane < LANES; lane += 4) {
+            const float *from[4];
+            int64_t advance[4];
+            UNROLLED for (int p = 0; p < 4; p++) {
+                bool is_read = route->masks[i][lane + p];
+                from[p] = is_read ? x + (piece.from + (lane + p) * route->step) : zeros;
+                advance[p] = is_read ? 4 : 0;
+            }
+            quad *to = (quad *)(panel + piece.to) + lane / 4;
+            for (int64_t c = 0; c < channels; c += 4) {
+                quad rows[4];
+                UNROLLED for (int p = 0; p < 4; p++)
+                    memcpy(&rows[p], from[p], sizeof(quad)), from[p] += advance[p];
+                transpose(rows);
+                UNROLLED for (int p = 0; p < 4; p++, to += panel_step * (LANES / 4)) {
+                    if (leads) *to = rows[p];
+                    else *to |= rows[p];
+                }
+            }
+        }
+    }
+}
+
+NOINLINE void gather(const Route *route, const Sweep *sweep, const float *x, int64_t channel,
+                     int64_t end, vec *panel, int64_t panel_step) {
+    const int64_t pitch = sweep->channel_step, step = route->step;
+    if (step != 1 && step != 2) {
+        int64_t taken = pitch == 1 ? (end - channel) / 4 * 4 : 0;
+        if (taken) gather_transposed(route, x + channel, panel, panel_step, taken);
+        channel += taken, panel += taken * panel_step;
+        if (channel < end)
+            gather_lanes(route, x + channel * pitch, pitch, panel, panel_step, end - channel);
+        return;
+    }
+    while (channel < end) {
+        int64_t offset = channel * pitch, taken = 1;
+        int64_t room = sweep->extent - offset - route->highest;
+        if (offset + route->lowest < 0 || room < 0) {
+            gather_lanes(route, x + offset, pitch, panel, panel_step, 1);
+        } else if (channel + 4 <= end && room >= 3 * pitch) {
+            taken = 4;
+            if (step == 1) gather_vectors(route, x + offset, pitch, panel, panel_step, 4, 1);
+            else gather_vectors(route, x + offset, pitch, panel, panel_step, 4, 2);
+        } else {
+            if (step == 1) gather_vectors(route, x + offset, pitch, panel, panel_step, 1, 1);
+            else gather_vectors(route, x + offset, pitch, panel, panel_step, 1, 2);
+        }
+        channel += taken, panel += taken * panel_step;
+    }
+}

@@ -1,0 +1,95 @@
+/* Vectors of LANES floats, in the extensions that GCC and Clang share. */
+
+#define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define CACHE_LINE 64
+
+typedef float vec __attribute__((vector_size(4 * LANES), may_alias));
+typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t bits __attribute__((vector_size(4 * LANES), may_alias));
+typedef int32_t quad __attribute__((vector_size(16), may_alias));
+
+#if LANES == 4
+#define LANE_NUMBERS 0, 1, 2, 3
+#define EVEN_LANES 0, 2, 4, 6
+#elif LANES == 8
+#define LANE_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7
+#elif LANES == 16
+#define LANE_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
+#else
+#error "LANES must be 4, 8 or 16"
+#endif
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec load(const float *from) { return *(const unaligned_vec *)from; }
+INLINE void store(float *to, vec x) { *(unaligned_vec *)to = x; }
+
+#ifdef __clang__
+#define SHUFFLE(indices, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(indices, a, b, ...) __builtin_shuffle(a, b, (indices){__VA_ARGS__})
+#endif
+
+/* Every second float. Reads 2 * LANES of them. */
+INLINE vec load_even(const float *from) {
+    vec low = load(from), high = load(from + LANES);
+#if LANES == 8 /* two cheap shuffles, where GCC would pick three dear ones */
+    typedef int64_t pairs __attribute__((vector_size(32)));
+    pairs mixed = (pairs)SHUFFLE(bits, low, high, 0, 2, 8, 10, 4, 6, 12, 14);
+    return (vec)SHUFFLE(pairs, mixed, mixed, 0, 2, 1, 3);
+#else
+    return SHUFFLE(bits, low, high, EVEN_LANES);
+#endif
+}
+
+INLINE void transpose(quad rows[4]) {
+    quad a = SHUFFLE(quad, rows[0], rows[1], 0, 4, 1, 5);
+    quad b = SHUFFLE(quad, rows[0], rows[1], 2, 6, 3, 7);
+    quad c = SHUFFLE(quad, rows[2], rows[3], 0, 4, 1, 5);
+    quad d = SHUFFLE(quad, rows[2], rows[3], 2, 6, 3, 7);
+    rows[0] = SHUFFLE(quad, a, c, 0, 1, 4, 5), rows[1] = SHUFFLE(quad, a, c, 2, 3, 6, 7);
+    rows[2] = SHUFFLE(quad, b, d, 0, 1, 4, 5), rows[3] = SHUFFLE(quad, b, d, 2, 3, 6, 7);
+}
+
+INLINE vec choose(bits where, vec yes, vec no) {
+    return (vec)((where & (bits)yes) | (~where & (bits)no));
+}
+
+/* A comparison with NaN is false, so these return a NaN in `x` as it is. */
+INLINE vec at_least(vec x, float low) { return choose(x < low, splat(low), x); }
+INLINE vec at_most(vec x, float high) { return choose(x > high, splat(high), x); }
+INLINE vec relu(vec x) { return (vec)(~(x < 0.0f) & (bits)x); }
+
+/* NaN if either is. */
+INLINE vec larger(vec a, vec b) { return choose((b > a) | (b != b), b, a); }
+
+/* Writes past the caches, which saves reading the line first. Arm cores do so by themselves. */
+#ifdef __AVX__
+INLINE void stream(vec *to, vec x) { __asm__("vmovntps %1, %0" : "=m"(*to) : "v"(x)); }
+INLINE void finish_streaming(void) { __asm__ volatile("sfence" ::: "memory"); }
+#else
+INLINE void stream(vec *to, vec x) { *to = x; }
+INLINE void finish_streaming(void) {}
+#endif
+
+/* These take any address, valid or not. */
+INLINE void prefetch(uintptr_t start, int bytes) {
+    UNROLLED for (int at = 0; at < bytes; at += CACHE_LINE)
+        __builtin_prefetch((const void *)(start + at));
+}
+
+INLINE void prefetch_outside_l1(uintptr_t start, int bytes) {
+    UNROLLED for (int at = 0; at < bytes; at += CACHE_LINE)
+        __builtin_prefetch((const void *)(start + at), 0, 2);
+}
+
+static void *allocate(int64_t bytes) {
+    void *memory;
+    return posix_memalign(&memory, CACHE_LINE, most(bytes, 1)) ? NULL : memory;
+}
