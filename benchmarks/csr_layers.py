@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from benchmarks.models import pruned_resnet50
 from benchmarks.timing import print_table
 from sparsify.calibration.bench import Bench
-from sparsify.calibration.timer import Timer, interleaved
+from sparsify.calibration.timer import Timer
 from sparsify.kernels import csr
 from sparsify.kernels.activations import Activation
 from sparsify.kernels.layer import Geometry, Layer, Target
@@ -62,7 +62,7 @@ def _race(conv: nn.Conv2d, side: int, dtype: torch.dtype) -> list[float]:
     timer.warm_up()
 
     def fastest(works: list[Callable[[], Tensor]]) -> int:
-        times = interleaved([timer.sampler(work) for work in works])
+        times = timer.interleaved([timer.sampler(work) for work in works])
         return times.index(min(times))
 
     configs = csr.CUDA.configs(layer, weight != 0)
@@ -80,4 +80,4 @@ def _race(conv: nn.Conv2d, side: int, dtype: torch.dtype) -> list[float]:
             functools.partial(torch.cudnn_convolution_relu, *operands, bias.to(dtype), *options)
         )
     sides = [vendor[fastest(vendor)], lambda: run(own, None), lambda: NHWC.convert(run(nhwc, None))]
-    return interleaved([timer.sampler(work) for work in sides], rounds=15, seconds=1)
+    return timer.interleaved([timer.sampler(work) for work in sides], rounds=15, seconds=1)

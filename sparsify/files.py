@@ -20,6 +20,11 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def default_cache() -> Path:
+    """Raises RuntimeError if there is no home folder."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sparsify"
+
+
 def user_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise SparsifyError(f"path must be a str or a Path, got a {type(path).__name__}")

@@ -13,7 +13,8 @@ from torch import nn
 
 from sparsify.errors import SparsifyError
 from sparsify.example import Example
-from sparsify.kernels import KERNEL_NAMES, KERNELS
+from sparsify.files import default_cache
+from sparsify.kernels import KERNEL_NAMES, SPARSE_KERNEL_NAMES
 from sparsify.runtime.module import CompiledModule
 
 _COMPUTE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -30,8 +31,7 @@ class Options:
     progress: bool | None
 
 
-def check_model(model: Any) -> torch.device | None:
-    """The device that the model's weights are on, if it has any."""
+def check_weights(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise SparsifyError(
             f"model must be a torch.nn.Module, got a {type(model).__name__}; build the model "
@@ -43,12 +43,6 @@ def check_model(model: Any) -> torch.device | None:
         raise SparsifyError(
             "a TorchScript module cannot be traced; pass the model before scripting"
         )
-    if model.training:
-        raise SparsifyError(
-            "the model is in training mode, where norms and dropout change on every call; "
-            "call model.eval() first"
-        )
-    devices = []
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise SparsifyError(
@@ -59,8 +53,17 @@ def check_model(model: Any) -> torch.device | None:
                 f"{name!r} is on the meta device and has no values; load the weights first, "
                 "with model.load_state_dict(state, assign=True)"
             )
-        if tensor.dim():
-            devices.append(tensor.device)
+
+
+def check_model(model: Any) -> torch.device | None:
+    """The device that the model's weights are on, if it has any."""
+    check_weights(model)
+    if model.training:
+        raise SparsifyError(
+            "the model is in training mode, where norms and dropout change on every call; "
+            "call model.eval() first"
+        )
+    devices = [t.device for t in itertools.chain(model.parameters(), model.buffers()) if t.dim()]
     accelerators = list(dict.fromkeys(device for device in devices if device.type != "cpu"))
     if len(accelerators) > 1:
         raise SparsifyError(
@@ -120,7 +123,7 @@ def check_kernels(kernels: Any) -> tuple[tuple[str, ...], bool]:
     is_many = isinstance(kernels, Iterable) and not isinstance(kernels, str)
     names = list(kernels) if is_many else [kernels]
     if names == ["no_sparse"]:
-        return tuple(dict.fromkeys(k.name for k in KERNELS if not k.skips_zeros)), False
+        return tuple(name for name in KERNEL_NAMES if name not in SPARSE_KERNEL_NAMES), False
     unknown = [name for name in names if name not in KERNEL_NAMES]
     if unknown or not names:
         cause = f"there is no kernel called {unknown[0]!r}" if unknown else "kernels is empty"
@@ -130,7 +133,10 @@ def check_kernels(kernels: Any) -> tuple[tuple[str, ...], bool]:
 
 def check_cache(cache: Any) -> Path | None:
     if cache is True:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sparsify"
+        try:
+            return default_cache()
+        except RuntimeError:
+            return None
     if cache is False or cache is None:
         return None
     if not isinstance(cache, str | os.PathLike):

@@ -9,6 +9,7 @@ import torch
 from torch import fx, nn
 
 from sparsify import options as checks
+from sparsify.cache import Cache
 from sparsify.calibration.planning import plan_layers
 from sparsify.calibration.survey import survey
 from sparsify.calibration.whole_model import check_whole_model
@@ -67,7 +68,8 @@ def compile(
 def _compile(model: nn.Module, example: Example, options: Options) -> CompiledModule:
     captured = capture(model, example)
     fast = captured.root
-    context = Context.of(model, options.dtype)
+    cache = Cache(options.cache)
+    context = Context.of(model, example.device, options, cache)
     for part in fast.parts:
         rewrite(part, context)
 
@@ -78,7 +80,7 @@ def _compile(model: nn.Module, example: Example, options: Options) -> CompiledMo
         with rehearse():
             surveys[size] = survey(fast, resized)
     with torch.autocast(example.device.type, enabled=False):
-        layers = plan_layers(fast, surveys, options)
+        layers = plan_layers(fast, surveys, options, cache)
 
     if options.cuda_graphs:
         fast.enable_cuda_graphs(len(examples))

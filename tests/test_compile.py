@@ -53,6 +53,7 @@ def test_each_batch_size_runs_its_own_plan():
             return kernel.run(*operands)
 
         layer.plans[size] = replace(plan, kernel=replace(plan.kernel, run=run))
+    layer._routes.clear()
     for batch in (1, 16, 2, 100):
         fast(torch.randn(batch, 32, 6, 6))
     assert used == [1, 16, 1, 16]

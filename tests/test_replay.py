@@ -1,6 +1,7 @@
 """CUDA graphs: used where they are safe, and never seen from outside."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -21,11 +22,13 @@ def pair():
     return model, compile_checked(model, image().cuda(), kernels=["tiled"])
 
 
-def launches(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+def count_replays(function):
+    replay = torch.cuda.CUDAGraph.replay
+    with mock.patch.object(
+        torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay
+    ) as spy:
         function()
-        torch.cuda.synchronize()
-    return [event.name for event in profile.events()]
+    return spy.call_count
 
 
 def test_runs_end_at_python_parts_and_at_operations_that_wait():
@@ -49,9 +52,9 @@ def test_runs_end_at_python_parts_and_at_operations_that_wait():
 def test_graphs_are_the_default_and_can_be_turned_off(pair):
     model, fast = pair
     x = image().cuda()
-    assert any("GraphLaunch" in name for name in launches(lambda: fast(x)))
+    assert count_replays(lambda: fast(x)) == 1
     plain = compile_checked(model, x, kernels=["tiled"], cuda_graphs=False)
-    assert not any("GraphLaunch" in name for name in launches(lambda: plain(x)))
+    assert count_replays(lambda: [plain(x) for _ in range(3)]) == 0
     assert_same(plain(x), model(x))
 
 

@@ -1,12 +1,11 @@
 """Chooses a kernel for every layer of a graph at once, counting the layout changes between."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
-from sparsify.kernels.contract import Config, Kernel
+from sparsify.calibration.measuring import Candidate
 from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import NCHW, NHWC, Layout
 from sparsify.passes.hide_layouts import FREE
@@ -21,15 +20,8 @@ Conversion = Callable[[Layer, tuple[int, ...], Layout, Layout], float]
 _Live = tuple[tuple[fx.Node, Layout], ...]
 
 
-@dataclass(frozen=True)
-class Candidate:
-    kernel: Kernel
-    config: Config
-    microseconds: float
-
-    @property
-    def cost(self) -> float:
-        return self.microseconds * (1 if self.kernel.name == "dense" else NOISE)
+def _cost(candidate: Candidate) -> float:
+    return candidate.microseconds * (1 if candidate.kernel.name == "dense" else NOISE)
 
 
 def choose(
@@ -37,7 +29,7 @@ def choose(
 ) -> dict[fx.Node, Candidate]:
     """Dynamic programming along the graph; exact while few values are alive at a time."""
     # A layout in which no layer is fastest can still spare conversions, if it is the caller's.
-    useful = {min(own, key=lambda c: c.cost).config.layout for _, own in layers.values()}
+    useful = {min(own, key=_cost).config.layout for _, own in layers.values()}
     useful |= {NCHW, NHWC}
     position = {node: index for index, node in enumerate(graph.nodes)}
     last_read = {node: max(map(position.__getitem__, node.users), default=0) for node in position}
@@ -55,7 +47,7 @@ def choose(
                 for v, s in zip(node.args, shapes, strict=False)
             ]  # type: ignore[arg-type]
             return [
-                (c.cost + sum(conversion(layer, s, old, new) for old, s in reads), new, c)
+                (_cost(c) + sum(conversion(layer, s, old, new) for old, s in reads), new, c)
                 for new, c in _best_by_layout(candidates, useful).items()
             ]
         free = next((value for value in inputs if value in live), None)
@@ -89,7 +81,7 @@ def choose(
 
 
 def _best_by_layout(candidates: list[Candidate], useful: set[Layout]) -> dict[Layout, Candidate]:
-    slowest_first = sorted(candidates, key=lambda candidate: -candidate.cost)
+    slowest_first = sorted(candidates, key=_cost, reverse=True)
     return {c.config.layout: c for c in slowest_first if c.config.layout in useful}
 
 

@@ -1,75 +1,75 @@
 """Turns a layer's measurements and plan into its entry in the report."""
 
-from sparsify.calibration.choice import NOISE, Candidate
-from sparsify.calibration.measuring import Measurement
+from sparsify.calibration.choice import NOISE
+from sparsify.calibration.measuring import Outcome
 from sparsify.calibration.survey import Call
-from sparsify.kernels import KERNEL_NAMES, KERNELS
+from sparsify.kernels import KERNEL_NAMES, SPARSE_KERNEL_NAMES
+from sparsify.kernels.layer import Layer
 from sparsify.options import Options
 from sparsify.reporting.data import LayerReport, Trial, percent
 from sparsify.reporting.summary import sparsity_to_draw_level
 from sparsify.runtime.layers import FusedLayer, Plan
 
-_SKIP_ZEROS = {kernel.name for kernel in KERNELS if kernel.skips_zeros}
+# Below these, a GPU layer waits on its launch or on memory, and skipping products cannot help.
+_FEWEST_PRODUCTS = 2**29
+_SHORTEST_FILTER = 512
 
 
 def describe_call(
-    call: Call,
-    call_index: int,
-    batch_size: int,
-    results: list[Measurement],
-    candidates: list[Candidate],
-    options: Options,
+    call: Call, call_index: int, batch_size: int, outcome: Outcome | None, options: Options
 ) -> LayerReport:
     region = call.region
     plan = region.plans[call.size] if isinstance(region, FusedLayer) and call.size else None
-    if plan is None:
+    kernel, pattern = "dense" if plan is None else plan.kernel.name, None
+    if plan is None or outcome is None:
         cause = "an empty input" if isinstance(region, FusedLayer) else region.form
-        trials = [Trial(name, None, f"{name} is not measured on {cause}") for name in KERNEL_NAMES]
+        trials = [Trial(name, None, f"no kernel is measured on {cause}") for name in KERNEL_NAMES]
         reason = f"torch's own kernel runs it: sparsify has none for {cause}"
     else:
-        trials = [_trial(name, results, candidates, plan) for name in KERNEL_NAMES]
-        reason = _reason(plan.kernel.name, trials, region.sparsity, options)
-    kernel = "dense" if plan is None else plan.kernel.name
+        trials = [_trial(name, outcome, plan) for name in KERNEL_NAMES]
+        reason = _reason(kernel, trials, options)
+        competes = not options.is_forced and SPARSE_KERNEL_NAMES & set(options.kernels)
+        if competes and kernel not in SPARSE_KERNEL_NAMES:
+            pattern = _faster_pattern(plan.layer, region.sparsity)
+            reason += _remedy(kernel, trials, region.sparsity, pattern)
     times = {trial.kernel: trial.microseconds for trial in trials}
     baseline, time = times["dense"], times[kernel]
+    is_sparse = kernel in SPARSE_KERNEL_NAMES
+    shape = tuple(region.weight.shape)
     return LayerReport(
         name=region.name,
         call_index=call_index,
         batch_size=batch_size,
         operation=region.form,
         input_shape=call.input_shape,
-        weight_shape=_weight_shape(call),
+        weight_shape={"linear": shape[:2], "conv1d": shape[:2] + shape[3:]}.get(region.form, shape),
         sparsity=region.sparsity,
         fused_with=tuple(region.fused_with),
         fused_operations=tuple(region.fused_operations),
+        removed_channels=region.removed_channels,
+        removed_filters=region.removed_filters,
+        is_reordered=region.is_reordered,
         kernel=kernel,
         config="" if plan is None else str(plan.config),
         microseconds=time,
-        sparsity_gain=baseline / time if kernel in _SKIP_ZEROS and baseline and time else 1.0,
+        sparsity_gain=baseline / time if is_sparse and baseline and time else 1.0,
         reason=reason,
+        faster_pattern=pattern,
         trials=tuple(trials),
     )
 
 
-def _weight_shape(call: Call) -> tuple[int, ...]:
-    shape = tuple(call.region.weight.shape)
-    return {"linear": shape[:2], "conv1d": shape[:2] + shape[3:]}.get(call.region.form, shape)
-
-
-def _trial(name: str, results: list[Measurement], candidates: list[Candidate], plan: Plan) -> Trial:
-    own = [result for result in results if result.kernel == name]
+def _trial(name: str, outcome: Outcome, plan: Plan) -> Trial:
+    own = [candidate for candidate in outcome.candidates if candidate.kernel.name == name]
     if not own:
-        return Trial(name, None, f"{name} is left out by kernels=")
-    if all(result.microseconds is None for result in own):
-        return Trial(name, None, own[0].rejected)
+        return Trial(name, None, outcome.refusals.get(name, f"{name} is left out by kernels="))
     shown = min(
-        (candidate for candidate in candidates if candidate.kernel.name == name),
-        key=lambda candidate: (candidate.config != plan.config, candidate.microseconds),
+        own, key=lambda candidate: (candidate.config != plan.config, candidate.microseconds)
     )
     return Trial(name, shown.microseconds, None, str(shown.config))
 
 
-def _reason(kernel: str, trials: list[Trial], sparsity: float, options: Options) -> str:
+def _reason(kernel: str, trials: list[Trial], options: Options) -> str:
     times = {t.kernel: t.microseconds for t in trials if t.microseconds is not None}
     if options.is_forced:
         if kernel in options.kernels:
@@ -80,22 +80,35 @@ def _reason(kernel: str, trials: list[Trial], sparsity: float, options: Options)
         return f"torch's own kernel runs it, because {trials[0].rejected}"
     fastest = min(times, key=times.__getitem__)
     if times[fastest] * NOISE < times[kernel]:
-        outcome = f"{fastest} is faster alone, but not after the layout changes that it needs"
-    elif kernel == "dense" or "dense" not in times:
-        outcome = f"{kernel} wins"
-    else:
-        outcome = f"{kernel} wins, at {times['dense'] / times[kernel]:.2f}x the speed of dense"
-    if kernel in _SKIP_ZEROS or fastest in _SKIP_ZEROS or "csr" not in options.kernels:
-        return outcome
-    return f"{outcome}; sparsity gains nothing here: {_remedy(times[kernel], trials, sparsity)}"
+        return f"{kernel} wins: {fastest} is faster alone, but not after changing layouts"
+    if kernel == "dense" or "dense" not in times:
+        return f"{kernel} wins"
+    return f"{kernel} wins, at {times['dense'] / times[kernel]:.2f}x the speed of dense"
 
 
-def _remedy(to_beat: float, trials: list[Trial], sparsity: float) -> str:
-    csr = next(trial for trial in trials if trial.kernel == "csr")
-    if csr.microseconds is None:
-        return str(csr.rejected)
-    needed = sparsity_to_draw_level(sparsity, csr.microseconds, to_beat)
-    return (
-        f"csr takes {csr.microseconds / to_beat:.1f}x as long at {percent(sparsity)}, "
-        f"and needs at least {percent(needed)} to draw level"
+def _remedy(kernel: str, trials: list[Trial], sparsity: float, pattern: str) -> str:
+    times = {trial.kernel: trial.microseconds for trial in trials}
+    csr, chosen = times["csr"], times[kernel]
+    remedy = "; skipping zeros gains nothing here"
+    if csr and chosen and csr > chosen:
+        needed = percent(sparsity_to_draw_level(sparsity, csr, chosen))
+        remedy += (
+            f": csr takes {csr / chosen:.1f}x as long at {percent(sparsity)}, "
+            f"and needs at least {needed} to draw level"
+        )
+    return f'{remedy}; pruning with pattern="{pattern}" should be faster'
+
+
+def _faster_pattern(layer: Layer, sparsity: float) -> str:
+    """From the benchmarks of each pattern, not from a measurement of this layer."""
+    geometry = layer.geometry
+    if layer.target.kind == "cpu":
+        return "unstructured" if sparsity < 0.7 and geometry.groups == 1 else "channel"
+    products = layer.output_pixels * geometry.out_channels * geometry.filter_length
+    waits_on_arithmetic = (
+        products >= _FEWEST_PRODUCTS and geometry.filter_length >= _SHORTEST_FILTER
     )
+    if not waits_on_arithmetic or geometry.groups > 1 or layer.target.capability < 80:
+        return "channel"
+    has_sparse_cores = layer.target.capability == 90
+    return "2:4" if has_sparse_cores and layer.dtype.itemsize == 2 else "block"

@@ -1,17 +1,17 @@
 """Measures every kernel on a set of layers: list, build, screen, then time the finalists."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from sparsify.cache import Cache
 from sparsify.calibration.bench import Bench
-from sparsify.calibration.cache import Cache
 from sparsify.calibration.progress import progress_bar
-from sparsify.calibration.timer import Sampler, Timer, interleaved
+from sparsify.calibration.timer import Sampler, Timer
 from sparsify.calibration.workers import build_all
 from sparsify.errors import Refusal, one_line
 from sparsify.kernels import find_kernel
@@ -20,172 +20,162 @@ from sparsify.kernels.contract import Config, Kernel
 from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import Layout
 
-_FINALISTS = 2  # for each kernel and layout
 _CLOSE = 1.08  # a runner-up within this of its kernel's best goes to the final too
 _HOPELESS = 2.5  # a kernel this far behind the best keeps its screening time
+UNAFFORDABLE = 1e12  # microseconds
 
 Weights = tuple[Tensor, Tensor | None]
+Offer = tuple[Kernel, Config]
 
 
 @dataclass(frozen=True)
-class Measurement:
-    """A kernel's best config in one layout, or why it has none."""
+class Candidate:
+    kernel: Kernel
+    config: Config
+    microseconds: float
 
-    kernel: str
-    config: dict[str, Any] | None = None
-    microseconds: float | None = None
-    rejected: str | None = None
-    is_accident: bool = False  # out of memory or a failed build: another day it may work
+
+@dataclass
+class Outcome:
+    """Each kernel's best configs in each layout, and why the kernels without one have none."""
+
+    candidates: list[Candidate]
+    refusals: dict[str, str]
+    is_repeatable: bool = True  # False after running out of memory or a failed build
+
+    def refuse(self, kernel: str, error: Exception) -> None:
+        if isinstance(error, Refusal):
+            sentence = str(error)
+        elif isinstance(error, torch.OutOfMemoryError | MemoryError):
+            sentence = f"{kernel} ran out of memory; free some, or calibrate a smaller batch"
+        else:
+            sentence = f"{kernel} failed to build or run ({one_line(error)})"
+        self.refusals.setdefault(kernel, sentence)
+        self.is_repeatable &= isinstance(error, Refusal)
 
 
 class Measurer:
     def __init__(
         self, kernels: Sequence[str], timer: Timer, cache: Cache, progress: bool | None
     ) -> None:
-        self._kernels = tuple(kernels)
+        self._kernels = kernels
         self._timer = timer
         self._cache = cache
         self._progress = progress
-        self._build_failures: dict[tuple[str, Layer, Config], str] = {}
-        self._screened: dict[tuple[str, Layer], list[Measurement]] = {}
+        self._build_failures: dict[tuple[Layer, Offer], str] = {}
+        self._screening_times: dict[tuple[Layer, Offer], float] = {}
+        self._conversions: dict[object, float] = {}
 
-    def measure(self, layers: dict[Layer, Weights]) -> dict[Layer, list[Measurement]]:
-        missing = {k: v for k, v in layers.items() if self._cache.get(self._subject(k)) is None}
+    def measure(self, layers: dict[Layer, Weights]) -> dict[Layer, Outcome]:
+        outcomes = {layer: Outcome([], {}) for layer in layers}
+        missing: dict[Layer, list[Offer]] = {}
+        for layer, (weight, _) in layers.items():
+            offers = self._offers(layer, weight != 0, outcomes[layer])
+            if (entry := self._cache.get(self._subject(layer, offers))) is None:
+                missing[layer] = offers
+            else:
+                times, refusals = entry
+                outcomes[layer] = Outcome([Candidate(*offers[i], t) for i, t in times], refusals)
         if missing:
-            self._build(missing)
+            self._build(missing, layers)
             self._timer.warm_up()
         with progress_bar(self._progress, "Measuring layers", len(missing)) as advance:
-            for layer, weights in missing.items():
-                results = self._measure(Bench(layer, *weights))
-                is_sound = not any(result.is_accident for result in results)
-                self._cache.put(
-                    self._subject(layer), [asdict(r) for r in results], lasting=is_sound
-                )
+            for layer, offers in missing.items():
+                outcome = outcomes[layer]
+                self._measure(Bench(layer, *layers[layer]), offers, outcome)
+                times = [
+                    (offers.index((c.kernel, c.config)), c.microseconds) for c in outcome.candidates
+                ]
+                timed = {candidate.kernel.name for candidate in outcome.candidates}
+                if outcome.is_repeatable or timed >= {kernel.name for kernel, _ in offers}:
+                    self._cache.put(self._subject(layer, offers), [times, outcome.refusals])
                 advance()
-        return {
-            layer: [Measurement(**entry) for entry in self._cache.get(self._subject(layer))]
-            for layer in layers
-        }
+        return outcomes
 
     def conversion(self, layer: Layer, shape: tuple[int, ...], old: Layout, new: Layout) -> float:
         """Microseconds to change the layout of a tensor that `layer` reads or writes."""
         if old == new or (shape[2:] == (1, 1) and (shape[0] == 1 or old.order[0] == new.order[0])):
             return 0.0
         subject = (shape, layer.dtype, layer.target, old.name, new.name, self._timer.replayed)
-        if self._cache.get(subject) is None:
-            like = torch.empty(0, dtype=layer.dtype, device=self._timer.device)
+        if subject not in self._conversions:
+            if self._cache.get(subject) is None:
+                with contextlib.suppress(torch.OutOfMemoryError, MemoryError):
+                    x = old.convert(torch.ones(shape, dtype=layer.dtype, device=self._timer.device))
+                    new.convert(x)
+                    sampler = self._timer.sampler(functools.partial(new.convert, x))
+                    self._cache.put(subject, self._timer.interleaved([sampler], rounds=3)[0])
+            self._conversions[subject] = self._cache.get(subject) or UNAFFORDABLE
+        return self._conversions[subject]
+
+    def _offers(self, layer: Layer, mask: Tensor, outcome: Outcome) -> list[Offer]:
+        offers = []
+        for name in self._kernels:
             try:
-                x = old.convert(like.new_ones(shape))
-                new.convert(x)
-                self._cache.put(
-                    subject, interleaved([self._timer.sampler(lambda: new.convert(x))], 3)[0]
-                )
-            except torch.OutOfMemoryError:
-                self._cache.put(subject, 1e12, lasting=False)
-        return float(self._cache.get(subject))
+                kernel = find_kernel(name, layer.target.kind)
+                offers += [(kernel, config) for config in kernel.configs(layer, mask)]
+            except Exception as error:
+                outcome.refuse(name, error)
+        return offers
 
-    def _subject(self, layer: Layer) -> tuple[object, ...]:
-        return layer, self._kernels, self._timer.replayed
+    def _subject(self, layer: Layer, offers: list[Offer]) -> tuple[object, ...]:
+        """With the offers in it, installing Triton or a C compiler measures again."""
+        named = [(kernel.name, config) for kernel, config in offers]
+        return layer, self._kernels, named, self._timer.replayed
 
-    def _build(self, layers: dict[Layer, Weights]) -> None:
-        needs: dict[tuple[str, Layer, Config], list[Buildable]] = {}
-        listed = set()
-        for layer, weights in layers.items():
-            bench = Bench(layer, *weights)
-            for name in self._kernels:
-                # Whatever goes wrong here goes wrong again, and is reported, when measuring.
-                with contextlib.suppress(Exception):
-                    kernel = find_kernel(name, layer.target.kind)
-                    key = _screening_key(kernel, layer)
-                    # A dry run of the vendor's library would be a real one.
-                    if key not in listed and name != "dense":
-                        listed.add(key)
-                        for config in kernel.configs(layer, bench.weight != 0):
-                            needs[*key, config] = bench.programs(kernel, config)
+    def _build(self, missing: dict[Layer, list[Offer]], weights: dict[Layer, Weights]) -> None:
+        needs: dict[tuple[Layer, Offer], list[Buildable]] = {}
+        for layer, offers in missing.items():
+            # A dry run of a library's kernel, or of any on a CPU, would be a real run.
+            for offer in (o for o in offers if o[0].name != "dense" and o[0].device != "cpu"):
+                if (key := _screening_key(layer, offer)) not in needs:
+                    # What goes wrong here goes wrong again, and is reported, when measuring.
+                    with contextlib.suppress(Exception):
+                        needs[key] = Bench(layer, *weights[layer]).programs(*offer)
         programs = dict.fromkeys(program for needed in needs.values() for program in needed)
         with progress_bar(self._progress, "Building kernels", len(programs)) as advance:
             failures = build_all(programs, advance)
-        for candidate, needed in needs.items():
+        for key, needed in needs.items():
             for program in failures.keys() & set(needed):
-                self._build_failures[candidate] = failures[program]
+                self._build_failures[key] = failures[program]
 
-    def _measure(self, bench: Bench) -> list[Measurement]:
-        samplers: dict[str, Sampler] = {}
-        results = [
-            result for name in self._kernels for result in self._screen(bench, name, samplers)
+    def _measure(self, bench: Bench, offers: list[Offer], outcome: Outcome) -> None:
+        @functools.cache
+        def sampler_of(offer: Offer) -> Sampler | None:
+            try:
+                if failure := self._build_failures.get(_screening_key(bench.layer, offer)):
+                    raise RuntimeError(failure)
+                return self._timer.sampler(bench.checked(*offer))
+            except Exception as error:
+                outcome.refuse(offer[0].name, error)
+                return None
+
+        rivals: dict[tuple[str, Layout], list[Candidate]] = {}
+        for kernel, config in offers:
+            key = _screening_key(bench.layer, (kernel, config))
+            if key not in self._screening_times and (sampler := sampler_of((kernel, config))):
+                self._screening_times[key] = min(sampler(), sampler())
+            if key in self._screening_times:
+                candidate = Candidate(kernel, config, self._screening_times[key])
+                rivals.setdefault((kernel.name, config.layout), []).append(candidate)
+
+        ranked = [sorted(own, key=lambda c: c.microseconds)[:2] for own in rivals.values()]
+        best = min((own[0].microseconds for own in ranked), default=0.0)
+        finalists: dict[Candidate, Sampler] = {}
+        for own in ranked:
+            if own[0].microseconds > _HOPELESS * best:
+                outcome.candidates.append(own[0])
+                continue
+            for candidate in own:
+                is_close = candidate.microseconds <= _CLOSE * own[0].microseconds
+                if is_close and (sampler := sampler_of((candidate.kernel, candidate.config))):
+                    finalists[candidate] = sampler
+        times = self._timer.interleaved(list(finalists.values()))
+        outcome.candidates += [
+            replace(c, microseconds=t) for c, t in zip(finalists, times, strict=True)
         ]
-        best = min((result.microseconds for result in results if result.microseconds), default=0.0)
-        finalists = {}
-        for index, result in enumerate(results):
-            if result.microseconds and result.microseconds < _HOPELESS * best:
-                with _refusing(
-                    result.kernel, lambda refusal, i=index: results.__setitem__(i, refusal)
-                ):
-                    kernel, config = resolve(result, bench.layer, bench.weight)
-                    finalists[index] = self._sampler(bench, kernel, config, samplers)
-        for index, time in zip(finalists, interleaved(list(finalists.values())), strict=True):
-            results[index] = replace(results[index], microseconds=time)
-        return results
-
-    def _screen(self, bench: Bench, name: str, samplers: dict[str, Sampler]) -> list[Measurement]:
-        """Kernels that ignore the mask are screened once for all layers of one shape."""
-        layer = bench.layer
-        refusals: list[Measurement] = []
-        times: dict[Layout, list[tuple[float, Config]]] = {}
-        with _refusing(name, refusals.append):
-            kernel = find_kernel(name, layer.target.kind)
-            key = _screening_key(kernel, layer)
-            if key in self._screened:
-                return self._screened[key]
-            for config in kernel.configs(layer, bench.weight != 0):
-                with _refusing(name, refusals.append):
-                    if failure := self._build_failures.get((*key, config)):
-                        raise RuntimeError(failure)
-                    sampler = self._sampler(bench, kernel, config, samplers)
-                    times.setdefault(config.layout, []).append((min(sampler(), sampler()), config))
-        if not times:
-            return refusals[:1]
-        ranked = [sorted(own, key=lambda entry: entry[0])[:_FINALISTS] for own in times.values()]
-        self._screened[key] = [
-            Measurement(name, config.to_dict(), time)
-            for own in ranked
-            for time, config in own
-            if time <= _CLOSE * own[0][0]
-        ]
-        return self._screened[key]
-
-    def _sampler(
-        self, bench: Bench, kernel: Kernel, config: Config, samplers: dict[str, Sampler]
-    ) -> Sampler:
-        key = f"{kernel.name} {config!r}"
-        if key not in samplers:
-            samplers[key] = self._timer.sampler(bench.checked(kernel, config))
-        return samplers[key]
+        sampler_of.cache_clear()
 
 
-def resolve(measurement: Measurement, layer: Layer, weight: Tensor) -> tuple[Kernel, Config]:
-    """The kernel and config that a measurement names, or raises `Refusal` if not on offer."""
-    kernel = find_kernel(measurement.kernel, layer.target.kind)
-    for config in kernel.configs(layer, weight != 0):
-        if config.to_dict() == measurement.config:
-            return kernel, config
-    raise Refusal(f"{kernel.name} does not offer the config {measurement.config} here")
-
-
-def _screening_key(kernel: Kernel, layer: Layer) -> tuple[str, Layer]:
-    return kernel.name, layer if kernel.skips_zeros else layer.without_mask()
-
-
-@contextlib.contextmanager
-def _refusing(kernel: str, report: Any) -> Iterator[None]:
-    """Turns any failure of a candidate into a sentence for the report."""
-    try:
-        yield
-    except Refusal as refusal:
-        report(Measurement(kernel, rejected=str(refusal)))
-    except (torch.OutOfMemoryError, MemoryError):
-        sentence = f"{kernel} ran out of memory; free some, or calibrate a smaller batch"
-        report(Measurement(kernel, rejected=sentence, is_accident=True))
-    except Exception as error:
-        sentence = f"{kernel} failed to build or run ({one_line(error)})"
-        report(Measurement(kernel, rejected=sentence, is_accident=True))
+def _screening_key(layer: Layer, offer: Offer) -> tuple[Layer, Offer]:
+    """Kernels that ignore the mask are screened once for all layers of one shape."""
+    return layer if offer[0].skips_zeros else layer.without_mask(), offer

@@ -1,5 +1,6 @@
 """The only timer."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import torch
 from sparsify.runtime.replay import Pool, lane_of
 
 Sampler = Callable[[], float]  # microseconds for one call
-_SAMPLE_MICROSECONDS = 1000
+_HEAD_START_CYCLES = 300_000
 _MOST_REPEATS = 16
 
 
@@ -22,10 +23,10 @@ class Timer:
         self.replayed = replayed and device.type == "cuda"
         self._pool = Pool()
 
-    def sampler(self, work: Callable[[], Any]) -> Sampler:
-        """`work` must have run once already, so that nothing is left to build."""
+    def sampler(self, work: Callable[[], Any], microseconds: float = 500) -> Sampler:
+        """Each sample lasts about `microseconds`. `work` must have nothing left to build."""
         if not self.replayed:
-            repeats = _repeats(self._wall(work, 1))
+            repeats = _repeats(microseconds / self._wall(work, 1))
             return lambda: self._wall(work, repeats)
 
         def repeated() -> None:
@@ -34,9 +35,11 @@ class Timer:
 
         with lane_of(self.device).aside():
             work()
-            repeats = _repeats(self._wall(work, 1))
+            repeats = max(2, _repeats(microseconds / _device_time(work)))
             graph, _ = self._pool.capture(repeated)
-        return lambda: self._replay(graph, work) / repeats
+            graph.replay()  # the first replay also uploads the graph
+        # The graph reads memory that `work` owns.
+        return functools.partial(self._replay, graph, repeats, keep_alive=work)
 
     def warm_up(self) -> None:
         """An idle GPU takes a moment to raise its clocks."""
@@ -54,15 +57,27 @@ class Timer:
         self._synchronize()
         return (time.perf_counter() - start) * 1e6 / repeats
 
-    def _replay(self, graph: torch.cuda.CUDAGraph, owner_of_its_memory: object) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    def _replay(self, graph: torch.cuda.CUDAGraph, repeats: int, keep_alive: object) -> float:
         with lane_of(self.device).aside():
-            graph.replay()  # keeps the GPU busy while the timed one is launched
-            start.record()
-            graph.replay()
-            end.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1000
+            return _device_time(graph.replay) / repeats
+
+    def interleaved(
+        self, samplers: Sequence[Sampler], rounds: int = 7, seconds: float = 0.1
+    ) -> list[float]:
+        """Times from three or more rounds that take turns, so that drift touches all alike.
+
+        A GPU's are medians. A CPU's are minima: other processes only ever add time.
+        """
+        samples: list[list[float]] = [[] for _ in samplers]
+        deadline = time.perf_counter() + seconds
+        for finished in range(rounds):
+            if finished >= 3 and time.perf_counter() > deadline:
+                break
+            for own, sampler in zip(samples, samplers, strict=True):
+                own.append(sampler())
+        return [
+            min(own) if self.device.type == "cpu" else statistics.median(own) for own in samples
+        ]
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -71,17 +86,15 @@ class Timer:
             torch.accelerator.synchronize(self.device)
 
 
-def _repeats(microseconds: float) -> int:
-    return max(1, min(_MOST_REPEATS, int(_SAMPLE_MICROSECONDS / microseconds)))
+def _device_time(work: Callable[[], Any]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_HEAD_START_CYCLES)  # so that the GPU never waits for the host's launch
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return max(1.0, start.elapsed_time(end) * 1000)
 
 
-def interleaved(samplers: Sequence[Sampler], rounds: int = 7, seconds: float = 0.1) -> list[float]:
-    """Medians over rounds that take turns, so that drift touches all alike. At least three."""
-    samples: list[list[float]] = [[] for _ in samplers]
-    deadline = time.perf_counter() + seconds
-    for finished in range(rounds):
-        if finished >= 3 and time.perf_counter() > deadline:
-            break
-        for own, sampler in zip(samples, samplers, strict=True):
-            own.append(sampler())
-    return [statistics.median(own) for own in samples]
+def _repeats(that_fit: float) -> int:
+    return max(1, min(_MOST_REPEATS, int(that_fit)))

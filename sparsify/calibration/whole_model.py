@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsify.calibration.timer import Timer, interleaved
+from sparsify.calibration.timer import Timer
 from sparsify.comparison import mismatch, rounding
 from sparsify.errors import SparsifyWarning, one_line
 from sparsify.example import Example
@@ -20,6 +20,7 @@ from sparsify.structure import cloned
 
 _ROUNDINGS_ALLOWED = 64
 _LEAST_TOLERANCE = 1e-3
+_SAMPLE_MICROSECONDS = 10_000
 _SLOWER = 1.03
 _WARM_CALLS = 2  # the second records the CUDA graphs
 
@@ -158,10 +159,12 @@ def _times(root: CompiledModule, example: Example) -> list[float]:
     run = functools.partial(root, *args, **kwargs)
     with _all_source(root):
         run()
-        source = timer.sampler(run)
+        source = timer.sampler(run, _SAMPLE_MICROSECONDS)
 
     def time_source() -> float:
         with _all_source(root):
             return source()
 
-    return interleaved([time_source, timer.sampler(run)], rounds=9, seconds=0.3)
+    return timer.interleaved(
+        [time_source, timer.sampler(run, _SAMPLE_MICROSECONDS)], rounds=9, seconds=0.3
+    )

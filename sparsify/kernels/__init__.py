@@ -1,7 +1,7 @@
 """Every kernel that competes in calibration."""
 
 from sparsify.errors import Refusal
-from sparsify.kernels import block_sparse, csr, dense, tiled, two_four
+from sparsify.kernels import block_sparse, csr, dense, panel, tiled, two_four
 from sparsify.kernels.contract import Kernel
 
 KERNELS: tuple[Kernel, ...] = (
@@ -11,10 +11,12 @@ KERNELS: tuple[Kernel, ...] = (
     tiled.KERNEL,
     csr.CUDA,
     csr.CPU,
+    panel.KERNEL,
     two_four.KERNEL,
     block_sparse.KERNEL,
 )
 KERNEL_NAMES = tuple(dict.fromkeys(kernel.name for kernel in KERNELS))
+SPARSE_KERNEL_NAMES = frozenset(kernel.name for kernel in KERNELS if kernel.skips_zeros)
 
 
 def find_kernel(name: str, device: str) -> Kernel:

@@ -11,17 +11,17 @@ from torch import Tensor
 from sparsify.kernels.gpu import launch
 from sparsify.kernels.gpu.relayout import copy_padded
 
-_poisoning = ContextVar("poisoning", default=False)
+poisoning = ContextVar("poisoning", default=False)
 
 
 @contextlib.contextmanager
 def poisoned_allocations() -> Iterator[None]:
     """Fills new outputs with NaN, so that an element which a kernel forgets cannot pass."""
-    token = _poisoning.set(True)
+    token = poisoning.set(True)
     try:
         yield
     finally:
-        _poisoning.reset(token)
+        poisoning.reset(token)
 
 
 def allocate(
@@ -29,9 +29,9 @@ def allocate(
 ) -> Tensor:
     """Uninitialised memory on `like`'s device. `order` lists the dimensions, outermost first."""
     tensor = torch.empty_permuted(
-        shape, order or list(range(len(shape))), dtype=dtype or like.dtype, device=like.device
+        shape, list(order or range(len(shape))), dtype=dtype or like.dtype, device=like.device
     )
-    return tensor.fill_(torch.nan) if _poisoning.get() else tensor
+    return tensor.fill_(torch.nan) if poisoning.get() else tensor
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from sparsify.passes.fold_norms import fold_norms
 from sparsify.passes.fuse_epilogues import fuse_epilogues
 from sparsify.passes.hide_layouts import hide_layouts
 from sparsify.passes.mark_effects import mark_effects
+from sparsify.passes.remove_dead_channels import remove_dead_channels
+from sparsify.passes.reorder_channels import reorder_channels
 from sparsify.passes.replace_max_pools import replace_max_pools
 from sparsify.runtime.module import CompiledModule
 
@@ -16,6 +18,8 @@ PASSES = (
     fold_norms,
     fuse_epilogues,
     replace_max_pools,
+    remove_dead_channels,
+    reorder_channels,
     hide_layouts,
     mark_effects,
 )

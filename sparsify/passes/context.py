@@ -5,16 +5,23 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from sparsify.cache import Cache
+from sparsify.kernels.layer import Target
+from sparsify.options import Options
+
 
 @dataclass(frozen=True)
 class Context:
     dtype: torch.dtype | None  # to compute in, if not the model's own
+    kernels: tuple[str, ...]
+    target: Target
+    cache: Cache
     weight_owners: dict[int, list[str]]  # by a weight's id, the modules that hold it
 
     @staticmethod
-    def of(model: nn.Module, dtype: torch.dtype | None) -> "Context":
+    def of(model: nn.Module, device: torch.device, options: Options, cache: Cache) -> "Context":
         owners: dict[int, list[str]] = {}
         for path, module in model.named_modules():
             for weight in module.parameters(recurse=False):
                 owners.setdefault(id(weight), []).append(path)
-        return Context(dtype, owners)
+        return Context(options.dtype, options.kernels, Target.of(device), cache, owners)

@@ -19,6 +19,7 @@ from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.operations import (
     ELEMENTWISE,
+    JOINS,
     POOLING,
     is_in_place,
     is_shape_query,
@@ -29,7 +30,6 @@ FREE = "free"  # the key in a node's meta
 # The source's value is channels-last if all of these are; None if it never is.
 Deciders = frozenset[fx.Node] | None
 _FOLLOW_THEIR_INPUT = POOLING | {"batch_norm", "interpolate", "pad", "mean"}
-_JOIN = ("cat", "concat", "concatenate")
 
 
 def hide_layouts(part: CompiledModule, context: Context) -> None:
@@ -82,7 +82,7 @@ def _takes_any_layout(part: CompiledModule, node: fx.Node, context: Context) -> 
     if name == "mean":
         return out.shape[2:] == (1, 1)
     is_list = bool(node.args) and isinstance(node.args[0], list | tuple)
-    return name in _FOLLOW_THEIR_INPUT or (name in _JOIN and is_list)
+    return name in _FOLLOW_THEIR_INPUT or (name in JOINS and is_list)
 
 
 def _deciders(part: CompiledModule, node: fx.Node, free: dict[fx.Node, Deciders]) -> Deciders:
@@ -98,7 +98,7 @@ def _deciders(part: CompiledModule, node: fx.Node, free: dict[fx.Node, Deciders]
         deciders = of(node.args[1])
     elif layer is not None:
         deciders = frozenset() if node.meta["channels_last"] else of(node.args[0])
-    elif operation(node) in _JOIN:
+    elif operation(node) in JOINS:
         each = [of(value) for value in node.all_input_nodes if example(value) is not None]
         deciders = None if None in each else frozenset().union(*each)  # type: ignore[arg-type]
     else:

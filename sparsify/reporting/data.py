@@ -34,11 +34,15 @@ class LayerReport:
     sparsity: float
     fused_with: tuple[str, ...]
     fused_operations: tuple[str, ...]
+    removed_channels: int  # dead ones; `weight_shape` is what remains
+    removed_filters: int
+    is_reordered: bool  # its input channels, to fit 2:4
     kernel: str
     config: str
     microseconds: float | None
     sparsity_gain: float  # dense's time over the choice's, if the choice skips zeros; otherwise 1
     reason: str
+    faster_pattern: str | None  # of `sparsify.prune`, where the layer runs with dense weights
     trials: tuple[Trial, ...]
 
     def run_by_dense(self, reason: str) -> "LayerReport":

@@ -1,5 +1,6 @@
 """The sentences and table rows that the formats for people share."""
 
+import collections
 import math
 import statistics
 from dataclasses import dataclass
@@ -45,7 +46,9 @@ def _section(time: ModelTime, layers: list[LayerReport]) -> Section:
             if trial.rejected:
                 refusals.setdefault(trial.rejected, []).append(display_name(layer))
     notes = [f"{_listing(names, len(layers))}: {why}." for why, names in refusals.items()]
-    sentences = [_whole_model(time), *([] if time.note else [_sparsity(layers)])]
+    sentences = [_whole_model(time)]
+    if not time.note:
+        sentences += filter(None, (_narrowing(layers), _sparsity(layers), _patterns(layers)))
     return Section(sentences, header, [_row(layer, timed) for layer in layers], notes)
 
 
@@ -56,12 +59,13 @@ def display_name(layer: LayerReport) -> str:
 def _row(layer: LayerReport, kernels: list[str]) -> list[str]:
     times = {trial.kernel: trial.microseconds for trial in layer.trials}
     short = {"batch_norm": "bn", "residual": "add"}
+    fused = ["reorder"] * layer.is_reordered + [short.get(n, n) for n in layer.fused_operations]
     return [
         display_name(layer),
         "x".join(map(str, layer.input_shape)),
         "x".join(map(str, layer.weight_shape)),
         percent(layer.sparsity),
-        "+".join(short.get(name, name) for name in layer.fused_operations),
+        "+".join(fused),
         *("-" if times.get(kernel) is None else f"{times[kernel]:,.1f}" for kernel in kernels),
         f"{layer.kernel} {layer.config}".strip(),
     ]
@@ -90,7 +94,7 @@ def _sparsity(layers: list[LayerReport]) -> str:
             f"Sparse kernels run {len(sparse)} of {len(layers)} layers. Sparsity's own share: the "
             f"layers together run at {gain:.2f}x the speed that they have with dense in their place."
         )
-    verdict = "Sparsity gains nothing here: every layer runs with its weights dense."
+    verdict = "Skipping zeros gains nothing here: every layer runs with its weights dense."
     levels = [level for layer, _ in timed if (level := break_even(layer)) is not None]
     if not any(layer.sparsity for layer in layers):
         return f"{verdict} No weight is zero; prune the model first."
@@ -102,6 +106,24 @@ def _sparsity(layers: list[LayerReport]) -> str:
         f"{verdict} {percent(now)} of them are zero, and in the median layer csr needs at least "
         f"{percent(statistics.median(levels))} to draw level."
     )
+
+
+def _narrowing(layers: list[LayerReport]) -> str | None:
+    narrowed = [layer for layer in layers if layer.removed_filters or layer.removed_channels]
+    if not narrowed:
+        return None
+    filters = sum(layer.removed_filters for layer in narrowed)
+    return (
+        f"{filters:,} dead filters are removed, which narrows {len(narrowed)} layers for every "
+        "kernel, dense included; the table shows what remains."
+    )
+
+
+def _patterns(layers: list[LayerReport]) -> str | None:
+    counts = collections.Counter(layer.faster_pattern for layer in layers if layer.faster_pattern)
+    advice = [f'pattern="{pattern}" in {count}' for pattern, count in counts.most_common()]
+    layers_left = f"Of the {counts.total()} layers that run dense"
+    return f"{layers_left}, pruning should pay with {', '.join(advice)}." if advice else None
 
 
 def break_even(layer: LayerReport) -> float | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from sparsify.kernels.activations import Activation
 from sparsify.kernels.contract import Config, Kernel
 from sparsify.kernels.layer import Geometry, Layer, Target, tf32_allowed
-from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.reference import convolve
 from sparsify.runtime.convention import autocast_dtype
 
 Size = tuple[int, int, int]  # batch, height, width
+_MOST_ROUTES = 64
+_LARGEST_WHOLE_BORDER_MAP = 2**23  # elements; a larger one is broadcast on each call
 PLAIN_FORMS = ("conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 
 
@@ -33,6 +34,9 @@ class Region(nn.Module):
         self.sparsity = 0.0
         self.fused_with: list[str] = []
         self.fused_operations: list[str] = []
+        self.removed_channels = 0
+        self.removed_filters = 0
+        self.is_reordered = False
         self.register_buffer("weight", None)
         self.register_buffer("bias", None)
         self.training = False
@@ -62,10 +66,25 @@ class Plan:
     config: Config
     layer: Layer
     packed: Any
+    border_map: Tensor | None  # at the tuned size, for the whole batch or for one image
+
+
+class _Route(NamedTuple):
+    """What follows from an input's shape alone."""
+
+    plan: Plan
+    out_shape: torch.Size
+    is_images: bool
 
 
 class FusedLayer(Region):
-    """A Conv2d, Conv1d or Linear with its epilogue, and a packed kernel for each tuned size."""
+    """A Conv2d, Conv1d or Linear with its epilogue, and a packed kernel for each tuned size.
+
+    `border` stands for input channels that were removed because they are constant: it is their
+    summed filter, which zero padding makes answer differently near the image's edges.
+    """
+
+    border: Tensor | None
 
     def __init__(
         self,
@@ -80,26 +99,32 @@ class FusedLayer(Region):
         self.autocast = autocast
         self.activation = Activation()
         self.has_residual = False
+        self.register_buffer("border", None)
         self.plans: dict[Size, Plan] = {}
+        self._routes: dict[torch.Size, _Route] = {}
 
     def set_weights(self, weight: Tensor, bias: Tensor | None) -> None:
         """In the form that dense kernels use as it is, so that they hold no second copy."""
         weight = weight.detach().reshape(self.geometry.weight_shape).to(self.dtype)
         self.weight = weight.contiguous(memory_format=torch.channels_last)
-        wide = torch.promote_types(self.dtype, torch.float32)
-        self.bias = None if bias is None else bias.detach().to(wide).contiguous()
+        self.bias = None if bias is None else bias.detach().to(self.wide_dtype).contiguous()
+        self.device = weight.device
+
+    @property
+    def wide_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
 
     def describe(self, size: Size, mask_digest: str = "") -> Layer:
-        is_linear, device = self.form == "linear", self.weight.device
-        may_use_tf32 = self.dtype == torch.float32 and device.type == "cuda"
+        is_linear = self.form == "linear"
+        may_use_tf32 = self.dtype == torch.float32 and self.device.type == "cuda"
         return Layer(
             self.geometry,
             size,
             self.dtype,
-            Target.of(device),
+            Target.of(self.device),
             self.activation,
             has_bias=self.bias is not None,
-            has_residual=self.has_residual,
+            has_residual=self.has_residual or self.border is not None,
             is_linear=is_linear,
             allow_tf32=may_use_tf32 and tf32_allowed(is_linear),
             mask_digest=mask_digest,
@@ -107,25 +132,39 @@ class FusedLayer(Region):
 
     def adopt(self, kernel: Kernel, config: Config, layer: Layer) -> None:
         packed = kernel.pack(layer, config, self.weight, self.bias)
-        self.plans[layer.input_size] = Plan(kernel, config, layer, packed)
+        border_map = None
+        if self.border is not None:
+            border_map = self._border_map(*layer.input_size[1:])
+            whole = border_map.expand(layer.output_shape)
+            is_small = whole.numel() <= _LARGEST_WHOLE_BORDER_MAP and not self.has_residual
+            border_map = config.layout.convert(whole if is_small else border_map)
+        self.plans[layer.input_size] = Plan(kernel, config, layer, packed, border_map)
+        self._routes.clear()
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        images = self.as_images(x)
-        if autocast_dtype(x.device) != self.autocast:
-            return self._finish(self._plain_product(images), x, residual)
-        if not self._kernel_may_run(images, residual):
-            residual = None if residual is None else residual.to(self.dtype)
-            with torch.autocast(x.device.type, enabled=False):
-                return self._finish(self._plain_product(images.to(self.dtype)), x, residual)
-        plan = self._plan_for(images)
-        if images.dtype != self.dtype:
-            images = plan.config.layout.convert(images, self.dtype)
-        if residual is not None:
-            residual = self.as_images(residual).to(self.dtype)
+        route = self._routes.get(x.shape) or self._route(x)
+        if autocast_dtype(self.device) != self.autocast:
+            return self._plain(x, residual)
         if self.autocast is None:
-            return self._like(plan.kernel.run(plan.packed, images, residual), x)
-        with torch.autocast(x.device.type, enabled=False):
-            return self._like(plan.kernel.run(plan.packed, images, residual), x)
+            return self._run(route, x, residual)
+        with torch.autocast(self.device.type, enabled=False):
+            return self._run(route, x, residual)
+
+    def _run(self, route: _Route | None, x: Tensor, residual: Tensor | None) -> Tensor:
+        if route is None or not self._kernel_may_run(route, x, residual):
+            return self._plain(
+                x.to(self.dtype), None if residual is None else residual.to(self.dtype)
+            )
+        plan, _, is_images = route
+        images = x if is_images else self.as_images(x)
+        if images.dtype is not self.dtype:
+            images = plan.config.layout.convert(images, self.dtype)
+        if residual is not None and not (is_images and residual.dtype is self.dtype):
+            residual = self.as_images(residual).to(self.dtype)
+        if plan.border_map is not None:
+            residual = self._with_border(plan, images, residual)
+        out = plan.kernel.run(plan.packed, images, residual)
+        return out if is_images else self._like(out, x)
 
     def as_images(self, x: Tensor) -> Tensor:
         if self.form == "linear":
@@ -142,38 +181,58 @@ class FusedLayer(Region):
             out = out.squeeze(2)
         return out.squeeze(0) if out.dim() > x.dim() else out
 
-    def _kernel_may_run(self, images: Tensor, residual: Tensor | None) -> bool:
-        """Everything else goes to torch, which also raises the errors that the source would."""
-        if not self.plans or images.dim() != 4 or images.device != self.weight.device:
-            return False
+    def _route(self, x: Tensor) -> _Route | None:
+        """None leaves the call to torch, which also raises the errors that the source would."""
+        images = self.as_images(torch.empty(x.shape, device="meta"))
+        if not self.plans or images.dim() != 4:
+            return None
         batch, channels, height, width = images.shape
         shape = self.geometry.output_shape(batch, height, width)
         if channels != self.geometry.in_channels or min(*shape, height, width) < 1:
-            return False
-        needs_grad = images.requires_grad
+            return None
+        plan = self.plans[nearest(self.plans, (batch, height, width))]
+        out_shape = self._like(images.new_empty(shape), x).shape
+        route = _Route(plan, out_shape, self.form == "conv2d" and x.dim() == 4)
+        if len(self._routes) >= _MOST_ROUTES:
+            self._routes.clear()
+        self._routes[x.shape] = route
+        return route
+
+    def _kernel_may_run(self, route: _Route, x: Tensor, residual: Tensor | None) -> bool:
+        needs_grad = x.requires_grad
         if residual is not None:
             needs_grad |= residual.requires_grad
-            if residual.dim() == 0 or self.as_images(residual).shape != shape:
+            if residual.shape != route.out_shape or residual.device != self.device:
                 return False
-        if needs_grad and torch.is_grad_enabled():
+        if x.device != self.device or (needs_grad and torch.is_grad_enabled()):
             return False
-        tuned = next(iter(self.plans.values())).layer
+        tuned = route.plan.layer
         return not tuned.allow_tf32 or tf32_allowed(tuned.is_linear)
 
-    def _plan_for(self, images: Tensor) -> Plan:
+    def _border_map(self, height: int, width: int) -> Tensor:
+        """In float64, which neither autocast nor TF32 touches."""
+        assert self.border is not None
+        ones = self.border.new_ones((1, 1, height, width), dtype=torch.float64)
+        return convolve(ones, self.border.double(), None, self.geometry).to(self.dtype)
+
+    def _with_border(self, plan: Plan, images: Tensor, residual: Tensor | None) -> Tensor:
         batch, _, height, width = images.shape
-        size = (batch, height, width)
-        return self.plans.get(size) or self.plans[nearest(self.plans, size)]
+        border_map = plan.border_map
+        if border_map is None or (height, width) != plan.layer.input_size[1:]:
+            border_map = self._border_map(height, width)
+        if len(border_map) != batch:
+            border_map = border_map[:1].expand(batch, -1, -1, -1)
+        return border_map if residual is None else residual + border_map
 
-    def _plain_product(self, images: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(self.dtype)
-        if self.form != "linear":
-            return convolve(images, self.weight, bias, self.geometry)
-        rows = nn.functional.linear(images.permute(NHWC.order), self.weight.flatten(1), bias)
-        return rows.permute(0, 3, 1, 2)
-
-    def _finish(self, out: Tensor, x: Tensor, residual: Tensor | None) -> Tensor:
-        out = self._like(out, x)
+    def _plain(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        images, bias = self.as_images(x), None if self.bias is None else self.bias.to(self.dtype)
+        if self.form == "linear":
+            out = nn.functional.linear(x, self.weight.flatten(1), bias)
+        else:
+            out = convolve(images, self.weight, bias, self.geometry)
+            if self.border is not None:
+                out = out + self._border_map(*images.shape[2:]).to(out.dtype)
+            out = self._like(out, x)
         return self.activation(out if residual is None else out + residual)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from torch.nn.modules import module as torch_module
 
 from sparsify.errors import SparsifyError
+from sparsify.kernels.csr.cpu.buffers import POOL
 from sparsify.runtime.convention import Convention, autocast_dtype
 from sparsify.runtime.functions import AssumptionFailed
 from sparsify.runtime.layers import Region, nearest
@@ -83,6 +84,7 @@ class CompiledModule(fx.GraphModule):
     def release_spare_memory(self) -> None:
         """Python parts may read any weight, so only a model without them gives up its own."""
         if self.device.type != "cuda":
+            POOL.release()
             return
         is_needed = any(self.prefers_source.values()) or any(
             isinstance(child, PythonPart) for child in self.children()

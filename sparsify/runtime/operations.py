@@ -27,6 +27,7 @@ ELEMENTWISE = _names(
     silu mish gelu hardswish hardsigmoid sigmoid tanh softplus"""
 )
 POOLING = _names("max_pool max_pool2d avg_pool2d adaptive_avg_pool2d")
+JOINS = _names("cat concat concatenate")
 LAYER_OPERATIONS = _names(
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear mm matmul"
 )

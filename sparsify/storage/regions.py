@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from sparsify.calibration.bench import Bench
-from sparsify.calibration.measuring import Measurement, resolve
 from sparsify.errors import Refusal, one_line
 from sparsify.kernels import find_kernel
 from sparsify.kernels.activations import ACTIVATIONS, Activation
@@ -37,6 +36,7 @@ def write_region(region: Region, tensors: TensorWriter) -> dict[str, Any]:
         entry["activation"] = write_value(
             [activation.name, activation.alpha, activation.beta], device
         )
+        entry["border"] = tensors.add(region.border)
         entry["has_residual"] = region.has_residual
         entry["plans"] = [
             {"size": size, "kernel": plan.kernel.name, "config": plan.config.to_dict()}
@@ -68,6 +68,10 @@ def read_region(
         require(function in ACTIVATIONS, f"{name!r} has the unknown activation {function!r}")
         region.activation = Activation(function, float(alpha), float(beta))
         region.has_residual = bool(entry["has_residual"])
+        if entry["border"] is not None:
+            region.border = border = tensors[entry["border"]]
+            fits = border.shape == (len(weight), 1, *geometry.kernel_size)
+            require(fits and border.is_floating_point(), f"{name!r}'s border does not fit it")
     region.fused_operations = [str(operation) for operation in entry["fused_operations"]]
     region.set_weights(weight, bias)
     if isinstance(region, FusedLayer):
@@ -97,7 +101,12 @@ def _follow(region: FusedLayer, hint: dict[str, Any], digest: str, problems: lis
     require(sound and min(region.geometry.output_size(height, width)) > 0, "a plan has a bad size")
     layer = region.describe((batch, height, width), digest)
     try:
-        kernel, config = resolve(Measurement(hint["kernel"], hint["config"]), layer, region.weight)
+        kernel = find_kernel(hint["kernel"], layer.target.kind)
+        offered = kernel.configs(layer, region.weight != 0)
+        matching = [config for config in offered if config.to_dict() == hint["config"]]
+        if not matching:
+            raise Refusal(f"{kernel.name} does not offer the config {hint['config']} here")
+        config = matching[0]
         # A small input is enough to see that the kernel builds, and is right, on this device.
         small = (
             min(batch, 2),

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from sparsify.kernels import csr
+from sparsify.kernels import csr, panel
 from sparsify.kernels.activations import Activation
-from sparsify.kernels.csr.cpu import buffers, library, tiled
+from sparsify.kernels.csr.cpu import buffers, library
 from sparsify.kernels.csr.cpu.layout import CNHW
 from sparsify.kernels.csr.cpu.tiling import Tiling
 from sparsify.kernels.layer import Geometry, Target
@@ -105,7 +105,7 @@ def check_everything(cases):
     rng = random.Random(0)
     for _ in range(cases):
         check_convolution(rng, csr.CPU)
-        check_convolution(rng, tiled.KERNEL)
+        check_convolution(rng, panel.KERNEL)
         check_max_pool(rng)
         check_conversion(rng)
 

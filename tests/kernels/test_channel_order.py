@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sparsify.errors import SparsifyError
-from sparsify.kernels.two_four import channel_order, ordering, relative_work
+from sparsify.kernels.two_four import channel_order, relative_work
 from tests.kernels.harness import random_mask
 
 
@@ -46,14 +46,12 @@ def test_the_order_is_a_permutation_that_gains_or_changes_nothing(channels, dens
     assert gains or order.tolist() == list(range(channels))
 
 
-def test_the_search_repeats_itself_leaves_the_rng_alone_and_is_cached(monkeypatch):
+def test_the_search_repeats_itself_and_leaves_the_rng_alone():
     mask = random_mask((64, 64, 3, 3), 0.12)
     state = torch.get_rng_state()
     order = channel_order(mask)
-    assert torch.equal(order, channel_order(mask, cache=False))
-    assert torch.equal(state, torch.get_rng_state())
-    monkeypatch.setattr(ordering, "_search", None)
     assert torch.equal(order, channel_order(mask))
+    assert torch.equal(state, torch.get_rng_state())
 
 
 def test_masks_must_share_their_channels():

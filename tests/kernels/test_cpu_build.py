@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from sparsify.errors import Refusal
-from sparsify.kernels import csr
-from sparsify.kernels.csr.cpu import host, library, tiled
+from sparsify.kernels import csr, panel
+from sparsify.kernels.csr.cpu import host, library
 from sparsify.kernels.layer import Geometry
 from tests.kernels import cpu_cases
 from tests.kernels.harness import make_problem
@@ -64,7 +64,7 @@ def test_torch_stands_in_and_says_why(compiler, reason, forgotten_engine, monkey
     out = problem.run(csr.CPU, config, *operands)
     assert torch.equal(out.double(), problem.expected(*operands))
     with pytest.raises(Refusal, match=reason):
-        problem.configs(tiled.KERNEL)
+        problem.configs(panel.KERNEL)
     rng = random.Random(0)
     for _ in range(10):
         cpu_cases.check_max_pool(rng)

@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sparsify.kernels import csr
+from sparsify.kernels import csr, panel
 from sparsify.kernels.activations import ACTIVATIONS, Activation
-from sparsify.kernels.csr.cpu import library, tiled
+from sparsify.kernels.csr.cpu import library
 from sparsify.kernels.csr.cpu.buffers import Pool
 from sparsify.kernels.csr.cpu.layout import CNHW
 from sparsify.kernels.layer import Geometry
@@ -34,7 +34,7 @@ def engine():
     library.load()
 
 
-@pytest.fixture(params=[csr.CPU, tiled.KERNEL], ids=lambda kernel: kernel.name)
+@pytest.fixture(params=[csr.CPU, panel.KERNEL], ids=lambda kernel: kernel.name)
 def kernel(request):
     return request.param
 

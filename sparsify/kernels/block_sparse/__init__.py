@@ -12,6 +12,7 @@ from sparsify.kernels.block_sparse.space import Blocks, configs
 from sparsify.kernels.contract import Kernel
 from sparsify.kernels.gpu.epilogue import activation_constants
 from sparsify.kernels.gpu.launch import ceil_div, launch
+from sparsify.kernels.gpu.tf32 import round_to_tf32
 from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import CHWN, NHWC
 from sparsify.kernels.tiled.space import aligned_channels
@@ -33,7 +34,7 @@ def pack(layer: Layer, blocks: Blocks, weight: Tensor, bias: Tensor | None) -> P
     steps = (pack_vectors if blocks.gathers else pack_tiles)(weight, blocks.filters, blocks.depth)
     uses_tf32 = layer.allow_tf32 and layer.dtype == torch.float32
     if uses_tf32:
-        steps = replace(steps, weight=_round_to_tf32(steps.weight))
+        steps = replace(steps, weight=round_to_tf32(steps.weight))
     constants = {
         "CHANNELS": channels,
         "FILTERS": geometry.out_channels,
@@ -78,12 +79,6 @@ def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
         overlap=True,
     )
     return out
-
-
-def _round_to_tf32(weight: Tensor) -> Tensor:
-    """Tensor cores truncate, which would shrink every layer's output a little."""
-    rounded = ((weight.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
-    return torch.where(weight.isfinite() & rounded.isfinite(), rounded, weight)
 
 
 KERNEL = Kernel("block_sparse", "cuda", skips_zeros=True, configs=configs, pack=pack, run=run)

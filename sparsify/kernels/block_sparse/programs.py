@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sparsify.kernels.gpu.programs import activate, await_inputs, block_index
+from sparsify.kernels.gpu.programs import activate, await_inputs, block_index, round_to_tf32
 
 
 @triton.jit
@@ -16,13 +16,6 @@ def real_taps(
         place = first + tap * DILATION
         bits |= tl.where((place >= 0) & (place < size), 1 << tap, 0)
     return bits
-
-
-@triton.jit
-def round_to_tf32(x: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise(
-        "cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1
-    )
 
 
 @triton.jit

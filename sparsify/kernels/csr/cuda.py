@@ -9,7 +9,13 @@ from torch import Tensor
 from sparsify.kernels.contract import Config, Kernel, require_dtype
 from sparsify.kernels.csr.matrix import SparseFilters, require_zeros, stretch
 from sparsify.kernels.gpu.epilogue import activation_constants
-from sparsify.kernels.gpu.launch import NARROW_LIMIT, ceil_div, launch, require_triton
+from sparsify.kernels.gpu.launch import (
+    NARROW_LIMIT,
+    ceil_div,
+    launch,
+    next_power_of_two,
+    require_triton,
+)
 from sparsify.kernels.layer import Geometry, Layer
 from sparsify.kernels.layouts import CHWN, Layout
 
@@ -45,7 +51,12 @@ def configs(layer: Layer, mask: Tensor) -> list[Block]:
     require_triton("csr", layer.target.capability)
     require_dtype("csr", layer, torch.float16, torch.bfloat16, torch.float32)
     require_zeros(mask)
-    return [Block(8, 256, 4, 8), Block(4, 32, 2, 4)]
+    if layer.output_pixels < 512:
+        return [Block(8, max(16, min(64, next_power_of_two(layer.output_pixels))), 8, 4)]
+    # Long rows gain from sharing input through L1; short ones from more, and wider, blocks.
+    if torch.count_nonzero(mask) > 32 * len(mask) and layer.dtype == torch.float32:
+        return [Block(16, 128, 4, 16), Block(16, 256, 4, 16)]
+    return [Block(1, 1024, 4, 4), Block(8, 256, 4, 8)]
 
 
 def pack(layer: Layer, block: Block, weight: Tensor, bias: Tensor | None) -> Packed:

@@ -95,11 +95,14 @@ def _unfused(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
 
 def _convolution_relu(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
     library, geometry = packed.library, packed.library.layer.geometry
-    x, padding = pad_unevenly(x, geometry)
+    padded, padding = pad_unevenly(x, geometry)
     rest = (library.bias, geometry.stride, padding, geometry.dilation, geometry.groups)
-    if residual is None:
-        return torch.cudnn_convolution_relu(x, library.weight, *rest)
-    return torch.cudnn_convolution_add_relu(x, library.weight, residual, 1.0, *rest)
+    try:
+        if residual is None:
+            return torch.cudnn_convolution_relu(padded, library.weight, *rest)
+        return torch.cudnn_convolution_add_relu(padded, library.weight, residual, 1.0, *rest)
+    except RuntimeError:  # cuDNN has no fused engine for some sizes
+        return _unfused(packed, x, residual)
 
 
 def _matmul_relu(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:

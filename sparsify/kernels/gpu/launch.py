@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsify.kernels.building import deferred
 from sparsify.errors import Refusal
+from sparsify.kernels.building import deferred
 
 # Leaves room for a whole tile past the end of the largest tensor that 32-bit offsets address.
 NARROW_LIMIT = 2**31 - 2**24

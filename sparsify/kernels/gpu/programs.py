@@ -23,6 +23,13 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(
+        "cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1
+    )
+
+
+@triton.jit
 def clamp(x: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
     return tl.where(x < low, low, tl.where(x > high, high, x))
 

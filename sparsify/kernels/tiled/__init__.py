@@ -13,6 +13,7 @@ from torch import Tensor
 from sparsify.kernels.contract import Kernel
 from sparsify.kernels.gpu.epilogue import activation_constants, finish
 from sparsify.kernels.gpu.launch import ceil_div, launch
+from sparsify.kernels.gpu.tf32 import round_to_tf32
 from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import NHWC, allocate
 from sparsify.kernels.tiled.space import Tile, aligned_channels, configs
@@ -36,7 +37,7 @@ def pack(layer: Layer, tile: Tile, weight: Tensor, bias: Tensor | None) -> Packe
     if copies_input:
         weight = F.pad(weight, (0, channels - geometry.in_channels))
     if layer.allow_tf32:
-        weight = _round_to_tf32(weight)
+        weight = round_to_tf32(weight)
     # The copy that pads the channels adds the border too, which spares the kernel its checks.
     padding = (0, 0, 0, 0) if copies_input else geometry.padding
     constants = {
@@ -58,8 +59,8 @@ def pack(layer: Layer, tile: Tile, weight: Tensor, bias: Tensor | None) -> Packe
         "BLOCK_N": tile.n,
         "BLOCK_K": tile.k,
         "SPLITS": tile.splits,
-        "EARLY": tile.early,
-        "PREFETCH": tile.prefetch,
+        # A short loop cannot hide the residual's latency; a long one needs its registers.
+        "RESIDUAL_FIRST": geometry.filter_length <= 64 or tile.overlap,
     }
     return Packed(layer, tile, weight.contiguous(), bias, channels, constants)
 
@@ -92,12 +93,6 @@ def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
     if tile.splits == 1:
         return out
     return finish(results[2], packed.bias, residual, layer.activation, out)
-
-
-def _round_to_tf32(weight: Tensor) -> Tensor:
-    """Tensor cores truncate, which would shrink every layer's output a little."""
-    rounded = ((weight.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
-    return torch.where(weight.isfinite() & rounded.isfinite(), rounded, weight)
 
 
 KERNEL = Kernel("tiled", "cuda", skips_zeros=False, configs=configs, pack=pack, run=run)

@@ -3,28 +3,7 @@
 import triton
 import triton.language as tl
 
-from sparsify.kernels.gpu.programs import activate, await_inputs, block_index
-
-
-@triton.jit
-def round_to_tf32(x: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise(
-        "cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1
-    )
-
-
-@triton.jit
-def prefetch(starts: tl.tensor, LENGTH: tl.constexpr) -> None:
-    """Asks Hopper's copy engine to bring `LENGTH` elements at each address into the L2 cache."""
-    size = tl.full(starts.shape, LENGTH * starts.dtype.element_ty.primitive_bitwidth // 8, tl.int32)
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        "=r,l,r",
-        [starts.to(tl.int64), size],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )
+from sparsify.kernels.gpu.programs import activate, await_inputs, block_index, round_to_tf32
 
 
 @triton.jit
@@ -59,8 +38,7 @@ def convolve(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
-    EARLY: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    RESIDUAL_FIRST: tl.constexpr,
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -98,12 +76,8 @@ def convolve(
     if bias is not None:
         shift = tl.load(bias + filters, n < FILTERS)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    if PREFETCH and OVERLAP and DEPTH % (BLOCK_K * SPLITS) == 0:
-        if index < FILTER_TILES * GROUPS * SPLITS:
-            RUN: tl.constexpr = STEPS * BLOCK_K
-            prefetch(weight + loaded_filters * DEPTH + split * RUN, RUN)
     await_inputs(OVERLAP)
-    if residual is not None and EARLY:
+    if residual is not None and RESIDUAL_FIRST:
         addend = tl.load(residual + offsets, inside)
 
     for step in range(STEPS):
@@ -139,7 +113,7 @@ def convolve(
         if bias is not None:
             total += shift[None, :]
         if residual is not None:
-            if not EARLY:
+            if not RESIDUAL_FIRST:
                 addend = tl.load(residual + offsets, inside)
             total += addend.to(tl.float32)
         tl.store(out + offsets, activate(total, ACTIVATION, ALPHA, BETA), inside)

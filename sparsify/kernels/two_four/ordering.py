@@ -8,9 +8,7 @@ rounds, whole quads change places in the same way.
 Its length is counted in work and its costs are integers, so every machine gets the same order.
 """
 
-import functools
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,7 +16,6 @@ from torch import Tensor
 
 from sparsify.errors import SparsifyError
 from sparsify.kernels.two_four.packing import CELL_CHANNELS, steps_per_cell
-from sparsify.kernels.two_four.store import remembered
 from sparsify.kernels.two_four.tiling import BLOCK
 
 _CELL_QUADS = CELL_CHANNELS // 4
@@ -38,7 +35,7 @@ def relative_work(mask: Tensor) -> float:
     return float(steps_per_cell(mask).sum() / cells)
 
 
-def channel_order(masks: Tensor | Sequence[Tensor], *, cache: bool = True) -> Tensor:
+def channel_order(masks: Tensor | Sequence[Tensor]) -> Tensor:
     """An order for the channels that the layers with these masks all read.
 
     Each mask is (K, C, R, S) or (K, C). `weight[:, order]` never takes more steps in sum than the
@@ -49,13 +46,7 @@ def channel_order(masks: Tensor | Sequence[Tensor], *, cache: bool = True) -> Te
     if len(widths) != 1:
         raise SparsifyError(f"masks that share an order need one number of channels, got {widths}")
     bits = np.concatenate([_filter_bits(mask) for mask in masks], 1)
-
-    def search() -> bytes:
-        return _search(bits).astype(np.int64).tobytes()
-
-    key = _source() + str(bits.shape).encode() + bits.tobytes()
-    found = remembered("orders", key, search) if cache else search()
-    return torch.from_numpy(np.frombuffer(found, np.int64).copy())
+    return torch.from_numpy(_search(bits).astype(np.int64))
 
 
 def _as_convolution(mask: Tensor) -> Tensor:
@@ -69,11 +60,6 @@ def _filter_bits(mask: Tensor) -> np.ndarray:
     columns = mask.permute(1, 2, 3, 0).numpy()
     columns = np.pad(columns, [(0, 0)] * 3 + [(0, -len(mask) % BLOCK)])
     return np.packbits(columns.reshape(len(columns), -1), 1).copy().view(np.uint64)
-
-
-@functools.cache
-def _source() -> bytes:
-    return Path(__file__).read_bytes()
 
 
 def _search(bits: np.ndarray) -> np.ndarray:
@@ -153,7 +139,7 @@ def _in_conflict(quads: np.ndarray) -> np.ndarray:
 def _assign(costs: np.ndarray, random: np.random.RandomState) -> np.ndarray:
     """The column for each row. Noise breaks ties, which lets the search cross plateaus."""
     # Slow to import, and seldom needed.
-    from scipy.optimize import linear_sum_assignment  # type: ignore[import-untyped]
+    from scipy.optimize import linear_sum_assignment
 
     noise = random.randint(0, 12 << 10, costs.shape)
     return linear_sum_assignment(costs.astype(np.int64) * (1 << 10) + noise)[1]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsify.kernels.csr.cpu import library, sweeps
 from sparsify.kernels.csr.cpu.buffers import POOL
-from sparsify.kernels.layouts import Layout, _poisoning
+from sparsify.kernels.layouts import Layout, poisoning
 
 _LINE = 16  # floats in a cache line, and in the widest vector
 _FEWEST_SHARED_FLOATS = 32_768
@@ -23,7 +23,7 @@ def padded_strides(shape: Sequence[int]) -> tuple[int, int, int, int]:
 
 def pooled(shape: Sequence[int], strides: Sequence[int], floats: int) -> Tensor:
     memory = POOL.take(floats)
-    if _poisoning.get():
+    if poisoning.get():
         memory.fill_(torch.nan)
     return memory.as_strided_(shape, strides)
 

@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 
 from sparsify.errors import one_line
+from sparsify.files import default_cache, write_atomically
 from sparsify.kernels.csr.cpu import abi, host
 
 SOURCE = Path(__file__).with_name("source")
@@ -85,7 +86,7 @@ def open_library(command: Sequence[str]) -> ctypes.CDLL:
     """Loads what `command` builds, from the cache if an intact copy is there."""
     key = _cache_key(command)
     with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder
-        for path in _cache_folder().glob(f"{key}-*.so"):
+        for path in default_cache().glob(f"cpu/{key}-*.so"):
             # Loading a truncated library kills the process, so its name holds its checksum.
             if path.name == _file_name(key, path):
                 return _connect(path)
@@ -93,13 +94,12 @@ def open_library(command: Sequence[str]) -> ctypes.CDLL:
         built = Path(scratch, "engine.so")
         build(command, built)
         try:
-            return _connect(_store(built, _cache_folder() / _file_name(key, built)))
+            path = default_cache() / "cpu" / _file_name(key, built)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, built.read_bytes())
+            return _connect(path)
         except (OSError, RuntimeError):
             return _connect(built)
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sparsify", "cpu")
 
 
 def _cache_key(command: Sequence[str]) -> str:
@@ -117,13 +117,6 @@ def _file_name(key: str, library: Path) -> str:
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:20]
-
-
-def _store(built: Path, path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-        Path(shutil.copy(built, staging)).replace(path)
-    return path
 
 
 def _connect(path: Path) -> ctypes.CDLL:

@@ -1,4 +1,4 @@
-"""`tiled` on a CPU: the engine with dense weights, so that unpruned layers share its layout."""
+"""`panel`: the CPU engine with dense weights, so that unpruned layers share its layout."""
 
 import torch
 from torch import Tensor
@@ -15,12 +15,12 @@ _FEW_PIXELS = 256
 
 
 def configs(layer: Layer, mask: Tensor) -> list[Tiling]:
-    require_dtype("tiled", layer, torch.float32, torch.bfloat16, torch.float16)
+    require_dtype("panel", layer, torch.float32, torch.bfloat16, torch.float16)
     filters = layer.geometry.out_channels // layer.geometry.groups
     if layer.geometry.groups > 1 and filters < FILTERS_AT_ONCE:
-        raise Refusal(f"tiled needs {FILTERS_AT_ONCE} or more filters in a group, got {filters}")
+        raise Refusal(f"panel needs {FILTERS_AT_ONCE} or more filters in a group, got {filters}")
     if reason := why_not_native(layer):
-        raise Refusal(f"tiled needs the CPU engine, but {reason}")
+        raise Refusal(f"panel needs the CPU engine, but {reason}")
     # Few pixels share each weight, so wider tiles, which read the weights fewer times, win.
     return [Tiling(72 if layer.output_pixels <= _FEW_PIXELS else 48, 75)]
 
@@ -30,4 +30,4 @@ def pack(layer: Layer, tiling: Tiling, weight: Tensor, bias: Tensor | None) -> C
     return Convolution(layer, blocking, DenseFilters.of(weight, layer.geometry, blocking), bias)
 
 
-KERNEL = Kernel("tiled", "cpu", False, configs=configs, pack=pack, run=Convolution.__call__)
+KERNEL = Kernel("panel", "cpu", False, configs=configs, pack=pack, run=Convolution.__call__)

@@ -1,4 +1,4 @@
-"""Measurements on disk, one small file for each, so that processes never contend."""
+"""Measurements and searches on disk, one small file for each, so that processes never contend."""
 
 import functools
 import hashlib
@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-import sparsify.kernels
 from sparsify.errors import SparsifyWarning
 from sparsify.files import write_atomically
 from sparsify.kernels.gpu.launch import has_triton
@@ -36,10 +35,10 @@ class Cache:
                 return None
         return self._memory.get(key)
 
-    def put(self, subject: object, value: Any, *, lasting: bool = True) -> None:
+    def put(self, subject: object, value: Any) -> None:
         key = _key(subject)
         self._memory[key] = value
-        if not (lasting and self._is_writable):
+        if not self._is_writable:
             return
         entry = {"value": value, "check": _digest(key + json.dumps(value))}
         try:
@@ -56,7 +55,7 @@ class Cache:
 
     def _path(self, key: str) -> Path:
         assert self._directory is not None
-        return self._directory / "timings" / f"{key}.json"
+        return self._directory / "calibration" / f"{key}.json"
 
 
 def _key(subject: object) -> str:
@@ -71,8 +70,8 @@ def _digest(text: str) -> str:
 @functools.cache
 def _software() -> tuple[object, ...]:
     sources = hashlib.sha256()
-    for folder in (Path(sparsify.kernels.__file__).parent, Path(__file__).parent):
-        for path in sorted(folder.rglob("*")):
+    for folder in ("kernels", "calibration"):
+        for path in sorted(Path(__file__).with_name(folder).rglob("*")):
             if path.suffix in (".py", ".c", ".h", ".cu"):
                 sources.update(path.read_bytes())
     try:

@@ -1,0 +1,71 @@
+"""Removes the channels that no layer reads, and those that are constant, such as a zeroed filter's.
+
+A constant channel still adds to the layers that read it: to their bias or, where zero padding
+makes its share uneven, to their `border`.
+"""
+
+import torch
+from torch import Tensor
+
+from sparsify.kernels import SPARSE_KERNEL_NAMES
+from sparsify.kernels.gpu.launch import ceil_div
+from sparsify.passes.channels import Channels
+from sparsify.passes.constant_channels import constant_channels
+from sparsify.passes.context import Context
+from sparsify.runtime.layers import FusedLayer
+from sparsify.runtime.module import CompiledModule
+
+_MOST_ROUNDS = 4  # removing a filter may leave a channel before it unread, or one after it constant
+
+
+def remove_dead_channels(part: CompiledModule, context: Context) -> None:
+    if SPARSE_KERNEL_NAMES.isdisjoint(context.kernels):
+        return
+    for _ in range(_MOST_ROUNDS):
+        if not _remove_some(Channels(part), context):
+            break
+
+
+def _remove_some(channels: Channels, context: Context) -> bool:
+    known = constant_channels(channels)
+    spaces = {space for node in channels for space, _ in channels.segments(node)}
+    needed = {s: torch.zeros(s.width, dtype=torch.bool) for s in spaces if not s.is_pinned}
+    readers = [
+        (layer, node.all_input_nodes[0])
+        for node, layer in channels.layers.items()
+        if layer.geometry.groups == 1 and node.args[0] in channels
+    ]
+    for layer, x in readers:
+        is_needed = layer.weight.ne(0).any(0).flatten(1).any(1).cpu() & known[x].isnan()
+        for space, at in channels.segments(x):
+            if space in needed:
+                needed[space] |= is_needed[at]
+    kept = {space: _rounded(flags, context) for space, flags in needed.items()}
+    kept = {space: index for space, index in kept.items() if len(index) < space.width}
+    for layer, x in readers:
+        if (index := channels.index(x, kept)) is not None:
+            _absorb(layer, known[x].nan_to_num(0.0).index_fill(0, index, 0.0))
+    if kept:
+        channels.select(kept)
+    return bool(kept)
+
+
+def _rounded(needed: Tensor, context: Context) -> Tensor:
+    """The needed channels, and enough dead ones to make a width that runs well."""
+    count = max(1, int(needed.sum()))
+    # Tensor cores work in tiles, so on a GPU a slightly narrower layer is only a more ragged one.
+    multiple = 8 if context.target.kind == "cpu" or count <= 32 else 32 if count <= 256 else 64
+    width = ceil_div(count, multiple) * multiple
+    return (~needed).int().argsort(stable=True)[:width].sort().values
+
+
+def _absorb(layer: FusedLayer, constants: Tensor) -> None:
+    if not constants.any():
+        return
+    weight = layer.weight.double()
+    summed = (weight * constants.to(weight.device).view(1, -1, 1, 1)).sum(1, keepdim=True)
+    if any(layer.geometry.padding):
+        layer.border = (summed + (0 if layer.border is None else layer.border)).to(layer.wide_dtype)
+    else:
+        shift = summed.flatten(1).sum(1)
+        layer.set_weights(layer.weight, shift + (0 if layer.bias is None else layer.bias))

@@ -1,0 +1,76 @@
+"""Reorders channels so that unstructured masks fit 2:4. The producers' filters move with them."""
+
+import collections
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from sparsify.kernels import two_four
+from sparsify.kernels.block_sparse.packing import occupied
+from sparsify.kernels.layer import mask_digest
+from sparsify.passes.channels import Channels, Space
+from sparsify.passes.context import Context
+from sparsify.runtime.module import CompiledModule
+
+_DENSEST_SEARCHED = 0.3  # past this, no order brings a random mask near 2:4
+_VECTOR = 16  # the fewest filters that `block_sparse` skips together
+_SEARCHES_AT_ONCE = 4
+
+
+def reorder_channels(part: CompiledModule, context: Context) -> None:
+    if "two_four" not in context.kernels or context.target.capability != 90:
+        return
+    channels = Channels(part)
+    readers: dict[Space, list[Tensor]] = collections.defaultdict(list)
+    writers: dict[Space, list[Tensor]] = collections.defaultdict(list)
+    for node, layer in channels.layers.items():
+        if layer.geometry.groups > 1:
+            continue
+        mask = (layer.weight != 0).cpu()
+        for space, at in channels.segments(node):
+            writers[space].append(mask[at])
+        for space, at in channels.segments(node.args[0]):
+            # Readers that are 2:4 already take part too, so that no order spoils them.
+            fits = layer.dtype.itemsize == 2 and at.start % 4 == 0 and space.width >= 16
+            if fits and not space.is_pinned and _density(mask[:, at]) <= 0.5:
+                readers[space].append(mask[:, at])
+
+    worthwhile = {
+        space: masks
+        for space, masks in readers.items()
+        if any(_density(mask) <= _DENSEST_SEARCHED for mask in masks)
+    }
+    orders = {
+        space: order
+        for space, order in _search(worthwhile, context).items()
+        if not torch.equal(order, torch.arange(space.width))
+        and all(_keeps_vectors(mask, order) for mask in writers[space])
+    }
+    for node, layer in channels.layers.items():
+        layer.is_reordered = channels.index(node.args[0], orders) is not None
+    if orders:
+        channels.select(orders)
+
+
+def _search(masks: dict[Space, list[Tensor]], context: Context) -> dict[Space, Tensor]:
+    subjects = {
+        space: ("order", [(tuple(mask.shape), mask_digest(mask)) for mask in own])
+        for space, own in masks.items()
+    }
+    missing = [space for space in masks if context.cache.get(subjects[space]) is None]
+    with ThreadPoolExecutor(min(_SEARCHES_AT_ONCE, torch.get_num_threads())) as threads:
+        orders = threads.map(two_four.channel_order, [masks[space] for space in missing])
+        for space, order in zip(missing, orders, strict=True):
+            context.cache.put(subjects[space], order.tolist())
+    return {space: torch.tensor(context.cache.get(subjects[space])) for space in masks}
+
+
+def _keeps_vectors(mask: Tensor, order: Tensor) -> bool:
+    """Filters that were pruned together would be scattered by a new order."""
+    before, after = (int(occupied(m, _VECTOR, 1).sum()) for m in (mask, mask[order]))
+    return after <= 1.5 * before
+
+
+def _density(mask: Tensor) -> float:
+    return int(torch.count_nonzero(mask)) / mask.numel()

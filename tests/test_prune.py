@@ -1,0 +1,84 @@
+import pytest
+import torch
+from torch import nn
+
+import sparsify
+from sparsify.kernels import block_sparse, two_four
+from sparsify.kernels.layer import Geometry, Layer
+from tests.kernels.harness import HOPPER
+
+
+def network():
+    layers = nn.Conv2d(3, 128, 3), nn.Conv2d(128, 128, 3), nn.Conv2d(128, 128, 3, groups=128)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128, 10))
+
+
+def sparsities(model):
+    return [round((model[i].weight == 0).float().mean().item(), 2) for i in (0, 1, 2, 4)]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "amount", "expected"),
+    [
+        ("unstructured", 0.9, [0.9, 0.9, 0.9, 0.9]),
+        ("2:4", 0.5, [0, 0.5, 0, 0.5]),
+        ("2:4", 0.8, [0, 0.8, 0, 0.8]),
+        ("block", 0.75, [0, 0.75, 0, 0]),
+        ("vector", 0.75, [0.74, 0.75, 0, 0]),
+        ("channel", 0.25, [0.25, 0.25, 0, 0]),
+    ],
+)
+def test_layers_that_can_take_the_pattern_reach_the_amount(pattern, amount, expected):
+    assert sparsities(sparsify.prune(network(), amount, pattern=pattern)) == expected
+
+
+def test_patterns_line_up_with_the_kernels():
+    layer = Layer(Geometry(128, 128, (3, 3)), (32, 30, 30), torch.float16, HOPPER)
+
+    def mask(pattern, amount):
+        return sparsify.prune(network(), amount, pattern=pattern)[1].weight != 0
+
+    assert two_four.relative_work(mask("2:4", 0.5)) == 1
+    assert not block_sparse.KERNEL.configs(layer, mask("block", 0.75))[0].gathers
+    assert block_sparse.KERNEL.configs(layer, mask("vector", 0.75))[0].gathers
+    assert mask("channel", 0.5).flatten(1).any(1).sum() == 64
+
+
+def test_the_smallest_go():
+    layer = nn.Linear(8, 1)
+    layer.weight.data = torch.tensor([[1.0, -9, 2, 3, -0.1, 0.4, -0.3, 0.2]])
+    sparsify.prune(layer, 0.5, pattern="2:4")
+    assert layer.weight_mask.tolist() == [[0, 1, 0, 1, 0, 1, 1, 0]]
+
+
+def test_masks_hold_in_fine_tuning_and_amounts_are_totals():
+    model = sparsify.prune(network(), 0.5)
+    first = model[1].weight_mask.clone()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model(torch.randn(2, 3, 7, 7)).sum().backward()
+    optimizer.step()
+    assert sparsities(sparsify.prune(model, 0.7)) == [0.7] * 4
+    assert (model[1].weight_mask <= first).all()
+
+
+@pytest.mark.parametrize(
+    ("amount", "options", "message"),
+    [
+        (90, {}, "90% is 0.9"),
+        (0.5, {"pattern": "random"}, "choose from"),
+        (0.3, {"pattern": "2:4"}, "at least half"),
+        (0.5, {"block": 16}, "goes with"),
+        (0.5, {"pattern": "block", "block": (0, 4)}, "no shape"),
+    ],
+)
+def test_bad_arguments(amount, options, message):
+    with pytest.raises(sparsify.SparsifyError, match=message):
+        sparsify.prune(network(), amount, **options)
+
+
+def test_a_computed_weight_is_refused_before_anything_changes():
+    model = network()
+    nn.utils.parametrizations.weight_norm(model[4])
+    with pytest.raises(sparsify.SparsifyError, match="'4' computes its weight"):
+        sparsify.prune(model, 0.5)
+    assert sparsities(model) == [0] * 4
