@@ -5,22 +5,55 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import csr_layers, resnet50
+from benchmarks import chart, cpu, layers, resnet50, sparsity
+from benchmarks.models import percent_zero
+from sparsify.kernels.layer import Target
 
-TABLES = ("resnet50", "csr")
+TABLES = {"cuda": ("resnet50", "layers", "sparsity", "chart"), "cpu": ("resnet50", "sparsity")}
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("--only", nargs="+", choices=TABLES, default=TABLES)
-parser.add_argument("--masks", type=Path, help="ResNet-50's masks as .npz; by default, random 90%%")
-parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 32, 256])
-arguments = parser.parse_args()
-if not torch.cuda.is_available():
-    parser.error("these tables need a CUDA GPU")
-if arguments.masks and not arguments.masks.is_file():
-    parser.error(f"there is no file {arguments.masks}")
 
-print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n", flush=True)
-if "resnet50" in arguments.only:
-    resnet50.main(arguments.masks, arguments.batch_sizes)
-if "csr" in arguments.only:
-    csr_layers.main(arguments.masks)
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--device", choices=TABLES, help="by default, the GPU if there is one")
+    parser.add_argument("--only", nargs="+", choices=TABLES["cuda"])
+    parser.add_argument(
+        "--masks",
+        type=Path,
+        nargs="+",
+        default=[],
+        help="ResNet-50's masks, an .npz for each sparsity; seeded random ones stand in for the rest",
+    )
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 32, 256], help="on a GPU")
+    parser.add_argument("--chart", type=Path, default=Path("patterns.svg"), help="where it goes")
+    arguments = parser.parse_args()
+    device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    tables = arguments.only or TABLES[device]
+    if device == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no CUDA GPU; pass --device cpu")
+    if missing := set(tables) - set(TABLES[device]):
+        parser.error(f"{min(missing)} needs a CUDA GPU")
+    if absent := [path for path in arguments.masks if not path.is_file()]:
+        parser.error(f"there is no file {absent[0]}")
+    masks = {percent_zero(path): path for path in arguments.masks}
+
+    print(f"{Target.of(torch.device(device)).name}, torch {torch.__version__}")
+    print(
+        f"Masks: {', '.join(f'{p}% from {path.name}' for p, path in masks.items()) or 'random'}\n"
+    )
+    torch.manual_seed(0)
+    runs = {
+        "resnet50": lambda: (
+            resnet50.main(masks.get(90), arguments.batch_sizes)
+            if device == "cuda"
+            else cpu.main(masks)
+        ),
+        "layers": lambda: layers.main(masks),
+        "sparsity": lambda: sparsity.main(masks, device),
+        "chart": lambda: chart.main(arguments.chart),
+    }
+    for table in tables:
+        runs[table]()
+
+
+if __name__ == "__main__":
+    main()

@@ -12,9 +12,10 @@ def prunable(model: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
     return {n: m for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)}
 
 
-def random_model(name: str) -> nn.Module:
+def random_model(name: str, device: str = "cpu", **options: int) -> nn.Module:
     torch.manual_seed(0)
-    return torchvision.models.get_model(name).eval()
+    with torch.device(device):
+        return torchvision.models.get_model(name, **options).eval()
 
 
 def apply_masks(model: nn.Module, path: Path) -> None:
@@ -38,8 +39,9 @@ def settle_norms(model: nn.Module) -> nn.Module:
         if isinstance(norm, nn.BatchNorm2d):
             norm.momentum = 1.0
             nn.init.constant_(norm.weight, 0.2 if name.endswith("bn3") else 1.0)
+            nn.init.normal_(norm.bias, std=0.1)
     with torch.no_grad():
-        model.train()(torch.randn(4, 3, 128, 128, generator=torch.Generator().manual_seed(0)))
+        model.train()(torch.randn(4, 3, 128, 128).to(next(model.parameters())))
     return model.eval()
 
 
@@ -50,3 +52,22 @@ def pruned_resnet50(masks: Path | None, sparsity: float = 0.9) -> nn.Module:
     else:
         apply_masks(model, masks)
     return settle_norms(model)
+
+
+def half_dead_resnet50() -> nn.Module:
+    """Half the filters of each block's first two layers are zero; the norms' shifts remain."""
+    model = random_model("resnet50")
+    for name, layer in prunable(model).items():
+        if name.endswith((".conv1", ".conv2")):
+            layer.weight.data[torch.randperm(len(layer.weight))[::2]] = 0
+    return settle_norms(model)
+
+
+def narrow_resnet50() -> nn.Module:
+    return settle_norms(random_model("resnet50", width_per_group=32))
+
+
+def percent_zero(path: Path) -> int:
+    masks = np.load(path)
+    bits = np.concatenate([masks[name] for name in masks.files if name.endswith(".bits")])
+    return round(100 * (1 - np.unpackbits(bits).mean()))

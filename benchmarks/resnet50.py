@@ -4,9 +4,7 @@ Each batch size takes two new processes: one compiles with empty caches, and one
 those caches and then races the peer.
 """
 
-import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,15 +17,16 @@ import torch._inductor.config
 
 import sparsify
 from benchmarks.models import pruned_resnet50
-from benchmarks.timing import print_table, wall_times
+from benchmarks.timing import in_new_process, print_table, wall_times
 
 
 def main(masks: Path | None, batch_sizes: list[int]) -> None:
     columns = []
     for batch in batch_sizes:
         with tempfile.TemporaryDirectory() as caches:
-            columns.append(_in_new_process("cold", batch, masks, caches))
-            columns[-1] |= _in_new_process("race", batch, masks, caches)
+            columns.append(in_new_process(_measure, "cold", batch, masks, caches))
+            columns[-1] |= in_new_process(_measure, "race", batch, masks, caches)
+        print(f"batch {batch}: {columns[-1]}", file=sys.stderr)
     cells: dict[str, Callable[[dict[str, Any]], str]] = {
         "Eager, us": lambda c: f"{c['eager']:,.0f}",
         "torch.compile, us": lambda c: f"{c['peer']:,.0f}",
@@ -44,15 +43,9 @@ def main(masks: Path | None, batch_sizes: list[int]) -> None:
     )
 
 
-def _in_new_process(step: str, batch: int, masks: Path | None, caches: str) -> dict[str, Any]:
-    command = [sys.executable, "-m", __name__, step, str(batch), str(masks or "")]
-    environment = {**os.environ, "XDG_CACHE_HOME": caches, "TRITON_CACHE_DIR": f"{caches}/triton"}
-    printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
-    return json.loads(printed.splitlines()[-1])
-
-
 @torch.no_grad()
-def _measure(step: str, batch: int, masks: Path | None) -> dict[str, Any]:
+def _measure(step: str, batch: int, masks: Path | None, caches: str) -> dict[str, Any]:
+    os.environ.update(XDG_CACHE_HOME=caches, TRITON_CACHE_DIR=f"{caches}/triton")
     model = pruned_resnet50(masks).to("cuda", torch.float16, memory_format=torch.channels_last)
     x = torch.randn(batch, 3, 224, 224).to("cuda", torch.float16, memory_format=torch.channels_last)
     resident = _reserved()
@@ -99,10 +92,3 @@ def _peak_running(model: Callable[..., Any], x: torch.Tensor) -> float:
     for _ in range(4):
         model(x)
     return torch.cuda.max_memory_reserved() / 2**20
-
-
-if __name__ == "__main__":
-    step_name, batch_text, masks_text = sys.argv[1:]
-    print(
-        json.dumps(_measure(step_name, int(batch_text), Path(masks_text) if masks_text else None))
-    )

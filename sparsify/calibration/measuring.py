@@ -14,7 +14,7 @@ from sparsify.calibration.progress import progress_bar
 from sparsify.calibration.timer import Sampler, Timer
 from sparsify.calibration.workers import build_all
 from sparsify.errors import Refusal, one_line
-from sparsify.kernels import find_kernel
+from sparsify.kernels import SPARSE_KERNEL_NAMES, find_kernel
 from sparsify.kernels.building import Buildable
 from sparsify.kernels.contract import Config, Kernel
 from sparsify.kernels.layer import Layer
@@ -120,7 +120,13 @@ class Measurer:
     def _subject(self, layer: Layer, offers: list[Offer]) -> tuple[object, ...]:
         """With the offers in it, installing Triton or a C compiler measures again."""
         named = [(kernel.name, config) for kernel, config in offers]
-        return layer, self._kernels, named, self._timer.replayed
+        is_blind = SPARSE_KERNEL_NAMES.isdisjoint(self._kernels)
+        return (
+            layer.without_mask() if is_blind else layer,
+            self._kernels,
+            named,
+            self._timer.replayed,
+        )
 
     def _build(self, missing: dict[Layer, list[Offer]], weights: dict[Layer, Weights]) -> None:
         needs: dict[tuple[Layer, Offer], list[Buildable]] = {}

@@ -17,6 +17,7 @@ from sparsify.runtime.partition import with_replays
 from sparsify.runtime.python_part import PythonPart, WholeModel
 from sparsify.runtime.replay import Pool, Replayed
 from sparsify.runtime.source import Source
+from sparsify.runtime.spilling import return_freed_memory, spill
 from sparsify.structure import build
 
 if TYPE_CHECKING:
@@ -83,16 +84,19 @@ class CompiledModule(fx.GraphModule):
 
     def release_spare_memory(self) -> None:
         """Python parts may read any weight, so only a model without them gives up its own."""
-        if self.device.type != "cuda":
-            POOL.release()
-            return
         is_needed = any(self.prefers_source.values()) or any(
             isinstance(child, PythonPart) for child in self.children()
         )
         if self.source is not None and not is_needed:
             self.source.park([*self.parameters(), *self.buffers()])
-        gc.collect()
-        torch.cuda.empty_cache()
+        if self.device.type == "cpu":
+            # CPU kernels run from their own packed copies.
+            spill(region.weight for part in self.parts for _, region in part.regions())
+            POOL.release()
+            return_freed_memory()
+        elif self.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def _enable_replay(self, pool: Pool, calibrated_sizes: int) -> None:
         twin = with_replays(self, self.device, pool)

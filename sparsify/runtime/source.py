@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsify.runtime.spilling import spill
+
 
 class Source:
     def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
@@ -21,11 +23,16 @@ class Source:
         return self.forward(*args, **kwargs)
 
     def park(self, in_use: Iterable[Tensor]) -> None:
-        """Moves weights that the graph has replaced to host memory, until a call needs them."""
+        """Moves weights that the graph has replaced out of the way, until a call needs them."""
         kept = {tensor.untyped_storage().data_ptr() for tensor in in_use}
-        for tensor in itertools.chain(self.module.parameters(), self.module.buffers()):
-            movable = tensor.is_cuda and tensor.layout == torch.strided
-            if movable and tensor.untyped_storage().data_ptr() not in kept:
+        spare = [
+            tensor
+            for tensor in itertools.chain(self.module.parameters(), self.module.buffers())
+            if tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() not in kept
+        ]
+        spill(spare)
+        for tensor in spare:
+            if tensor.is_cuda:
                 self._parked.append((tensor, tensor.device))
                 tensor.data = tensor.data.cpu()
 
