@@ -21,7 +21,7 @@ def main() -> None:
         type=Path,
         nargs="+",
         default=[],
-        help="ResNet-50's masks, an .npz for each sparsity; seeded random ones stand in for the rest",
+        help="ResNet-50's masks, an .npz for each sparsity; random ones stand in for the rest",
     )
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 32, 256], help="on a GPU")
     parser.add_argument("--chart", type=Path, default=Path("patterns.svg"), help="where it goes")

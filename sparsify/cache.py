@@ -31,7 +31,7 @@ class Cache:
                 entry = json.loads(self._path(key).read_bytes())
                 if entry["check"] == _digest(key + json.dumps(entry["value"])):
                     self._memory[key] = entry["value"]
-            except (OSError, ValueError, LookupError, TypeError):
+            except (OSError, ValueError, LookupError, TypeError, RecursionError):
                 return None
         return self._memory.get(key)
 

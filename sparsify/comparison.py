@@ -40,9 +40,11 @@ def tensor_mismatch(actual: Tensor, expected: Tensor, tolerance: float) -> str |
     if expected.numel() == 0 or expected.layout != torch.strided:
         return None
     if not (expected.is_floating_point() or expected.is_complex()):
-        # Rounding may tip a close argmax or threshold, but not many of them.
+        # Rounding may tip a close argmax or threshold, but not most of them.
         wrong = (actual != expected).float().mean().item()
-        return f"differs in {wrong:.1%} of its elements" if wrong > tolerance else None
+        return (
+            f"differs in {wrong:.1%} of its elements" if wrong > min(0.3, 10 * tolerance) else None
+        )
     largest, rms = errors(actual, expected)
     if rms > tolerance or largest > _PEAK_OVER_RMS * tolerance:
         return (

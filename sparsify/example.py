@@ -31,12 +31,9 @@ class Example:
     def _images(self) -> list[Tensor] | None:
         """Detectors take their batch as a list of images."""
         first = self.args[0] if self.args else next(iter(self.kwargs.values()), None)
-        is_list = isinstance(first, list) and first
-        return (
-            first
-            if is_list and all(isinstance(t, Tensor) and t.dim() == 3 for t in first)
-            else None
-        )
+        if not isinstance(first, list) or not first:
+            return None
+        return first if all(isinstance(t, Tensor) and t.dim() == 3 for t in first) else None
 
     def at_batch_size(self, size: int) -> "Example":
         own = self.batch_size
@@ -54,7 +51,12 @@ class Example:
             like = torch.empty_permuted(rows.shape, order, dtype=rows.dtype, device=rows.device)
             return like.copy_(rows)
 
-        args, kwargs = map_tensors((self.args, self.kwargs), resize)
+        try:
+            args, kwargs = map_tensors((self.args, self.kwargs), resize)
+        except RuntimeError as error:
+            raise SparsifyError(
+                f"an example of batch {size} cannot be made ({one_line(error)}); lower batch_sizes"
+            ) from error
         return Example(args, kwargs, self.device)
 
     def fresh(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -72,14 +74,23 @@ class Example:
             given = ", ".join(f"{tuple(t.shape)} {t.dtype} on {t.device}" for t in self.tensors)
             raise SparsifyError(
                 f"the model itself fails on the example ({given}) with {one_line(error)}; "
-                f"{fix or self._likely_fix(model)}"
+                f"{fix or self._likely_fix(model, error)}"
             ) from error
 
-    def _likely_fix(self, model: nn.Module) -> str:
+    def _likely_fix(self, model: nn.Module, error: Exception) -> str:
+        if isinstance(error, KeyError) and error.args and isinstance(error.args[0], nn.Module):
+            return "hooks see a copy of each module, so key their tables by name and not by module"
+        if "require" in str(error) and "grad" in str(error):
+            return (
+                "compiled weights are frozen, so hook a tensor's gradient only if it requires_grad"
+            )
         if any(tensor.device != self.device for tensor in self.tensors):
             return f"the model is on device {self.device}, so pass example.to('{self.device}')"
         dtypes = [weight.dtype for weight in model.parameters() if weight.is_floating_point()]
-        if dtypes and self.tensors and self.tensors[0].dtype not in dtypes:
+        given = [
+            t.dtype for t in self.tensors if t.dtype not in (torch.int64, torch.int32, torch.bool)
+        ]
+        if dtypes and given and given[0] not in dtypes:
             return (
                 f"the model's dtype is {dtypes[0]}, so pass example.to({dtypes[0]}); "
                 "to compute in another dtype, add dtype=... or compile under torch.autocast"

@@ -80,14 +80,19 @@ def check_example(example_input: Any, kwargs: Any, device: torch.device | None) 
     if example_input is None and kwargs:
         args = ()
     tensors = Example(args, dict(kwargs or {}), torch.device("cpu")).tensors
-    if not tensors:
+    # Objects such as a tokenizer's batch hide their tensors, and go to the model as they are.
+    if not tensors and not any(
+        hasattr(value, "__dict__") for value in (*args, *(kwargs or {}).values())
+    ):
         raise SparsifyError(
             f"example_input holds no tensor, got a {type(example_input).__name__}; pass a tensor, "
             "or a tuple of the model's positional arguments"
         )
     if any(tensor.is_meta for tensor in tensors):
         raise SparsifyError("the example is on the meta device; pass real values, such as randn")
-    example = Example(args, dict(kwargs or {}), device or tensors[0].device)
+    example = Example(
+        args, dict(kwargs or {}), device or next((t.device for t in tensors), torch.device("cpu"))
+    )
     if example.batch_size == 0:
         raise SparsifyError("the example's batch is empty; pass at least one sample")
     return example

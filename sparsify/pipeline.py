@@ -60,13 +60,14 @@ def compile(
         progress=progress,
     )
     with working_on(example.device):
-        fast = _compile(baked_copy(model), example, options)
+        fast = _compile(model, example, options)
         fast.release_spare_memory()
     return fast
 
 
-def _compile(model: nn.Module, example: Example, options: Options) -> CompiledModule:
-    captured = capture(model, example)
+def _compile(original: nn.Module, example: Example, options: Options) -> CompiledModule:
+    model = baked_copy(original)
+    captured = capture(model, example, original)
     fast = captured.root
     cache = Cache(options.cache)
     context = Context.of(model, example.device, options, cache)

@@ -3,8 +3,9 @@
 import collections
 import contextlib
 import copy
+import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,17 @@ import torch
 from torch import Tensor, nn
 
 _MUTABLE = (list, dict, set, collections.deque)
-_PLUMBING = (frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}) | {
-    "forward",
-    "_compiled_call_impl",
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_INTERCEPTED = ("forward", "_compiled_call_impl")  # sparsify replaces these itself
+# How to read and write the state of each kind of generator that a module may own.
+_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (
+        lambda generator: generator.bit_generator.state,
+        lambda generator, state: setattr(generator.bit_generator, "state", state),
+    ),
 }
 
 
@@ -24,6 +33,7 @@ class Snapshot:
     def __init__(self, root: nn.Module) -> None:
         self._objects: list[tuple[nn.Module, Any, Any]] = []
         self._tensors: list[tuple[nn.Module, Tensor, int, Tensor]] = []
+        self._generators: list[tuple[nn.Module, Any, Any]] = []
         seen: set[int] = set()
         for module in root.modules():
             self._objects.append((module, module, _contents(module)))
@@ -35,8 +45,10 @@ class Snapshot:
             return
         seen.add(id(value))
         if isinstance(value, Tensor):
-            if not value.is_inference():
+            if not value.is_inference() and value.layout == torch.strided:
                 self._tensors.append((owner, value, value._version, value.detach().clone()))
+        elif type(value) in _GENERATORS:
+            self._generators.append((owner, value, _GENERATORS[type(value)][0](value)))
         elif isinstance(value, np.ndarray):
             self._objects.append((owner, value, value.copy()))
         elif depth and (isinstance(value, (*_MUTABLE, tuple)) or _is_plain_object(value)):
@@ -52,10 +64,14 @@ class Snapshot:
             if not _unchanged(value, contents):
                 changed.add(owner)
                 _refill(value, contents)
+        for owner, generator, state in self._generators:
+            read, write = _GENERATORS[type(generator)]
+            if not _same_state(read(generator), state):
+                changed.add(owner)
+                write(generator, state)
         for index, (owner, tensor, version, saved) in enumerate(self._tensors):
-            # Writes through `.data` leave no version; on parameters they only reapply a mask.
-            quiet = isinstance(tensor, nn.Parameter) or tensor.layout != torch.strided
-            if tensor._version != version or not (quiet or _same_values(tensor, saved)):
+            # Writes through `.data` leave no version.
+            if tensor._version != version or not _same_values(tensor, saved):
                 changed.add(owner)
                 if tensor.shape == saved.shape:
                     tensor.data.copy_(saved)
@@ -97,7 +113,7 @@ def _contents(value: Any) -> list[tuple[Any, Any]]:
         return list(value.items())
     if isinstance(value, (*_MUTABLE, tuple)):
         return list(enumerate(value))
-    skipped = _PLUMBING if isinstance(value, nn.Module) else ()
+    skipped = _INTERCEPTED if isinstance(value, nn.Module) else ()
     return [(name, item) for name, item in vars(value).items() if name not in skipped]
 
 
@@ -117,14 +133,24 @@ def _refill(value: Any, contents: Any) -> None:
     elif isinstance(value, dict):
         value.clear()
         value.update(contents)
-    elif isinstance(value, _MUTABLE):
+    elif isinstance(value, set):
         value.clear()
-        refill = value.update if isinstance(value, set) else value.extend
-        refill(item for _, item in contents)
+        value.update(item for _, item in contents)
+    elif isinstance(value, list | collections.deque):
+        value.clear()
+        value.extend(item for _, item in contents)
     else:
         for name, _ in _contents(value):
             del vars(value)[name]
         vars(value).update(contents)
+
+
+def _same_state(now: Any, then: Any) -> bool:
+    return (
+        torch.equal(now, then)
+        if isinstance(now, Tensor)
+        else pickle.dumps(now) == pickle.dumps(then)
+    )
 
 
 def _same_values(tensor: Tensor, saved: Tensor) -> bool:

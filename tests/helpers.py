@@ -4,8 +4,6 @@ from torch import nn
 import sparsify
 from sparsify.structure import flatten, map_tensors
 
-FORCED = [None, *sparsify.kernels.KERNEL_NAMES]
-
 
 def on(device, value):
     return map_tensors(value, lambda tensor: tensor.to(device))

@@ -4,10 +4,17 @@ import pytest
 import torch
 
 import sparsify
+from sparsify.kernels import KERNELS
 from tests.cases import CASES, TAGS, later_calls
-from tests.helpers import FORCED, assert_same, compile_checked, on
+from tests.helpers import assert_same, compile_checked, on
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
+
+
+def on_each(kind):
+    names = [None, *(kernel.name for kernel in KERNELS if kernel.device == kind)]
+    marks = [pytest.mark.gpu] if kind == "cuda" else []
+    return [pytest.param(torch.device(kind), name, marks=marks) for name in names]
 
 
 def build(name, device):
@@ -24,7 +31,7 @@ def calls(name, device):
     ]
 
 
-def check(name, fast, device):
+def check(name, fast, device, is_narrow=False):
     reference = build(name, device)[0]
     ours, theirs = calls(name, device), calls(name, device)
     with torch.no_grad():
@@ -35,22 +42,20 @@ def check(name, fast, device):
         actual = [
             torch.where(e.isnan(), e, a, out=a) for a, e in zip(actual, expected, strict=True)
         ]
-    tolerance = 8e-2 if "low_precision" in TAGS[name] else 1e-3
+    tolerance = 8e-2 if is_narrow or "low_precision" in TAGS[name] else 1e-3
     assert_same((actual, ours), (expected, theirs), tolerance)
 
 
-@pytest.mark.parametrize("kernel", FORCED)
+@pytest.mark.parametrize(("device", "kernel"), [*on_each("cpu"), *on_each("cuda")], ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, kernel, device, tmp_path):
-    if kernel and not any(
-        k.name == kernel and k.device == device.type for k in sparsify.kernels.KERNELS
-    ):
-        pytest.skip("the same as dense on this device")
     model, args, kwargs = build(name, device)
-    fast = compile_checked(model, args, example_kwargs=kwargs, kernels=kernel)
+    is_narrow = kernel == "two_four" and "keep_dtype" not in TAGS[name]  # it refuses fp32
+    dtype = torch.float16 if is_narrow else None
+    fast = compile_checked(model, args, example_kwargs=kwargs, kernels=kernel, dtype=dtype)
     assert sparsify.report(fast).layers
     assert_same((args, kwargs), build(name, device)[1:], tolerance=0)
     sparsify.save(fast, tmp_path / "model")
-    check(name, fast, device)
-    check(name, sparsify.load(tmp_path / "model", model=build(name, device)[0]), device)
+    check(name, fast, device, is_narrow)
+    check(name, sparsify.load(tmp_path / "model", model=build(name, device)[0]), device, is_narrow)
     check(name, model, device)

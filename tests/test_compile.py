@@ -146,6 +146,7 @@ def test_input_gradients_are_right(device):
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:this call ran the source")
 def test_no_grad_inside_forward_still_stops_gradients():
     def forward(self, x):
         with torch.no_grad():
@@ -159,6 +160,7 @@ def test_no_grad_inside_forward_still_stops_gradients():
 
 
 @torch.no_grad()
+@pytest.mark.filterwarnings("ignore:this call ran the source")
 @pytest.mark.parametrize("compiled_under_autocast", [False, True])
 def test_autocast_may_change_between_calls(device, compiled_under_autocast):
     model, x = small(device), image().to(device)
@@ -194,7 +196,8 @@ def test_imports_and_compiles_without_triton():
     script = (
         "import sys; sys.modules['triton'] = None\n"
         "import torch, sparsify\n"
-        "model = torch.nn.Conv2d(3, 4, 1).eval().to('cuda' if torch.cuda.is_available() else 'cpu')\n"
+        "device = 'cuda' if torch.cuda.is_available() else 'cpu'\n"
+        "model = torch.nn.Conv2d(3, 4, 1, device=device).eval()\n"
         "fast = sparsify.compile(model, torch.ones(2, 3, 4, 4).to(model.weight))\n"
         "print(sparsify.report(fast).layers[0].trials[1].rejected)"
     )

@@ -11,7 +11,7 @@ from torch import nn
 from tests.cases import bn, conv
 from tests.helpers import assert_same, compile_checked, python_parts
 
-WIDTH = 8
+WIDTH = 16
 
 
 def augmented_add(a, b):
@@ -42,7 +42,7 @@ OPERATIONS = [
     lambda a, b: a.contiguous(),
     lambda a, b: a.flatten(2).reshape(a.shape),
     lambda a, b: torch.cat([a[:, :4], b[:, 4:]], 1),
-    lambda a, b: torch.cat([a, b], 1)[:, 4:12],
+    lambda a, b: torch.cat([a, b], 1)[:, 4:20],
     lambda a, b: F.max_pool2d(a, 3, 1, 1),
     augmented_add,
     write_through_view,
@@ -56,6 +56,7 @@ class Program(nn.Module):
         draw = random.Random(seed)
         self.layers = nn.ModuleList(conv(WIDTH, WIDTH, k) for k in (1, 3, 3))
         self.norms = nn.ModuleList(bn(WIDTH) for _ in range(2))
+        self.layers[seed % 3].weight.data[::2] = 0
         self.hooked = nn.Identity()
         self.hooked.register_forward_hook(lambda module, args, out: out.mul_(0.9))
         self.steps = [("layers", 1, 0, 0)]
@@ -93,7 +94,7 @@ def test_random_programs_match_eager(seeds, device):
         torch.manual_seed(seed)
         model = Program(seed).eval().to(device)
         example = torch.randn(2, WIDTH, 5, 6, device=device)
-        fast = compile_checked(model, example, kernels=[["dense", "csr"][seed % 2]])
+        fast = compile_checked(model, example, kernels=["csr", "dense"][: 1 + seed % 2])
         assert "" not in python_parts(fast), seed
         later = [torch.randn(3, WIDTH, 4, 7, device=device), torch.randn_like(example)]
         later.append(example.contiguous(memory_format=torch.channels_last))

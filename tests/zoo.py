@@ -1,6 +1,7 @@
 """Real architectures, with random weights and nothing downloaded."""
 
 import functools
+import itertools
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from torch.nn.utils import prune
 class UNet(nn.Module):
     def __init__(self, widths=(16, 32, 64)):
         super().__init__()
-        pairs = list(zip(widths, widths[1:], strict=False))
+        pairs = list(itertools.pairwise(widths))
         self.down = nn.ModuleList(self.double(a, b) for a, b in [(3, widths[0]), *pairs])
         self.grow = nn.ModuleList(nn.ConvTranspose2d(b, a, 2, 2) for a, b in pairs[::-1])
         self.up = nn.ModuleList(self.double(2 * a, a) for a, _ in pairs[::-1])
@@ -78,12 +79,13 @@ MODELS = {
     "facebook/detr-resnet-50": facebook_detr_resnet_50,
     "unet": UNet,
 }
+DETECTORS = ("fasterrcnn", "retinanet")
 QUICK = ("mobilenet_v3_small", "tf_efficientnet_b0", "unet")
 
 
 def make_input(name, batch, height, width, device):
     images = torch.rand(batch, 3, height, width, device=device)
-    return list(images) if name in ("fasterrcnn", "retinanet") else images
+    return list(images) if name in DETECTORS else images
 
 
 def build_pruned(name, device):
@@ -94,6 +96,8 @@ def build_pruned(name, device):
         if is_gain and not path.endswith("bias"):
             parameter.data.uniform_(0.1, 0.3)
     for layer in model.modules():
+        if name == "retinanet" and isinstance(layer, nn.Conv2d) and layer.bias is not None:
+            nn.init.kaiming_normal_(layer.weight)  # or all its scores would be the same
         if isinstance(layer, nn.Conv2d | nn.Linear):
             prune.random_unstructured(layer, "weight", 0.7)
     norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]

@@ -41,11 +41,12 @@ def choose(
         inputs = node.all_input_nodes
         if node in layers:
             layer, candidates = layers[node]
+            operands: Any = node.args
             shapes = (layer.input_shape, layer.output_shape)
             reads = [
                 (live.get(v) or _source_layout(v), s)
-                for v, s in zip(node.args, shapes, strict=False)
-            ]  # type: ignore[arg-type]
+                for v, s in zip(operands, shapes, strict=False)
+            ]
             return [
                 (_cost(c) + sum(conversion(layer, s, old, new) for old, s in reads), new, c)
                 for new, c in _best_by_layout(candidates, useful).items()

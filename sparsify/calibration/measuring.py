@@ -75,7 +75,9 @@ class Measurer:
                 missing[layer] = offers
             else:
                 times, refusals = entry
-                outcomes[layer] = Outcome([Candidate(*offers[i], t) for i, t in times], refusals)
+                outcomes[layer] = Outcome(
+                    [Candidate(offers[i][0], offers[i][1], t) for i, t in times], refusals
+                )
         if missing:
             self._build(missing, layers)
             self._timer.warm_up()

@@ -13,6 +13,7 @@ from sparsify.calibration.timer import Timer
 from sparsify.comparison import mismatch, rounding
 from sparsify.errors import SparsifyWarning, one_line
 from sparsify.example import Example
+from sparsify.passes.nodes import example as value_of
 from sparsify.reporting.data import ModelTime
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.module import CompiledModule, leading_size
@@ -76,7 +77,9 @@ def _tolerance(root: CompiledModule) -> float:
     regions = [region for part in root.parts for _, region in part.regions()]
     plans = [p for r in regions if isinstance(r, FusedLayer) for p in r.plans.values()]
     tf32 = any(plan.layer.allow_tf32 for plan in plans)
-    coarsest = max((rounding(region.dtype, tf32) for region in regions), default=0.0)
+    values = [value_of(node) for part in root.parts for node, _ in part.regions()]
+    dtypes = [region.dtype for region in regions] + [v.dtype for v in values if v is not None]
+    coarsest = max((rounding(dtype, tf32) for dtype in dtypes), default=0.0)
     return max(_ROUNDINGS_ALLOWED * coarsest, _LEAST_TOLERANCE)
 
 
@@ -136,7 +139,7 @@ def _parts_differ(root: CompiledModule, example: Example, rehearse: Rehearse) ->
 
     def note(part: CompiledModule, args: Any, kwargs: Any) -> None:
         if part not in calls:
-            calls[part] = Example(*cloned((args, kwargs)), example.device)
+            calls[part] = Example(cloned(args), cloned(kwargs), example.device)
 
     with rehearse(), _watching(root, note):
         example.run(root)

@@ -53,3 +53,15 @@ def tests_own_value_for_none(code: CodeType) -> bool:
         and (test.opname.endswith("_NONE") and "JUMP" in test.opname)
         for load, test in itertools.pairwise(steps)
     )
+
+
+def asks_for_a_type(code: CodeType) -> bool:
+    """Whether `code` calls `type` on one of its variables, which would see the stand-in."""
+    steps = _instructions(code)
+    return any(
+        (load.opname, load.argval) == ("LOAD_GLOBAL", "type")
+        and "LOAD_FAST" in value.opname
+        and value.argval != "self"
+        and call.opname in ("PRECALL", "CALL")
+        for load, value, call in zip(steps, steps[1:], steps[2:], strict=False)
+    )

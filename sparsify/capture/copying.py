@@ -13,8 +13,10 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from sparsify.capture.closures import rebind_closures
 from sparsify.errors import SparsifyError, one_line
-from sparsify.structure import tensors_in
+from sparsify.state import HOOK_TABLES
+from sparsify.structure import flatten
 
 # Each hook that recomputes a weight: where it keeps the name, and the suffixes of its inputs.
 _WEIGHT_HOOKS = (
@@ -25,15 +27,17 @@ _WEIGHT_HOOKS = (
 
 
 def baked_copy(model: nn.Module) -> nn.Module:
-    while isinstance(getattr(model, "_orig_mod", None), nn.Module):  # from torch.compile
+    while _is_torch_compiled(model) and not has_hooks(model):
         model = model.get_submodule("_orig_mod")
+    memo = _shared_and_detached(model)
     try:
-        twin = copy.deepcopy(model, _shared_and_detached(model))
+        twin = _copy_without_torch_compile(model, memo)
     except Exception as error:
         raise SparsifyError(
             f"sparsify works on a copy of the model, and copy.deepcopy failed ({one_line(error)}); "
             "remove the attribute that cannot be copied, or give its class a __deepcopy__"
         ) from error
+    rebind_closures(twin, memo)
     with torch.no_grad(), torch.autocast("cpu", enabled=False), _without_gpu_autocast():
         for module in list(twin.modules()):
             _bake_hooks(module)
@@ -43,6 +47,30 @@ def baked_copy(model: nn.Module) -> nn.Module:
     return twin
 
 
+class _Uncompiled(nn.Module):
+    """Takes the place of torch.compile's wrapper, with its hooks and its child's name."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        inner = vars(self)["_modules"]["_orig_mod"]
+        return inner if name == "_orig_mod" else getattr(inner, name)
+
+
+def _is_torch_compiled(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule" and "_orig_mod" in module._modules
+
+
+def _copy_without_torch_compile(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    wrappers = {module: _Uncompiled() for module in model.modules() if _is_torch_compiled(module)}
+    memo.update({id(wrapper): plain for wrapper, plain in wrappers.items()})
+    for wrapper, plain in wrappers.items():
+        for name in vars(plain):
+            vars(plain)[name] = copy.deepcopy(getattr(wrapper, name), memo)
+    return copy.deepcopy(model, memo)
+
+
 def _without_gpu_autocast() -> torch.autocast:
     return torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False)
 
@@ -50,15 +78,19 @@ def _without_gpu_autocast() -> torch.autocast:
 def _shared_and_detached(model: nn.Module) -> dict[int, Any]:
     """A memo for `deepcopy`, which refuses non-leaf tensors and would copy the owners of hooks."""
     memo: dict[int, Any] = {}
-    inside = set()
-    for module in model.modules():
+    inside, visited = set(), {id(model)}
+    waiting = [model]
+    while waiting:  # also through the modules that plain lists hold
+        module = waiting.pop()
         inside.add(id(module))
-        for value in vars(module).values():
-            inside.add(id(value))
-            for tensor in tensors_in(value):
-                inside.add(id(tensor))
-                if not tensor.is_leaf:
-                    memo[id(tensor)] = tensor.detach().clone()
+        inside.update(map(id, vars(module).values()))
+        for held in flatten(list(vars(module).values()), (Tensor, nn.Module), strict=False)[1]:
+            if isinstance(held, nn.Module) and id(held) not in visited:
+                visited.add(id(held))
+                waiting.append(held)
+            elif isinstance(held, Tensor) and not held.is_leaf:
+                memo[id(held)] = held.detach().clone()
+            inside.add(id(held))
     for module in model.modules():
         for hook in hooks_of(module):
             if not isinstance(hook, tuple(kind for kind, _, _ in _WEIGHT_HOOKS)):
@@ -69,8 +101,18 @@ def _shared_and_detached(model: nn.Module) -> dict[int, Any]:
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
-    tables = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    return [hook for table in tables for hook in getattr(module, table).values()]
+    return [hook for table in HOOK_TABLES for hook in getattr(module, table).values()]
+
+
+def stale_weights(model: nn.Module) -> set[str]:
+    """The pruned modules whose `weight` will change when their hook next runs."""
+    return {
+        path
+        for path, module in model.named_modules()
+        for hook in module._forward_pre_hooks.values()
+        if isinstance(hook, BasePruningMethod)
+        and not torch.equal(hook.apply_mask(module).cpu(), getattr(module, hook._tensor_name).cpu())
+    }
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -1,11 +1,9 @@
 """The stand-in for a value during tracing. It carries the example's value along."""
 
-import builtins
-import contextlib
 import math
 import operator
 import sys
-import threading
+from builtins import isinstance, len  # noqa: UP029 (the real ones, even while replaced)
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -31,8 +29,6 @@ _NEEDS_PYTHON = (
     "grad",
     "grad_fn",
 )
-_isinstance, _len, _max, _min, _print = isinstance, len, max, min, print
-_is_grad_enabled = torch.is_grad_enabled
 
 
 class Untraceable(BaseException):
@@ -63,10 +59,12 @@ class Value(fx.Proxy):
         if name.startswith("__"):
             raise AttributeError(name)
         value = getattr(self.example, name)
-        if _isinstance(self.example, Tensor):
+        if isinstance(self.example, Tensor):
             if name in _NEEDS_PYTHON:
                 raise Untraceable(f"uses Tensor.{name}")
             if name == "dtype":
+                if not self.has_fixed_type:
+                    raise Untraceable("reads the dtype of what a Python part returned")
                 self.tracer.fixes_dtypes = True
             if name == "requires_grad":
                 self.tracer.hides_grad_mode = True
@@ -89,45 +87,67 @@ class Value(fx.Proxy):
             raise Untraceable(f"branches on a tensor's value {bytecode.place_of(caller)}")
         outcome = bool(self.example)
         if not bytecode.other_branch_raises(caller, outcome):
-            raise Untraceable(f"branches on a tensor's shape {bytecode.place_of(caller)}")
+            self.tracer.specialise(f"branches on a tensor's shape {bytecode.place_of(caller)}")
         self.call(assume, self, outcome, bytecode.place_of(caller))
         return outcome
 
     def __len__(self) -> int:
-        if _isinstance(self.example, torch.Size) and self.has_fixed_rank:
-            return _len(self.example)
+        if isinstance(self.example, torch.Size) and self.has_fixed_rank:
+            return len(self.example)
         # `list(value)` asks only for a hint, and goes on without one after a TypeError.
         raise TypeError("the length of a traced value is not known")
 
     def __iter__(self) -> Iterator[Any]:
         caller = sys._getframe(1)
-        if not _isinstance(self.example, tuple | list | Tensor):
+        if not isinstance(self.example, tuple | list | Tensor):
             raise Untraceable(f"loops over a result of Python code {bytecode.place_of(caller)}")
-        length = _len(self.example)
-        is_shape = _isinstance(self.example, torch.Size) and self.has_fixed_rank
+        length = len(self.example)
+        is_shape = isinstance(self.example, torch.Size) and self.has_fixed_rank
         if not (is_shape or hasattr(self.example, "n_sequence_fields")):
-            if not (bytecode.is_unpacking(caller) or operation(self.node) == "chunk"):
-                raise Untraceable(f"loops over a length that may vary {bytecode.place_of(caller)}")
-            same = self.call(operator.eq, self.call(_len, self), length)
+            axis = self.node.kwargs.get("dim", self.node.args[2:3] and self.node.args[2])
+            splits_channels = operation(self.node) == "chunk" and axis == 1
+            if not (bytecode.is_unpacking(caller) or splits_channels):
+                self.tracer.specialise(f"loops over a varying length {bytecode.place_of(caller)}")
+            same = self.call(operator.eq, self.call(len, self), length)
             self.call(assume, same, True, bytecode.place_of(caller))
-        return iter([self[index] for index in range(length)])
+        return iter([self.call(operator.getitem, self, index) for index in range(length)])
 
     def __hash__(self) -> int:
-        if not _isinstance(self.example, Tensor):
+        if not isinstance(self.example, Tensor):
             raise Untraceable("looks something up by a tensor's shape")
         return id(self)
 
-    def __format__(self, spec: str) -> str:
-        return "<traced value>"
+    def __format__(self, spec: str = "") -> str:
+        if "_assert" not in sys._getframe(1).f_code.co_names:
+            raise Untraceable("turns a tensor or its shape into text")
+        return "<a message that torch._assert never shows>"
+
+    __str__ = __format__
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.call(operator.setitem, self, key, value)
 
     def __index__(self) -> int:
-        place = bytecode.place_of(sys._getframe(1))
-        raise Untraceable(f"needs a size or a tensor as a plain Python value {place}")
+        return operator.index(self._as_python())
 
-    __int__ = __float__ = __array__ = __contains__ = __deepcopy__ = __index__  # type: ignore[assignment]
+    def __int__(self) -> int:
+        return int(self._as_python())
+
+    def __float__(self) -> float:
+        return float(self._as_python())
+
+    def _as_python(self) -> Any:
+        place = bytecode.place_of(sys._getframe(2))
+        if not self.node.meta["from_shapes"]:
+            raise Untraceable(f"needs a tensor as a plain Python value {place}")
+        self.tracer.specialise(f"needs a size as a plain Python number {place}")
+        self.call(assume, self.call(operator.eq, self, self.example), True, place)
+        return self.example
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        raise Untraceable(f"hands a tensor to Python code {bytecode.place_of(sys._getframe(1))}")
+
+    __contains__ = __deepcopy__ = __array__
 
     @classmethod
     def __torch_function__(
@@ -152,9 +172,9 @@ def _augmenting(function: Callable[..., Any]) -> Callable[..., Any]:
     """fx records `x += y` as `x + y`, which other names for the same tensor would miss."""
 
     def augment(self: Value, other: Any) -> Any:
-        if _isinstance(self.example, list | dict | set):
+        if isinstance(self.example, list | dict | set):
             raise Untraceable("changes a container that a Python part returned")
-        is_tensor = _isinstance(self.example, Tensor)
+        is_tensor = isinstance(self.example, Tensor)
         return self.call(function, self, other) if is_tensor else NotImplemented
 
     return augment
@@ -164,65 +184,3 @@ for _name in AUGMENTED:
     setattr(Value, f"__{_name}__", _augmenting(getattr(operator, _name)))
 for _function in (math.ceil, math.floor, math.trunc, round):
     setattr(Value, f"__{_function.__name__}__", _recording(_function))
-
-
-def _traced_isinstance(value: Any, kinds: Any) -> bool:
-    if type(value) is not Value or kinds in (Value, fx.Proxy):
-        return _isinstance(value, kinds)
-    if sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.fx", "sparsify.")):
-        return _isinstance(value, kinds)
-    if not value.has_fixed_type:
-        raise Untraceable("tests the type of what a Python part returned")
-    return _isinstance(value.example, kinds)
-
-
-def _traced_len(value: Any) -> Any:
-    if type(value) is Value and not (type(value.example) is torch.Size and value.has_fixed_rank):
-        return value.call(_len, value)
-    return _len(value)
-
-
-def _traced_extreme(function: Callable[..., Any]) -> Callable[..., Any]:
-    def traced(*args: Any, **kwargs: Any) -> Any:
-        values = [arg for arg in args if type(arg) is Value]
-        if values and not kwargs and all(value.node.meta["from_shapes"] for value in values):
-            return values[0].call(function, *args)
-        return function(*args, **kwargs)
-
-    return traced
-
-
-@contextlib.contextmanager
-def value_aware_builtins(is_tracing: Callable[[], bool]) -> Iterator[None]:
-    """Builtins that Python gives no hook for, made to treat a `Value` as what it stands for.
-
-    For anything else, and so for other threads, they behave as always.
-    """
-    thread = threading.get_ident()
-
-    def refusing(function: Callable[..., Any], reason: str) -> Callable[..., Any]:
-        def traced(*args: Any, **kwargs: Any) -> Any:
-            caller = sys._getframe(1).f_globals.get("__name__", "")
-            is_model = not caller.startswith(("torch.", "sparsify."))
-            if is_model and threading.get_ident() == thread and is_tracing():
-                raise Untraceable(reason)
-            return function(*args, **kwargs)
-
-        return traced
-
-    replacements = [
-        (builtins, "isinstance", _traced_isinstance),
-        (builtins, "len", _traced_len),
-        (builtins, "max", _traced_extreme(_max)),
-        (builtins, "min", _traced_extreme(_min)),
-        (builtins, "print", refusing(_print, "prints")),
-        (torch, "is_grad_enabled", refusing(_is_grad_enabled, "reads the grad mode")),
-    ]
-    originals = [(owner, name, getattr(owner, name)) for owner, name, _ in replacements]
-    try:
-        for owner, name, function in replacements:
-            setattr(owner, name, function)
-        yield
-    finally:
-        for owner, name, function in originals:
-            setattr(owner, name, function)

@@ -17,15 +17,18 @@ from torch.fx.node import map_aggregate
 from torch.fx.proxy import TracerBase
 
 from sparsify.capture import bytecode
+from sparsify.capture.attributes import watching_reads
 from sparsify.capture.copying import has_hooks
-from sparsify.capture.proxy import Untraceable, Value, value_aware_builtins
+from sparsify.capture.functions import value_aware_functions
+from sparsify.capture.proxy import Untraceable, Value
 from sparsify.errors import one_line
 from sparsify.runtime.convention import Convention, Parameters, autocast_dtype, kind_of
+from sparsify.runtime.guard import Guard, Read
 from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.naming import free_name
-from sparsify.runtime.operations import is_in_place, is_shape_query, operation
+from sparsify.runtime.operations import is_in_place, is_shape_query, operation, unlisted
 from sparsify.runtime.python_part import PythonPart
-from sparsify.structure import UnknownObject, build, flatten
+from sparsify.structure import UnknownObject, build, flatten, tensors_in
 
 _LITERALS = (
     *(type(None), bool, int, float, str, type(...)),
@@ -40,6 +43,7 @@ class Tracer(TracerBase):
     example      a meta tensor like its value, or None if that is no tensor
     on_device    whether its value is a tensor on the model's device
     from_shapes  whether its value follows from tensors' sizes alone
+    is_squeezed  whether its rank may vary with the sizes, as after `squeeze()`
     writes_all   whether it changed an argument that its name does not announce
     """
 
@@ -49,8 +53,15 @@ class Tracer(TracerBase):
         forwards: dict[nn.Module, Callable[..., Any]],
         untraceable: dict[nn.Module, str],
         device: torch.device,
+        may_specialise: bool,
     ) -> None:
         super().__init__()
+        self._may_specialise = may_specialise
+        self._is_specialised = False
+        self._reads: list[Read] = []
+        self._inlined: dict[nn.Module, None] = {}
+        self._python_calls = 0
+        self._python: set[nn.Module] = set()
         self.graph = fx.Graph()
         self.is_recording = False
         self.fixes_dtypes = False
@@ -72,6 +83,7 @@ class Tracer(TracerBase):
         """Raises `Untraceable`. The arguments may be written to."""
         parameters = Parameters.of(self._forwards[module])
         self._stack.append(module)
+        versions = [_version(tensor) for tensor in tensors_in((args, kwargs))]
         try:
             arguments, tensors = flatten(parameters.bind(args, kwargs))
             result = self._record(module, args, kwargs, tensors)
@@ -80,8 +92,14 @@ class Tracer(TracerBase):
         except Exception as error:
             raise Untraceable(f"cannot be traced ({one_line(error)})") from None
         self._reject_hidden_effects()
+        self._reject_blind_spots(module, 0, 0)
+        is_pure = versions == [_version(tensor) for tensor in tensors_in((args, kwargs))]
+        if self._is_specialised and (self._python or not is_pure):
+            raise Untraceable("depends on its input's shape, and has effects that cannot be undone")
         part = CompiledModule(self._attributes, self.graph)
         part.path, part.device = self._paths[module], self._device
+        reads = {(owner, name): value for owner, name, value in self._reads}
+        part.guard = Guard([(*key, value) for key, value in reads.items()], self._inlined)
         part.convention = Convention(
             parameters,
             arguments,
@@ -104,7 +122,11 @@ class Tracer(TracerBase):
         call, given = flatten((args, kwargs))
         args, kwargs = build(call, [inputs[id(tensor)] for tensor in given])
         # With gradients on, a `no_grad` block or a custom autograd function shows as a change.
-        with value_aware_builtins(lambda: self.is_recording), torch.enable_grad():
+        with (
+            value_aware_functions(lambda: self.is_recording),
+            watching_reads(self._on_read),
+            torch.enable_grad(),
+        ):
             self.is_recording = True
             try:
                 result = self._forwards[module](*args, **kwargs)
@@ -131,15 +153,44 @@ class Tracer(TracerBase):
         if any(value() is not None for value in self._values):
             raise Untraceable("keeps a tensor after it returns")
 
+    def _on_read(self, owner: nn.Module, name: str, value: Any) -> None:
+        if self.is_recording and owner in self._paths:
+            self._reads.append((owner, name, value))
+
+    def _reject_blind_spots(self, module: nn.Module, reads: int, python_calls: int) -> None:
+        """Looks at what `module` has done since there were so many reads and Python calls."""
+        code = getattr(inspect.unwrap(self._forwards[module]), "__code__", None)
+        is_torch = type(module).__module__.startswith("torch.")
+        if code and not is_torch and bytecode.asks_for_a_type(code):
+            raise Untraceable("asks for a value's type()")
+        if self._python_calls > python_calls and code and bytecode.tests_own_value_for_none(code):
+            raise Untraceable("may test a Python part's result for None")
+        # A guard runs before the graph, and Python parts may change their state during it.
+        for owner, name, value in self._reads[reads:]:
+            is_python = owner in self._python or owner in self._untraceable
+            is_own = owner in self._inlined or owner in self._stack
+            if is_python and not is_own and not isinstance(value, nn.Parameter):
+                raise Untraceable(f"reads .{name} of {self._paths[owner]!r}, a Python part")
+
+    def specialise(self, reason: str) -> None:
+        """The graph is about to hold for the example's shapes alone."""
+        if not (self._may_specialise and len(self._stack) == 1):
+            raise Untraceable(reason)
+        self._is_specialised = True
+
     def call_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """Traces through `module`, or else records a call to it."""
         self._check_modes()
         call = flatten((args, kwargs), (Value, Tensor), strict=False)[0]
         if module not in self._untraceable and not has_hooks(module):
             last_node, rebound = self._last_node(), len(self._rebound)
+            reads, inlined, python_calls = len(self._reads), len(self._inlined), self._python_calls
             self._stack.append(module)
             try:
-                return self._forwards[module](*args, **kwargs)
+                result = self._forwards[module](*args, **kwargs)
+                self._reject_blind_spots(module, reads, python_calls)
+                self._inlined[module] = None
+                return result
             except Untraceable as cause:
                 self._untraceable[module] = str(cause)
             except Exception as error:
@@ -147,6 +198,9 @@ class Tracer(TracerBase):
             finally:
                 self._stack.pop()
             self._roll_back(last_node, rebound)
+            del self._reads[reads:]
+            while len(self._inlined) > inlined:
+                self._inlined.popitem()
             if flatten((args, kwargs), (Value, Tensor), strict=False)[0] != call:
                 raise Untraceable("shares a container with a Python part")
         return self._call_python(module, args, kwargs)
@@ -163,10 +217,8 @@ class Tracer(TracerBase):
             self.graph.erase_node(node)
 
     def _call_python(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        caller = self._forwards[self._stack[-1]]
-        code = getattr(inspect.unwrap(caller), "__code__", None)
-        if code is not None and bytecode.tests_own_value_for_none(code):
-            raise Untraceable("may test a Python part's result for None")
+        self._python_calls += 1
+        self._python.update(module.modules())
         try:
             structure, values = flatten((args, kwargs), (Value, Tensor))
         except UnknownObject as error:
@@ -212,12 +264,14 @@ class Tracer(TracerBase):
             if any(isinstance(operand, Tensor) for operand in written):
                 raise Untraceable("writes to a tensor that is no function of its inputs")
             node = self.graph.create_node(kind, target, *recorded)
+            if kind != "call_module" and (name := unlisted(node, bool(self._python))):
+                raise Untraceable(f"uses {name}, which a saved graph cannot hold")
             value = self._wrap(node, result, [v for v in operands if isinstance(v, Value)])
             node.meta["writes_all"] = bool(written) and not is_in_place(node)
             if written and is_in_place(node) and written[0].example is result:
                 # Later readers then depend on the write, as they would on a pure operation.
                 self._rebound.append((weakref.ref(written[0]), written[0].node))
-                vars(written[0])["node"] = node
+                vars(written[0]).update(node=node, has_fixed_rank=value.has_fixed_rank)
                 return written[0]
             return value
         finally:
@@ -231,7 +285,9 @@ class Tracer(TracerBase):
             and not (is_python or isinstance(example, Tensor))
             and all(operand.node.meta["from_shapes"] for operand in operands)
         )
-        keeps_rank = all(operand.has_fixed_rank for operand in operands) and name != "squeeze"
+        squeezes = name == "squeeze"
+        node.meta["is_squeezed"] = squeezes or any(v.node.meta["is_squeezed"] for v in operands)
+        keeps_rank = all(operand.has_fixed_rank for operand in operands) and not squeezes
         unpacks = name in ("getitem", "getattr") and not isinstance(operands[0].example, Tensor)
         fixed_type = not is_python and (not unpacks or operands[0].has_fixed_type)
         fixed_rank = name.startswith("conv") or (keeps_rank and not is_python)
@@ -241,7 +297,7 @@ class Tracer(TracerBase):
 
     def _annotate(self, node: fx.Node, example: Any) -> None:
         node.meta.update(module=self._paths[self._stack[-1]], example=None, on_device=False)
-        node.meta.update(from_shapes=False, writes_all=False)
+        node.meta.update(from_shapes=False, is_squeezed=False, writes_all=False)
         if (
             isinstance(example, Tensor)
             and example.layout == torch.strided

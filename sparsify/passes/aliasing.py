@@ -72,9 +72,12 @@ class Aliasing:
         """Whether nobody would notice if the in-place `writer` returned new memory instead."""
         memory, now = self._memory(writer), self.position[writer]
         earlier = (m for m in self._members[memory] if self.position[m] < now)
-        return memory is not self._memory(self._outside) and all(
+        return not self.is_outside(writer) and all(
             self.position[user] <= now for member in earlier for user in member.users
         )
+
+    def is_outside(self, node: fx.Node) -> bool:
+        return self._memory(node) is self._memory(self._outside)
 
     def has_outside_effects(self) -> bool:
         return bool(self._writes[self._memory(self._outside)])

@@ -45,7 +45,8 @@ class Channels:
             is_hidden_write = node.meta.get("writes_all") or (
                 is_in_place(node) and not aliasing.may_skip_write(node)
             )
-            spaces = None if is_hidden_write or example(node) is None else self._follow(node)
+            is_opaque = is_hidden_write or example(node) is None or node.meta.get("is_squeezed")
+            spaces = None if is_opaque else self._follow(node)
             if spaces is not None:
                 self._spaces[node] = spaces
             elif not _ignores_channels(node):
@@ -102,7 +103,9 @@ class Channels:
         if name in PER_CHANNEL:
             return self._follow_per_channel(node, out)
         x = node.args[0] if node.args else None
-        return self._spaces[x] if x in self and _is_spatial(node) else None  # type: ignore[index]
+        return (
+            self._spaces[x] if isinstance(x, fx.Node) and x in self and _is_spatial(node) else None
+        )
 
     def _follow_layer(self, node: fx.Node, layer: FusedLayer, out: Tensor) -> list[Space] | None:
         geometry = layer.geometry

@@ -14,6 +14,7 @@ from sparsify.runtime.operations import JOINS, operation
 def constant_channels(channels: Channels) -> dict[fx.Node, Tensor]:
     """For each value, a float64 vector with each channel's number, or NaN where it varies."""
     known: dict[fx.Node, Tensor] = {}
+    values: Tensor | None
     for node in channels:
         name = operation(node)
         if node in channels.layers:

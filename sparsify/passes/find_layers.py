@@ -15,7 +15,7 @@ from sparsify.runtime.functions import is_channels_last
 from sparsify.runtime.layers import PLAIN_FORMS, FusedLayer, PlainConvolution, Region
 from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.naming import free_name
-from sparsify.runtime.operations import LAYER_OPERATIONS, operation
+from sparsify.runtime.operations import LAYER_OPERATIONS, is_in_place, operation
 
 _OPERANDS = {"input": None, "weight": None, "bias": None}
 
@@ -34,16 +34,18 @@ def find_layers(part: CompiledModule, context: Context) -> None:
         weight, has_bias, bias = constant(part, weight), bias is not None, constant(part, bias)
         if weight is None or not weight.numel() or example(x) is None:
             continue
-        if has_bias and (bias is None or bias.dim() != 1 or len(bias) == 1 != len(weight)):
+        if has_bias and (bias is None or bias.dim() != 1):
             continue
         key = (id(weight), id(bias), form)
         owners = context.weight_owners.get(id(weight), [])
         name = node.meta["module"] if node.meta["module"] in owners or not owners else owners[0]
-        if form in ("mm", "matmul"):
+        if form in ("mm", "matmul", "addmm"):
             form, weight = "linear", weight.T if weight.dim() == 2 else weight
         region = _region(name, form, weight, call, out.dtype, part.convention, context)
         if region is None:
             continue
+        if isinstance(region, FusedLayer) and bias is not None and len(bias) != len(weight):
+            continue  # a bias that broadcasts
         # Calls of one layer share its weights until a norm is folded into one of them.
         twin = twins.setdefault(key, region)
         region.set_weights(*((weight, bias) if twin is region else (twin.weight, twin.bias)))
@@ -66,6 +68,9 @@ def _call(node: fx.Node, form: str) -> dict[str, Any] | None:
         )
     if form.startswith("conv"):
         return arguments(node, **_OPERANDS, stride=1, padding=0, dilation=1, groups=1)
+    if form == "addmm":
+        call = arguments(node, bias=None, input=None, weight=None)
+        return None if is_in_place(node) else call
     return arguments(node, **_OPERANDS)
 
 
@@ -104,15 +109,10 @@ def _geometry(weight: Tensor, options: dict[str, Any]) -> Geometry | None:
         spans = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
         sides = [(span // 2, span - span // 2) for span in spans]
     flat = (1,) * (2 - rank)  # Conv1d is an image of one row
-    return Geometry(
-        weight.shape[1] * options["groups"],
-        weight.shape[0],
-        flat + tuple(weight.shape[2:]),  # type: ignore[arg-type]
-        flat + stride,
-        (sides[0] if rank == 2 else (0, 0)) + sides[-1],
-        flat + dilation,
-        options["groups"],
-    )
+    padding = (sides[0] if rank == 2 else (0, 0)) + sides[-1]
+    window: Any = (flat + tuple(weight.shape[2:]), flat + stride, padding, flat + dilation)
+    groups = options["groups"]
+    return replace(Geometry(weight.shape[1] * groups, weight.shape[0], *window), groups=groups)
 
 
 def _merge_zero_padding(layer: FusedLayer, node: fx.Node, aliasing: Aliasing) -> None:

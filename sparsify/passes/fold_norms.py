@@ -48,7 +48,8 @@ def fold_norms(part: CompiledModule, context: Context) -> None:
 def _as_affine(part: CompiledModule, node: fx.Node, reader: fx.Node, axis: int) -> Affine | None:
     name = operation(reader)
     if name == "batch_norm":
-        return _batch_norm(part, reader) if axis == 1 and reader.args[:1] == (node,) else None
+        reads_channels = axis == 1 and reader.args[:1] == (node,) and not node.meta["is_squeezed"]
+        return _batch_norm(part, reader) if reads_channels else None
     if len(reader.args) != 2 or reader.kwargs:
         return None
     is_first = reader.args[0] is node
@@ -83,6 +84,8 @@ def _per_channel(part: CompiledModule, value: Any, node: fx.Node, axis: int) -> 
     tensor, out = constant(part, value), example(node)
     if tensor is None or out is None:
         return None
+    if node.meta["is_squeezed"] and tensor.dim() > out.dim() - axis:
+        return None  # at a lower rank, broadcasting would add dimensions
     shape = (1,) * (out.dim() - tensor.dim()) + tensor.shape
     return _wide(tensor).flatten() if tensor.numel() == shape[axis] else None
 

@@ -22,18 +22,20 @@ def fuse_epilogues(part: CompiledModule, context: Context) -> None:
             layer = region_of(part, node)
             if not isinstance(layer, FusedLayer) or layer.activation:
                 continue
-            if aliasing.sole_reader(node) is not reader or not same_shape_and_dtype(node, reader):
+            if aliasing.sole_reader(node) != reader or not same_shape_and_dtype(node, reader):
                 continue
             if activation:
                 layer.activation = activation
                 note_fusion(layer, reader, activation.name)
                 aliasing.replace(reader, node)
                 break
-            if not layer.has_residual and _take_residual(layer, node, reader, aliasing):
+            if not layer.has_residual and _take_residual(part, layer, node, reader, aliasing):
                 break
 
 
-def _take_residual(layer: FusedLayer, node: fx.Node, add: fx.Node, aliasing: Aliasing) -> bool:
+def _take_residual(
+    part: CompiledModule, layer: FusedLayer, node: fx.Node, add: fx.Node, aliasing: Aliasing
+) -> bool:
     is_first = add.args[0] is node
     residual, x = add.args[1 if is_first else 0], node.all_input_nodes[0]
     if not isinstance(residual, fx.Node) or residual is node or not residual.meta["on_device"]:
@@ -46,10 +48,13 @@ def _take_residual(layer: FusedLayer, node: fx.Node, add: fx.Node, aliasing: Ali
     if not is_first:
         if is_in_place(add) and not aliasing.may_skip_write(add):
             return False
+        # A sum takes the strides of its first operand, and only a layer's are known.
         ours, theirs = example(node), example(add)
+        if not isinstance(region_of(part, residual), FusedLayer):
+            return False
         if ours is None or theirs is None or ours.stride() != theirs.stride():
             return False
-        node.meta["follows_residual"] = True  # a sum takes the layout of its first operand
+        node.meta["follows_residual"] = True
     aliasing.move_before(node, add)
     node.args = (x, residual)
     layer.has_residual = True

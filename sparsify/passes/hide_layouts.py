@@ -29,6 +29,10 @@ from sparsify.runtime.operations import (
 FREE = "free"  # the key in a node's meta
 # The source's value is channels-last if all of these are; None if it never is.
 Deciders = frozenset[fx.Node] | None
+# These overflow or underflow too readily to inherit a layer's narrow dtype.
+_NEED_RANGE = frozenset(
+    ("div", "truediv", "true_divide", "pow", "square", "sqrt", "rsqrt", "reciprocal", "exp", "log")
+)
 _FOLLOW_THEIR_INPUT = POOLING | {"batch_norm", "interpolate", "pad", "mean"}
 
 
@@ -37,12 +41,14 @@ def hide_layouts(part: CompiledModule, context: Context) -> None:
     free: dict[fx.Node, Deciders] = {}
     flags: dict[fx.Node, fx.Node] = {}
     nodes = list(part.graph.nodes)
-    flexible = {
-        node
-        for node in nodes
-        if _takes_any_layout(part, node, context)
-        and (not is_in_place(node) or aliasing.may_skip_write(node))
-    }
+    flexible: set[fx.Node] = set()
+    from_layers: set[fx.Node] = set()
+    for node in nodes:
+        is_safe = not is_in_place(node) or aliasing.may_skip_write(node)
+        if is_safe and _takes_any_layout(part, node, context, from_layers):
+            flexible.add(node)
+            if node.op == "call_module" or not from_layers.isdisjoint(node.all_input_nodes):
+                from_layers.add(node)
     for node in nodes:
         is_layer = isinstance(region_of(part, node), FusedLayer)
         if not is_layer and not (node in flexible and any(n in free for n in node.all_input_nodes)):
@@ -59,28 +65,34 @@ def hide_layouts(part: CompiledModule, context: Context) -> None:
             _insert_restore(node, deciders, readers, flags, context.dtype is not None)
 
 
-def _takes_any_layout(part: CompiledModule, node: fx.Node, context: Context) -> bool:
+def _takes_any_layout(
+    part: CompiledModule, node: fx.Node, context: Context, from_layers: set[fx.Node]
+) -> bool:
     if isinstance(region_of(part, node), FusedLayer):
         return True
     name, out = operation(node), example(node)
     if out is None or not out.is_floating_point() or node.meta["writes_all"]:
         return False
     if name in ELEMENTWISE:
-        leader = _leader(node)
-        return leader is not None and _is_standard(out) and _is_standard(example(leader))
+        is_arithmetic = name in ("add", "sub", "mul")
+        keeps_range = len(node.all_input_nodes) > 1 if is_arithmetic else name not in _NEED_RANGE
+        # Led by a caller's tensor, the result may have any strides at all; torch knows which.
+        return (
+            _leader(node) in from_layers
+            and _is_standard(out)
+            and (keeps_range or not context.dtype)
+        )
     if out.dim() != 4 or not _is_standard(out) or "dtype" in node.kwargs:
         return False
     if name == "pad":
-        return (
-            node.kwargs.get("mode", (*node.args, "constant")[min(2, len(node.args))]) == "constant"
-        )
+        return bool(node.kwargs.get("mode", (*node.args[2:], "constant")[0]) == "constant")
     if name == "interpolate":
         return context.dtype is None and not node.kwargs.get("antialias")
     if name == "batch_norm":
         # Its own parameters may be wider than its input only if they are fp32.
         return context.dtype is None or out.dtype == torch.float32
     if name == "mean":
-        return out.shape[2:] == (1, 1)
+        return tuple(out.shape[2:]) == (1, 1)
     is_list = bool(node.args) and isinstance(node.args[0], list | tuple)
     return name in _FOLLOW_THEIR_INPUT or (name in JOINS and is_list)
 

@@ -1,5 +1,6 @@
 """Notes which nodes a CUDA graph can replay, and whether the graph changes anything outside."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
@@ -8,17 +9,41 @@ from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.context import Context
 from sparsify.passes.nodes import example, region_of
 from sparsify.runtime.module import CompiledModule
-from sparsify.runtime.operations import may_be_captured, operation
+from sparsify.runtime.operations import is_in_place, may_be_captured, operation
 from sparsify.runtime.partition import CAPTURABLE
 
 
 def mark_effects(part: CompiledModule, context: Context) -> None:
-    part.is_pure = not Aliasing(part).has_outside_effects()
+    aliasing = Aliasing(part)
+    part.is_pure = not aliasing.has_outside_effects()
     for node in part.graph.nodes:
-        node.meta[CAPTURABLE] = region_of(part, node) is not None or _is_capturable(node)
+        # A replay works on copies of its inputs, so it cannot write to them.
+        is_capturable = region_of(part, node) is not None or _is_capturable(node)
+        node.meta[CAPTURABLE] = is_capturable and not (
+            is_in_place(node) and aliasing.is_outside(node)
+        )
+    assert part.convention is not None
+    if (
+        context.dtype
+        or part.convention.autocast
+        or any(_mixes_dtypes(part, n) for n, _ in part.regions())
+    ):
+        part.convention = replace(part.convention, fixes_dtypes=True)
+
+
+def _mixes_dtypes(part: CompiledModule, node: fx.Node) -> bool:
+    """Whether, under autocast, the source would promote what this layer has absorbed."""
+    region = region_of(part, node)
+    from_outside = (value for value in node.args[1:] if region_of(part, value) is None)
+    is_pooled = all(isinstance(v, fx.Node) and operation(v) == "max_pool" for v in from_outside)
+    return region is not None and ("affine" in region.fused_operations or not is_pooled)
 
 
 def _is_capturable(node: fx.Node) -> bool:
+    # Such as the tuple that a Python part returns, which a replay could not copy.
+    for value in node.all_input_nodes:
+        if example(value) is None and not (value.meta.get(CAPTURABLE) or value.meta["from_shapes"]):
+            return False
     if node.meta.get("from_shapes"):
         return True
     name = operation(node)

@@ -92,7 +92,7 @@ def _sparsity(layers: list[LayerReport]) -> str:
         gain = sum(time * layer.sparsity_gain for layer, time in timed) / spent
         return (
             f"Sparse kernels run {len(sparse)} of {len(layers)} layers. Sparsity's own share: the "
-            f"layers together run at {gain:.2f}x the speed that they have with dense in their place."
+            f"layers together run at {gain:.2f}x the speed they have with dense in their place."
         )
     verdict = "Skipping zeros gains nothing here: every layer runs with its weights dense."
     levels = [level for layer, _ in timed if (level := break_even(layer)) is not None]

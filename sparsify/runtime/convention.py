@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from sparsify.structure import Structure, UnknownObject, flatten
 
@@ -18,6 +19,16 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
+def _is_being_transformed() -> bool:
+    """These follow torch's operations, and cannot see into a kernel."""
+    return (
+        forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.compiler.is_compiling()
+    )
+
+
 def kind_of(tensor: Tensor) -> TensorKind:
     return tensor.dim(), tensor.dtype, tensor.device
 
@@ -27,6 +38,7 @@ class Parameters:
     """Enough of a signature to see that `f(x, 2)` and `f(scale=2, x=x)` are the same call."""
 
     positional: tuple[str, ...]
+    keyword_only: tuple[str, ...]
     defaults: dict[str, Any]
 
     @staticmethod
@@ -34,10 +46,11 @@ class Parameters:
         try:
             declared = inspect.signature(function).parameters.values()
         except ValueError:
-            return Parameters((), {})
+            return Parameters((), (), {})
         simple = (type(None), bool, int, float, str)
         return Parameters(
             tuple(p.name for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD),
+            tuple(p.name for p in declared if p.kind == p.KEYWORD_ONLY),
             {p.name: p.default for p in declared if type(p.default) in simple},
         )
 
@@ -49,7 +62,11 @@ class Parameters:
         if repeated := bound.keys() & kwargs.keys():
             raise TypeError(f"forward() got multiple values for argument {min(repeated)!r}")
         bound.update(kwargs)
-        return {name: bound[name] for name in sorted(bound) if not self._is_default(name, bound)}
+        # What goes to `**kwargs` keeps the caller's order, which forward can see.
+        declared = [name for name in self.positional + self.keyword_only if name in bound]
+        return {
+            name: bound[name] for name in (*declared, *bound) if not self._is_default(name, bound)
+        }
 
     def _is_default(self, name: str, bound: dict[str, Any]) -> bool:
         default = self.defaults.get(name, self)
@@ -69,6 +86,8 @@ class Convention:
 
     def match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | str:
         """The graph's inputs, or what differs from the call that was traced."""
+        if _is_being_transformed():
+            return "it runs under a tracer or a function transform"
         try:
             structure, tensors = flatten(self.parameters.bind(args, kwargs))
         except UnknownObject as error:
@@ -79,6 +98,8 @@ class Convention:
             if kind_of(tensor) != kind or tensor.layout != torch.strided:
                 wanted, found = ("{}-D {} on {}".format(*k) for k in (kind, kind_of(tensor)))
                 return f"an input is {found}, where the example's was {wanted}"
+            if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
+                return f"an input is a {type(tensor).__name__}, and not a plain tensor"
             if self.hides_grad_mode and tensor.requires_grad and torch.is_grad_enabled():
                 return "an input requires grad, and forward controls gradients itself"
         return tensors

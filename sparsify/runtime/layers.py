@@ -229,7 +229,9 @@ class FusedLayer(Region):
         if self.form == "linear":
             out = nn.functional.linear(x, self.weight.flatten(1), bias)
         else:
-            out = convolve(images, self.weight, bias, self.geometry)
+            # The weight's layout would otherwise decide the layout of the input's gradient.
+            weight = self.weight.contiguous() if x.requires_grad else self.weight
+            out = convolve(images, weight, bias, self.geometry)
             if self.border is not None:
                 out = out + self._border_map(*images.shape[2:]).to(out.dtype)
             out = self._like(out, x)

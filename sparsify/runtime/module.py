@@ -1,6 +1,7 @@
 """The GraphModule that `compile` and `load` return."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.modules import module as torch_module
 
-from sparsify.errors import SparsifyError
+from sparsify.errors import SparsifyError, SparsifyWarning, one_line
 from sparsify.kernels.csr.cpu.buffers import POOL
 from sparsify.runtime.convention import Convention, autocast_dtype
 from sparsify.runtime.functions import AssumptionFailed
+from sparsify.runtime.guard import Guard
 from sparsify.runtime.layers import Region, nearest
 from sparsify.runtime.partition import with_replays
 from sparsify.runtime.python_part import PythonPart, WholeModel
@@ -33,6 +35,8 @@ class CompiledModule(fx.GraphModule):
     path: str = ""
     convention: Convention | None = None  # None if the model itself stayed Python
     source: Source | None = None
+    python_model: nn.Module | None = None  # the copy that holds the Python parts, if any
+    guard: Guard | None = None  # only where Python code runs too
     source_digest: str | None = None  # of the source's weights, if this was loaded without them
     is_pure = False  # running the graph changes nothing, so it may be abandoned halfway
     prefers_source: dict[tuple[int], bool]  # by the first input's leading size
@@ -41,6 +45,7 @@ class CompiledModule(fx.GraphModule):
     uses_cuda_graphs = False
     report: "Report | None" = None
     run_graph: Callable[..., Any]
+    _has_warned = False
 
     def __init__(
         self, root: nn.Module | dict[str, Any], graph: fx.Graph, class_name: str = "Compiled"
@@ -60,6 +65,9 @@ class CompiledModule(fx.GraphModule):
     def parts(self) -> tuple["CompiledModule", ...]:
         """Every traced graph in the model."""
         return self.nested if self.convention is None else (self, *self.nested)
+
+    def keep_python_model(self, model: nn.Module) -> None:
+        vars(self)["python_model"] = model  # not as a child: only parts of it run
 
     def regions(self) -> Iterator[tuple[fx.Node, Region]]:
         for node in self.graph.nodes:
@@ -115,6 +123,8 @@ class CompiledModule(fx.GraphModule):
         tensors = convention.match(args, kwargs)
         if isinstance(tensors, str):
             return self._run_source(tensors, args, kwargs)
+        if self.guard is not None and not self.guard.holds():
+            return self._run_source("Python code has changed what was traced", args, kwargs)
         run = self.run_graph
         if autocast_dtype(convention.device) != convention.autocast:
             if self.source is not None or convention.fixes_dtypes:
@@ -126,12 +136,17 @@ class CompiledModule(fx.GraphModule):
         try:
             result = run(*tensors)
         except AssumptionFailed as failure:
-            place = str(failure)
+            if not self.is_pure:
+                raise SparsifyError(f"the input fails the model's own check {failure}") from None
+            difference = f"the input's shape takes another path {failure}"
+        except RuntimeError as error:
+            # The source may catch this error itself; if not, it raises it in its own words.
+            if not self.is_pure or self.source is None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            difference = f"the graph raised {one_line(error)}"
         else:
             return build(convention.result, result if type(result) is tuple else (result,))
-        if self.is_pure and self.source is not None:
-            return self.source(*args, **kwargs)
-        raise SparsifyError(f"the input fails the model's own check {place}; look at its shape")
+        return self._run_source(difference, args, kwargs)
 
     def _source_is_preferred(self, tensors: list[Tensor]) -> bool:
         choices = self.prefers_source
@@ -141,9 +156,25 @@ class CompiledModule(fx.GraphModule):
         if self.source is None:
             raise SparsifyError(
                 f"this call needs the source model, because {difference}; call it like the "
-                "example, or pass the model that was compiled as sparsify.load(path, model=...)"
+                "example, or use sparsify.load(path, model=...) with the model and the weights "
+                "that were compiled"
             )
-        return self.source(*args, **kwargs)
+        result = self.source(*args, **kwargs)
+        # Only the model itself warns, and only it has a report.
+        if self.report is not None and not (self._has_warned or torch.compiler.is_compiling()):
+            self._has_warned = True
+            warnings.warn(
+                f"this call ran the source model, because {difference}; compile for such calls too",
+                SparsifyWarning,
+                stacklevel=2,
+            )
+        return result
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        raise SparsifyError(
+            "a compiled model's weights are folded and packed; load the state dict into the "
+            "source model, then compile it again"
+        )
 
     def train(self, mode: bool = True) -> Self:
         if mode:

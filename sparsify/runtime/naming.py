@@ -9,7 +9,7 @@ from torch import nn
 from sparsify.runtime.module import CompiledModule
 
 _RESERVED = frozenset(
-    [*dir(CompiledModule), *vars(nn.Module()), *CompiledModule.__annotations__, "meta"]
+    [*dir(CompiledModule), *vars(nn.Module()), *CompiledModule.__annotations__, "meta", "self"]
 )
 
 

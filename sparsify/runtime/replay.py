@@ -111,7 +111,7 @@ class Replayed(nn.Module):
 
     def _signature(self, values: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """All that a recording depends on, or None if this call cannot be replayed."""
-        if torch.cuda.is_current_stream_capturing() or torch.jit.is_tracing():
+        if torch.cuda.is_current_stream_capturing():
             return None
         key: list[Any] = [tf32_allowed(False), tf32_allowed(True)]
         for value in values:

@@ -1,6 +1,5 @@
 """A traced part to and from the file, over the allow-list of operations."""
 
-import keyword
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from sparsify.runtime.convention import Convention, Parameters
 from sparsify.runtime.layers import Region
 from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.naming import free_name
-from sparsify.runtime.operations import ATTRIBUTES, FUNCTION_NAMES, FUNCTIONS, METHODS
+from sparsify.runtime.operations import FUNCTION_NAMES, FUNCTIONS, METHODS, unlisted_arguments
 from sparsify.runtime.partition import CAPTURABLE
 from sparsify.runtime.python_part import PythonPart
 from sparsify.storage.container import require
@@ -30,9 +29,8 @@ def write_part(part: CompiledModule, tensors: TensorWriter) -> dict[str, Any]:
         entry = _write_target(part, node, tensors)
         if problem := _forbidden(entry, node.args, node.kwargs, has_python):
             raise SparsifyError(
-                f"cannot save {problem}, in {node.meta.get('module') or 'the model'}: it is not "
-                "on the file format's allow-list; give that module a forward hook that does "
-                "nothing, so that it stays Python, then compile, save, and load with model="
+                f"cannot save {problem}, which is not on the file format's allow-list; save the "
+                "model as sparsify.compile returned it"
             )
         entry["args"] = write_value(list(node.args), part.device, numbers)
         entry["kwargs"] = {k: write_value(v, part.device, numbers) for k, v in node.kwargs.items()}
@@ -70,20 +68,9 @@ def _forbidden(entry: dict[str, Any], args: Any, kwargs: Any, has_python: bool) 
     op, name = entry["op"], entry.get("name")
     if (op == "function" and name not in FUNCTIONS) or (op == "method" and name not in METHODS):
         return f"the operation {name!r}"
-    # fx writes keyword and attribute names into the generated code as they are.
-    for key in kwargs:
-        if not _is_public_name(key) or (op == "function" and str(name).startswith("builtins.")):
-            return f"the keyword {key!r}"
-    if op == "function" and name == "builtins.getattr":
-        field = args[1] if len(args) == 2 else None
-        if not (_is_public_name(field) and (has_python or field in ATTRIBUTES)):
-            return f"the attribute {field!r}"
-    return None
-
-
-def _is_public_name(name: Any) -> bool:
-    is_name = isinstance(name, str) and name.isascii() and name.isidentifier()
-    return is_name and not keyword.iskeyword(name) and not name.startswith("_")
+    return unlisted_arguments(
+        str(name).rpartition(".")[2] if op != "layer" else "", args, kwargs, has_python
+    )
 
 
 def read_part(
@@ -153,6 +140,7 @@ def _write_convention(convention: Convention) -> dict[str, Any]:
     device, parameters = convention.device, convention.parameters
     return {
         "positional": parameters.positional,
+        "keyword_only": parameters.keyword_only,
         "defaults": {name: write_value(v, device) for name, v in parameters.defaults.items()},
         "arguments": write_structure(convention.arguments, device),
         "tensors": write_value(convention.tensors, device),
@@ -166,7 +154,7 @@ def _write_convention(convention: Convention) -> dict[str, Any]:
 def _read_convention(data: dict[str, Any], device: torch.device) -> Convention:
     defaults = {name: read_value(value, device) for name, value in data["defaults"].items()}
     return Convention(
-        Parameters(tuple(data["positional"]), defaults),
+        Parameters(tuple(data["positional"]), tuple(data["keyword_only"]), defaults),
         read_structure(data["arguments"], device),
         read_value(data["tensors"], device),
         read_structure(data["result"], device),

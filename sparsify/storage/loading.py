@@ -22,7 +22,13 @@ from sparsify.state import working_on
 from sparsify.storage import container
 from sparsify.storage.container import Damaged
 from sparsify.storage.graphs import read_part
-from sparsify.storage.python_parts import describe, restore_python_part, source_digest
+from sparsify.storage.python_parts import (
+    describe,
+    read_guard,
+    require_hooks,
+    restore_python_part,
+    source_digest,
+)
 from sparsify.storage.tensors import read_tensors
 
 _SIGNS_OF_DAMAGE = (
@@ -95,6 +101,8 @@ def _assemble(
 
     problems: list[str] = []
     parts = [read_part(p, tensors, device, twin.get_submodule, problems) for p in document["parts"]]
+    for part, data in zip(parts, document["parts"], strict=True):
+        part.guard = read_guard(data["guard"], twin, device)
     root = parts.pop(0) if document["root_is_traced"] else CompiledModule.around(twin)
     root.device, root.nested, root.source_digest = device, tuple(parts), document["source_digest"]
     # With other weights, the model would answer some calls as a different network.
@@ -107,6 +115,9 @@ def _assemble(
         install(part, module)
 
     root.report = Report.from_dict(document["report"])
+    if python_paths:
+        require_hooks(root.report, twin)
+        root.keep_python_model(twin)
     here = Target.of(device).name
     if here != root.report.device:
         _warn(

@@ -3,19 +3,23 @@
 import itertools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from sparsify.capture.copying import hooks_of
+from sparsify.capture.chain import HAS_HOOKS
+from sparsify.capture.copying import has_hooks
 from sparsify.errors import SparsifyError
+from sparsify.reporting.data import Report
+from sparsify.runtime.guard import Guard, is_literal, table_of
 from sparsify.storage.container import digest
 from sparsify.storage.tensors import TensorWriter
+from sparsify.storage.values import read_value, write_value
 
 
 def write_python_part(path: str, module: nn.Module, tensors: TensorWriter) -> dict[str, Any]:
     return {
         "path": path,
         "class": type(module).__name__,
-        "hooks": _hook_count(module),
         "state": {name: tensors.add(tensor) for name, tensor in _state(module).items()},
     }
 
@@ -35,16 +39,66 @@ def restore_python_part(entry: dict[str, Any], model: nn.Module, tensors: list[T
         raise refuse("does not exist") from None
     if type(module).__name__ != entry["class"]:
         raise refuse(f"is a {type(module).__name__}, where a {entry['class']} was saved")
-    if _hook_count(module) != entry["hooks"]:
-        raise refuse(f"has {_hook_count(module)} hooks, where {entry['hooks']} were saved")
-    state = _state(module)
-    if unmatched := state.keys() ^ entry["state"].keys():
-        raise refuse(f"does not match the saved part at {min(unmatched)!r}")
-    for name, tensor in state.items():
-        saved = tensors[entry["state"][name]]
-        if saved.shape != tensor.shape:
-            raise refuse(f"has {name!r} of shape {tuple(tensor.shape)}, not {tuple(saved.shape)}")
-        tensor.data = saved.clone()
+    weights, owners = dict(module.named_parameters()), dict(module.named_modules())
+    if missing := weights.keys() - entry["state"].keys():
+        raise refuse(f"has the weight {min(missing)!r}, which the saved part lacks")
+    for name, number in entry["state"].items():
+        saved, (owner_path, _, field) = tensors[number].clone(), name.rpartition(".")
+        if owner_path not in owners:
+            raise refuse(f"lacks {name!r}")
+        table = table_of(owners[owner_path], field)
+        held = getattr(owners[owner_path], field, None)
+        if name in weights and saved.shape != weights[name].shape:
+            raise refuse(
+                f"has {name!r} of shape {tuple(weights[name].shape)}, not {tuple(saved.shape)}"
+            )
+        if isinstance(held, Tensor):
+            held.data = saved
+        elif held is None and field.isidentifier() and not hasattr(nn.Module, field):
+            table[field] = saved  # a cache that forward fills
+        else:
+            raise refuse(f"has no tensor at {name!r}")
+
+
+def require_hooks(report: Report, model: nn.Module) -> None:
+    for part in report.python_parts:
+        if part.cause == HAS_HOOKS and not has_hooks(model.get_submodule(part.name)):
+            raise SparsifyError(
+                f"{describe(part.name)} had hooks when it was compiled, and has none in model=; "
+                "register the same hooks before loading"
+            )
+
+
+def write_guard(guard: Guard | None, model: nn.Module, device: torch.device) -> Any:
+    """Literals are saved, since the model that `load` is given may be in another state."""
+    if guard is None:
+        return None
+    paths = {module: path for path, module in model.named_modules()}
+    return {
+        "inlined": [paths[module] for module in guard.inlined if module in paths],
+        "reads": [
+            [paths[module], name, *([write_value(value, device)] if is_literal(value) else [])]
+            for module, name, value in guard.reads
+            if module in paths
+        ],
+    }
+
+
+def read_guard(data: Any, model: nn.Module, device: torch.device) -> Guard | None:
+    if data is None:
+        return None
+    try:
+        inlined = [model.get_submodule(path) for path in data["inlined"]]
+        owners = [model.get_submodule(path) for path, *_ in data["reads"]]
+    except AttributeError as error:
+        raise SparsifyError(
+            f"in model=, {error}; pass a model built like the compiled one"
+        ) from None
+    reads = [
+        (owner, name, read_value(saved[0], device) if saved else table_of(owner, name).get(name))
+        for owner, (_, name, *saved) in zip(owners, data["reads"], strict=True)
+    ]
+    return Guard(reads, inlined)
 
 
 def source_digest(model: nn.Module, python_paths: list[str]) -> str:
@@ -58,8 +112,11 @@ def describe(path: str) -> str:
 
 
 def _state(module: nn.Module) -> dict[str, Tensor]:
-    return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
-
-
-def _hook_count(module: nn.Module) -> int:
-    return sum(len(hooks_of(inner)) for inner in module.modules())
+    plain = (
+        (f"{path}.{name}".lstrip("."), value)
+        for path, inner in module.named_modules()
+        for name, value in vars(inner).items()
+        if isinstance(value, Tensor)
+    )
+    named = itertools.chain(module.named_parameters(), module.named_buffers(), plain)
+    return {name: tensor for name, tensor in named if tensor.layout == torch.strided}

@@ -9,7 +9,7 @@ from sparsify.runtime.module import compiled
 from sparsify.runtime.python_part import PythonPart, WholeModel
 from sparsify.storage import container
 from sparsify.storage.graphs import write_part
-from sparsify.storage.python_parts import source_digest, write_python_part
+from sparsify.storage.python_parts import source_digest, write_guard, write_python_part
 from sparsify.storage.tensors import TensorWriter
 
 
@@ -33,12 +33,16 @@ def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
     if is_traced and root.source is not None:
         digest = source_digest(root.source.module, outermost)
 
+    model = nn.Module() if root.python_model is None else root.python_model
     tensors = TensorWriter(root.device)
     document = {
         "device": root.device.type,
         "cuda_graphs": root.uses_cuda_graphs,
         "root_is_traced": is_traced,
-        "parts": [write_part(part, tensors) for part in parts],
+        "parts": [
+            {**write_part(part, tensors), "guard": write_guard(part.guard, model, root.device)}
+            for part in parts
+        ],
         "python_parts": [write_python_part(path, python[path], tensors) for path in outermost],
         "source_digest": digest,
         "tensors": tensors.index,

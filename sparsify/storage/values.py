@@ -110,7 +110,7 @@ def read_structure(data: Any, device: torch.device) -> Structure:
         if data["fields"] is None:
             raise
         name = data["class"].replace(":", ".").rpartition(".")[2]
-        kind = collections.namedtuple(name, data["fields"])  # type: ignore[misc]
+        kind = _stand_in(name, data["fields"])
     require(is_container(kind), f"{data['class']!r} is no container")
     require(not any(name.startswith("__") for name, _ in data["attributes"]), "it sets a dunder")
     return Container(
@@ -119,6 +119,9 @@ def read_structure(data: Any, device: torch.device) -> Structure:
         tuple(read_structure(item, device) for item in data["items"]),
         tuple((name, read_structure(item, device)) for name, item in data["attributes"]),
     )
+
+
+_stand_in: Any = collections.namedtuple  # which accepts only identifiers
 
 
 def _class_name(kind: type) -> str:

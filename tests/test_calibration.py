@@ -1,0 +1,191 @@
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import sparsify
+from sparsify import kernels
+from sparsify.calibration import workers
+from sparsify.calibration.choice import choose
+from sparsify.calibration.measuring import Candidate
+from sparsify.calibration.timer import Timer
+from sparsify.kernels import csr, dense
+from sparsify.kernels.csr.cuda import Block
+from sparsify.kernels.dense.portable import Call
+from sparsify.kernels.gpu.launch import Program
+from tests.cases import block, image
+from tests.helpers import assert_same, compile_checked
+
+
+def out_of_memory(out):
+    raise torch.OutOfMemoryError
+
+
+def broken(out):
+    raise OSError("no compiler")
+
+
+def unwritten(out):
+    out[-1, -1, -1, -1] = torch.nan
+    return out
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda out: out * 1.001, "csr gave a wrong result"),
+        (unwritten, "csr gave a wrong result"),
+        (torch.nan_to_num, "csr's fused relu drops NaN"),
+        (out_of_memory, "csr ran out of memory"),
+        (broken, "csr failed to build or run (OSError: no compiler)"),
+    ],
+)
+def test_a_bad_candidate_is_a_refusal_in_the_report(monkeypatch, spoil, reason):
+    spoiled = replace(csr.CPU, run=lambda *operands: spoil(csr.CPU.run(*operands)))
+    monkeypatch.setattr(kernels, "KERNELS", (spoiled, *kernels.KERNELS))
+    model, x = block().eval(), image()
+    fast = compile_checked(model, x, kernels=["csr"], cache=False)
+    (layer,) = sparsify.report(fast).layers
+    assert layer.kernel == "dense" and reason in layer.reason
+    assert_same(fast(x), model(x).detach())
+
+
+@pytest.mark.parametrize(
+    ("csr_times", "chosen"),
+    [
+        ([9, 20, 20], ["dense"] * 3),  # one win does not repay two conversions
+        ([2, 11, 2], ["csr"] * 3),  # a small loss spares two
+        ([9.9, 9.9, 9.9], ["dense"] * 3),  # within the noise
+    ],
+)
+def test_a_win_counts_only_after_the_conversions_that_it_forces(csr_times, chosen):
+    model = nn.Sequential(block(), block(), block()).eval()
+    fast = sparsify.compile(model, image().contiguous(memory_format=torch.channels_last))
+    field = {
+        node: (
+            region.describe((2, 10, 8)),
+            [
+                Candidate(dense.CPU, Call("convolution"), 10),
+                Candidate(csr.CUDA, Block(1, 1, 1, 1), time),
+            ],
+        )
+        for (node, region), time in zip(fast.regions(), csr_times, strict=True)
+    }
+    price = 0 if 9.9 in csr_times else 3
+    choices = choose(fast.graph, field, lambda layer, shape, old, new: price * (old != new))
+    assert [choices[node].kernel.name for node in field] == chosen
+
+
+def layer_timings(monkeypatch, *args, **options):
+    """How many kernels and conversions a compile times."""
+    timed, sampler = [], Timer.sampler
+
+    def counting(self, work, *rest):
+        timed.extend([] if rest else [work])
+        return sampler(self, work, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Timer, "sampler", counting)
+        compile_checked(*args, **options)
+    return len(timed)
+
+
+def test_the_cache_spares_every_timing_until_it_is_damaged_or_the_mask_changes(
+    monkeypatch, tmp_path
+):
+    model, x = block().eval(), image()
+    assert layer_timings(monkeypatch, model, x, cache=tmp_path)
+    assert not layer_timings(monkeypatch, model, x, cache=tmp_path)
+    for damage in (
+        lambda text: text[:20],
+        lambda text: text.replace(".", "", 1),
+        lambda _: "[" * 10**5,
+    ):
+        for path in tmp_path.rglob("*.json"):
+            path.write_text(damage(path.read_text()))
+        assert layer_timings(monkeypatch, model, x, cache=tmp_path)
+        assert not layer_timings(monkeypatch, model, x, cache=tmp_path)
+    model[0].weight.data[0, 0] = 1
+    assert layer_timings(monkeypatch, model, x, cache=tmp_path)
+
+
+def test_an_unwritable_cache_only_warns(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(sparsify.SparsifyWarning, match="cannot write to the cache"):
+        compile_checked(block().eval(), image(), cache=tmp_path / "file")
+
+
+def test_two_processes_share_a_cache(monkeypatch, tmp_path):
+    script = (
+        "import sys, torch, sparsify; from tests.cases import block, image\n"
+        f"torch.manual_seed(0); torch.set_num_threads({torch.get_num_threads()})\n"
+        "sparsify.compile(block().eval(), image(), cache=sys.argv[1], kernels=['csr'])"
+    )
+    processes = [subprocess.Popen([sys.executable, "-c", script, tmp_path]) for _ in range(2)]
+    assert [process.wait() for process in processes] == [0, 0]
+    assert not list(tmp_path.rglob("*.partial"))
+    assert not layer_timings(monkeypatch, block().eval(), image(), cache=tmp_path, kernels=["csr"])
+
+
+def test_ctrl_c_while_building_leaves_no_worker(monkeypatch):
+    started, popen = [], subprocess.Popen
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1]
+    )
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        workers.build_all(
+            [Program(f"os:missing{i}", (), (), 4, 1, 90) for i in range(3)], interrupt, True
+        )
+    assert started
+    for process in started:
+        with pytest.raises(ProcessLookupError):
+            os.kill(process.pid, 0)
+
+
+def test_ctrl_c_while_tracing_restores_python_and_torch():
+    class Interrupted(nn.Conv2d):
+        def forward(self, x):
+            if not torch.is_tensor(x) or x.__class__ is not torch.Tensor:
+                raise KeyboardInterrupt
+            return super().forward(x)
+
+    before = isinstance, len, torch.zeros, dict(vars(nn.Module)), set(vars(torch.Tensor))
+    with pytest.raises(KeyboardInterrupt):
+        sparsify.compile(Interrupted(32, 4, 1).eval(), image())
+    assert before == (isinstance, len, torch.zeros, dict(vars(nn.Module)), set(vars(torch.Tensor)))
+    compile_checked(block().eval(), image())
+
+
+def test_work_grows_in_line_with_depth(tmp_path):
+    def python_calls(depth):
+        model = nn.Sequential(*(torchvision_block() for _ in range(depth))).eval()
+        for unit in model[::4]:
+            unit.relu.register_forward_hook(lambda *_: None)
+        count = 0
+
+        def on_event(frame, event, argument):
+            nonlocal count
+            count += 1
+
+        sys.setprofile(on_event)
+        try:
+            sparsify.compile(model, torch.randn(1, 8, 4, 4), cache=tmp_path)
+        finally:
+            sys.setprofile(None)
+        return count
+
+    def torchvision_block():
+        from torchvision.models.resnet import BasicBlock
+
+        return BasicBlock(8, 8)
+
+    python_calls(4)
+    assert python_calls(40) < 12 * python_calls(4)
