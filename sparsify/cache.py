@@ -78,5 +78,5 @@ def _software() -> tuple[object, ...]:
         triton = importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
         triton = str(has_triton())
-    cudnn = torch.backends.cudnn.version() if torch.cuda.is_initialized() else None
+    cudnn = torch.backends.cudnn.version() if torch.cuda.is_available() else None
     return torch.__version__, triton, cudnn, sources.hexdigest()

@@ -83,9 +83,15 @@ def _compile(original: nn.Module, example: Example, options: Options) -> Compile
     with torch.autocast(example.device.type, enabled=False):
         layers = plan_layers(fast, surveys, options, cache)
 
-    if options.cuda_graphs:
-        fast.enable_cuda_graphs(len(examples))
-    times = [check_whole_model(fast, e, rehearse, options.is_forced) for e in examples.values()]
+    with fast.warming_up(options.cuda_graphs, len(examples)):
+        times = [check_whole_model(fast, e, rehearse, options.is_forced) for e in examples.values()]
+    if fast.convention is not None and fast.is_pure:
+        calls = (fast.convention.match(e.args, e.kwargs) for e in examples.values())
+        fast.tuned_inputs = [
+            [(tuple(t.shape), t.dim_order()) for t in call]
+            for call in calls
+            if isinstance(call, list)
+        ]
     fast.report = Report(
         Target.of(example.device).name,
         str(torch.__version__),

@@ -82,11 +82,24 @@ def test_memory_stays_bounded_under_new_shapes(pair):
     def call(widths):
         for width in widths:
             x = torch.randn(2, 32, 64, width, device="cuda")
-            assert_same([fast(x) for _ in range(3)], [model(x)] * 3)
+            assert_same([fast(x) for _ in range(3)], [model(x) for _ in range(3)])
         return torch.cuda.memory_allocated()
 
     full = call(range(100, 100 - MOST_GRAPHS - 1, -1))
     assert call(range(20, 50)) <= full
+
+
+@pytest.mark.gpu
+def test_a_new_shape_is_recorded_only_while_no_other_thread_works(pair, tmp_path):
+    sparsify.save(pair[1], tmp_path / "model")
+    loaded, tuned = sparsify.load(tmp_path / "model"), image().cuda()
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(count_replays, lambda: loaded(tuned)).result() == 1
+        assert (
+            thread.submit(count_replays, lambda: [loaded(tuned[:1]) for _ in range(3)]).result()
+            == 0
+        )
+    assert count_replays(lambda: loaded(tuned[:1])) == 1
 
 
 @pytest.mark.gpu

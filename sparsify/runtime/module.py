@@ -1,8 +1,9 @@
 """The GraphModule that `compile` and `load` return."""
 
+import contextlib
 import gc
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -43,6 +44,7 @@ class CompiledModule(fx.GraphModule):
     nested: tuple["CompiledModule", ...] = ()
     device = torch.device("cpu")
     uses_cuda_graphs = False
+    tuned_inputs: Sequence[Any] = ()  # for each batch size, each input's shape and order of axes
     report: "Report | None" = None
     run_graph: Callable[..., Any]
     _has_warned = False
@@ -83,12 +85,20 @@ class CompiledModule(fx.GraphModule):
         vars(self)["_replaying"] = None
         return code
 
-    def enable_cuda_graphs(self, calibrated_sizes: int) -> None:
-        self.uses_cuda_graphs = True
-        if self.device.type == "cuda":
-            pool = Pool()
+    @contextlib.contextmanager
+    def warming_up(self, cuda_graphs: bool, calibrated_sizes: int) -> Iterator[None]:
+        """Turns CUDA graphs on, if wanted. Calls inside record them whatever other threads run."""
+        self.uses_cuda_graphs, pool = cuda_graphs, Pool()
+        if cuda_graphs and self.device.type == "cuda":
             for part in self.parts:
                 part._enable_replay(pool, calibrated_sizes)
+        yield
+        pool.is_warming_up = False
+
+    def record(self, tensors: list[Tensor]) -> None:
+        """Records the CUDA graphs for inputs like these; a signature's second call does that."""
+        for _ in range(2):
+            vars(self)["_replaying"].forward(*tensors)
 
     def release_spare_memory(self) -> None:
         """Python parts may read any weight, so only a model without them gives up its own."""

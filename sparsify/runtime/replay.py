@@ -63,6 +63,14 @@ class Pool:
 
     def __init__(self) -> None:
         self._first: torch.cuda.CUDAGraph | None = None
+        self.is_warming_up = True  # until `compile` or `load` returns
+
+    def may_grow(self) -> bool:
+        """A capture makes other threads' random draws and device-wide waits fail meanwhile."""
+        if self.is_warming_up:
+            return True
+        workers = [thread for thread in threading.enumerate() if not thread.daemon]
+        return workers == [threading.current_thread()]
 
     def capture(self, work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
         """Call inside `Lane.aside`, after `work` has run there once."""
@@ -133,6 +141,8 @@ class Replayed(nn.Module):
             self._seen[key] = None
             if len(self._seen) > _MOST_REMEMBERED:
                 self._seen.popitem(last=False)
+            return None
+        if not self._pool.may_grow():
             return None
         # Autocast's cache would hold casts made during capture, and drop them while still in use.
         uncached = torch.autocast(

@@ -1,5 +1,6 @@
 """`load`."""
 
+import contextlib
 import os
 import warnings
 from dataclasses import replace
@@ -16,6 +17,7 @@ from sparsify.files import user_path
 from sparsify.kernels.layer import Target
 from sparsify.options import check_model
 from sparsify.reporting.data import Report
+from sparsify.runtime.functions import AssumptionFailed
 from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.source import Source
 from sparsify.state import working_on
@@ -129,9 +131,29 @@ def _assemble(
     if problems:
         _warn(f"{len(problems)} of {path.name}'s kernel choices give way to dense: {problems[0]}")
         root.report = _with_dense_stand_ins(root, root.report)
-    if document["cuda_graphs"]:
-        root.enable_cuda_graphs(len(root.report.model_times))
+    root.tuned_inputs = document["tuned_inputs"]
+    with root.warming_up(bool(document["cuda_graphs"]), len(root.report.model_times)):
+        if root.uses_cuda_graphs and device.type == "cuda":
+            _record_graphs(root)
     return root
+
+
+def _record_graphs(root: CompiledModule) -> None:
+    """Now, because a server's threads may make it unsafe later."""
+    if root.convention is None:
+        return
+    autocast = root.convention.autocast
+    for inputs in root.tuned_inputs:
+        # Too little memory, say: calls still work, without a graph.
+        with contextlib.suppress(RuntimeError, AssumptionFailed):
+            tensors = [
+                torch.empty_permuted(shape, order, dtype=dtype, device=device).zero_()
+                for (shape, order), (_, dtype, device) in zip(
+                    inputs, root.convention.tensors, strict=True
+                )
+            ]
+            with torch.autocast("cuda", autocast, enabled=autocast is not None):
+                root.record(tensors)
 
 
 def _with_dense_stand_ins(root: CompiledModule, report: Report) -> Report:

@@ -38,6 +38,7 @@ def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
     document = {
         "device": root.device.type,
         "cuda_graphs": root.uses_cuda_graphs,
+        "tuned_inputs": root.tuned_inputs if is_traced else (),
         "root_is_traced": is_traced,
         "parts": [
             {**write_part(part, tensors), "guard": write_guard(part.guard, model, root.device)}

@@ -105,5 +105,8 @@ def test_clean_under_address_sanitizer():
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     if not Path(runtime).is_absolute():
         pytest.skip("needs AddressSanitizer")
-    compiler = "gcc -fsanitize=address"
-    run_cases(100, CC=compiler, LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0")
+    # CUDA's driver cannot start under the sanitizer, which needs libstdc++ to see torch's throw.
+    cxx = subprocess.check_output(["gcc", "-print-file-name=libstdc++.so.6"], text=True).strip()
+    environment = {"LD_PRELOAD": f"{runtime} {cxx}", "CUDA_VISIBLE_DEVICES": ""}
+    options = "detect_leaks=0:protect_shadow_gap=0"
+    run_cases(100, CC="gcc -fsanitize=address", ASAN_OPTIONS=options, **environment)
