@@ -1,6 +1,7 @@
 """Prints the tables in docs/benchmarks.md."""
 
 import argparse
+import tempfile
 from pathlib import Path
 
 import torch
@@ -23,7 +24,7 @@ def main() -> None:
         default=[],
         help="ResNet-50's masks, an .npz for each sparsity; random ones stand in for the rest",
     )
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 32, 256], help="on a GPU")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", help="of the resnet50 table")
     parser.add_argument("--chart", type=Path, default=Path("patterns.svg"), help="where it goes")
     arguments = parser.parse_args()
     device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -41,18 +42,21 @@ def main() -> None:
         f"Masks: {', '.join(f'{p}% from {path.name}' for p, path in masks.items()) or 'random'}\n"
     )
     torch.manual_seed(0)
+    batch_sizes = arguments.batch_sizes or ([1, 32, 256] if device == "cuda" else [1, 16])
+    cache = tempfile.TemporaryDirectory()
     runs = {
         "resnet50": lambda: (
-            resnet50.main(masks.get(90), arguments.batch_sizes)
+            resnet50.main(masks.get(90), batch_sizes)
             if device == "cuda"
-            else cpu.main(masks)
+            else cpu.main(masks, batch_sizes, cache.name)
         ),
         "layers": lambda: layers.main(masks),
         "sparsity": lambda: sparsity.main(masks, device),
         "chart": lambda: chart.main(arguments.chart),
     }
-    for table in tables:
-        runs[table]()
+    with cache:
+        for table in tables:
+            runs[table]()
 
 
 if __name__ == "__main__":

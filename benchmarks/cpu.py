@@ -16,25 +16,24 @@ from benchmarks.models import pruned_resnet50
 from benchmarks.timing import in_new_process, print_table, wall_times
 from sparsify.runtime.spilling import return_freed_memory
 
-BATCHES = (1, 16)
-
 
 @torch.no_grad()
-def main(masks: dict[int, Path]) -> None:
+def main(masks: dict[int, Path], batch_sizes: list[int], cache: str) -> None:
+    """`cache` is an empty folder."""
     rows = []
-    for batch in BATCHES:
+    for batch in batch_sizes:
         x = torch.randn(batch, 3, 224, 224)
         peer = _onnx_runtime(pruned_resnet50(None, 0), x)
         for percent in (0, 80, 90, 95):
             model = pruned_resnet50(masks.get(percent), percent / 100)
             start = time.perf_counter()
-            fast = sparsify.compile(model, x, cache=False)
+            fast = sparsify.compile(model, x, cache=cache)
             seconds = time.perf_counter() - start
             torch.testing.assert_close(fast(x), model(x), atol=1e-4, rtol=1e-3)
             sides = [peer, lambda fast=fast, x=x: fast(x)]
             theirs, ours = wall_times(sides, max(1, 4 // batch), rounds=21 if batch == 1 else 7)
             peaks = [
-                in_new_process(_peak, side, batch, masks.get(percent), percent)
+                in_new_process(_peak, side, batch, masks.get(percent), percent, cache)
                 for side in (True, False)
             ]
             rows.append(
@@ -62,11 +61,11 @@ def _onnx_runtime(model: torch.nn.Module, x: torch.Tensor) -> Callable[[], Any]:
 
 
 @torch.no_grad()
-def _peak(compiles: bool, batch: int, masks: Path | None, percent: int) -> float:
+def _peak(compiles: bool, batch: int, masks: Path | None, percent: int, cache: str) -> float:
     """The most that the whole process holds while the model runs. Linux only."""
     model, x = pruned_resnet50(masks, percent / 100), torch.randn(batch, 3, 224, 224)
     if compiles:
-        model = sparsify.compile(model, x)
+        model = sparsify.compile(model, x, cache=cache)
     gc.collect()
     return_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")

@@ -1,5 +1,7 @@
 """Bad input gets an error that names the cause and the fix, and leaves the model as it was."""
 
+import copy
+import pickle
 import threading
 
 import pytest
@@ -77,6 +79,8 @@ def test_what_a_compiled_model_cannot_do():
     assert fast.eval() is fast.to("cpu") is fast.float() is fast and not fast.training
     for action, message in [
         (fast.train, "train the source model"),
+        (lambda: copy.deepcopy(fast), "use sparsify.save"),
+        (lambda: pickle.dumps(fast), "use sparsify.save"),
         (fast.half, "dtype=torch.float16"),
         (lambda: fast.to("meta"), "compile again"),
         (lambda: fast.load_state_dict(fast.state_dict()), "into the source model"),

@@ -186,6 +186,17 @@ class CompiledModule(fx.GraphModule):
             "source model, then compile it again"
         )
 
+    def __reduce__(self) -> Any:
+        # fx would keep the graph, and drop how it is called and what it assumes.
+        raise SparsifyError(
+            "a compiled model cannot be copied or pickled; use sparsify.save and sparsify.load"
+        )
+
+    def __deepcopy__(self, memo: Any = None) -> Any:
+        return self.__reduce__()
+
+    __copy__ = __deepcopy__
+
     def train(self, mode: bool = True) -> Self:
         if mode:
             raise SparsifyError(
