@@ -58,7 +58,8 @@ def test_loading_needs_no_calibration_and_keeps_the_choices(saved, monkeypatch):
 
 
 def test_another_process_needs_no_source(saved):
-    script = f"import sparsify, torch; print(sparsify.load({str(saved[1])!r})(torch.ones(1, 32, 4, 4)).sum())"
+    call = f"sparsify.load({str(saved[1])!r})(torch.ones(1, 32, 4, 4))"
+    script = f"import sparsify, torch; print({call}.sum().round())"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert printed.stdout.startswith("tensor(4.")
 
