@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
+from torchvision.models.resnet import BasicBlock
 
 import sparsify
 from sparsify import kernels
-from sparsify.calibration import workers
+from sparsify.calibration import whole_model, workers
 from sparsify.calibration.choice import choose
 from sparsify.calibration.measuring import Candidate
 from sparsify.calibration.timer import Timer
@@ -164,9 +165,11 @@ def test_ctrl_c_while_tracing_restores_python_and_torch():
     compile_checked(block().eval(), image())
 
 
-def test_work_grows_in_line_with_depth(tmp_path):
+def test_work_grows_in_line_with_depth(tmp_path, monkeypatch):
+    monkeypatch.setattr(whole_model, "_times", lambda *_: [2.0, 1.0])  # timing repeats by the clock
+
     def python_calls(depth):
-        model = nn.Sequential(*(torchvision_block() for _ in range(depth))).eval()
+        model = nn.Sequential(*(BasicBlock(8, 8) for _ in range(depth))).eval()
         for unit in model[::4]:
             unit.relu.register_forward_hook(lambda *_: None)
         count = 0
@@ -181,11 +184,6 @@ def test_work_grows_in_line_with_depth(tmp_path):
         finally:
             sys.setprofile(None)
         return count
-
-    def torchvision_block():
-        from torchvision.models.resnet import BasicBlock
-
-        return BasicBlock(8, 8)
 
     python_calls(4)
     assert python_calls(40) < 12 * python_calls(4)
