@@ -199,7 +199,7 @@ class _Chain:
             root = CompiledModule.around(self._model)
             root.device = self._device
         root.nested = tuple(parts.values())
-        if root.convention is None or any(isinstance(c, PythonPart) for c in root.children()):
+        if root.calls_python:
             root.keep_python_model(model)
         else:
             root.guard = None  # no Python runs that could change anything

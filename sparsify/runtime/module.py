@@ -68,6 +68,10 @@ class CompiledModule(fx.GraphModule):
         """Every traced graph in the model."""
         return self.nested if self.convention is None else (self, *self.nested)
 
+    @property
+    def calls_python(self) -> bool:
+        return any(isinstance(child, PythonPart | WholeModel) for child in self.children())
+
     def keep_python_model(self, model: nn.Module) -> None:
         vars(self)["python_model"] = model  # not as a child: only parts of it run
 
@@ -102,9 +106,7 @@ class CompiledModule(fx.GraphModule):
 
     def release_spare_memory(self) -> None:
         """Python parts may read any weight, so only a model without them gives up its own."""
-        is_needed = any(self.prefers_source.values()) or any(
-            isinstance(child, PythonPart) for child in self.children()
-        )
+        is_needed = any(self.prefers_source.values()) or self.calls_python
         if self.source is not None and not is_needed:
             self.source.park([*self.parameters(), *self.buffers()])
         if self.device.type == "cpu":

@@ -23,7 +23,7 @@ from sparsify.storage.values import read_structure, read_value, write_structure,
 def write_part(part: CompiledModule, tensors: TensorWriter) -> dict[str, Any]:
     assert part.convention is not None
     numbers = {node: number for number, node in enumerate(part.graph.nodes)}
-    has_python = any(isinstance(child, PythonPart) for child in part.children())
+    has_python = part.calls_python
     nodes = []
     for node in part.graph.nodes:
         entry = _write_target(part, node, tensors)
