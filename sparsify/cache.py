@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib.metadata
 import json
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,30 +15,44 @@ from sparsify.errors import SparsifyWarning
 from sparsify.files import write_atomically
 from sparsify.kernels.gpu.launch import has_triton
 
+Entries = dict[str, Any]  # JSON values, by key
+_MASK_DIGEST = re.compile(r"(?<=mask_digest=')\w+")
+
 
 class Cache:
     """Also remembers in memory, so that without a directory nothing is measured twice."""
 
-    def __init__(self, directory: Path | None) -> None:
+    def __init__(self, directory: Path | None, known: Entries | None = None) -> None:
+        self.used: Entries = {}  # all that was found or put, which is enough to choose alike again
+        self.known = known or {}  # from another compile; it goes before what is on disk
+        self.mask_names: dict[str, str] = {}  # by digest; masks of one name share measurements
         self._directory = directory
         self._is_writable = directory is not None
-        self._memory: dict[str, Any] = {}
+
+    def key(self, subject: object) -> str:
+        cudnn = torch.backends.cudnn
+        text = repr((subject, cudnn.enabled, cudnn.deterministic, _software()))
+        return _digest(
+            _MASK_DIGEST.sub(lambda found: self.mask_names.get(found[0], found[0]), text)
+        )
 
     def get(self, subject: object) -> Any:
         """None for an entry that is missing or damaged."""
-        key = _key(subject)
-        if key not in self._memory and self._directory is not None:
-            try:
-                entry = json.loads(self._path(key).read_bytes())
-                if entry["check"] == _digest(key + json.dumps(entry["value"])):
-                    self._memory[key] = entry["value"]
-            except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        key = self.key(subject)
+        if key not in self.used:
+            value = self.known[key] if key in self.known else self._read(key)
+            if value is None or _is_false_order(subject, value):
                 return None
-        return self._memory.get(key)
+            self.used[key] = value
+        return self.used[key]
+
+    def remember(self, subject: object, value: Any) -> None:
+        """For what holds for this model alone, so that no other compile may find it on disk."""
+        self.used[self.key(subject)] = value
 
     def put(self, subject: object, value: Any) -> None:
-        key = _key(subject)
-        self._memory[key] = value
+        key = self.key(subject)
+        self.used[key] = value
         if not self._is_writable:
             return
         entry = {"value": value, "check": _digest(key + json.dumps(value))}
@@ -53,14 +68,28 @@ class Cache:
                 stacklevel=2,
             )
 
+    def _read(self, key: str) -> Any:
+        if self._directory is None:
+            return None
+        try:
+            entry = json.loads(self._path(key).read_bytes())
+            is_intact = entry["check"] == _digest(key + json.dumps(entry["value"]))
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            return None
+        return entry["value"] if is_intact else None
+
     def _path(self, key: str) -> Path:
         assert self._directory is not None
         return self._directory / "calibration" / f"{key}.json"
 
 
-def _key(subject: object) -> str:
-    cudnn = torch.backends.cudnn
-    return _digest(repr((subject, cudnn.enabled, cudnn.deterministic, _software())))
+def _is_false_order(subject: object, value: Any) -> bool:
+    """Other entries only choose among right answers. A false order of channels loses some."""
+    match subject:
+        case ("order", [((_, int(channels), *_), _), *_]):
+            is_whole = isinstance(value, list) and all(type(item) is int for item in value)
+            return not is_whole or sorted(value) != list(range(channels))
+    return False
 
 
 def _digest(text: str) -> str:
@@ -72,7 +101,7 @@ def _software() -> tuple[object, ...]:
     sources = hashlib.sha256()
     for folder in ("kernels", "calibration"):
         for path in sorted(Path(__file__).with_name(folder).rglob("*")):
-            if path.suffix in (".py", ".c", ".h", ".cu"):
+            if path.suffix in (".py", ".c", ".h", ".cu", ".cuh"):
                 sources.update(path.read_bytes())
     try:
         triton = importlib.metadata.version("triton")

@@ -1,5 +1,6 @@
 """Decides whether two results agree to within rounding."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from sparsify.structure import Container, Frozen, Structure, flatten
 _ROUNDING = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float64: 2.0**-45}
 _FP32_ROUNDING = 2.0**-17  # wider than one rounding: sums are reordered, and cuDNN uses Winograd
 _PEAK_OVER_RMS = 10
+_ROUNDINGS_IN_A_MODEL = 64
+_LEAST_MODEL_TOLERANCE = 1e-3
+_MOST_AT_ONCE = 2**26
 
 
 def rounding(dtype: torch.dtype, tf32: bool = False) -> float:
@@ -20,17 +24,31 @@ def rounding(dtype: torch.dtype, tf32: bool = False) -> float:
     return _ROUNDING.get(dtype, _FP32_ROUNDING)
 
 
+def model_tolerance(dtypes: Iterable[torch.dtype], tf32: bool) -> float:
+    """The RMS error allowed in the result of a whole model that computes in these."""
+    coarsest = max((rounding(dtype, tf32) for dtype in dtypes), default=0.0)
+    return max(_ROUNDINGS_IN_A_MODEL * coarsest, _LEAST_MODEL_TOLERANCE)
+
+
 def errors(actual: Tensor, expected: Tensor) -> tuple[float, float]:
     """The largest and the RMS error, each scaled by the larger of the element and the RMS."""
-    finite = expected.isfinite()
     wide = torch.promote_types(expected.dtype, torch.float32)
-    actual, expected = (torch.where(finite, t, 0).to(wide) for t in (actual, expected))
-    size = expected.abs()
-    peak = size.max().clamp_min(1e-30)
-    floor = ((size / peak).square().mean().sqrt() * peak).clamp_min(1e-30)
-    error = ((actual - expected).abs() / size.maximum(floor)).nan_to_num(torch.inf, torch.inf)
-    largest, rms = torch.stack([error.max(), error.square().mean().sqrt()]).tolist()
-    return largest, rms
+
+    def slices() -> Iterator[tuple[Tensor, Tensor]]:
+        """The expected sizes and the errors' sizes, a part at a time, since each is a copy."""
+        count = -(-expected.numel() // _MOST_AT_ONCE)
+        sides = (torch.atleast_1d(t).chunk(max(1, count)) for t in (actual, expected))
+        for pair in zip(*sides, strict=True):
+            ours, theirs = (torch.where(pair[1].isfinite(), t, 0).to(wide) for t in pair)
+            yield theirs.abs(), (ours - theirs).abs()
+
+    parts = slices if expected.numel() > _MOST_AT_ONCE else list(slices()).__iter__
+    peak = torch.stack([size.max() for size, _ in parts()]).max().clamp_min(1e-30)
+    energy = sum((size / peak).square().sum() for size, _ in parts())
+    floor = ((energy / expected.numel()) ** 0.5 * peak).clamp_min(1e-30)
+    scaled = ((e / size.maximum(floor)).nan_to_num(torch.inf, torch.inf) for size, e in parts())
+    figures = torch.stack([torch.stack([e.max(), e.square().sum()]) for e in scaled]).tolist()
+    return max(f[0] for f in figures), (sum(f[1] for f in figures) / expected.numel()) ** 0.5
 
 
 def tensor_mismatch(actual: Tensor, expected: Tensor, tolerance: float) -> str | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsify.errors import SparsifyError, one_line
+from sparsify.kernels.layouts import axis_order
 from sparsify.structure import cloned, map_tensors, tensors_in
 
 
@@ -47,7 +48,7 @@ class Example:
             if not tensor.dim() or len(tensor) != own:
                 return tensor
             rows = tensor[torch.arange(size, device=tensor.device) % own]
-            order = [0, *(dim for dim in tensor.dim_order() if dim)]
+            order = [0, *(dim for dim in axis_order(tensor) if dim)]
             like = torch.empty_permuted(rows.shape, order, dtype=rows.dtype, device=rows.device)
             return like.copy_(rows)
 

@@ -31,6 +31,26 @@ class Options:
     progress: bool | None
 
 
+def check_options(
+    example: Example,
+    *,
+    batch_sizes: Any = None,
+    dtype: Any = None,
+    kernels: Any = None,
+    cuda_graphs: Any = True,
+    cache: Any = True,
+    progress: bool | None = None,
+) -> Options:
+    return Options(
+        check_batch_sizes(batch_sizes, example),
+        check_dtype(dtype),
+        *check_kernels(kernels),
+        cuda_graphs=bool(cuda_graphs),
+        cache=check_cache(cache),
+        progress=progress,
+    )
+
+
 def check_weights(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise SparsifyError(

@@ -9,17 +9,28 @@ import torch
 from torch import fx, nn
 
 from sparsify import options as checks
-from sparsify.cache import Cache
+from sparsify.cache import Cache, Entries
+from sparsify.calibration.auditing import audit
+from sparsify.calibration.identity import architecture_of, job_of, mask_names
+from sparsify.calibration.pieces import choose_pieces
 from sparsify.calibration.planning import plan_layers
+from sparsify.calibration.scheduling import plan_schedules
+from sparsify.calibration.sharing import shared_among_ranks
 from sparsify.calibration.survey import survey
 from sparsify.calibration.whole_model import check_whole_model
+from sparsify.calibration.workers import keeping_the_worker
 from sparsify.capture.chain import capture
 from sparsify.capture.copying import baked_copy
+from sparsify.dynamo.reports import report_of
 from sparsify.example import Example
+from sparsify.keepsake import Keepsake
 from sparsify.kernels.layer import Target
+from sparsify.kernels.layouts import axis_order
 from sparsify.options import Options
 from sparsify.passes import Context, rewrite
+from sparsify.recipe import Recipe
 from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport, Report
+from sparsify.runtime.convention import autocast_dtype
 from sparsify.runtime.module import CompiledModule, compiled
 from sparsify.state import Snapshot, rehearsal, working_on
 
@@ -51,25 +62,39 @@ def compile(
         progress: Show a bar. By default, when stderr is a terminal or a notebook.
     """
     example = checks.check_example(example_input, example_kwargs, checks.check_model(model))
-    options = Options(
-        checks.check_batch_sizes(batch_sizes, example),
-        checks.check_dtype(dtype),
-        *checks.check_kernels(kernels),
-        cuda_graphs=bool(cuda_graphs),
-        cache=checks.check_cache(cache),
+    options = checks.check_options(
+        example,
+        batch_sizes=batch_sizes,
+        dtype=dtype,
+        kernels=kernels,
+        cuda_graphs=cuda_graphs,
+        cache=cache,
         progress=progress,
     )
+    return build(model, example, options)
+
+
+def build(
+    model: nn.Module,
+    example: Example,
+    options: Options,
+    known: Entries | None = None,
+    is_trusted: bool = True,
+) -> CompiledModule:
+    """Compiles, and measures only what is neither `known` nor in the cache."""
     with working_on(example.device):
-        fast = _compile(model, example, options)
+        fast = _compile(model, example, options, Cache(options.cache, known), is_trusted)
         fast.release_spare_memory()
     return fast
 
 
-def _compile(original: nn.Module, example: Example, options: Options) -> CompiledModule:
+def _compile(
+    original: nn.Module, example: Example, options: Options, cache: Cache, is_trusted: bool
+) -> CompiledModule:
     model = baked_copy(original)
+    architecture = architecture_of(model)
     captured = capture(model, example, original)
     fast = captured.root
-    cache = Cache(options.cache)
     context = Context.of(model, example.device, options, cache)
     for part in fast.parts:
         rewrite(part, context)
@@ -80,25 +105,41 @@ def _compile(original: nn.Module, example: Example, options: Options) -> Compile
     for size, resized in examples.items():
         with rehearse():
             surveys[size] = survey(fast, resized)
-    with torch.autocast(example.device.type, enabled=False):
-        layers = plan_layers(fast, surveys, options, cache)
 
-    with fast.warming_up(options.cuda_graphs, len(examples)):
-        times = [check_whole_model(fast, e, rehearse, options.is_forced) for e in examples.values()]
+    cache.mask_names = mask_names(fast, model)
+    job = job_of(architecture, examples[options.batch_sizes[0]], surveys, options, cache)
+    with shared_among_ranks(job, cache) as agree_on, keeping_the_worker():
+        with torch.autocast(example.device.type, enabled=False):
+            layers = plan_layers(fast, surveys, options, cache)
+            if not is_trusted:
+                audit(fast, layers)
+        layers = plan_schedules(fast, examples, surveys, layers, rehearse, options, cache)
+        fast.piece_sizes = choose_pieces(fast, examples, surveys, cache)
+        plan = [(layer.kernel, layer.config, layer.fusion, layer.microseconds) for layer in layers]
+        with fast.warming_up(options.cuda_graphs, len(examples)):
+            times = [
+                check_whole_model(fast, resized, rehearse, options.is_forced, cache, (job, plan))
+                for resized in examples.values()
+            ]
+        layers = _as_finally_run(layers, times)
+        agree_on([(layer.kernel, layer.config, layer.fusion) for layer in layers])
+
     if fast.convention is not None and fast.is_pure:
         calls = (fast.convention.match(e.args, e.kwargs) for e in examples.values())
         fast.tuned_inputs = [
-            [(tuple(t.shape), t.dim_order()) for t in call]
+            [(tuple(t.shape), axis_order(t)) for t in call]
             for call in calls
             if isinstance(call, list)
         ]
     fast.report = Report(
         Target.of(example.device).name,
         str(torch.__version__),
-        _as_finally_run(layers, times),
+        layers,
         times,
         [PythonPartReport(*entry) for entry in captured.python_parts.items()],
     )
+    autocast = autocast_dtype(example.device)
+    fast.recipe = Recipe(options, autocast, architecture, Keepsake.of(example), cache.used)
     return fast
 
 
@@ -110,7 +151,12 @@ def _as_finally_run(layers: list[LayerReport], times: list[ModelTime]) -> list[L
 
 
 def report(fast: nn.Module) -> Report:
-    """What calibration measured and chose for each layer of a compiled model."""
+    """What calibration measured and chose for each layer of a compiled model.
+
+    It also takes a model that has run under `torch.compile(model, backend="sparsify")`.
+    """
+    if not isinstance(fast, CompiledModule) and (merged := report_of(fast)) is not None:
+        return merged
     found = compiled(fast, "report").report
     assert found is not None
     return found

@@ -1,7 +1,8 @@
 import os
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock
 
 import sparsify
-from sparsify import kernels
+from sparsify import comparison, kernels
 from sparsify.calibration import whole_model, workers
 from sparsify.calibration.choice import choose
 from sparsify.calibration.measuring import Candidate
@@ -151,6 +152,25 @@ def test_ctrl_c_while_building_leaves_no_worker(monkeypatch):
             os.kill(process.pid, 0)
 
 
+@dataclass(frozen=True)
+class Exit:
+    status: int
+
+    def build(self):
+        if self.status:
+            os._exit(self.status)
+
+
+def test_one_worker_serves_several_lists_and_outlives_a_crashed_compiler(monkeypatch):
+    popen = mock.Mock(side_effect=subprocess.Popen)
+    monkeypatch.setattr(subprocess, "Popen", popen)
+    with workers.keeping_the_worker():
+        for programs in ([Exit(1), Exit(2), Exit(3), Exit(0)], [Exit(4)]):
+            crashed = {program: "the compiler crashed" for program in programs if program.status}
+            assert workers.build_all(programs, always=True) == crashed
+    assert popen.call_count == 1
+
+
 def test_ctrl_c_while_tracing_restores_python_and_torch():
     class Interrupted(nn.Conv2d):
         def forward(self, x):
@@ -187,3 +207,13 @@ def test_work_grows_in_line_with_depth(tmp_path, monkeypatch):
 
     python_calls(4)
     assert python_calls(40) < 12 * python_calls(4)
+
+
+def test_errors_are_the_same_when_taken_a_part_at_a_time(monkeypatch):
+    expected = torch.tensor([[3.0, -4.0], [0.0, torch.inf], [0.0, 1.0]])
+    actual = expected + torch.tensor([[0.0, 2.0], [0.0, 0.0], [1.0, 0.0]])
+    floor = (26 / 6) ** 0.5
+    wanted = pytest.approx((0.5, ((0.25 + floor**-2) / 6) ** 0.5))
+    assert comparison.errors(actual, expected) == wanted
+    monkeypatch.setattr(comparison, "_MOST_AT_ONCE", 2)
+    assert comparison.errors(actual, expected) == wanted

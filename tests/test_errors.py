@@ -1,7 +1,5 @@
 """Bad input gets an error that names the cause and the fix, and leaves the model as it was."""
 
-import copy
-import pickle
 import threading
 
 import pytest
@@ -79,8 +77,8 @@ def test_what_a_compiled_model_cannot_do():
     assert fast.eval() is fast.to("cpu") is fast.float() is fast and not fast.training
     for action, message in [
         (fast.train, "train the source model"),
-        (lambda: copy.deepcopy(fast), "use sparsify.save"),
-        (lambda: pickle.dumps(fast), "use sparsify.save"),
+        (fast._replicate_for_data_parallel, "its own copy"),
+        (lambda: fast.to_folder("unused", "a; b"), "module_name must be"),
         (fast.half, "dtype=torch.float16"),
         (lambda: fast.to("meta"), "compile again"),
         (lambda: fast.load_state_dict(fast.state_dict()), "into the source model"),
@@ -89,3 +87,9 @@ def test_what_a_compiled_model_cannot_do():
     ]:
         with pytest.raises(sparsify.SparsifyError, match=message):
             action()
+
+
+def test_torch_export_is_pointed_to_sparsify_export():
+    fast = sparsify.compile(block().eval(), image(), kernels=["csr"])
+    with pytest.raises(sparsify.SparsifyError, match=r"use sparsify\.export"):
+        torch.export.export(fast, (image(),))

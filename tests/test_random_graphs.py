@@ -1,15 +1,20 @@
 """Random small programs of layers, branches, views and in-place writes, against eager."""
 
+import collections
 import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from sparsify.calibration.contests import FusionBench
 from tests.cases import bn, conv
+from tests.fusing import as_on_a_gpu, compile_fused, groups
 from tests.helpers import assert_same, compile_checked, python_parts
+from tests.kernels.harness import GPU_OR_INTERPRETER
 
 WIDTH = 16
 
@@ -51,8 +56,9 @@ OPERATIONS = [
 
 
 class Program(nn.Module):
-    def __init__(self, seed):
+    def __init__(self, seed, operations=OPERATIONS):
         super().__init__()
+        self.operations = operations
         draw = random.Random(seed)
         self.layers = nn.ModuleList(conv(WIDTH, WIDTH, k) for k in (1, 3, 3))
         self.norms = nn.ModuleList(bn(WIDTH) for _ in range(2))
@@ -62,7 +68,7 @@ class Program(nn.Module):
         self.steps = [("layers", 1, 0, 0)]
         for count in range(2, draw.randint(6, 14)):
             kind = draw.choices(["layers", "norms", "operation", "hooked"], [10, 4, 16, 1])[0]
-            choice = draw.randrange(len(OPERATIONS))
+            choice = draw.randrange(len(operations))
             if kind == "operation" and draw.random() < 0.35:
                 choice = draw.choice([0, OPERATIONS.index(augmented_add)])
             operands = [
@@ -77,7 +83,7 @@ class Program(nn.Module):
         values = [x]
         for kind, choice, a, b in self.steps:
             if kind == "operation":
-                values.append(OPERATIONS[choice](values[a], values[b]))
+                values.append(self.operations[choice](values[a], values[b]))
             elif kind == "hooked":
                 values.append(self.hooked(values[a]))
             else:
@@ -96,10 +102,48 @@ def test_random_programs_match_eager(seeds, device):
         example = torch.randn(2, WIDTH, 5, 6, device=device)
         fast = compile_checked(model, example, kernels=["csr", "dense"][: 1 + seed % 2])
         assert "" not in python_parts(fast), seed
-        later = [torch.randn(3, WIDTH, 4, 7, device=device), torch.randn_like(example)]
-        later.append(example.contiguous(memory_format=torch.channels_last))
-        ours, theirs = copy.deepcopy(later), copy.deepcopy(later)
-        try:
-            assert_same(([fast(x) for x in ours], ours), ([model(x) for x in theirs], theirs), 1e-3)
-        except AssertionError as error:
-            raise AssertionError(f"seed {seed}:{fast.code}") from error
+        assert_later_calls_match(fast, model, example, seed)
+
+
+def assert_later_calls_match(fast, model, example, seed, tolerance=1e-3):
+    later = [torch.randn(3, WIDTH, 4, 7).to(example), torch.randn_like(example)]
+    later.append(example.contiguous(memory_format=torch.channels_last))
+    ours, theirs = copy.deepcopy(later), copy.deepcopy(later)
+    try:
+        results = [fast(x) for x in ours], [model(x) for x in theirs]
+        assert_same((results[0], ours), (results[1], theirs), tolerance)
+    except AssertionError as error:
+        raise AssertionError(f"seed {seed}:{fast.code}") from error
+
+
+FUSIBLE = [
+    lambda a, b: 0.5 * a - b * 0.25,
+    lambda a, b: a.clamp(-1, 0.5).neg_(),
+    lambda a, b: a.tanh().mul_(2).add_(b),
+    lambda a, b: F.interpolate(F.max_pool2d(a.relu(), 2), a.shape[2:]),
+    lambda a, b: F.interpolate(F.avg_pool2d(a, 2), b.shape[2:]),
+    lambda a, b: torch.cat([a, b.relu()], 1).relu_()[:, 8:24],
+    lambda a, b: torch.cat([b, a], 1)[:, 8:24] + F.max_pool2d(b, 3, 1, 1),
+    lambda a, b: a * F.adaptive_avg_pool2d(b, 1),
+]
+
+
+def check_fused_program(seed):
+    """Without calibration's own check, which would turn a wrong description down unseen."""
+    torch.manual_seed(seed)
+    draw = random.Random(seed)
+    model = Program(seed, OPERATIONS + 2 * FUSIBLE).eval().to(GPU_OR_INTERPRETER)
+    example = torch.randn(2, WIDTH, 5, 6, device=GPU_OR_INTERPRETER)
+    savings = collections.defaultdict(lambda: draw.uniform(-0.2, 1))
+    with mock.patch.object(FusionBench, "checked"):
+        fast = compile_fused(model, example, lambda v: savings[v] if v.best else 0.0)
+    assert_later_calls_match(fast, model, example, seed)
+    return len(groups(fast))
+
+
+@torch.no_grad()
+@pytest.mark.usefixtures("strict_fp32")
+@pytest.mark.parametrize("seeds", [range(start, start + 6) for start in (0, 6)], ids=str)
+def test_random_programs_match_eager_whatever_fuses(seeds):
+    with as_on_a_gpu():
+        assert sum(map(check_fused_program, seeds)) > 0

@@ -42,10 +42,9 @@ def test_runs_end_at_python_parts_and_at_operations_that_wait():
     twin = with_replays(fast, torch.device("cpu"), Pool())
     runs = [child for child in twin.children() if isinstance(child, Replayed)]
     assert len(runs) == 3
-    for run in runs:
-        run.forward = run.body
     x = image()
-    assert_same(twin(x), model(x))
+    with mock.patch.object(Replayed, "_signature", return_value=None):
+        assert_same(twin(x), model(x))
 
 
 @pytest.mark.gpu

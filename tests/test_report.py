@@ -1,11 +1,14 @@
 import csv
 import json
 from collections import OrderedDict
+from unittest import mock
 
 import pytest
+import torch
 from torch import nn
 
 import sparsify
+from sparsify.calibration.measuring import Candidate, Measurer
 from sparsify.calibration.timer import Timer
 from sparsify.kernels import KERNEL_NAMES
 from tests.cases import CASES, block, conv, dense, image
@@ -83,6 +86,19 @@ def test_layer_names_stay_text(tmp_path):
     model = nn.Sequential(OrderedDict({name: conv()})).eval()
     report = sparsify.report(sparsify.compile(model, image()))
     assert "=cmd|[red]<b>\\x1b" in str(report)
-    for suffix, text in ((".csv", f"'{name}"), (".md", r"=cmd\|\[red\]\<b\>")):
+    for suffix, text in ((".csv", "'=cmd|[red]<b>\\x1b"), (".md", r"=cmd\|\[red\]\<b\>\\x1b")):
         report.save(tmp_path / f"report{suffix}")
         assert text in (tmp_path / f"report{suffix}").read_text()
+
+
+def test_sparsity_is_credited_only_with_what_it_gains_over_the_best_other_kernel():
+    model = sparsify.prune(nn.Conv2d(64, 64, 3, padding=1), 0.9).eval()
+    times = {"dense": 100.0, "panel": 60.0, "winograd": 40.0, "csr": 10.0}
+
+    def measure(self, bench, offers, outcome):
+        outcome.candidates += [Candidate(k, config, times[k.name]) for k, config in offers]
+
+    with mock.patch.object(Measurer, "_measure", measure):
+        fast = sparsify.compile(model, torch.randn(1, 64, 8, 8), kernels=list(times), cache=False)
+    (layer,) = sparsify.report(fast).layers
+    assert (layer.kernel, layer.sparsity_gain) == ("csr", 4.0)

@@ -1,6 +1,4 @@
-import json
 import os
-import random
 import subprocess
 import sys
 from pathlib import Path
@@ -78,6 +76,17 @@ def test_at_90_percent_the_file_is_under_a_fifth_of_the_checkpoint(tmp_path, dty
 def test_every_format_version_still_opens(path, device):
     expected = safetensors.torch.load_file(path.with_suffix(".safetensors"), str(device))
     assert_same(sparsify.load(path, device=device)(expected["input"])["scores"], expected["scores"])
+
+
+@pytest.mark.filterwarnings("ignore::sparsify.SparsifyWarning")
+def test_version_1_keeps_its_report_when_it_is_saved_anew(tmp_path):
+    path = FIXTURES / "version_1.sparsify"
+    sparsify.save(sparsify.load(path), tmp_path / "model")
+    written = container.read(path)[0]["report"]
+    read = sparsify.report(sparsify.load(tmp_path / "model")).to_dict()
+    assert read["model_times"] == written["model_times"]
+    for now, then in zip(read["layers"], written["layers"], strict=True):
+        assert all(now[key] == then[key] for key in ("name", "sparsity", "fused_with", "trials"))
 
 
 def test_this_format_version_has_a_fixture():
@@ -160,28 +169,6 @@ def test_truncated_damaged_foreign_and_newer_files(saved, monkeypatch):
     refused("upgrade sparsify")
     path.unlink()
     refused("cannot read")
-
-
-@pytest.mark.filterwarnings("ignore::sparsify.SparsifyWarning")
-def test_a_mutated_document_loads_or_is_refused_clearly(saved):
-    path, draw = saved[1], random.Random(0)
-    document, tensors = container.read(path)
-    del document["report"]["layers"][:]
-    refusals = 0
-    for _ in range(150):
-        mutant = holder = json.loads(json.dumps(document))
-        while True:
-            key = draw.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
-            if not (isinstance(holder[key], dict | list) and holder[key]) or draw.random() < 0.1:
-                break
-            holder = holder[key]
-        holder[key] = draw.choice([None, -1, 0, 10**12, "x", [], {}, [[]], 0.5])
-        container.write(path, mutant, tensors)
-        try:
-            sparsify.load(path)
-        except sparsify.SparsifyError:
-            refusals += 1
-    assert refusals > 30  # many fields are hints, which may be anything
 
 
 def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):

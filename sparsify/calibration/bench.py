@@ -14,7 +14,7 @@ from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import Layout, poisoned_allocations
 from sparsify.kernels.reference import convolve, reference
 
-_ROUNDINGS_ALLOWED = 3
+ROUNDINGS_ALLOWED = 3
 _PIXELS_CHECKED = 1024  # in whole images; the rest are only searched for unwritten elements
 
 
@@ -42,11 +42,8 @@ class Bench:
         x, residual = self._in_layout(config.layout)
         with poisoned_allocations():
             out = run(x, residual)
-        tolerance = _ROUNDINGS_ALLOWED * rounding(self.layer.dtype, self.layer.allow_tf32)
-        if problem := tensor_mismatch(out[self._sample], self._expected, tolerance):
-            raise Refusal(f"{kernel.name} gave a wrong result: it {problem}")
-        if out.isnan().any():
-            raise Refusal(f"{kernel.name} left part of its output unwritten")
+        tolerance = ROUNDINGS_ALLOWED * rounding(self.layer.dtype, self.layer.allow_tf32)
+        require_right(kernel.name, out, self._sample, self._expected, tolerance)
         del out
         if self.layer.activation:
             spoiled = config.layout.empty(x.shape, x).copy_(x)
@@ -77,11 +74,7 @@ class Bench:
 
     @functools.cached_property
     def _sample(self) -> Tensor:
-        batch, _, height, width = self.layer.output_shape
-        count = min(batch, max(2, _PIXELS_CHECKED // (height * width)))
-        return (
-            torch.linspace(0, batch - 1, count, dtype=torch.float64).long().to(self.weight.device)
-        )
+        return sampled_images(self.layer.output_shape, self.weight.device)
 
     @functools.cached_property
     def _expected(self) -> Tensor:
@@ -96,3 +89,18 @@ class Bench:
         taps = (self.weight != 0).any(1, keepdim=True).double()
         ones = taps.new_ones((1, geometry.groups, *self.layer.input_size[1:]))
         return convolve(ones, taps, None, geometry)[0] > 0.5
+
+
+def sampled_images(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    batch, _, height, width = shape
+    count = min(batch, max(2, _PIXELS_CHECKED // (height * width)))
+    return torch.linspace(0, batch - 1, count, dtype=torch.float64).long().to(device)
+
+
+def require_right(
+    kernel: str, out: Tensor, sample: Tensor, expected: Tensor, tolerance: float
+) -> None:
+    if problem := tensor_mismatch(out[sample], expected, tolerance):
+        raise Refusal(f"{kernel} gave a wrong result: it {problem}")
+    if out.isnan().any():
+        raise Refusal(f"{kernel} left part of its output unwritten")

@@ -1,12 +1,20 @@
 """Turns a layer's measurements and plan into its entry in the report."""
 
+import math
+from dataclasses import replace
+
+from torch import Tensor
+
 from sparsify.calibration.choice import NOISE
+from sparsify.calibration.floors import Ceilings, Floor
 from sparsify.calibration.measuring import Outcome
 from sparsify.calibration.survey import Call
 from sparsify.kernels import KERNEL_NAMES, SPARSE_KERNEL_NAMES
+from sparsify.kernels.contract import Config
 from sparsify.kernels.layer import Layer
 from sparsify.options import Options
 from sparsify.reporting.data import LayerReport, Trial, percent
+from sparsify.reporting.masks import thumbnail
 from sparsify.reporting.summary import sparsity_to_draw_level
 from sparsify.runtime.layers import FusedLayer, Plan
 
@@ -16,7 +24,12 @@ _SHORTEST_FILTER = 512
 
 
 def describe_call(
-    call: Call, call_index: int, batch_size: int, outcome: Outcome | None, options: Options
+    call: Call,
+    call_index: int,
+    batch_size: int,
+    outcome: Outcome | None,
+    options: Options,
+    ceilings: Ceilings,
 ) -> LayerReport:
     region = call.region
     plan = region.plans[call.size] if isinstance(region, FusedLayer) and call.size else None
@@ -33,10 +46,11 @@ def describe_call(
             pattern = _faster_pattern(plan.layer, region.sparsity)
             reason += _remedy(kernel, trials, region.sparsity, pattern)
     times = {trial.kernel: trial.microseconds for trial in trials}
-    baseline, time = times["dense"], times[kernel]
+    without_skipping = [t for name, t in times.items() if t and name not in SPARSE_KERNEL_NAMES]
+    baseline, time = min(without_skipping, default=None), times[kernel]
     is_sparse = kernel in SPARSE_KERNEL_NAMES
     shape = tuple(region.weight.shape)
-    return LayerReport(
+    report = LayerReport(
         name=region.name,
         call_index=call_index,
         batch_size=batch_size,
@@ -56,7 +70,32 @@ def describe_call(
         reason=reason,
         faster_pattern=pattern,
         trials=tuple(trials),
+        mask_picture=thumbnail(region.weight),
     )
+    if plan is None or time is None:
+        return report
+    layer = plan.layer
+    moved = math.prod(layer.input_shape) + math.prod(layer.output_shape) * (1 + layer.has_residual)
+    kept = 1 - is_sparse * region.sparsity
+    report = with_floor(report, ceilings.floor([(layer, kept)], moved * layer.dtype.itemsize))
+    return with_tiling(report, plan.config, layer, region.weight)
+
+
+def with_floor(report: LayerReport, floor: Floor | None) -> LayerReport:
+    if floor is None or not report.microseconds:
+        return report
+    return replace(
+        report,
+        floor_microseconds=floor.microseconds,
+        floor_limit=floor.limit,
+        floor_share=floor.microseconds / report.microseconds,
+    )
+
+
+def with_tiling(report: LayerReport, config: Config, layer: Layer, weight: Tensor) -> LayerReport:
+    tiles, empty = config.tiling(layer, weight != 0) or (None, None)
+    waves = None if tiles is None else tiles / layer.target.processors
+    return replace(report, tiles=tiles, empty_tile_share=empty, waves=waves)
 
 
 def _trial(name: str, outcome: Outcome, plan: Plan) -> Trial:

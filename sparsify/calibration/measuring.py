@@ -4,9 +4,9 @@ import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from sparsify.cache import Cache
 from sparsify.calibration.bench import Bench
@@ -16,21 +16,22 @@ from sparsify.calibration.workers import build_all
 from sparsify.errors import Refusal, one_line
 from sparsify.kernels import SPARSE_KERNEL_NAMES, find_kernel
 from sparsify.kernels.building import Buildable
-from sparsify.kernels.contract import Config, Kernel
+from sparsify.kernels.contract import Config, FusedKernel, Kernel
 from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import Layout
 
 _CLOSE = 1.08  # a runner-up within this of its kernel's best goes to the final too
 _HOPELESS = 2.5  # a kernel this far behind the best keeps its screening time
+LEAST_SPARSITY = 0.01  # below this, sparse kernels are timed only if the user names them
 UNAFFORDABLE = 1e12  # microseconds
 
-Weights = tuple[Tensor, Tensor | None]
-Offer = tuple[Kernel, Config]
+Subject = Any  # a `Layer`, or whatever a subclass measures: hashable, and has `without_mask`
+Offer = tuple[Kernel | FusedKernel, Config]
 
 
 @dataclass(frozen=True)
 class Candidate:
-    kernel: Kernel
+    kernel: Any  # a `Kernel`, or a `FusedKernel`
     config: Config
     microseconds: float
 
@@ -55,6 +56,8 @@ class Outcome:
 
 
 class Measurer:
+    title = "Measuring layers"
+
     def __init__(
         self, kernels: Sequence[str], timer: Timer, cache: Cache, progress: bool | None
     ) -> None:
@@ -66,11 +69,13 @@ class Measurer:
         self._screening_times: dict[tuple[Layer, Offer], float] = {}
         self._conversions: dict[object, float] = {}
 
-    def measure(self, layers: dict[Layer, Weights]) -> dict[Layer, Outcome]:
+    def measure(self, layers: dict[Subject, Any]) -> dict[Subject, Outcome]:
+        """Each comes with its tensors: for a layer, the weight and the bias."""
         outcomes = {layer: Outcome([], {}) for layer in layers}
         missing: dict[Layer, list[Offer]] = {}
-        for layer, (weight, _) in layers.items():
-            offers = self._offers(layer, weight != 0, outcomes[layer])
+        for layer, tensors in layers.items():
+            if not (offers := self._offers(layer, tensors, outcomes[layer])):
+                continue
             if (entry := self._cache.get(self._subject(layer, offers))) is None:
                 missing[layer] = offers
             else:
@@ -81,10 +86,10 @@ class Measurer:
         if missing:
             self._build(missing, layers)
             self._timer.warm_up()
-        with progress_bar(self._progress, "Measuring layers", len(missing)) as advance:
+        with progress_bar(self._progress, self.title, len(missing)) as advance:
             for layer, offers in missing.items():
                 outcome = outcomes[layer]
-                self._measure(Bench(layer, *layers[layer]), offers, outcome)
+                self._measure(self._bench(layer, layers[layer]), offers, outcome)
                 times = [
                     (offers.index((c.kernel, c.config)), c.microseconds) for c in outcome.candidates
                 ]
@@ -98,6 +103,10 @@ class Measurer:
         """Microseconds to change the layout of a tensor that `layer` reads or writes."""
         if old == new or (shape[2:] == (1, 1) and (shape[0] == 1 or old.order[0] == new.order[0])):
             return 0.0
+        # One image, or one channel, can lie in two layouts at once.
+        is_cuda = layer.target.kind == "cuda"
+        if is_cuda and new.holds(torch.empty_permuted(shape, old.order, device="meta")):
+            return 0.0
         subject = (shape, layer.dtype, layer.target, old.name, new.name, self._timer.replayed)
         if subject not in self._conversions:
             if self._cache.get(subject) is None:
@@ -109,15 +118,24 @@ class Measurer:
             self._conversions[subject] = self._cache.get(subject) or UNAFFORDABLE
         return self._conversions[subject]
 
-    def _offers(self, layer: Layer, mask: Tensor, outcome: Outcome) -> list[Offer]:
-        offers = []
+    def _bench(self, layer: Subject, tensors: Any) -> Any:
+        return Bench(layer, *tensors)
+
+    def _offers(self, layer: Subject, tensors: Any, outcome: Outcome) -> list[Offer]:
+        offers: list[Offer] = []
+        mask = tensors[0] != 0
         for name in self._kernels:
             try:
                 kernel = find_kernel(name, layer.target.kind)
-                offers += [(kernel, config) for config in kernel.configs(layer, mask)]
+                configs = kernel.configs(layer, mask)
+                if kernel.skips_zeros and not layer.mask_digest:
+                    raise Refusal(
+                        f"{name} needs {LEAST_SPARSITY:.0%} zeros or more; prune the layer"
+                    )
+                offers += [(kernel, config) for config in configs]
             except Exception as error:
                 outcome.refuse(name, error)
-        return offers
+        return offers if layer.geometry.kernel_size == (1, 1) else shortlisted(offers)
 
     def _subject(self, layer: Layer, offers: list[Offer]) -> tuple[object, ...]:
         """With the offers in it, installing Triton or a C compiler measures again."""
@@ -130,7 +148,7 @@ class Measurer:
             self._timer.replayed,
         )
 
-    def _build(self, missing: dict[Layer, list[Offer]], weights: dict[Layer, Weights]) -> None:
+    def _build(self, missing: dict[Layer, list[Offer]], weights: dict[Layer, Any]) -> None:
         needs: dict[tuple[Layer, Offer], list[Buildable]] = {}
         for layer, offers in missing.items():
             # A dry run of a library's kernel, or of any on a CPU, would be a real run.
@@ -138,7 +156,7 @@ class Measurer:
                 if (key := _screening_key(layer, offer)) not in needs:
                     # What goes wrong here goes wrong again, and is reported, when measuring.
                     with contextlib.suppress(Exception):
-                        needs[key] = Bench(layer, *weights[layer]).programs(*offer)
+                        needs[key] = self._bench(layer, weights[layer]).programs(*offer)
         programs = dict.fromkeys(program for needed in needs.values() for program in needed)
         with progress_bar(self._progress, "Building kernels", len(programs)) as advance:
             failures = build_all(programs, advance)
@@ -146,7 +164,7 @@ class Measurer:
             for program in failures.keys() & set(needed):
                 self._build_failures[key] = failures[program]
 
-    def _measure(self, bench: Bench, offers: list[Offer], outcome: Outcome) -> None:
+    def _measure(self, bench: Any, offers: list[Offer], outcome: Outcome) -> None:
         @functools.cache
         def sampler_of(offer: Offer) -> Sampler | None:
             try:
@@ -182,6 +200,14 @@ class Measurer:
             replace(c, microseconds=t) for c, t in zip(finalists, times, strict=True)
         ]
         sampler_of.cache_clear()
+
+
+def shortlisted(offers: list[Offer]) -> list[Offer]:
+    """Where `patch` reuses its input, `tiled` seldom wins, so only its likeliest tile is built."""
+    if all(kernel.name != "patch" for kernel, _ in offers):
+        return offers
+    spare = [offer for offer in offers if offer[0].name == "tiled"][1:]
+    return [offer for offer in offers if offer not in spare]
 
 
 def _screening_key(layer: Layer, offer: Offer) -> tuple[Layer, Offer]:

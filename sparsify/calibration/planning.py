@@ -7,7 +7,14 @@ from torch import fx
 from sparsify.cache import Cache
 from sparsify.calibration.choice import choose
 from sparsify.calibration.explaining import describe_call
-from sparsify.calibration.measuring import UNAFFORDABLE, Candidate, Measurer, Outcome
+from sparsify.calibration.floors import Ceilings
+from sparsify.calibration.measuring import (
+    LEAST_SPARSITY,
+    UNAFFORDABLE,
+    Candidate,
+    Measurer,
+    Outcome,
+)
 from sparsify.calibration.survey import Call
 from sparsify.calibration.timer import Timer
 from sparsify.kernels import dense
@@ -16,13 +23,20 @@ from sparsify.options import Options
 from sparsify.reporting.data import LayerReport
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.replay import unpin_cached_blocks
 
 
 def plan_layers(
     root: CompiledModule, surveys: dict[int, list[Call]], options: Options, cache: Cache
 ) -> list[LayerReport]:
     regions = {call.region: None for calls in surveys.values() for call in calls if call.size}
-    digests = {region: mask_digest(region.weight) for region in regions}
+    # Rounding leaves a few zeros in any layer. Without a digest, layers of one shape are one.
+    digests = {
+        region: mask_digest(region.weight)
+        if options.is_forced or region.sparsity >= LEAST_SPARSITY
+        else ""
+        for region in regions
+    }
     layers = {
         call: call.region.describe(call.size, digests[call.region])
         for calls in surveys.values()
@@ -36,7 +50,7 @@ def plan_layers(
     weights = {layer: (call.region.weight, call.region.bias) for call, layer in layers.items()}
     outcomes = measurer.measure(weights)
 
-    reports = []
+    reports, ceilings = [], Ceilings(root.device, cache)
     for batch_size, calls in surveys.items():
         runs: dict[tuple[CompiledModule, int], dict[fx.Node, Call]] = collections.defaultdict(dict)
         for call in filter(layers.__contains__, calls):
@@ -49,7 +63,9 @@ def plan_layers(
                 )
                 for node, call in run.items()
             }
-            for node, choice in choose(part.graph, field, measurer.conversion).items():
+            choices = choose(part.graph, field, measurer.conversion)
+            unpin_cached_blocks(root.device)
+            for node, choice in choices.items():
                 region = run[node].region
                 if isinstance(region, FusedLayer) and run[node].size not in region.plans:
                     region.adopt(choice.kernel, choice.config, field[node][0])
@@ -57,7 +73,7 @@ def plan_layers(
         for call in calls:
             outcome = outcomes[layers[call]] if call in layers else None
             reports.append(
-                describe_call(call, seen[call.region.name], batch_size, outcome, options)
+                describe_call(call, seen[call.region.name], batch_size, outcome, options, ceilings)
             )
             seen[call.region.name] += 1
     return reports

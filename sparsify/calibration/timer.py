@@ -13,6 +13,7 @@ from sparsify.runtime.replay import Pool, lane_of
 Sampler = Callable[[], float]  # microseconds for one call
 _HEAD_START_CYCLES = 300_000
 _MOST_REPEATS = 16
+_LONG_SECONDS = 1.5  # two rounds that take this long have averaged the noise out
 
 
 class Timer:
@@ -64,14 +65,16 @@ class Timer:
     def interleaved(
         self, samplers: Sequence[Sampler], rounds: int = 7, seconds: float = 0.1
     ) -> list[float]:
-        """Times from three or more rounds that take turns, so that drift touches all alike.
+        """Times from several rounds that take turns, so that drift touches all alike.
 
         A GPU's are medians. A CPU's are minima: other processes only ever add time.
         """
         samples: list[list[float]] = [[] for _ in samplers]
-        deadline = time.perf_counter() + seconds
+        start = time.perf_counter()
         for finished in range(rounds):
-            if finished >= 3 and time.perf_counter() > deadline:
+            spent = time.perf_counter() - start
+            is_long = self.device.type == "cpu" and spent > _LONG_SECONDS
+            if finished >= (2 if is_long else 3) and spent > seconds:
                 break
             for own, sampler in zip(samples, samplers, strict=True):
                 own.append(sampler())

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsify.cache import Cache
 from sparsify.calibration.timer import Timer
-from sparsify.comparison import mismatch, rounding
+from sparsify.comparison import mismatch, model_tolerance
 from sparsify.errors import SparsifyWarning, one_line
 from sparsify.example import Example
 from sparsify.passes.nodes import example as value_of
@@ -19,8 +20,6 @@ from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.module import CompiledModule, leading_size
 from sparsify.structure import cloned
 
-_ROUNDINGS_ALLOWED = 64
-_LEAST_TOLERANCE = 1e-3
 _SAMPLE_MICROSECONDS = 10_000
 _SLOWER = 1.03
 _WARM_CALLS = 2  # the second records the CUDA graphs
@@ -29,24 +28,36 @@ Rehearse = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def check_whole_model(
-    root: CompiledModule, example: Example, rehearse: Rehearse, is_forced: bool
+    root: CompiledModule,
+    example: Example,
+    rehearse: Rehearse,
+    is_forced: bool,
+    cache: Cache,
+    plan: object,
 ) -> ModelTime:
-    """Where the result is wrong, or slower without being forced, the source takes over."""
+    """Where the result is wrong, or slower without being forced, the source takes over.
+
+    The result is always checked. Times that `cache` knows for this `plan` are not taken again.
+    """
     with rehearse(), _all_source(root):
         expected = _outcome(root, example)
     with rehearse(), contextlib.suppress(Exception):
         for _ in range(_WARM_CALLS):
             example.run(root)
-    with rehearse():
+    with rehearse(), _unforgiving(root):
         problem = _difference(lambda: _outcome(root, example), expected, _tolerance(root))
     del expected
     with rehearse():
         sizes = _leading_sizes(root, example)
     if problem and root.convention is None:
         # Python code such as a top-k magnifies rounding, so let each part answer for itself.
-        problem = _parts_differ(root, example, rehearse)
-    with rehearse():
-        before, after = (None, None) if problem else _times(root, example)
+        with _unforgiving(root):
+            problem = _parts_differ(root, example, rehearse)
+    subject = ("model", plan, example.batch_size)
+    if not (problem or _are_times(cache.get(subject))):
+        with rehearse():
+            cache.remember(subject, _times(root, example))
+    before, after = (None, None) if problem else cache.get(subject)
     note = None
     if problem:
         note = f"the source model runs, because the compiled model's result {problem}"
@@ -57,6 +68,11 @@ def check_whole_model(
     for part, size in sizes:
         part.prefers_source[size] = note is not None
     return ModelTime(example.batch_size, before, after, note)
+
+
+def _are_times(entry: Any) -> bool:
+    is_pair = isinstance(entry, list) and len(entry) == 2
+    return is_pair and all(isinstance(time, float) and time > 0 for time in entry)
 
 
 def _outcome(model: Callable[..., Any], example: Example) -> Any:
@@ -79,8 +95,19 @@ def _tolerance(root: CompiledModule) -> float:
     tf32 = any(plan.layer.allow_tf32 for plan in plans)
     values = [value_of(node) for part in root.parts for node, _ in part.regions()]
     dtypes = [region.dtype for region in regions] + [v.dtype for v in values if v is not None]
-    coarsest = max((rounding(dtype, tf32) for dtype in dtypes), default=0.0)
-    return max(_ROUNDINGS_ALLOWED * coarsest, _LEAST_TOLERANCE)
+    return model_tolerance(dtypes, tf32)
+
+
+@contextlib.contextmanager
+def _unforgiving(root: CompiledModule) -> Iterator[None]:
+    """Otherwise the source would answer for a graph that raises, and pass the check for it."""
+    for part in root.parts:
+        part.forgives_errors = False
+    try:
+        yield
+    finally:
+        for part in root.parts:
+            part.forgives_errors = True
 
 
 @contextlib.contextmanager
@@ -161,7 +188,8 @@ def _times(root: CompiledModule, example: Example) -> list[float]:
     args, kwargs = example.fresh()
     run = functools.partial(root, *args, **kwargs)
     with _all_source(root):
-        run()
+        if example.device.type != "cpu":
+            run()  # so that its allocations do not set the number of repeats
         source = timer.sampler(run, _SAMPLE_MICROSECONDS)
 
     def time_source() -> float:

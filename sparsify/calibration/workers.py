@@ -3,15 +3,16 @@
 import contextlib
 import os
 import pickle
-import selectors
+import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 
 from sparsify.kernels.building import Buildable
 
 _MOST_WORKERS = 16
-_PROGRAMS_WORTH_A_WORKER = 5  # each has to import torch first
+_PROGRAMS_WORTH_A_START = 10  # the worker has to import torch first
 _built: set[Buildable] = set()
 
 
@@ -22,42 +23,53 @@ def build_all(
 
     Unless `always`, a handful is left to be built on first use, which is quicker.
     """
-    waiting = [program for program in programs if program not in _built][::-1]
-    count = min(_cores(), _MOST_WORKERS, len(waiting) // _PROGRAMS_WORTH_A_WORKER)
+    waiting = [program for program in programs if program not in _built]
+    processes = min(_cores(), _MOST_WORKERS, len(waiting))
     failures: dict[Buildable, str] = {}
-    if os.name != "posix" or (count < 2 and not always):
-        return failures
-    with contextlib.ExitStack() as stack:
-        selector = stack.enter_context(selectors.DefaultSelector())
-
-        def start() -> None:
-            with contextlib.suppress(OSError):
-                worker = stack.enter_context(_Worker())
-                selector.register(worker.replies, selectors.EVENT_READ, worker)
-
-        for _ in range(max(1, count)):
-            start()
-        while selector.get_map():
-            for key, _ in selector.select():
-                worker = key.data
-                failure, is_alive = worker.receive()
-                if worker.program is not None:
-                    on_built()
-                    if failure:
-                        failures[worker.program] = failure
-                    else:
-                        _built.add(worker.program)
-                if is_alive and waiting:
-                    worker.send(waiting.pop())
-                    continue
-                selector.unregister(key.fileobj)
-                if waiting and worker.program is not None:
-                    start()
+    with keeping_the_worker() as worker:
+        pays = processes > 1 and (worker.is_running or len(waiting) >= _PROGRAMS_WORTH_A_START)
+        if os.name != "posix" or not waiting or not (pays or always):
+            return failures
+        for position, failure in worker.build(waiting, processes):
+            on_built()
+            if failure:
+                failures[waiting[position]] = failure
+            else:
+                _built.add(waiting[position])
     return failures
 
 
 class _Worker:
+    """Starts when it is first needed. If it dies, the rest is built on first use."""
+
     def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
+    def build(
+        self, programs: Sequence[Buildable], processes: int
+    ) -> Iterator[tuple[int, str | None]]:
+        try:
+            process = self._process = self._process or self._start()
+            assert process.stdin and process.stdout
+            pickle.dump((programs, processes), process.stdin)
+            process.stdin.flush()
+            for _ in programs:
+                yield pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.stop()
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            with contextlib.suppress(OSError), process:
+                os.killpg(process.pid, signal.SIGKILL)
+
+    @staticmethod
+    def _start() -> subprocess.Popen[bytes]:
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path),
@@ -65,37 +77,31 @@ class _Worker:
             "OMP_NUM_THREADS": "1",
             "TRITON_INTERPRET": "0",
         }
-        self.program: Buildable | None = None
-        self._process = subprocess.Popen(
+        return subprocess.Popen(
             [sys.executable, "-P", "-m", "sparsify.calibration.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=environment,
-            bufsize=0,
+            start_new_session=True,  # Ctrl-C is ours to handle, and one signal ends its children
         )
-        assert self._process.stdin and self._process.stdout
-        self._requests, self.replies = self._process.stdin, self._process.stdout
 
-    def send(self, program: Buildable) -> None:
-        self.program = program
-        with contextlib.suppress(BrokenPipeError):  # `receive` reports it
-            self._requests.write(pickle.dumps(program))
 
-    def receive(self) -> tuple[str | None, bool]:
-        try:
-            return pickle.load(self.replies), True
-        except (EOFError, pickle.UnpicklingError):
-            return "the compiler crashed", False
+_kept: ContextVar[_Worker | None] = ContextVar("kept", default=None)
 
-    def __enter__(self) -> "_Worker":
-        return self
 
-    def __exit__(self, *error: object) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._requests.close()
-        self.replies.close()
+@contextlib.contextmanager
+def keeping_the_worker() -> Iterator[_Worker]:
+    """Every `build_all` inside shares one worker."""
+    if (worker := _kept.get()) is not None:
+        yield worker
+        return
+    token = _kept.set(worker := _Worker())
+    try:
+        yield worker
+    finally:
+        _kept.reset(token)
+        worker.stop()
 
 
 def _cores() -> int:

@@ -27,8 +27,7 @@ _WEIGHT_HOOKS = (
 
 
 def baked_copy(model: nn.Module) -> nn.Module:
-    while _is_torch_compiled(model) and not has_hooks(model):
-        model = model.get_submodule("_orig_mod")
+    model = unwrapped(model)
     memo = _shared_and_detached(model)
     try:
         twin = _copy_without_torch_compile(model, memo)
@@ -45,6 +44,18 @@ def baked_copy(model: nn.Module) -> nn.Module:
     for parameter in twin.parameters():
         parameter.requires_grad = False
     return twin
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Without the wrappers of training. Running DDP's would wait for the other ranks."""
+    while not has_hooks(model):
+        if _is_torch_compiled(model):
+            model = model.get_submodule("_orig_mod")
+        elif type(model) is nn.parallel.DistributedDataParallel:
+            model = model.module
+        else:
+            break
+    return model
 
 
 class _Uncompiled(nn.Module):

@@ -1,8 +1,21 @@
 """Every kernel that competes in calibration."""
 
 from sparsify.errors import Refusal
-from sparsify.kernels import block_sparse, csr, dense, panel, tiled, two_four
-from sparsify.kernels.contract import Kernel
+from sparsify.kernels import (
+    block_sparse,
+    csr,
+    dense,
+    depthwise,
+    panel,
+    patch,
+    tiled,
+    two_four,
+    winograd_cpu,
+)
+from sparsify.kernels.contract import FusedKernel, Kernel
+from sparsify.kernels.sweeps import averaging, exciting, finishing
+from sparsify.kernels.tiled import finishing as tiled_finishing
+from sparsify.kernels.tiled import merging, stacking
 
 KERNELS: tuple[Kernel, ...] = (
     dense.CUDA,
@@ -12,8 +25,24 @@ KERNELS: tuple[Kernel, ...] = (
     csr.CUDA,
     csr.CPU,
     panel.KERNEL,
+    winograd_cpu.KERNEL,
     two_four.KERNEL,
     block_sparse.KERNEL,
+    depthwise.KERNEL,
+    patch.KERNEL,
+)
+FUSED_KERNELS: tuple[FusedKernel, ...] = (
+    tiled_finishing.KERNEL,
+    merging.KERNEL,
+    stacking.KERNEL,
+    depthwise.FINISHING,
+    finishing.KERNEL,
+    averaging.KERNEL,
+    exciting.KERNEL,
+    patch.FINISHED,
+    patch.STACKED,
+    two_four.FINISHED,
+    two_four.STACKED,
 )
 KERNEL_NAMES = tuple(dict.fromkeys(kernel.name for kernel in KERNELS))
 SPARSE_KERNEL_NAMES = frozenset(kernel.name for kernel in KERNELS if kernel.skips_zeros)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsify.errors import Refusal
+from sparsify.kernels.fusions import Constants, Fusion
 from sparsify.kernels.layer import DTYPE_NAMES, Layer
 from sparsify.kernels.layouts import Layout
 
@@ -20,6 +21,10 @@ class Config:
     def layout(self) -> Layout:
         """The layout that the kernel writes, and reads without converting."""
         raise NotImplementedError
+
+    def tiling(self, layer: Layer, mask: Tensor) -> tuple[int, float] | None:
+        """For the report: how many tiles it launches, and the share of weight tiles it skips."""
+        return None
 
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.to_dict().items())
@@ -41,6 +46,10 @@ class Kernel:
         The layer's result in new memory from `layouts.allocate`. `x` and `residual` have the
         layer's dtype, logical NCHW shapes of any non-empty size, and any strides. It neither
         synchronises nor keeps state, so that graphs can capture it and threads can share it.
+
+    With `takes_out`, `run` takes a fourth argument, `out`, for configs whose layout is NHWC. If
+    given, that receives the result and is returned. It is an NHWC tensor, or a range of the
+    channels of one; then its start, its width and the whole's width are multiples of 16 bytes.
     """
 
     name: str
@@ -48,7 +57,29 @@ class Kernel:
     skips_zeros: bool
     configs: Callable[[Layer, Tensor], Sequence[Config]]
     pack: Callable[[Layer, Any, Tensor, Tensor | None], Any]
-    run: Callable[[Any, Tensor, Tensor | None], Tensor]
+    run: Callable[..., Tensor]
+    takes_out: bool = False
+
+
+@dataclass(frozen=True)
+class FusedKernel:
+    """The same three functions for one kind of `Fusion`, on a CUDA GPU.
+
+    configs(fusion, masks)
+        With a mask for each of `fusion.layers`.
+    pack(fusion, config, constants)
+    run(packed, inputs, out=None)
+        The fusion's results, in NHWC. The inputs have the described dtypes, any strides, and any
+        shapes that `fusion.output_shapes` accepts. `out` is for the first result.
+    """
+
+    name: str  # of the `Kernel` that it extends: `kernels=` admits both or neither
+    fuses: type[Fusion]
+    skips_zeros: bool
+    configs: Callable[[Any, Sequence[Tensor]], Sequence[Config]]
+    pack: Callable[[Any, Any, Constants], Any]
+    run: Callable[..., list[Tensor]]
+    device: str = "cuda"
 
 
 def require_dtype(kernel: str, layer: Layer, *dtypes: torch.dtype) -> None:

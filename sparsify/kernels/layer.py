@@ -45,6 +45,10 @@ class Geometry:
         """Each output pixel reads the input pixel at its own position, and no other."""
         return self.kernel_size == self.stride == (1, 1) and not any(self.padding)
 
+    @property
+    def is_depthwise(self) -> bool:
+        return self.in_channels == self.out_channels == self.groups > 1
+
     def padded_size(self, height: int, width: int) -> tuple[int, int]:
         top, bottom, left, right = self.padding
         return height + top + bottom, width + left + right

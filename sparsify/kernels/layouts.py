@@ -34,6 +34,11 @@ def allocate(
     return tensor.fill_(torch.nan) if poisoning.get() else tensor
 
 
+def axis_order(x: Tensor) -> tuple[int, ...]:
+    """Outermost first. `Tensor.dim_order` would import sympy, which takes some 35 MB."""
+    return tuple(sorted(range(x.dim()), key=lambda a: (x.stride(a), x.shape[a]), reverse=True))
+
+
 @dataclass(frozen=True)
 class Layout:
     name: str

@@ -27,7 +27,7 @@ def configs(layer: Layer, mask: Tensor) -> list[Tiling]:
 
 def pack(layer: Layer, tiling: Tiling, weight: Tensor, bias: Tensor | None) -> Convolution:
     blocking = tiling.blocking(layer)
-    return Convolution(layer, blocking, DenseFilters.of(weight, layer.geometry, blocking), bias)
+    return Convolution(layer, DenseFilters.of(weight, layer.geometry, blocking), bias)
 
 
 KERNEL = Kernel("panel", "cpu", False, configs=configs, pack=pack, run=Convolution.__call__)

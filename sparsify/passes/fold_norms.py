@@ -49,7 +49,7 @@ def _as_affine(part: CompiledModule, node: fx.Node, reader: fx.Node, axis: int) 
     name = operation(reader)
     if name == "batch_norm":
         reads_channels = axis == 1 and reader.args[:1] == (node,) and not node.meta["is_squeezed"]
-        return _batch_norm(part, reader) if reads_channels else None
+        return batch_norm_affine(part, reader) if reads_channels else None
     if len(reader.args) != 2 or reader.kwargs:
         return None
     is_first = reader.args[0] is node
@@ -62,7 +62,7 @@ def _as_affine(part: CompiledModule, node: fx.Node, reader: fx.Node, axis: int) 
     return {"mul": (other, 0.0), "add": (1.0, other), "sub": subtraction}.get(name)
 
 
-def _batch_norm(part: CompiledModule, node: fx.Node) -> Affine | None:
+def batch_norm_affine(part: CompiledModule, node: fx.Node) -> Affine | None:
     vectors = {"running_mean": None, "running_var": None, "weight": None, "bias": None}
     call = arguments(node, input=None, **vectors, training=False, momentum=0.1, eps=1e-5)
     if call is None or call["training"] is not False or isinstance(call["eps"], fx.Node):

@@ -17,7 +17,7 @@ def fuse_epilogues(part: CompiledModule, context: Context) -> None:
     aliasing = Aliasing(part)
     for reader in list(part.graph.nodes):
         is_add = operation(reader) == "add" and len(reader.args) == 2 and not reader.kwargs
-        activation = _as_activation(reader)
+        activation = as_activation(reader)
         for node in reader.all_input_nodes if is_add or activation else ():
             layer = region_of(part, node)
             if not isinstance(layer, FusedLayer) or layer.activation:
@@ -63,7 +63,7 @@ def _take_residual(
     return True
 
 
-def _as_activation(node: fx.Node) -> Activation | None:
+def as_activation(node: fx.Node) -> Activation | None:
     name = operation(node)
     if len(node.all_input_nodes) != 1:
         return None

@@ -86,6 +86,10 @@ def _takes_any_layout(
         return False
     if name == "pad":
         return bool(node.kwargs.get("mode", (*node.args[2:], "constant")[0]) == "constant")
+    if name == "prelu":
+        return context.dtype is None
+    if name in ("max", "min"):
+        return len(node.all_input_nodes) == 2 and _leader(node) is node.args[0] in from_layers
     if name == "interpolate":
         return context.dtype is None and not node.kwargs.get("antialias")
     if name == "batch_norm":
@@ -117,6 +121,8 @@ def _deciders(part: CompiledModule, node: fx.Node, free: dict[fx.Node, Deciders]
         deciders = of(_leader(node) if operation(node) in ELEMENTWISE else node.all_input_nodes[0])
     # Where the example shows that torch does not follow the rule, the example is right.
     expects_last = deciders is not None and all(_is_last(example(value)) for value in deciders)
+    if out.dim() == 4 and out.is_contiguous() and expects_last and not _is_last(out):
+        return None  # one pixel or one channel, where only the strides themselves tell
     if out.is_contiguous() == _is_dense_last(out) or expects_last == _is_dense_last(out):
         return deciders
     return None if out.is_contiguous() else frozenset()

@@ -16,7 +16,9 @@ def arguments(node: fx.Node, /, **defaults: Any) -> dict[str, Any] | None:
 
 
 def constant(part: CompiledModule, value: Any) -> Tensor | None:
-    if isinstance(value, fx.Node) and value.op == "get_attr" and example(value) is not None:
+    is_constant = isinstance(value, fx.Node) and value.op == "get_attr"
+    # A loaded graph has no examples, and holds only plain tensors.
+    if is_constant and value.meta.get("example", True) is not None:
         return getattr(part, str(value.target))
     return None
 

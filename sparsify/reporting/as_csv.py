@@ -5,8 +5,9 @@ import io
 from dataclasses import fields
 
 from sparsify.reporting.data import LayerReport, Report
+from sparsify.reporting.text import printable
 
-_LAYER_COLUMNS = [field.name for field in fields(LayerReport) if field.name != "trials"]
+_LAYER_COLUMNS = [f.name for f in fields(LayerReport) if f.name not in ("trials", "mask_picture")]
 _MODEL_COLUMNS = ("source_microseconds", "compiled_microseconds")
 
 
@@ -16,11 +17,8 @@ def render(report: Report) -> str:
     times = {time.batch_size: time for time in report.model_times}
     page = io.StringIO()
     writer = csv.writer(page)
-    writer.writerow(
-        _LAYER_COLUMNS
-        + [f"{kernel}_{name}" for kernel, name in trial_columns]
-        + [f"model_{name}" for name in _MODEL_COLUMNS]
-    )
+    header = _LAYER_COLUMNS + [f"{kernel}_{name}" for kernel, name in trial_columns]
+    writer.writerow(map(_cell, header + [f"model_{name}" for name in _MODEL_COLUMNS]))
     for layer in report.layers:
         trials = {trial.kernel: trial for trial in layer.trials}
         cells = [getattr(layer, name) for name in _LAYER_COLUMNS]
@@ -33,6 +31,8 @@ def render(report: Report) -> str:
 def _cell(value: object) -> object:
     if isinstance(value, tuple):
         value = ("x" if all(isinstance(item, int) for item in value) else " ").join(map(str, value))
+    if not isinstance(value, str):
+        return value
     # A spreadsheet would run these as formulas.
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -4,21 +4,30 @@ import re
 
 from sparsify.reporting import summary
 from sparsify.reporting.data import Report
+from sparsify.reporting.text import printable
+
+# Markup, and what turns a bare address into a link.
+_ACTIVE = re.compile(r"[\\`*_\[\]<>|#&~$!@]|:(?=//)|(?<=www)\.", re.IGNORECASE)
+_LIST_MARKER = re.compile(r"^(\d*)([-+.)])(?=[\s-])")
 
 
 def render(report: Report) -> str:
     blocks = [f"# {_text(summary.title(report))}"]
     for section in summary.sections(report):
-        rows = [section.header, ["---"] * len(section.header), *section.rows]
-        table = "\n".join(f"| {' | '.join(map(_text, row))} |" for row in rows)
-        blocks += [" ".join(map(_text, section.sentences)), table, _bullets(section.notes)]
+        tables = [_table(header, rows) for header, rows in section.tables]
+        blocks += [" ".join(map(_text, section.sentences)), *tables, _bullets(section.notes)]
     blocks.append(_bullets(summary.python_notes(report)))
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(_text, line))} |" for line in lines)
+
+
 def _bullets(sentences: list[str]) -> str:
-    return "\n".join(f"- {_text(sentence)}" for sentence in sentences)
+    return "\n".join("- " + _LIST_MARKER.sub(r"\1\\\2", _text(s).lstrip()) for s in sentences)
 
 
 def _text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|#&~$!]", r"\\\g<0>", " ".join(text.splitlines()))
+    return _ACTIVE.sub(r"\\\g<0>", printable(text))

@@ -1,14 +1,24 @@
 """What calibration found."""
 
 import importlib
+import math
 import os
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from sparsify.errors import SparsifyError
 from sparsify.files import user_path, write_for_user
+from sparsify.reporting.reading import LARGEST, InvalidReport, read
 
-_FORMATS = {".json": "as_json", ".csv": "as_csv", ".md": "as_markdown", ".txt": "as_text"}
+_FORMATS = {
+    ".html": "as_html",
+    ".json": "as_json",
+    ".csv": "as_csv",
+    ".md": "as_markdown",
+    ".txt": "as_text",
+}
+_MOST_AXES = 5
 
 
 @dataclass(frozen=True)
@@ -40,10 +50,18 @@ class LayerReport:
     kernel: str
     config: str
     microseconds: float | None
-    sparsity_gain: float  # dense's time over the choice's, if the choice skips zeros; otherwise 1
+    sparsity_gain: float  # what skipping zeros gains over the best kernel that does not
     reason: str
     faster_pattern: str | None  # of `sparsify.prune`, where the layer runs with dense weights
     trials: tuple[Trial, ...]
+    floor_microseconds: float | None = None  # the least that the device's limits allow
+    floor_limit: str | None = None  # "arithmetic" or "memory"
+    floor_share: float | None = None  # the floor over the time
+    tiles: int | None = None
+    empty_tile_share: float | None = None
+    waves: float | None = None
+    fusion: str | None = None  # the kernel that runs it together with other layers, or why none
+    mask_picture: str = ""  # from `masks.thumbnail`
 
     def run_by_dense(self, reason: str) -> "LayerReport":
         """This entry, once its choice has been overruled."""
@@ -77,37 +95,52 @@ class Report:
     python_parts: list[PythonPartReport]
 
     def to_dict(self) -> dict[str, Any]:
-        return _listed(asdict(self))
+        return plain(asdict(self))
 
     @staticmethod
     def from_dict(data: dict[str, Any]) -> "Report":
-        def layer(entry: dict[str, Any]) -> LayerReport:
-            fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in entry.items()}
-            return LayerReport(**{**fields, "trials": tuple(Trial(**t) for t in entry["trials"])})
-
-        return Report(
-            data["device"],
-            data["torch_version"],
-            [layer(entry) for entry in data["layers"]],
-            [ModelTime(**entry) for entry in data["model_times"]],
-            [PythonPartReport(**entry) for entry in data["python_parts"]],
-        )
+        """Checks every value, since a report may come from anyone's file."""
+        report: Report = read(Report, data, "report")
+        sizes = {time.batch_size for time in report.model_times}
+        if len(sizes) < len(report.model_times):
+            raise InvalidReport.at("report.model_times", "repeats a batch size")
+        for index, layer in enumerate(report.layers):
+            if problem := _contradiction(layer, sizes):
+                raise InvalidReport.at(f"report.layers[{index}]", problem)
+        return report
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the format that the file's suffix names."""
         target = user_path(path)
-        if target.suffix.lower() not in _FORMATS:
-            raise SparsifyError(
-                f"cannot tell a report's format from {target.name!r}; end the name with one of "
-                f"{', '.join(_FORMATS)}"
-            )
-        write_for_user(target, self._render(target.suffix.lower()).encode())
+        write_for_user(target, self._render(format_of(target)).encode())
 
     def _render(self, suffix: str) -> str:
         return str(importlib.import_module(f"{__package__}.{_FORMATS[suffix]}").render(self))
 
+    def _repr_html_(self) -> str:
+        return str(importlib.import_module(f"{__package__}.as_html").framed(self))
+
     def __repr__(self) -> str:
         return self._render(".txt")
+
+
+def format_of(path: Path) -> str:
+    if path.suffix.lower() not in _FORMATS:
+        raise SparsifyError(
+            f"cannot tell a report's format from {path.name!r}; end the name with one of "
+            f"{', '.join(_FORMATS)}"
+        )
+    return path.suffix.lower()
+
+
+def _contradiction(layer: LayerReport, batch_sizes: set[int]) -> str | None:
+    if layer.batch_size not in batch_sizes:
+        return f"is for batch {layer.batch_size}, which model_times lacks"
+    if max(layer.sparsity, layer.empty_tile_share or 0) > 1:
+        return "has a share over 1"
+    if len(layer.weight_shape) > _MOST_AXES or not 0 < math.prod(layer.weight_shape) < LARGEST:
+        return "has an impossible weight_shape"
+    return None
 
 
 def percent(share: float) -> str:
@@ -115,7 +148,10 @@ def percent(share: float) -> str:
     return f"{share:.0%}" if share < 0.985 or share == 1 else f"{min(share, 0.999):.1%}"
 
 
-def _listed(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """What JSON can hold: lists for tuples, and None for a number that is not finite."""
     if isinstance(value, dict):
-        return {key: _listed(item) for key, item in value.items()}
-    return [_listed(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value

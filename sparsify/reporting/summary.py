@@ -3,9 +3,24 @@
 import collections
 import math
 import statistics
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from sparsify.reporting.data import LayerReport, ModelTime, Report, percent
+from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport, Report, percent
+from sparsify.reporting.text import call_name, figure, listing, shape
+
+# Each is shown if some layer has a value for it.
+_LIMITS: dict[str, Callable[[LayerReport], str]] = {
+    "floor us": lambda layer: figure(layer.floor_microseconds),
+    "limit": lambda layer: layer.floor_limit or "-",
+    "of peak": lambda layer: figure(layer.floor_share, ".0%"),
+    "tiles": lambda layer: figure(layer.tiles, ","),
+    "empty": lambda layer: figure(layer.empty_tile_share, ".0%"),
+    "waves": lambda layer: figure(layer.waves, ",.2f"),
+}
+
+
+Table = tuple[list[str], list[list[str]]]  # the header, and the rows
 
 
 @dataclass(frozen=True)
@@ -13,8 +28,7 @@ class Section:
     """One batch size."""
 
     sentences: list[str]
-    header: list[str]
-    rows: list[list[str]]
+    tables: list[Table]
     notes: list[str]
 
 
@@ -23,37 +37,69 @@ def title(report: Report) -> str:
 
 
 def python_notes(report: Report) -> list[str]:
-    return [
-        f"{part.name or 'The model itself'} stays Python: it {part.cause}."
-        for part in report.python_parts
-    ]
+    return [python_note(part) for part in report.python_parts]
+
+
+def python_note(part: PythonPartReport) -> str:
+    return f"{part.name or 'The model itself'} stays Python: it {part.cause}."
+
+
+def batches(report: Report) -> list[tuple[ModelTime, list[LayerReport]]]:
+    layers = collections.defaultdict(list)
+    for layer in report.layers:
+        layers[layer.batch_size].append(layer)
+    return [(time, layers[time.batch_size]) for time in report.model_times]
 
 
 def sections(report: Report) -> list[Section]:
-    return [
-        _section(time, [layer for layer in report.layers if layer.batch_size == time.batch_size])
-        for time in report.model_times
-    ]
+    return [_section(time, layers) for time, layers in batches(report)]
 
 
 def _section(time: ModelTime, layers: list[LayerReport]) -> Section:
     trials = [trial for layer in layers for trial in layer.trials]
     timed = list(dict.fromkeys(t.kernel for t in trials if t.microseconds is not None))
     header = ["layer", "input", "weight", "zeros", "fused", *(f"{k} us" for k in timed), "choice"]
-    refusals: dict[str, list[str]] = {}
-    for layer in layers:
-        for trial in layer.trials:
-            if trial.rejected:
-                refusals.setdefault(trial.rejected, []).append(display_name(layer))
-    notes = [f"{_listing(names, len(layers))}: {why}." for why, names in refusals.items()]
-    sentences = [_whole_model(time)]
-    if not time.note:
-        sentences += filter(None, (_narrowing(layers), _sparsity(layers), _patterns(layers)))
-    return Section(sentences, header, [_row(layer, timed) for layer in layers], notes)
+    rows = [_row(layer, timed) for layer in layers]
+    fusions = [(display_name(layer), layer.fusion) for layer in layers]
+    refusals = [(display_name(layer), t.rejected) for layer in layers for t in layer.trials]
+    notes = grouped(fusions + refusals, len(layers))
+    tables = [table for table in ((header, rows), _limits(layers)) if table[1]]
+    return Section([_whole_model(time), *findings(time, layers)], tables, notes)
+
+
+def _limits(layers: list[LayerReport]) -> Table:
+    """A table of its own, since the first is as wide as a terminal already."""
+    columns = {name: [cell(layer) for layer in layers] for name, cell in _LIMITS.items()}
+    known = {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
+    if not (known or any(layer.fusion for layer in layers)):
+        return [], []
+    rows = [
+        [display_name(layer), figure(layer.microseconds), *cells]
+        for layer, *cells in zip(layers, *known.values(), strict=True)
+    ]
+    return ["layer", "runs in us", *known], rows
+
+
+def findings(time: ModelTime, layers: list[LayerReport]) -> list[str]:
+    if time.note:
+        return []
+    return list(filter(None, (_narrowing(layers), _sparsity(layers), _patterns(layers))))
+
+
+def grouped(remarks: Iterable[tuple[str, str | None]], layer_count: int) -> list[str]:
+    """Each distinct remark once, after the layers that it is about."""
+    names: dict[str, list[str]] = {}
+    for name, remark in remarks:
+        if remark:
+            names.setdefault(remark.removesuffix("."), []).append(name)
+    return [
+        f"{'Every layer' if len(own) == layer_count else listing(own)}: {remark}."
+        for remark, own in names.items()
+    ]
 
 
 def display_name(layer: LayerReport) -> str:
-    return (layer.name or "(model)") + (f" #{layer.call_index + 1}" if layer.call_index else "")
+    return call_name(layer.name, layer.call_index)
 
 
 def _row(layer: LayerReport, kernels: list[str]) -> list[str]:
@@ -62,11 +108,11 @@ def _row(layer: LayerReport, kernels: list[str]) -> list[str]:
     fused = ["reorder"] * layer.is_reordered + [short.get(n, n) for n in layer.fused_operations]
     return [
         display_name(layer),
-        "x".join(map(str, layer.input_shape)),
-        "x".join(map(str, layer.weight_shape)),
+        shape(layer.input_shape),
+        shape(layer.weight_shape),
         percent(layer.sparsity),
         "+".join(fused),
-        *("-" if times.get(kernel) is None else f"{times[kernel]:,.1f}" for kernel in kernels),
+        *(figure(times.get(kernel)) for kernel in kernels),
         f"{layer.kernel} {layer.config}".strip(),
     ]
 
@@ -92,7 +138,7 @@ def _sparsity(layers: list[LayerReport]) -> str:
         gain = sum(time * layer.sparsity_gain for layer, time in timed) / spent
         return (
             f"Sparse kernels run {len(sparse)} of {len(layers)} layers. Sparsity's own share: the "
-            f"layers together run at {gain:.2f}x the speed they have with dense in their place."
+            f"layers together run at {gain:.2f}x the speed they have with no zeros skipped."
         )
     verdict = "Skipping zeros gains nothing here: every layer runs with its weights dense."
     levels = [level for layer, _ in timed if (level := break_even(layer)) is not None]
@@ -100,12 +146,16 @@ def _sparsity(layers: list[LayerReport]) -> str:
         return f"{verdict} No weight is zero; prune the model first."
     if not levels:
         return verdict
-    weights = [math.prod(layer.weight_shape) for layer in layers]
-    now = statistics.fmean([layer.sparsity for layer in layers], weights)
+    now = overall_sparsity(layers)
     return (
         f"{verdict} {percent(now)} of them are zero, and in the median layer csr needs at least "
         f"{percent(statistics.median(levels))} to draw level."
     )
+
+
+def overall_sparsity(layers: list[LayerReport]) -> float:
+    weights = [math.prod(layer.weight_shape) for layer in layers]
+    return statistics.fmean([layer.sparsity for layer in layers], weights)
 
 
 def _narrowing(layers: list[LayerReport]) -> str | None:
@@ -122,6 +172,8 @@ def _narrowing(layers: list[LayerReport]) -> str | None:
 def _patterns(layers: list[LayerReport]) -> str | None:
     counts = collections.Counter(layer.faster_pattern for layer in layers if layer.faster_pattern)
     advice = [f'pattern="{pattern}" in {count}' for pattern, count in counts.most_common()]
+    if counts.total() == 1:
+        return f'One layer runs dense, and pruning it should pay with pattern="{min(counts)}".'
     layers_left = f"Of the {counts.total()} layers that run dense"
     return f"{layers_left}, pruning should pay with {', '.join(advice)}." if advice else None
 
@@ -136,10 +188,3 @@ def break_even(layer: LayerReport) -> float | None:
 def sparsity_to_draw_level(sparsity: float, csr_time: float, time_to_beat: float) -> float:
     """A lower bound: csr's time falls no faster than its number of weights."""
     return max(sparsity, 1 - (1 - sparsity) * time_to_beat / csr_time)
-
-
-def _listing(names: list[str], total: int) -> str:
-    if len(names) == total:
-        return "Every layer"
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(names[:3]) + more

@@ -1,5 +1,6 @@
 """How a traced graph is called, and what it assumes about the call."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -84,16 +85,25 @@ class Convention:
     fixes_dtypes: bool  # the graph holds dtypes that autocast would have changed
     hides_grad_mode: bool  # forward turns gradients off or has its own backward
 
+    @functools.cached_property
+    def _takes_one_tensor(self) -> bool:
+        """The commonest call, which need not be bound and flattened every time."""
+        call = self.parameters.bind((torch.empty(0, device="meta"),), {})
+        return flatten(call)[0] == self.arguments
+
     def match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | str:
         """The graph's inputs, or what differs from the call that was traced."""
         if _is_being_transformed():
             return "it runs under a tracer or a function transform"
-        try:
-            structure, tensors = flatten(self.parameters.bind(args, kwargs))
-        except UnknownObject as error:
-            return f"an argument is {error}"
-        if structure != self.arguments:
-            return "the arguments that are not tensors differ from the example's"
+        if self._takes_one_tensor and len(args) == 1 and type(args[0]) is Tensor and not kwargs:
+            tensors = [args[0]]
+        else:
+            try:
+                structure, tensors = flatten(self.parameters.bind(args, kwargs))
+            except UnknownObject as error:
+                return f"an argument is {error}"
+            if structure != self.arguments:
+                return "the arguments that are not tensors differ from the example's"
         for tensor, kind in zip(tensors, self.tensors, strict=True):
             if kind_of(tensor) != kind or tensor.layout != torch.strided:
                 wanted, found = ("{}-D {} on {}".format(*k) for k in (kind, kind_of(tensor)))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from sparsify.kernels import max_pool as pooling
 from sparsify.kernels.layouts import NCHW, NHWC
@@ -25,7 +24,15 @@ def is_channels_last(x: Tensor) -> bool:
         x = x.unsqueeze(0)
     if x.dim() != 4 or x.stride(1) > x.stride(3):
         return False
-    return bool(suggest_memory_format(x) == torch.channels_last)
+    # As `suggest_memory_format` decides, which imports sympy: some 35 MB.
+    if not x.numel() or not x.stride(1):
+        return False
+    least = x.stride(1)
+    for axis in (1, 3, 2, 0):
+        if x.stride(axis) < least or (axis == 0 and least == x.stride(1)):
+            return False
+        least = x.stride(axis) * x.shape[axis]
+    return True
 
 
 def restore(x: Tensor, channels_last: Sequence[bool], dtype: torch.dtype | None) -> Tensor:
@@ -37,7 +44,13 @@ def restore(x: Tensor, channels_last: Sequence[bool], dtype: torch.dtype | None)
     if x.requires_grad:
         layout = torch.channels_last if all(channels_last) else torch.contiguous_format
         return x.to(dtype or x.dtype).contiguous(memory_format=layout)
-    return (NHWC if all(channels_last) else NCHW).convert(x, dtype)
+    if all(channels_last):
+        return NHWC.convert(x, dtype)
+    x = NCHW.convert(x, dtype)
+    # torch reads even the strides of axes of one element, and would go on in channels-last.
+    _, channels, height, width = x.shape
+    strides = (channels * height * width, height * width, width, 1)
+    return x if x.stride() == strides or not x.numel() else x.as_strided(x.shape, strides)
 
 
 def max_pool(

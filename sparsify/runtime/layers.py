@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 
+from sparsify.errors import SparsifyError
 from sparsify.kernels.activations import Activation
 from sparsify.kernels.contract import Config, Kernel
 from sparsify.kernels.layer import Geometry, Layer, Target, tf32_allowed
+from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.reference import convolve
 from sparsify.runtime.convention import autocast_dtype
+from sparsify.runtime.joins import Slot
 
 Size = tuple[int, int, int]  # batch, height, width
 _MOST_ROUTES = 64
@@ -67,6 +71,10 @@ class Plan:
     layer: Layer
     packed: Any
     border_map: Tensor | None  # at the tuned size, for the whole batch or for one image
+
+    @property
+    def takes_out(self) -> bool:
+        return self.kernel.takes_out and self.config.layout == NHWC
 
 
 class _Route(NamedTuple):
@@ -141,16 +149,22 @@ class FusedLayer(Region):
         self.plans[layer.input_size] = Plan(kernel, config, layer, packed, border_map)
         self._routes.clear()
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, into: Slot | None = None
+    ) -> Tensor:
+        if isinstance(x, FakeTensor) and self.plans:
+            raise SparsifyError("torch.export cannot see into the kernels; use sparsify.export")
         route = self._routes.get(x.shape) or self._route(x)
         if autocast_dtype(self.device) != self.autocast:
             return self._plain(x, residual)
         if self.autocast is None:
-            return self._run(route, x, residual)
+            return self._run(route, x, residual, into)
         with torch.autocast(self.device.type, enabled=False):
-            return self._run(route, x, residual)
+            return self._run(route, x, residual, into)
 
-    def _run(self, route: _Route | None, x: Tensor, residual: Tensor | None) -> Tensor:
+    def _run(
+        self, route: _Route | None, x: Tensor, residual: Tensor | None, into: Slot | None
+    ) -> Tensor:
         if route is None or not self._kernel_may_run(route, x, residual):
             return self._plain(
                 x.to(self.dtype), None if residual is None else residual.to(self.dtype)
@@ -163,6 +177,10 @@ class FusedLayer(Region):
             residual = self.as_images(residual).to(self.dtype)
         if plan.border_map is not None:
             residual = self._with_border(plan, images, residual)
+        if into is not None and is_images and plan.takes_out:
+            return plan.kernel.run(
+                plan.packed, images, residual, into(route.out_shape, self.dtype, x)
+            )
         out = plan.kernel.run(plan.packed, images, residual)
         return out if is_images else self._like(out, x)
 

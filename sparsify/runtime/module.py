@@ -1,10 +1,11 @@
 """The GraphModule that `compile` and `load` return."""
 
 import contextlib
+import functools
 import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import torch
 from torch import Tensor, fx, nn
@@ -17,6 +18,8 @@ from sparsify.runtime.functions import AssumptionFailed
 from sparsify.runtime.guard import Guard
 from sparsify.runtime.layers import Region, nearest
 from sparsify.runtime.partition import with_replays
+from sparsify.runtime.pieces import piece_size, run_in_pieces
+from sparsify.runtime.portability import Portable
 from sparsify.runtime.python_part import PythonPart, WholeModel
 from sparsify.runtime.replay import Pool, Replayed
 from sparsify.runtime.source import Source
@@ -27,7 +30,16 @@ if TYPE_CHECKING:
     from sparsify.reporting.data import Report
 
 
-class CompiledModule(fx.GraphModule):
+class Scheduled(Protocol):
+    """A faster way to run a graph, at one size of input."""
+
+    @property
+    def is_replayed(self) -> bool: ...
+
+    def twin(self, part: "CompiledModule") -> fx.GraphModule: ...
+
+
+class CompiledModule(Portable):
     """A graph over flat tensors, called like the module that it was traced from.
 
     The model is one of these. So is each traced part inside a module that stayed Python.
@@ -40,13 +52,19 @@ class CompiledModule(fx.GraphModule):
     guard: Guard | None = None  # only where Python code runs too
     source_digest: str | None = None  # of the source's weights, if this was loaded without them
     is_pure = False  # running the graph changes nothing, so it may be abandoned halfway
+    forgives_errors = True  # the source answers a call on which a pure graph raises
     prefers_source: dict[tuple[int], bool]  # by the first input's leading size
+    piece_sizes: dict[tuple[int], int]  # samples at a time, likewise; 0 for all
+    schedules: dict[tuple[int, int], Scheduled]  # by `input_size`
     nested: tuple["CompiledModule", ...] = ()
     device = torch.device("cpu")
     uses_cuda_graphs = False
     tuned_inputs: Sequence[Any] = ()  # for each batch size, each input's shape and order of axes
     report: "Report | None" = None
+    recipe: Any = None  # what `refit` needs to compile the same way again
+    twins: dict[tuple[int, int], Callable[..., Any]]  # what runs, unless a layer has a hook
     run_graph: Callable[..., Any]
+    _hooks: Sequence[dict[int, Any]] = ()
     _has_warned = False
 
     def __init__(
@@ -54,6 +72,7 @@ class CompiledModule(fx.GraphModule):
     ) -> None:
         super().__init__(root, graph, class_name)
         self.prefers_source = {}
+        self.piece_sizes = {}
         self.training = False
 
     @staticmethod
@@ -86,47 +105,60 @@ class CompiledModule(fx.GraphModule):
         # fx gives each instance a class of its own, and has just put the graph's code there.
         own_class: Any = type(self)
         own_class.run_graph, own_class.forward = own_class.forward, CompiledModule._dispatch
-        vars(self)["_replaying"] = None
+        self.schedules, self.twins = {}, {}  # they follow the graph as it was
         return code
 
     @contextlib.contextmanager
     def warming_up(self, cuda_graphs: bool, calibrated_sizes: int) -> Iterator[None]:
-        """Turns CUDA graphs on, if wanted. Calls inside record them whatever other threads run."""
+        """Turns schedules on, and CUDA graphs if wanted. Calls inside record those, whatever other
+        threads run."""
         self.uses_cuda_graphs, pool = cuda_graphs, Pool()
-        if cuda_graphs and self.device.type == "cuda":
-            for part in self.parts:
-                part._enable_replay(pool, calibrated_sizes)
+        replays = cuda_graphs and self.device.type == "cuda"
+        for part in self.parts:
+            part._build_twins(pool if replays else None, calibrated_sizes)
         yield
         pool.is_warming_up = False
 
     def record(self, tensors: list[Tensor]) -> None:
         """Records the CUDA graphs for inputs like these; a signature's second call does that."""
         for _ in range(2):
-            vars(self)["_replaying"].forward(*tensors)
+            self._twin_for(tensors)(*tensors)
 
     def release_spare_memory(self) -> None:
         """Python parts may read any weight, so only a model without them gives up its own."""
+        if self.device.type == "cpu":
+            # CPU kernels run from packed copies. This comes first: the source may share a weight.
+            spill(region.weight for part in self.parts for _, region in part.regions())
         is_needed = any(self.prefers_source.values()) or self.calls_python
         if self.source is not None and not is_needed:
             self.source.park([*self.parameters(), *self.buffers()])
         if self.device.type == "cpu":
-            # CPU kernels run from their own packed copies.
-            spill(region.weight for part in self.parts for _, region in part.regions())
             POOL.release()
             return_freed_memory()
         elif self.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _enable_replay(self, pool: Pool, calibrated_sizes: int) -> None:
-        twin = with_replays(self, self.device, pool)
-        for run in twin.children():
-            if isinstance(run, Replayed):
-                run.limit += calibrated_sizes
-        vars(self)["_replaying"] = twin
-        self._hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+    def _build_twins(self, pool: Pool | None, calibrated_sizes: int) -> None:
+        def runner(graph: fx.GraphModule, is_replayed: bool, sizes: int) -> Callable[..., Any]:
+            if pool is None or not is_replayed:
+                return graph.forward
+            twin = with_replays(graph, self.device, pool)
+            for run in twin.children():
+                if isinstance(run, Replayed):
+                    run.limit += sizes
+            return twin.forward
+
+        self.twins = {
+            size: runner(schedule.twin(self), schedule.is_replayed, 1)
+            for size, schedule in self.schedules.items()
+        }
+        if pool is not None and not self.twins:
+            self.twins = {(1, 1): runner(self, True, calibrated_sizes)}
+        hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
         for _, region in self.regions():
-            self._hooks += [region._forward_hooks, region._forward_pre_hooks]
+            hooks += [region._forward_hooks, region._forward_pre_hooks]
+        self._hooks = hooks
 
     def _dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
         convention = self.convention
@@ -143,8 +175,10 @@ class CompiledModule(fx.GraphModule):
                 return self._run_source("autocast differs from when it was compiled", args, kwargs)
         elif self.source is not None and self._source_is_preferred(tensors):
             return self.source(*args, **kwargs)
-        elif (twin := vars(self)["_replaying"]) is not None and not any(self._hooks):
-            run = twin.forward
+        elif self.twins and not any(self._hooks):
+            run = self._twin_for(tensors)
+        elif size := piece_size(self, self.piece_sizes, tensors):
+            run = functools.partial(run_in_pieces, run, size)
         try:
             result = run(*tensors)
         except AssumptionFailed as failure:
@@ -153,12 +187,20 @@ class CompiledModule(fx.GraphModule):
             difference = f"the input's shape takes another path {failure}"
         except RuntimeError as error:
             # The source may catch this error itself; if not, it raises it in its own words.
-            if not self.is_pure or self.source is None or isinstance(error, torch.OutOfMemoryError):
+            may_retry = self.is_pure and self.forgives_errors and self.source is not None
+            if not may_retry or isinstance(error, torch.OutOfMemoryError):
                 raise
             difference = f"the graph raised {one_line(error)}"
         else:
             return build(convention.result, result if type(result) is tuple else (result,))
         return self._run_source(difference, args, kwargs)
+
+    def _twin_for(self, tensors: list[Tensor]) -> Callable[..., Any]:
+        twins = self.twins
+        if len(twins) == 1:
+            return next(iter(twins.values()))
+        size = input_size(tensors)
+        return twins.get(size) or twins[nearest(twins, size)]
 
     def _source_is_preferred(self, tensors: list[Tensor]) -> bool:
         choices = self.prefers_source
@@ -182,23 +224,6 @@ class CompiledModule(fx.GraphModule):
             )
         return result
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        raise SparsifyError(
-            "a compiled model's weights are folded and packed; load the state dict into the "
-            "source model, then compile it again"
-        )
-
-    def __reduce__(self) -> Any:
-        # fx would keep the graph, and drop how it is called and what it assumes.
-        raise SparsifyError(
-            "a compiled model cannot be copied or pickled; use sparsify.save and sparsify.load"
-        )
-
-    def __deepcopy__(self, memo: Any = None) -> Any:
-        return self.__reduce__()
-
-    __copy__ = __deepcopy__
-
     def train(self, mode: bool = True) -> Self:
         if mode:
             raise SparsifyError(
@@ -207,31 +232,21 @@ class CompiledModule(fx.GraphModule):
             )
         return self
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        dtypes = {region.dtype for part in self.parts for _, region in part.regions()}
-        for dtype in dtypes:
-            moved = fn(torch.empty(0, dtype=dtype, device=self.device))
-            if moved.device != self.device:
-                raise SparsifyError(
-                    f"this model's kernels were chosen for {self.device}; for {moved.device}, move "
-                    "the source model and compile again, or use sparsify.load(path, device=...)"
-                )
-            if moved.dtype != dtype:
-                raise SparsifyError(
-                    f"this model's weights are packed in {dtype}; compile the source model again "
-                    f"with dtype={moved.dtype}"
-                )
-        return self if dtypes else super()._apply(fn, recurse)
-
 
 def leading_size(tensors: list[Tensor] | tuple[Tensor, ...]) -> tuple[int]:
     return (max(1, next((len(tensor) for tensor in tensors if tensor.dim()), 1)),)
+
+
+def input_size(tensors: Sequence[Tensor]) -> tuple[int, int]:
+    """The first input's leading size, and the elements of each of its rows."""
+    first = next((tensor for tensor in tensors if tensor.dim() and tensor.numel()), None)
+    return (1, 1) if first is None else (len(first), first.numel() // len(first))
 
 
 def compiled(value: object, function: str) -> CompiledModule:
     if not isinstance(value, CompiledModule) or value.report is None:
         raise SparsifyError(
             f"sparsify.{function} needs what sparsify.compile or sparsify.load returned, "
-            f"got a {type(value).__name__}; compile the model first"
+            f"got a {type(value).__name__}; compile the model first, with sparsify.compile"
         )
     return value

@@ -2,13 +2,12 @@
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from sparsify.runtime.layers import Region
 from sparsify.runtime.replay import Pool, Replayed
 
 CAPTURABLE = "capturable"  # the key in a node's meta
@@ -16,45 +15,52 @@ CAPTURABLE = "capturable"  # the key in a node's meta
 
 def with_replays(module: fx.GraphModule, device: torch.device, pool: Pool) -> fx.GraphModule:
     """A twin of `module` that shares its layers, with each long enough run as one `Replayed`."""
-    attributes = {
-        str(node.target): getattr(module, str(node.target))
-        for node in module.graph.nodes
-        if node.op in ("get_attr", "call_module")
-    }
+    attributes = held_by(module)
     graph = fx.Graph()
     values: dict[fx.Node, fx.Node] = {}
     steps = [node for node in module.graph.nodes if node.op != "get_attr"]
     for capturable, group in itertools.groupby(steps, lambda node: node.meta.get(CAPTURABLE)):
         run = list(group)
-        has_layer = any(isinstance(attributes.get(str(node.target)), Region) for node in run)
-        if not (capturable and has_layer):
+        if not (capturable and any(node.op == "call_module" for node in run)):
             for node in run:
-                values[node] = graph.node_copy(node, _resolver(graph, values))
+                values[node] = graph.node_copy(node, resolver(graph, values))
             continue
-        body, inputs, outputs = _extract(run, attributes)
+        inside = set(run)
+        read = dict.fromkeys(source for node in run for source in node.all_input_nodes)
+        inputs = [node for node in read if node not in inside and node.op != "get_attr"]
+        outputs = [node for node in run if any(user not in inside for user in node.users)]
         name = f"_replay_{len(attributes)}"
-        attributes[name] = Replayed(body.forward, device, pool)
+        attributes[name] = Replayed(extract(module, run, inputs, outputs).forward, device, pool)
         call = graph.call_module(name, tuple(values[node] for node in inputs))
         for position, node in enumerate(outputs):
             values[node] = graph.call_function(operator.getitem, (call, position))
     return fx.GraphModule(attributes, graph)
 
 
-def _extract(
-    run: list[fx.Node], attributes: dict[str, Any]
-) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
-    inside = set(run)
-    read = dict.fromkeys(source for node in run for source in node.all_input_nodes)
-    inputs = [node for node in read if node not in inside and node.op != "get_attr"]
-    outputs = [node for node in run if any(user not in inside for user in node.users)]
+def held_by(module: fx.GraphModule, graph: fx.Graph | None = None) -> dict[str, Any]:
+    """The layers and constants that the module's graph, or another, names."""
+    return {
+        str(node.target): getattr(module, str(node.target))
+        for node in (module.graph if graph is None else graph).nodes
+        if node.op in ("get_attr", "call_module")
+    }
+
+
+def extract(
+    module: fx.GraphModule,
+    nodes: Sequence[fx.Node],
+    inputs: Sequence[fx.Node],
+    outputs: Sequence[fx.Node],
+) -> fx.GraphModule:
+    """Some of `module`'s nodes as a module of their own, which returns a tuple."""
     graph = fx.Graph()
     values = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
-    for node in run:
-        values[node] = graph.node_copy(node, _resolver(graph, values))
+    for node in nodes:
+        values[node] = graph.node_copy(node, resolver(graph, values))
     graph.output(tuple(values[node] for node in outputs))
-    return fx.GraphModule(attributes, graph), inputs, outputs
+    return fx.GraphModule(held_by(module, graph), graph)
 
 
-def _resolver(graph: fx.Graph, values: dict[fx.Node, fx.Node]) -> Callable[[fx.Node], fx.Node]:
+def resolver(graph: fx.Graph, values: dict[fx.Node, fx.Node]) -> Callable[[fx.Node], fx.Node]:
     """Constants are fetched again wherever they are read, so they are never copied as inputs."""
     return lambda node: graph.node_copy(node) if node.op == "get_attr" else values[node]

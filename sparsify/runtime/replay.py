@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from sparsify.structure import Structure, UnknownObject, build, flatten
 
 MOST_GRAPHS = 8  # for each run, besides the calibrated sizes; further shapes launch one by one
 _MOST_REMEMBERED = 64
+_SIDE_STREAMS = 4
 
 
 class Lane:
@@ -29,7 +31,12 @@ class Lane:
         self.device = device
         self.lock = threading.RLock()
         self.capture_stream = torch.cuda.Stream(device)
-        self.done = torch.cuda.Event()
+        # From another of torch's pools than the one that hands the same streams to users.
+        self.side_streams = [torch.cuda.Stream(device, priority=-1) for _ in range(_SIDE_STREAMS)]
+        self._done = torch.cuda.Event()
+        self._default_stream = torch.cuda.default_stream(device)
+        self._default_is_last = False
+        self._thread_aside: int | None = None
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -37,12 +44,34 @@ class Lane:
         current = torch.cuda.current_stream(self.device)
         with self.lock, torch.cuda.stream(self.capture_stream):
             self.capture_stream.wait_stream(current)
-            self.capture_stream.wait_event(self.done)
+            self.take_turn()
+            outer, self._thread_aside = self._thread_aside, threading.get_ident()
             try:
                 yield
             finally:
+                self._thread_aside = outer
                 current.wait_stream(self.capture_stream)
-                self.done.record(self.capture_stream)
+                self.end_turn()
+
+    def is_aside(self) -> bool:
+        return self._thread_aside == threading.get_ident()
+
+    def take_turn(self) -> None:
+        """Makes the current stream wait for the last turn. Call with the lock held."""
+        if self._default_is_last:
+            if self._is_on_default_stream():
+                return
+            self._done.record(self._default_stream)
+        torch.cuda.current_stream(self.device).wait_event(self._done)
+
+    def end_turn(self) -> None:
+        """The default stream is never destroyed or captured, so its event can wait until needed."""
+        self._default_is_last = self._is_on_default_stream()
+        if not self._default_is_last:
+            self._done.record(torch.cuda.current_stream(self.device))
+
+    def _is_on_default_stream(self) -> bool:
+        return torch._C._cuda_getCurrentRawStream(self.device.index) == 0
 
 
 @functools.cache
@@ -53,9 +82,16 @@ def _lane(device: torch.device) -> Lane:
 _finding_lane = threading.Lock()
 
 
+@functools.cache
 def lane_of(device: torch.device) -> Lane:
     with _finding_lane:
         return _lane(device)
+
+
+def unpin_cached_blocks(device: torch.device) -> None:
+    """Call before making what will last: cut from a large free block, it would hold all of that."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 class Pool:
@@ -90,7 +126,7 @@ class _Recording:
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     outputs: list[Tensor]
-    structure: Structure
+    structure: Structure | None  # None if the result is just the outputs, in order
     overlapping: bool  # some output is a view, so cloning it alone would change it
 
 
@@ -111,11 +147,14 @@ class Replayed(nn.Module):
         if key is None:
             return self.body(*values)
         lane = lane_of(self._device)
-        with lane.lock, torch.cuda.device(self._device):
+        with lane.lock:
             recording = self._recordings.get(key) or self._consider(key, values, lane)
             if recording is not None:
                 return _replay(recording, values, lane)
         return self.body(*values)
+
+    # Nobody can hook this module, and the host's time counts at small batches.
+    __call__ = forward
 
     def _signature(self, values: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """All that a recording depends on, or None if this call cannot be replayed."""
@@ -144,12 +183,15 @@ class Replayed(nn.Module):
             return None
         if not self._pool.may_grow():
             return None
+        if self._pool.is_warming_up:
+            unpin_cached_blocks(self._device)
         # Autocast's cache would hold casts made during capture, and drop them while still in use.
         uncached = torch.autocast(
             "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), False
         )
+        here = torch.cuda.device(self._device)
         try:
-            with torch.inference_mode(False), torch.no_grad(), uncached, lane.aside():
+            with torch.inference_mode(False), torch.no_grad(), uncached, here, lane.aside():
                 self._recordings[key] = self._record(values)
         except (RuntimeError, UnknownObject):
             self._recordings[key] = None
@@ -175,13 +217,13 @@ class Replayed(nn.Module):
         overlapping = len({_memory(tensor) for tensor in outputs}) < len(outputs) or any(
             tensor.untyped_storage().nbytes() != tensor.nbytes for tensor in outputs
         )
-        return _Recording(graph, inputs, outputs, structure, overlapping)
+        is_flat = len(result) == len(outputs) and all(map(operator.is_, result, outputs))
+        return _Recording(graph, inputs, outputs, None if is_flat else structure, overlapping)
 
 
 def _replay(recording: _Recording, values: tuple[Any, ...], lane: Lane) -> Any:
-    stream = torch.cuda.current_stream()
-    stream.wait_event(lane.done)
-    given = (value for value in values if isinstance(value, Tensor))
+    lane.take_turn()
+    given = [value for value in values if isinstance(value, Tensor)]
     for stand_in, tensor in zip(recording.inputs, given, strict=True):
         stand_in.copy_(tensor)
     recording.graph.replay()
@@ -189,8 +231,8 @@ def _replay(recording: _Recording, values: tuple[Any, ...], lane: Lane) -> Any:
         outputs = _clone_together(recording.outputs)
     else:
         outputs = [tensor.clone() for tensor in recording.outputs]
-    lane.done.record(stream)
-    return build(recording.structure, outputs)
+    lane.end_turn()
+    return outputs if recording.structure is None else build(recording.structure, outputs)
 
 
 def _clone_together(tensors: list[Tensor]) -> list[Tensor]:

@@ -14,8 +14,9 @@ _SMALLEST_SPILLED = 2**16  # bytes
 
 def spill(tensors: Iterable[Tensor]) -> None:
     """Backs CPU tensors by a nameless file. They still work, and page in when they are read."""
-    large = [t for t in tensors if t.is_cpu and t.layout == torch.strided and not t.is_quantized]
-    large = [t for t in large if _SMALLEST_SPILLED <= t.nbytes == t.untyped_storage().nbytes()]
+    # A view keeps its base alive, whatever becomes of its own data.
+    related = {id(t): t for tensor in tensors for t in (tensor, tensor._base) if t is not None}
+    large = [tensor for tensor in related.values() if _is_worth_spilling(tensor)]
     starts: dict[int, int] = {}
     # Without room on disk, they stay where they are.
     with contextlib.suppress(OSError, ValueError), tempfile.TemporaryFile() as file:
@@ -35,6 +36,11 @@ def return_freed_memory() -> None:
     """glibc otherwise keeps what calibration freed."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_worth_spilling(tensor: Tensor) -> bool:
+    is_plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_quantized
+    return is_plain and _SMALLEST_SPILLED <= tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """A traced part to and from the file, over the allow-list of operations."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -8,16 +9,23 @@ from torch import Tensor, fx, nn
 
 from sparsify.errors import SparsifyError
 from sparsify.runtime.convention import Convention, Parameters
-from sparsify.runtime.layers import Region
+from sparsify.runtime.layers import FusedLayer, Region
 from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.naming import free_name
 from sparsify.runtime.operations import FUNCTION_NAMES, FUNCTIONS, METHODS, unlisted_arguments
 from sparsify.runtime.partition import CAPTURABLE
+from sparsify.runtime.pieces import read_piece_sizes
 from sparsify.runtime.python_part import PythonPart
-from sparsify.storage.container import require
+from sparsify.storage.container import are_whole, require
 from sparsify.storage.regions import read_region, write_region
-from sparsify.storage.tensors import TensorWriter
-from sparsify.storage.values import read_structure, read_value, write_structure, write_value
+from sparsify.storage.tensors import TensorWriter, held_at
+from sparsify.storage.values import (
+    read_structure,
+    read_value,
+    slots_in,
+    write_structure,
+    write_value,
+)
 
 
 def write_part(part: CompiledModule, tensors: TensorWriter) -> dict[str, Any]:
@@ -41,6 +49,7 @@ def write_part(part: CompiledModule, tensors: TensorWriter) -> dict[str, Any]:
         "convention": _write_convention(part.convention),
         "is_pure": part.is_pure,
         "prefers_source": [[size, choice] for (size,), choice in part.prefers_source.items()],
+        "piece_sizes": [[batch, size] for (batch,), size in part.piece_sizes.items()],
         "nodes": nodes,
     }
 
@@ -85,21 +94,27 @@ def read_part(
     nodes: list[fx.Node] = []
     held: dict[str, Any] = {}
     kinds = [entry["op"] for entry in data["nodes"]]
-    inputs = len(convention.tensors)
+    inputs, has_python = len(convention.tensors), "python" in kinds
     require(
         kinds[:inputs] == ["input"] * inputs == [k for k in kinds if k == "input"], "bad inputs"
     )
     require(kinds.count("output") == 1 and kinds[-1] == "output", "a graph has no single output")
 
+    namesakes: collections.Counter[str] = collections.Counter()
+
     def hold(wish: str, value: Any) -> str:
-        name = free_name(wish, held.__contains__)
+        # Numbered here, since searching for a free number each time would take quadratic time.
+        stem = free_name(wish, lambda name: False)
+        count = namesakes[stem]
+        namesakes[stem] += 1
+        name = free_name(f"{stem}_{count}" if count else stem, held.__contains__)
         held[name] = value
         return name
 
     for entry in data["nodes"]:
         args = tuple(read_value(entry["args"], device, nodes))
         kwargs = {key: read_value(value, device, nodes) for key, value in entry["kwargs"].items()}
-        if problem := _forbidden(entry, args, kwargs, "python" in kinds):
+        if problem := _forbidden(entry, args, kwargs, has_python):
             raise SparsifyError(
                 f"the file uses {problem}, which is not on sparsify's allow-list; upgrade "
                 "sparsify if a newer one saved it, and otherwise do not trust the file"
@@ -108,9 +123,13 @@ def read_part(
             case "input":
                 node = graph.placeholder(f"input_{len(nodes)}")
             case "output":
-                node = graph.output(args[0])
+                (result,) = args
+                count = len(result) if isinstance(result, tuple) else 1
+                fits = slots_in(convention.result) == set(range(count))
+                require(fits, "a graph's outputs do not fit its result")
+                node = graph.output(result)
             case "constant":
-                node = graph.get_attr(hold("constant", tensors[entry["tensor"]]))
+                node = graph.get_attr(hold("constant", held_at(tensors, entry["tensor"])))
             case "function":
                 node = graph.call_function(FUNCTIONS[entry["name"]], args, kwargs)
             case "method":
@@ -118,11 +137,13 @@ def read_part(
                 node = graph.call_method(entry["name"], args, kwargs)
             case "layer":
                 region = read_region(entry, tensors, convention.autocast, problems)
-                require(len(args) == 1 + entry.get("has_residual", 0), "a layer has bad operands")
+                _check_operands(region, args, held)
                 node = graph.call_module(hold(region.name, region), args)
             case op:
                 require(op == "python", f"it holds the unknown kind of node {op!r}")
                 call = read_structure(entry["call"], device)
+                fits = slots_in(call) == set(range(len(args)))
+                require(fits, "a Python part's arguments do not fit its call")
                 python = PythonPart(entry["path"], python_module(entry["path"]), call)
                 node = graph.call_module(hold(python.path, python), args)
         node.meta[CAPTURABLE] = bool(entry["capturable"]) and entry["op"] != "python"
@@ -130,10 +151,24 @@ def read_part(
     part = CompiledModule(held, graph)
     part.path, part.device, part.convention = data["path"], device, convention
     part.is_pure = bool(data["is_pure"])
-    part.prefers_source = {
-        (max(1, int(size)),): bool(flag) for size, flag in data["prefers_source"]
-    }
+    require(are_whole([size for size, _ in data["prefers_source"]], 1), "a batch size is bad")
+    part.prefers_source = {(size,): bool(flag) for size, flag in data["prefers_source"]}
+    part.piece_sizes = read_piece_sizes(part, data.get("piece_sizes", []))
     return part
+
+
+def _check_operands(region: Region, args: tuple[Any, ...], held: dict[str, Any]) -> None:
+    count = 1 + (isinstance(region, FusedLayer) and region.has_residual)
+    fits = len(args) == count and all(isinstance(arg, fx.Node) for arg in args)
+    require(fits, f"{region.name!r} has bad operands")
+    feeder = held[args[0].target] if args[0].op == "call_module" else None
+    if (
+        isinstance(feeder, FusedLayer)
+        and isinstance(region, FusedLayer)
+        and feeder.form == region.form
+    ):
+        fits = feeder.geometry.out_channels == region.geometry.in_channels
+        require(fits, f"{region.name!r} does not fit the layer before it")
 
 
 def _write_convention(convention: Convention) -> dict[str, Any]:
@@ -153,13 +188,24 @@ def _write_convention(convention: Convention) -> dict[str, Any]:
 
 def _read_convention(data: dict[str, Any], device: torch.device) -> Convention:
     defaults = {name: read_value(value, device) for name, value in data["defaults"].items()}
-    return Convention(
-        Parameters(tuple(data["positional"]), tuple(data["keyword_only"]), defaults),
+    names = [*data["positional"], *data["keyword_only"]]
+    require(all(type(name) is str for name in names), "a parameter has no name")
+    arguments, kinds = (
         read_structure(data["arguments"], device),
         read_value(data["tensors"], device),
+    )
+    is_sound = all(list(map(type, kind)) == [int, torch.dtype, torch.device] for kind in kinds)
+    fits = is_sound and slots_in(arguments) == set(range(len(kinds)))
+    require(fits, "a graph's inputs do not fit its arguments")
+    autocast = read_value(data["autocast"], device)
+    require(autocast is None or isinstance(autocast, torch.dtype), "its autocast is no dtype")
+    return Convention(
+        Parameters(tuple(data["positional"]), tuple(data["keyword_only"]), defaults),
+        arguments,
+        tuple(map(tuple, kinds)),
         read_structure(data["result"], device),
         device,
-        read_value(data["autocast"], device),
+        autocast,
         bool(data["fixes_dtypes"]),
         bool(data["hides_grad_mode"]),
     )

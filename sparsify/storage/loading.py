@@ -1,10 +1,10 @@
 """`load`."""
 
 import contextlib
+import math
 import os
 import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,13 +16,14 @@ from sparsify.errors import SparsifyError, SparsifyWarning, one_line
 from sparsify.files import user_path
 from sparsify.kernels.layer import Target
 from sparsify.options import check_model
+from sparsify.recipe import Recipe
 from sparsify.reporting.data import Report
 from sparsify.runtime.functions import AssumptionFailed
 from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.source import Source
 from sparsify.state import working_on
-from sparsify.storage import container
-from sparsify.storage.container import Damaged
+from sparsify.storage import container, limits
+from sparsify.storage.container import require
 from sparsify.storage.graphs import read_part
 from sparsify.storage.python_parts import (
     describe,
@@ -31,12 +32,8 @@ from sparsify.storage.python_parts import (
     restore_python_part,
     source_digest,
 )
+from sparsify.storage.schedules import fused_layers, read_schedules
 from sparsify.storage.tensors import read_tensors
-
-_SIGNS_OF_DAMAGE = (
-    *(ArithmeticError, AssertionError, AttributeError, LookupError),
-    *(RuntimeError, SyntaxError, TypeError, ValueError),
-)
 
 
 def load(
@@ -44,28 +41,37 @@ def load(
     *,
     model: nn.Module | None = None,
     device: torch.device | str | None = None,
+    max_bytes: int | None = None,
 ) -> fx.GraphModule:
-    """Reads what `save` wrote, with no calibration, and without running anything from the file.
+    """Reads what `save` wrote, with no calibration, and without running any code from the file.
 
     Args:
         path: The file.
         model: Supplies the code of the parts that stayed Python. It is never modified.
         device: By default, the kind of device that the model was compiled on, or else the CPU.
+        max_bytes: The memory that the file may ask for. By default it grows with the file.
     """
     source = user_path(path)
     if model is not None:
         check_model(model)
-    try:
+    with container.reading(str(source)):
+        file_bytes = source.stat().st_size if os.path.isfile(source) else 0  # noqa: PTH113
+        allowed = limits.allowance(file_bytes, max_bytes)
+        limits.check_bytes(file_bytes, allowed)
         document, stored = container.read(source)
+        limits.check_bytes(limits.check_document(document, stored), allowed)
         target = _device(device, document["device"])
-        with working_on(target), torch.autocast(target.type, enabled=False):
-            fast = _assemble(source, document, stored, model, target)
-            fast.release_spare_memory()
-    except torch.OutOfMemoryError:
-        raise
-    except (Damaged, *_SIGNS_OF_DAMAGE) as error:
-        cause = str(error) if isinstance(error, Damaged) else one_line(error)
-        raise SparsifyError(f"{source} is damaged: {cause}; copy or save it again") from error
+        python_paths = [entry["path"] for entry in document["python_parts"]]
+        if python_paths and model is None:
+            raise SparsifyError(
+                f"{', '.join(map(describe, python_paths))} stayed Python, and a file holds no "
+                "code; pass the source model as sparsify.load(path, model=...)"
+            )
+        with working_on(target):
+            twin = None if model is None else baked_copy(model).to(target)
+        fast, notes = assemble(document, stored, twin, target, source.name, spare_bytes=allowed)
+    for note in notes:
+        warnings.warn(note, SparsifyWarning, stacklevel=2)
     return fast
 
 
@@ -83,74 +89,109 @@ def _device(wanted: torch.device | str | None, saved_kind: str) -> torch.device:
     return device
 
 
-def _assemble(
-    path: Path,
+def assemble(
+    document: dict[str, Any],
+    stored: dict[str, Tensor],
+    twin: nn.Module | None,
+    device: torch.device,
+    name: str,
+    *,
+    twin_has_state: bool = False,
+    spare_bytes: float = math.inf,
+) -> tuple[CompiledModule, list[str]]:
+    """The model, ready to run, and what to warn of. It takes `twin`, a copy of the source, over."""
+    with working_on(device), torch.autocast(device.type, enabled=False):
+        problems: list[str] = []
+        root = _read_model(document, stored, twin, device, twin_has_state, problems)
+        assert root.report is not None
+        notes = []
+        if (here := Target.of(device).name) != root.report.device:
+            notes.append(
+                f"{name}'s kernels were chosen on {root.report.device}, and this is {here}: it "
+                "runs right, but compile it again here for the best speed"
+            )
+            for part in root.parts:
+                part.prefers_source, part.piece_sizes = {}, {}
+        if problems:
+            notes.append(
+                f"{len(problems)} of {name}'s kernel choices give way to dense: {problems[0]}"
+            )
+            root.report = _with_dense_stand_ins(root, root.report)
+        with root.warming_up(bool(document["cuda_graphs"]), len(root.report.model_times)):
+            if root.uses_cuda_graphs and device.type == "cuda":
+                _record_graphs(root, spare_bytes)
+        root.release_spare_memory()
+    return root, notes
+
+
+def _read_model(
     document: dict[str, Any],
     stored: dict[str, Tensor],
     model: nn.Module | None,
     device: torch.device,
+    has_state: bool,
+    problems: list[str],
 ) -> CompiledModule:
+    report = Report.from_dict(document["report"])
     python_paths = [entry["path"] for entry in document["python_parts"]]
-    if python_paths and model is None:
-        raise SparsifyError(
-            f"{', '.join(map(describe, python_paths))} stayed Python, and a file holds no code; "
-            "pass the source model as sparsify.load(path, model=...)"
-        )
+    paths, is_traced = [part["path"] for part in document["parts"]], document["root_is_traced"]
+    has_root = paths[:1] == [""] if is_traced else "" in python_paths
+    is_sound = all(type(path) is str for path in paths) and len(set(paths)) == len(paths)
+    require(has_root and is_sound and (python_paths or len(paths) == 1), "its parts make no model")
     tensors = read_tensors(document["tensors"], stored, device)
-    twin = nn.Module() if model is None else baked_copy(model).to(device)
-    for entry in document["python_parts"]:
+    twin = nn.Module() if model is None else model
+    for entry in () if has_state else document["python_parts"]:
         restore_python_part(entry, twin, tensors)
 
-    problems: list[str] = []
-    parts = [read_part(p, tensors, device, twin.get_submodule, problems) for p in document["parts"]]
+    def python_module(path: str) -> nn.Module:
+        require(python_paths, "a graph calls a Python part that it does not list")
+        return twin.get_submodule(path)
+
+    parts = [read_part(p, tensors, device, python_module, problems) for p in document["parts"]]
     for part, data in zip(parts, document["parts"], strict=True):
         part.guard = read_guard(data["guard"], twin, device)
-    root = parts.pop(0) if document["root_is_traced"] else CompiledModule.around(twin)
+        read_schedules(part, data.get("schedules", []), problems)
+    root = parts.pop(0) if is_traced else CompiledModule.around(twin)
     root.device, root.nested, root.source_digest = device, tuple(parts), document["source_digest"]
     # With other weights, the model would answer some calls as a different network.
-    may_stand_in = model is not None and document["root_is_traced"]
-    if may_stand_in and source_digest(twin, python_paths) == root.source_digest:
+    if model is not None and is_traced and source_digest(twin, python_paths) == root.source_digest:
         root.source = Source(twin, twin.forward)
     for part in parts:
         module = twin.get_submodule(part.path)
         part.source = Source(module, module.forward)
         install(part, module)
 
-    root.report = Report.from_dict(document["report"])
+    root.report = report
+    if document.get("recipe"):
+        root.recipe = Recipe.from_dict(document["recipe"])
     if python_paths:
-        require_hooks(root.report, twin)
+        if not has_state:
+            require_hooks(report, twin)
         root.keep_python_model(twin)
-    here = Target.of(device).name
-    if here != root.report.device:
-        _warn(
-            f"{path.name}'s kernels were chosen on {root.report.device}, and this is {here}: it "
-            "runs right, but compile it again here for the best speed"
-        )
-        for part in root.parts:
-            part.prefers_source = {}
-    if problems:
-        _warn(f"{len(problems)} of {path.name}'s kernel choices give way to dense: {problems[0]}")
-        root.report = _with_dense_stand_ins(root, root.report)
     root.tuned_inputs = document["tuned_inputs"]
-    with root.warming_up(bool(document["cuda_graphs"]), len(root.report.model_times)):
-        if root.uses_cuda_graphs and device.type == "cuda":
-            _record_graphs(root)
+    ranks = [rank for rank, _, _ in root.convention.tensors] if root.convention else None
+    for inputs in root.tuned_inputs:
+        require(
+            [len(shape) for shape, _ in inputs] == ranks, "a tuned input does not fit the model"
+        )
     return root
 
 
-def _record_graphs(root: CompiledModule) -> None:
+def _record_graphs(root: CompiledModule, spare_bytes: float) -> None:
     """Now, because a server's threads may make it unsafe later."""
-    if root.convention is None:
+    if root.convention is None or not root.is_pure:
         return
     autocast = root.convention.autocast
     for inputs in root.tuned_inputs:
+        kinds = list(zip(inputs, root.convention.tensors, strict=True))
+        spare_bytes -= sum(math.prod(shape) * dtype.itemsize for (shape, _), (_, dtype, _) in kinds)
+        if spare_bytes < 0:
+            return
         # Too little memory, say: calls still work, without a graph.
         with contextlib.suppress(RuntimeError, AssumptionFailed):
             tensors = [
                 torch.empty_permuted(shape, order, dtype=dtype, device=device).zero_()
-                for (shape, order), (_, dtype, device) in zip(
-                    inputs, root.convention.tensors, strict=True
-                )
+                for (shape, order), (_, dtype, device) in kinds
             ]
             with torch.autocast("cuda", autocast, enabled=autocast is not None):
                 root.record(tensors)
@@ -163,6 +204,7 @@ def _with_dense_stand_ins(root: CompiledModule, report: Report) -> Report:
         for _, region in part.regions()
         for plan in getattr(region, "plans", {}).values()
     }
+    running |= {layer for part in root.parts for layer in fused_layers(part)}
     layers = [
         layer
         if layer.kernel == "dense" or (layer.name, layer.kernel) in running
@@ -170,7 +212,3 @@ def _with_dense_stand_ins(root: CompiledModule, report: Report) -> Report:
         for layer in report.layers
     ]
     return replace(report, layers=layers)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, SparsifyWarning, stacklevel=4)

@@ -12,16 +12,14 @@ from sparsify.errors import SparsifyError
 from sparsify.reporting.data import Report
 from sparsify.runtime.guard import Guard, is_literal, table_of
 from sparsify.storage.container import digest
-from sparsify.storage.tensors import TensorWriter
+from sparsify.storage.tensors import TensorWriter, held_at
 from sparsify.storage.values import read_value, write_value
 
 
-def write_python_part(path: str, module: nn.Module, tensors: TensorWriter) -> dict[str, Any]:
-    return {
-        "path": path,
-        "class": type(module).__name__,
-        "state": {name: tensors.add(tensor) for name, tensor in _state(module).items()},
-    }
+def write_python_part(path: str, module: nn.Module, tensors: TensorWriter | None) -> dict[str, Any]:
+    """Without `tensors` the weights are left out, for a copy that takes the module along."""
+    state = {name: tensors.add(t) for name, t in _state(module).items()} if tensors else {}
+    return {"path": path, "class": type(module).__name__, "state": state}
 
 
 def restore_python_part(entry: dict[str, Any], model: nn.Module, tensors: list[Tensor]) -> None:
@@ -43,7 +41,7 @@ def restore_python_part(entry: dict[str, Any], model: nn.Module, tensors: list[T
     if missing := weights.keys() - entry["state"].keys():
         raise refuse(f"has the weight {min(missing)!r}, which the saved part lacks")
     for name, number in entry["state"].items():
-        saved, (owner_path, _, field) = tensors[number].clone(), name.rpartition(".")
+        saved, (owner_path, _, field) = held_at(tensors, number).clone(), name.rpartition(".")
         if owner_path not in owners:
             raise refuse(f"lacks {name!r}")
         table = table_of(owners[owner_path], field)
@@ -74,14 +72,23 @@ def write_guard(guard: Guard | None, model: nn.Module, device: torch.device) -> 
     if guard is None:
         return None
     paths = {module: path for path, module in model.named_modules()}
+    # A graph that folded a weight's old value must not be trusted again with the new one.
+    unsaved = [] if _objects_are_unchanged(guard) else ["changed since it was compiled"]
     return {
         "inlined": [paths[module] for module in guard.inlined if module in paths],
         "reads": [
-            [paths[module], name, *([write_value(value, device)] if is_literal(value) else [])]
+            [paths[module], name, *([write_value(value, device)] if is_literal(value) else unsaved)]
             for module, name, value in guard.reads
             if module in paths
         ],
     }
+
+
+def _objects_are_unchanged(guard: Guard) -> bool:
+    return guard._stamp() == guard._stamps and all(
+        is_literal(value) or table_of(module, name).get(name) is value
+        for module, name, value in guard.reads
+    )
 
 
 def read_guard(data: Any, model: nn.Module, device: torch.device) -> Guard | None:

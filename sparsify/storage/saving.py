@@ -1,21 +1,49 @@
 """`save`."""
 
 import os
+import warnings
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from sparsify.errors import SparsifyError, SparsifyWarning
 from sparsify.files import user_path
-from sparsify.runtime.module import compiled
+from sparsify.runtime.module import CompiledModule, compiled
 from sparsify.runtime.python_part import PythonPart, WholeModel
-from sparsify.storage import container
+from sparsify.storage import container, limits
 from sparsify.storage.graphs import write_part
 from sparsify.storage.python_parts import source_digest, write_guard, write_python_part
+from sparsify.storage.schedules import write_schedules
 from sparsify.storage.tensors import TensorWriter
 
 
 def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes a compiled model to one file. An existing file is replaced only by a whole one."""
     root, target = compiled(fast, "save"), user_path(path)
+    document, stored = describe_model(root)
+    try:
+        asked = limits.check_document(container.from_text(container.to_text(document)), stored)
+        container.write(target, document, stored)
+    except container.PastLimit as error:
+        raise SparsifyError(f"the model is past the format's limits: {error}") from None
+    if asked > limits.allowance(target.stat().st_size):
+        warnings.warn(
+            f"{target.name} asks for more memory than load allows a file of its size; load it "
+            f"with max_bytes={asked}",
+            SparsifyWarning,
+            stacklevel=2,
+        )
+
+
+def failed_its_check(root: CompiledModule) -> bool:
+    assert root.report is not None
+    return any(time.compiled_microseconds is None for time in root.report.model_times)
+
+
+def describe_model(
+    root: CompiledModule, *, with_python_state: bool = True
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The document and its tensors. Copies are made from these too, so all of it travels."""
     assert root.report is not None
     parts = root.parts
     python = {
@@ -24,7 +52,7 @@ def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
         for child in part.children()
         if isinstance(child, PythonPart | WholeModel)
     }
-    if any(time.compiled_microseconds is None for time in root.report.model_times):
+    if failed_its_check(root):
         # Graphs that failed their check must never run without the source to stand in for them.
         parts, python = (), {"": python[""] if root.source is None else root.source.module}
     outermost = [path for path in python if not any(_holds(other, path) for other in python)]
@@ -41,15 +69,23 @@ def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
         "tuned_inputs": root.tuned_inputs if is_traced else (),
         "root_is_traced": is_traced,
         "parts": [
-            {**write_part(part, tensors), "guard": write_guard(part.guard, model, root.device)}
+            {
+                **write_part(part, tensors),
+                "guard": write_guard(part.guard, model, root.device),
+                "schedules": write_schedules(part),
+            }
             for part in parts
         ],
-        "python_parts": [write_python_part(path, python[path], tensors) for path in outermost],
+        "python_parts": [
+            write_python_part(path, python[path], tensors if with_python_state else None)
+            for path in outermost
+        ],
         "source_digest": digest,
         "tensors": tensors.index,
         "report": root.report.to_dict(),
+        "recipe": root.recipe and root.recipe.to_dict(),
     }
-    container.write(target, document, tensors.stored)
+    return document, tensors.stored
 
 
 def _holds(outer: str, inner: str) -> bool:

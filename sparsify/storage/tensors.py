@@ -1,7 +1,8 @@
 """Tensors as they are stored: whole, or as a bitmask and the non-zeros where that is smaller."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from sparsify.errors import SparsifyError
 from sparsify.storage.container import require
+
+_Held = TypeVar("_Held")
 
 
 class TensorWriter:
@@ -49,24 +52,31 @@ class TensorWriter:
 def read_tensors(
     index: list[dict[str, Any]], stored: dict[str, Tensor], device: torch.device
 ) -> list[Tensor]:
+    """`limits.check_document` has vouched for the shapes."""
+    listed = {f"{number}.{kind}" for number in range(len(index)) for kind in ("values", "mask")}
+    require(stored.keys() <= listed, "it stores a tensor that its document does not list")
     return [_read(number, entry, stored, device) for number, entry in enumerate(index)]
+
+
+def held_at(tensors: Sequence[_Held], number: Any, kind: str = "tensor") -> _Held:
+    is_listed = type(number) is int and 0 <= number < len(tensors)
+    require(is_listed, f"it refers to {kind} {number!r}, and has {len(tensors)}")
+    return tensors[number]
 
 
 def _read(
     number: int, entry: dict[str, Any], stored: dict[str, Tensor], device: torch.device
 ) -> Tensor:
     shape, values, bits = entry["shape"], stored[f"{number}.values"], stored.get(f"{number}.mask")
-    require(
-        all(type(size) is int and size >= 0 for size in shape), f"tensor {number} has a bad shape"
-    )
     size = math.prod(shape)
     if bits is not None:
         fits = bits.dtype == torch.uint8 and bits.shape == ((size + 7) // 8,)
         require(fits, f"tensor {number}'s mask does not fit its shape")
-        mask = torch.from_numpy(np.unpackbits(bits.numpy(), count=size)).bool()
-        require(
-            values.shape == (int(mask.sum()),), f"tensor {number}'s mask does not fit its values"
-        )
+        flags = np.unpackbits(bits.numpy()).view(np.bool_)
+        require(not flags[size:].any(), f"tensor {number}'s mask does not fit its shape")
+        fits = values.shape == (np.count_nonzero(flags),)
+        require(fits, f"tensor {number}'s mask does not fit its values")
+        mask = torch.from_numpy(flags[:size])
         values = values.new_zeros(size).masked_scatter_(mask, values)
     require(values.shape == (size,), f"tensor {number}'s shape does not fit its values")
     home = torch.device("cpu") if entry["on_host"] else device

@@ -1,10 +1,12 @@
 """A graph's literals and a call's structures as JSON. Reading imports and calls nothing."""
 
 import collections
+import contextlib
 import enum
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,6 +21,18 @@ _TORCH_CONSTANTS = {
     for value in vars(torch).values()
     if type(value) in (torch.dtype, torch.memory_format, torch.layout)
 }
+_MOST_FIELDS = 1024  # of a named tuple that has to be made up
+_classes: ContextVar[dict[str, type] | None] = ContextVar("classes", default=None)
+
+
+@contextlib.contextmanager
+def sharing_classes(classes: dict[str, type]) -> Iterator[None]:
+    """For copies: writing collects each class here and reading finds it, even a local one."""
+    token = _classes.set(classes)
+    try:
+        yield
+    finally:
+        _classes.reset(token)
 
 
 def write_value(
@@ -59,7 +73,7 @@ def read_value(data: Any, device: torch.device, nodes: Sequence[fx.Node] = ()) -
     if not isinstance(data, dict):
         return data
     match list(data.items()):
-        case [("node", int(number))] if 0 <= number < len(nodes):
+        case [("node", number)] if type(number) is int and 0 <= number < len(nodes):
             return nodes[number]
         case [("tuple", list(items))]:
             return tuple(read(items))
@@ -84,7 +98,7 @@ def write_structure(structure: Structure, device: torch.device) -> Any:
     if isinstance(structure, Frozen):
         return {"value": write_value(structure.value, device)}
     fields = getattr(structure.kind, "_fields", None)
-    if fields is None and "<locals>" in structure.kind.__qualname__:
+    if fields is None and "<locals>" in structure.kind.__qualname__ and _classes.get() is None:
         raise SparsifyError(
             f"cannot save the class {structure.kind.__qualname__}, which load could not find; "
             "define it at the top level of a module"
@@ -99,7 +113,7 @@ def write_structure(structure: Structure, device: torch.device) -> Any:
 
 
 def read_structure(data: Any, device: torch.device) -> Structure:
-    if isinstance(data, int):
+    if type(data) is int:
         return Slot(data)
     if "value" in data:
         value = read_value(data["value"], device)
@@ -109,26 +123,43 @@ def read_structure(data: Any, device: torch.device) -> Structure:
     except SparsifyError:
         if data["fields"] is None:
             raise
+        is_sound = len(data["items"]) == len(data["fields"]) <= _MOST_FIELDS
+        require(is_sound, "a named tuple does not fit its fields")
         name = data["class"].replace(":", ".").rpartition(".")[2]
         kind = _stand_in(name, data["fields"])
     require(is_container(kind), f"{data['class']!r} is no container")
     require(not any(name.startswith("__") for name, _ in data["attributes"]), "it sets a dunder")
+    keys = tuple(read_value(data["keys"], device))
+    fits = len(set(keys)) == len(keys) == (len(data["items"]) if issubclass(kind, dict) else 0)
+    require(fits, "a container's keys do not fit its items")
     return Container(
         kind,
-        tuple(read_value(data["keys"], device)),
+        keys,
         tuple(read_structure(item, device) for item in data["items"]),
         tuple((name, read_structure(item, device)) for name, item in data["attributes"]),
     )
+
+
+def slots_in(structure: Structure) -> set[int]:
+    if isinstance(structure, Container):
+        inner = (*structure.items, *(item for _, item in structure.attributes))
+        return set().union(*map(slots_in, inner))
+    return {structure.position} if isinstance(structure, Slot) else set()
 
 
 _stand_in: Any = collections.namedtuple  # which accepts only identifiers
 
 
 def _class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+    name, classes = f"{kind.__module__}:{kind.__qualname__}", _classes.get()
+    while classes is not None and classes.setdefault(name, kind) is not kind:
+        name += "_"  # local classes may share a name
+    return name
 
 
 def _imported_class(name: str) -> Any:
+    if name in (shared := _classes.get() or {}):
+        return shared[name]
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     for step in path.split("."):

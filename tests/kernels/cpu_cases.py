@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from sparsify.kernels import csr, panel
+from sparsify.kernels import csr, panel, winograd_cpu
 from sparsify.kernels.activations import Activation
 from sparsify.kernels.csr.cpu import buffers, library
 from sparsify.kernels.csr.cpu.layout import CNHW
@@ -59,8 +59,15 @@ def random_size(rng, geometry):
             return size
 
 
+def random_3x3(rng):
+    sizes = (rng.choice([1, 3, 8, 16, 32, 37, 70]) for _ in range(2))
+    padding = rng.choice([(1, 1, 1, 1), pair(rng, 0, 2) + pair(rng, 0, 2), pair(rng, 0, 9) * 2])
+    return Geometry(*sizes, (3, 3), padding=padding)
+
+
 def check_convolution(rng, kernel):
-    geometry = random_geometry(rng)
+    is_winograd = kernel is winograd_cpu.KERNEL
+    geometry = random_3x3(rng) if is_winograd else random_geometry(rng)
     problem = make_problem(
         kernel,
         geometry,
@@ -73,10 +80,32 @@ def check_convolution(rng, kernel):
         target=replace(Target.of(torch.device("cpu")), processors=rng.choice([1, 2, 16])),
     )
     tiling = Tiling(rng.randint(1, 15 * library.load().lanes()), rng.choice([1, 10, 100]))
+    if is_winograd:
+        tiling = winograd_cpu.Squares(rng.randint(1, 60))
     for size in (None, random_size(rng, geometry)):
         operands = [restride(t, rng.choice(LAYOUTS)) for t in problem.operands(size)]
         out = problem.run(kernel, tiling, *operands)
         assert torch.equal(out.double(), problem.expected(*operands)), (problem.layer, tiling)
+
+
+def check_winograd_off_the_finite(rng):
+    """NaN and Inf land where they would directly, and large numbers do not overflow early."""
+    geometry, kernel = random_3x3(rng), winograd_cpu.KERNEL
+    size = random_size(rng, geometry)
+    problem = make_problem(kernel, geometry, size, density=0.9, integers=True, has_residual=True)
+    x, residual = problem.operands()
+    if rng.random() < 0.3:
+        x *= 2.0**117
+        residual *= 2.0**117
+        problem.bias *= 2.0**117
+    else:
+        for spoiled in (x, x, residual):
+            place = tuple(rng.randrange(n) for n in spoiled.shape)
+            spoiled[place] = rng.choice([torch.nan, torch.inf, -torch.inf])
+    operands = [restride(t, rng.choice(LAYOUTS)) for t in (x, residual)]
+    out = problem.run(kernel, winograd_cpu.Squares(rng.randint(1, 60)), *operands)
+    expected = problem.expected(*operands)
+    torch.testing.assert_close(out.double(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def check_max_pool(rng):
@@ -106,6 +135,8 @@ def check_everything(cases):
     for _ in range(cases):
         check_convolution(rng, csr.CPU)
         check_convolution(rng, panel.KERNEL)
+        check_convolution(rng, winograd_cpu.KERNEL)
+        check_winograd_off_the_finite(rng)
         check_max_pool(rng)
         check_conversion(rng)
 

@@ -31,6 +31,7 @@ class Domain:
     densities: tuple = (0.0, 0.03, 0.2, 0.6)
     density: float = 0.3
     scale: int = 1
+    window: tuple | None = None  # the only kernel size, which then neither strides nor dilates
 
     def widen(self, geometry):
         channels, filters = geometry.in_channels * self.scale, geometry.out_channels * self.scale
@@ -55,7 +56,9 @@ DOMAINS = {
         density=0.2,
         scale=5,
     ),
+    "winograd": Domain(widths=(8, 16, 19, 32, 64), groups=(1,), window=(3, 3)),
 }
+DOMAINS["patch"] = replace(DOMAINS["two_four"], densities=(0.2, 1.0))
 
 
 def domain_of(kernel):
@@ -174,6 +177,9 @@ def geometries(draw, domain=ANY_LAYER):
     channels, filters = (draw(st.sampled_from(domain.widths)) for _ in range(2))
     if groups > 1:
         channels, filters = min(channels, 16), min(filters, 19)
+    if domain.window:
+        padding = draw(pairs(0, 2)) + draw(pairs(0, 2))
+        return Geometry(channels, filters, domain.window, padding=padding)
     return Geometry(
         channels * groups,
         filters * groups,

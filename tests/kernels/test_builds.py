@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from sparsify.calibration.workers import build_all
 from sparsify.kernels import csr, tiled
@@ -11,6 +13,7 @@ from sparsify.kernels.gpu import launch
 from sparsify.kernels.layer import Geometry
 from sparsify.kernels.max_pool import Window, max_pool
 from tests.kernels.harness import AMPERE, HOPPER, in_layout, make_problem, triton_helpers
+from tests.kernels.test_fused import IN_TRITON, draw_case
 
 LAYERS = [
     (Geometry(3, 64, (7, 7), (2, 2), (3, 3, 3, 3)), torch.float16, "relu", False),
@@ -38,11 +41,32 @@ def test_programs_build(target, monkeypatch):
         with triton_helpers():
             max_pool(in_layout(x, "NHWC"), Window((3, 3), (2, 2), (1, 1), (1, 1), False))
     names = {program.function.rpartition(":")[2] for program in programs}
-    assert names == {"convolve", "finish", "copy_padded", "max_pool"}
+    assert names == {"convolve", "finish", "copy_padded", "sweep"}
     built = []
     distinct = dict.fromkeys(programs)
     assert build_all(distinct, lambda: built.append(1), always=True) == {}
     assert built
+
+
+@pytest.mark.parametrize("target", [AMPERE, HOPPER], ids=lambda target: f"sm_{target.capability}")
+def test_fused_programs_build(target, monkeypatch):
+    """One variant of each."""
+    monkeypatch.setattr(launch, "capability_of", lambda device: target.capability)
+    kinds = {}
+    for kernel in IN_TRITON:
+
+        @settings(max_examples=12)
+        @given(data=st.data(), kernel=st.just(kernel))
+        def collect(data, kernel):
+            case, config = draw_case(kernel, data)
+            with dry_run() as programs:
+                case.run(kernel, config, case.inputs())
+            kinds.update({program.function: program for program in programs})
+
+        collect()
+    names = {function.rpartition(":")[2] for function in kinds}
+    assert names >= {"convolve_and_pool", "stack", "sweep", "average", "classify", "excite"}
+    assert build_all(kinds.values(), always=True) == {}
 
 
 def test_a_program_that_cannot_build_is_reported():

@@ -21,8 +21,10 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 def kernel(request):
     if request.param is find_kernel("dense", "cuda") and not HAS_GPU:
         pytest.skip("cuDNN needs a GPU")
-    if request.param.name == "two_four" and not HAS_HOPPER:
-        pytest.skip("two_four needs a Hopper GPU; test_two_four.py emulates it")
+    if request.param.name in ("two_four", "patch") and not HAS_HOPPER:
+        pytest.skip("it needs a Hopper GPU; its own tests emulate it")
+    if request.param.name == "depthwise":
+        pytest.skip("it takes none of these layers; see test_depthwise.py")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield request.param
 
@@ -60,10 +62,8 @@ def test_small_integers_are_exact_for_any_geometry_mask_size_and_strides(kernel,
         strided = [in_layout(t, data.draw(harness.layouts)) for t in (x, residual)]
         out = problem.run(kernel, config, *strided)
         assert out.dtype == x.dtype
-        # cuDNN may use Winograd's or Fourier's transform, which round even integers.
-        slack = 1e-2 if (kernel.name, kernel.device) == ("dense", "cuda") else 0
         expected = problem.expected(x, residual).to(x.dtype)
-        torch.testing.assert_close(out, expected, atol=slack, rtol=slack / 10)
+        torch.testing.assert_close(out, expected, atol=0, rtol=0)
         assert torch.equal(strided[0], x)
 
 

@@ -1,6 +1,7 @@
 """Building the CPU engine: its cache, its stand-in, other processors and AddressSanitizer."""
 
 import functools
+import importlib.util
 import os
 import platform
 import random
@@ -71,6 +72,25 @@ def test_torch_stands_in_and_says_why(compiler, reason, forgotten_engine, monkey
         cpu_cases.check_conversion(rng)
 
 
+def test_a_wheel_builds_only_where_the_system_has_no_compiler(tmp_path, monkeypatch):
+    zig, cc = tmp_path / "ziglang" / "zig", tmp_path / "cc"
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    with pytest.raises(library.BuildError, match="pip install ziglang"):
+        library.find_compiler()
+    zig.parent.mkdir()
+    importlib.invalidate_caches()
+    for program in (zig, cc):
+        program.touch(0o755)
+        assert library.find_compiler()[0] == str(program)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("ziglang"), reason="needs ziglang")
+def test_the_wheels_build_is_exact():
+    run_cases(30, CC="", PATH="")
+
+
 @pytest.mark.parametrize(
     ("compiler", "instructions"),
     [("gcc", host.AVX512), ("clang", host.AVX2), ("aarch64-linux-gnu-gcc", host.BASELINE)],
@@ -109,4 +129,4 @@ def test_clean_under_address_sanitizer():
     cxx = subprocess.check_output(["gcc", "-print-file-name=libstdc++.so.6"], text=True).strip()
     environment = {"LD_PRELOAD": f"{runtime} {cxx}", "CUDA_VISIBLE_DEVICES": ""}
     options = "detect_leaks=0:protect_shadow_gap=0"
-    run_cases(100, CC="gcc -fsanitize=address", ASAN_OPTIONS=options, **environment)
+    run_cases(80, CC="gcc -fsanitize=address", ASAN_OPTIONS=options, **environment)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sparsify.kernels import csr, panel
+from sparsify.kernels import csr, panel, winograd_cpu
 from sparsify.kernels.activations import ACTIVATIONS, Activation
 from sparsify.kernels.csr.cpu import library
 from sparsify.kernels.csr.cpu.buffers import Pool
@@ -39,14 +39,19 @@ def kernel(request):
     return request.param
 
 
+@pytest.fixture(params=[csr.CPU, panel.KERNEL, winograd_cpu.KERNEL], ids=lambda k: k.name)
+def kernel_3x3(request):
+    return request.param
+
+
 def packed(kernel, problem):
     return kernel.pack(problem.layer, problem.configs(kernel)[0], problem.weight, problem.bias)
 
 
-def test_any_geometry_blocking_and_strides_are_exact(kernel):
+def test_any_geometry_blocking_and_strides_are_exact(kernel_3x3):
     rng = random.Random(1)
     for _ in range(200):
-        cpu_cases.check_convolution(rng, kernel)
+        cpu_cases.check_convolution(rng, kernel_3x3)
 
 
 def test_max_pool_and_conversion_match_torch():
@@ -105,8 +110,8 @@ def test_activations_are_accurate_over_the_whole_range(name):
     torch.testing.assert_close(out.double(), expected, rtol=2e-6, atol=absolute, equal_nan=True)
 
 
-def test_torch_operations_may_come_between_layers(kernel):
-    problem = make_problem(kernel, SAME_3X3, (2, 30, 30), integers=True)
+def test_torch_operations_may_come_between_layers(kernel_3x3):
+    problem = make_problem(kernel_3x3, SAME_3X3, (2, 30, 30), integers=True)
     x, _ = problem.operands()
 
     def network(layer):
@@ -115,14 +120,14 @@ def test_torch_operations_may_come_between_layers(kernel):
         y = layer(torch.cat([y[:, 8:], -y[:, :8]], 1))
         return layer(F.relu(y)[:, :, 1:, :-1])
 
-    convolution = packed(kernel, problem)
+    convolution = packed(kernel_3x3, problem)
     expected = network(lambda x: problem.expected(x, None))
     assert torch.equal(network(lambda x: convolution(x, None)).double(), expected)
 
 
-def test_operands_that_do_not_fit_raise(kernel):
-    problem = make_problem(kernel, Geometry(4, 4, (3, 3)), (1, 5, 5), has_residual=True)
-    convolution, (x, residual) = packed(kernel, problem), problem.operands()
+def test_operands_that_do_not_fit_raise(kernel_3x3):
+    problem = make_problem(kernel_3x3, Geometry(8, 4, (3, 3)), (1, 5, 5), has_residual=True)
+    convolution, (x, residual) = packed(kernel_3x3, problem), problem.operands()
     for operands in [
         (x[:, :3], residual),
         (x[:, :, :2], residual),
@@ -134,9 +139,9 @@ def test_operands_that_do_not_fit_raise(kernel):
             convolution(*operands)
 
 
-def test_copies_outlive_the_original(kernel):
-    problem = make_problem(kernel, SAME_3X3, (1, 5, 5), integers=True)
-    original, (x, _) = packed(kernel, problem), problem.operands()
+def test_copies_outlive_the_original(kernel_3x3):
+    problem = make_problem(kernel_3x3, SAME_3X3, (1, 5, 5), integers=True)
+    original, (x, _) = packed(kernel_3x3, problem), problem.operands()
     copies = [copy.deepcopy(original), pickle.loads(pickle.dumps(original))]
     original.filters.values.fill(0)
     del original
@@ -144,9 +149,9 @@ def test_copies_outlive_the_original(kernel):
         assert torch.equal(convolution(x, None).double(), problem.expected(x, None))
 
 
-def test_threads_share_a_layer_and_keep_their_outputs(kernel):
-    problem = make_problem(kernel, SAME_3X3, (1, 40, 40), integers=True)
-    convolution = packed(kernel, problem)
+def test_threads_share_a_layer_and_keep_their_outputs(kernel_3x3):
+    problem = make_problem(kernel_3x3, SAME_3X3, (1, 40, 40), integers=True)
+    convolution = packed(kernel_3x3, problem)
     inputs = [problem.operands((1, 40, 40 + i % 3))[0] for i in range(48)]
     with ThreadPoolExecutor(4) as threads:
         outputs = list(threads.map(lambda x: convolution(convolution(x, None), None), inputs))
@@ -175,3 +180,11 @@ def test_idle_buffers_do_not_pile_up():
     assert pool.idle_bytes == 4 * (FLOATS + 49_000)
     pool.release()
     assert pool.idle_bytes == 0
+
+
+def test_a_buffer_is_not_lent_to_a_tensor_a_quarter_its_size():
+    """Or a bottleneck's narrow layers take the wide buffers, and the pool grows another."""
+    pool = Pool()
+    pool.take(4 * FLOATS)
+    narrow = pool.take(FLOATS)
+    assert pool.idle_bytes == 4 * narrow.nbytes

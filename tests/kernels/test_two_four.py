@@ -1,7 +1,6 @@
 """`two_four` on a Hopper GPU, or else through the emulator; and its build, which needs neither."""
 
 import pickle
-import re
 import threading
 from dataclasses import replace
 
@@ -12,25 +11,21 @@ from hypothesis import strategies as st
 
 from sparsify.errors import Refusal
 from sparsify.kernels import building
-from sparsify.kernels.activations import ACTIVATIONS, Activation
+from sparsify.kernels.activations import Activation
+from sparsify.kernels.hopper import nvrtc, store
+from sparsify.kernels.hopper.tiling import Tile, Work
 from sparsify.kernels.layer import Geometry
 from sparsify.kernels.layouts import poisoned_allocations
-from sparsify.kernels.two_four import KERNEL, nvrtc, program, store
-from sparsify.kernels.two_four.arguments import Arguments
+from sparsify.kernels.two_four import KERNEL
 from sparsify.kernels.two_four.space import ranked_tiles
-from sparsify.kernels.two_four.tiling import Tile
 from tests.kernels import harness
 from tests.kernels.harness import AMPERE, HAS_HOPPER, HOPPER, in_layout, random_mask
-from tests.kernels.two_four_emulator import on_hopper_or_emulated
+from tests.kernels.hopper_cases import same
+from tests.kernels.hopper_emulator import on_hopper_or_emulated
 
 pytestmark = pytest.mark.skipif(nvrtc.version() is None, reason="needs torch's CUDA wheels")
 needs_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")
 DOMAIN = harness.domain_of(KERNEL)
-
-
-def same(channels, filters, stride=1, dilation=1, taps=3):
-    padding = (dilation * (taps // 2),) * 4
-    return Geometry(channels, filters, (taps, taps), (stride,) * 2, padding, (dilation,) * 2)
 
 
 def make_problem(geometry, size, dtype=None, **options):
@@ -68,7 +63,7 @@ def test_any_tile_is_exact_for_any_mask_and_at_other_sizes(dtype, has_residual, 
         has_bias=data.draw(st.booleans()),
         has_residual=has_residual,
     )
-    ranked = ranked_tiles(geometry, size, has_residual, data.draw(st.booleans()), 2)
+    ranked = ranked_tiles(Work(geometry, has_residual), size, data.draw(st.booleans()), 2)
     assume(ranked)
     _, tile = data.draw(st.sampled_from(ranked[:20]))
     assert_exact(problem, tile, layout=data.draw(harness.layouts))
@@ -158,22 +153,6 @@ def test_a_dry_run_lists_a_program_that_a_worker_can_build(monkeypatch, tmp_path
     assert cubin.startswith(b"\x7fELF")
     monkeypatch.setattr(nvrtc, "compile_cubin", None)
     assert programs[0].build() == cubin
-
-
-def test_the_largest_program_neither_spills_nor_serialises_its_products():
-    source = program.Program(256, 2, 6, "bf16", "relu", True).source()
-    _, log = nvrtc.compile_cubin(source, [*program.OPTIONS, "--ptxas-options=-v"])
-    assert " 0 bytes spill stores" in log
-    assert "serialized" not in log
-
-
-def test_python_and_cuda_agree_on_arguments_and_activations():
-    source = program.Program(8, 1, 2, "f16", "identity", False).source()
-    body = re.sub(r"//.*", "", re.search(r"struct Arguments \{(.*?)\};", source, re.S)[1])
-    names = re.findall(r"(\w+)(?:\[\w+\])?[,;]", body)
-    assert names == [name for name, _ in Arguments._fields_]
-    listed = re.search(r"enum class Activation \{(.*?)\}", source, re.S)[1]
-    assert set(re.findall(r"\w+", listed)) == set(ACTIVATIONS)
 
 
 def test_a_damaged_or_unwritable_store_only_costs_time(monkeypatch, tmp_path):

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sparsify.kernels.block_sparse.packing import Steps, pack_tiles, pack_vectors
 from sparsify.kernels.block_sparse.space import Blocks, configs
 from sparsify.kernels.contract import Kernel
-from sparsify.kernels.gpu.epilogue import activation_constants
+from sparsify.kernels.gpu.epilogue import pitch_of
 from sparsify.kernels.gpu.launch import ceil_div, launch
+from sparsify.kernels.gpu.product import Product
 from sparsify.kernels.gpu.tf32 import round_to_tf32
 from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import CHWN, NHWC
@@ -32,22 +32,11 @@ def pack(layer: Layer, blocks: Blocks, weight: Tensor, bias: Tensor | None) -> P
     geometry = layer.geometry
     channels = geometry.in_channels if blocks.gathers else aligned_channels(layer)
     steps = (pack_vectors if blocks.gathers else pack_tiles)(weight, blocks.filters, blocks.depth)
-    uses_tf32 = layer.allow_tf32 and layer.dtype == torch.float32
-    if uses_tf32:
+    product = replace(Product.of(layer), channels=channels)
+    if product.tf32:
         steps = replace(steps, weight=round_to_tf32(steps.weight))
     constants = {
-        "CHANNELS": channels,
-        "FILTERS": geometry.out_channels,
-        "R": geometry.kernel_size[0],
-        "S": geometry.kernel_size[1],
-        "STRIDE_H": geometry.stride[0],
-        "STRIDE_W": geometry.stride[1],
-        "DILATION_H": geometry.dilation[0],
-        "DILATION_W": geometry.dilation[1],
-        "TOP": geometry.padding[0],
-        "LEFT": geometry.padding[2],
-        "TF32": uses_tf32,
-        **activation_constants(layer.activation),
+        "L": product,
         "BLOCK_M": blocks.pixels,
         "BLOCK_N": blocks.filters,
         "BLOCK_K": blocks.depth,
@@ -57,10 +46,11 @@ def pack(layer: Layer, blocks: Blocks, weight: Tensor, bias: Tensor | None) -> P
     return Packed(layer, blocks, steps, None if bias is None else bias.float(), channels, constants)
 
 
-def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
+def run(packed: Packed, x: Tensor, residual: Tensor | None, out: Tensor | None = None) -> Tensor:
     geometry, blocks, steps = packed.layer.geometry, packed.blocks, packed.steps
     batch, channels, height, width = x.shape
-    out = blocks.layout.empty(geometry.output_shape(batch, height, width), x)
+    if out is None:
+        out = blocks.layout.empty(geometry.output_shape(batch, height, width), x)
     if channels == packed.channels:
         x = (CHWN if blocks.gathers else NHWC).convert(x)
     else:
@@ -72,7 +62,14 @@ def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
     launch(
         "sparsify.kernels.block_sparse.programs:convolve",
         pixel_tiles * ceil_div(geometry.out_channels, blocks.filters),
-        (*tensors, batch, height, width, *out.shape[2:]),
+        (
+            *tensors,
+            batch,
+            height,
+            width,
+            *out.shape[2:],
+            pitch_of(out) if blocks.channels_last else 0,
+        ),
         {**packed.constants, "BATCH_VECTOR": math.gcd(8, batch) if blocks.gathers else 1},
         warps=blocks.warps,
         stages=blocks.stages,
@@ -81,4 +78,6 @@ def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
     return out
 
 
-KERNEL = Kernel("block_sparse", "cuda", skips_zeros=True, configs=configs, pack=pack, run=run)
+KERNEL = Kernel(
+    "block_sparse", "cuda", skips_zeros=True, configs=configs, pack=pack, run=run, takes_out=True
+)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sparsify.kernels.gpu.programs import activate, await_inputs, block_index, round_to_tf32
+from sparsify.kernels.gpu.programs import activate, aligned, await_inputs, block_index, multiply
 
 
 @triton.jit
@@ -32,20 +32,8 @@ def convolve(
     width: tl.tensor,
     out_height: tl.tensor,
     out_width: tl.tensor,
-    CHANNELS: tl.constexpr,
-    FILTERS: tl.constexpr,
-    R: tl.constexpr,
-    S: tl.constexpr,
-    STRIDE_H: tl.constexpr,
-    STRIDE_W: tl.constexpr,
-    DILATION_H: tl.constexpr,
-    DILATION_W: tl.constexpr,
-    TOP: tl.constexpr,
-    LEFT: tl.constexpr,
-    TF32: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    ALPHA: tl.constexpr,
-    BETA: tl.constexpr,
+    pitch: tl.tensor,
+    L: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -57,7 +45,7 @@ def convolve(
 ) -> None:
     """A step is `BLOCK_K` neighbouring channels of an NHWC `x`, or, if the program gathers, any
     `BLOCK_K` columns of a CHWN one. `columns` holds `channel << 8 | s << 4 | r` for them."""
-    GROUPS: tl.constexpr = (FILTERS + BLOCK_N - 1) // BLOCK_N
+    GROUPS: tl.constexpr = (L.filters + BLOCK_N - 1) // BLOCK_N
     # Blocks that read the same pixels are neighbours, so that they meet in the L2 cache.
     index = block_index(WIDE)
     group = index % GROUPS
@@ -73,16 +61,17 @@ def convolve(
         image, place = m % batch, m // batch
     else:
         image, place = m // out_image, m % out_image
-    first_h = place // out_width * STRIDE_H - TOP
-    first_w = place % out_width * STRIDE_W - LEFT
+    first_h = place // out_width * L.stride_h - L.top
+    first_w = place % out_width * L.stride_w - L.left
     real = (
-        real_taps(first_h, height, R, DILATION_H) | real_taps(first_w, width, S, DILATION_W) << 16
+        real_taps(first_h, height, L.rows, L.dilation_h)
+        | real_taps(first_w, width, L.columns, L.dilation_w) << 16
     )
     real = tl.where(m < pixels, real, 0)
     if GATHERS:
         corners = x + ((first_h * width + first_w) * batch + image)
     else:
-        corners = x + ((image * height + first_h) * width + first_w) * CHANNELS
+        corners = x + ((image * height + first_h) * width + first_w) * L.channels
 
     first, last = tl.load(first_steps + group), tl.load(first_steps + group + 1)
     weights = weight + first.to(index.dtype) * (BLOCK_N * BLOCK_K)
@@ -99,30 +88,28 @@ def convolve(
         column = tl.load(upcoming)
         tap = (1 << r | 65536 << s)[None, :]
         inside = (real[:, None] & tap) == tap
-        shift = r * DILATION_H * width + s * DILATION_W
+        shift = r * L.dilation_h * width + s * L.dilation_w
         if GATHERS:
             offsets = (channel * height * width + shift) * batch
         else:
             channels = channel // BLOCK_K * BLOCK_K + k
-            offsets = shift * CHANNELS + channels
-            if CHANNELS % BLOCK_K != 0:
-                inside &= (channels < CHANNELS)[None, :]
+            offsets = shift * L.channels + channels
+            if L.channels % BLOCK_K != 0:
+                inside &= (channels < L.channels)[None, :]
         a = tl.load(corners[:, None] + offsets[None, :], inside, 0.0)
-        if TF32:
-            total = tl.dot(round_to_tf32(a), tl.load(weights), total, input_precision="tf32")
-        else:
-            total = tl.dot(a, tl.load(weights), total, input_precision="ieee")
+        total = multiply(a, tl.load(weights), total, L.tf32)
         weights += BLOCK_N * BLOCK_K
 
-    if not WRITES_NHWC:
-        targets = m[:, None] + (n * pixels)[None, :]
-    elif GATHERS:
-        targets = ((image * out_image + place) * FILTERS)[:, None] + n[None, :]
+    if WRITES_NHWC:
+        pixel = (image * out_image + place if GATHERS else m)[:, None]
+        sources = pixel * L.filters + n[None, :]
+        targets = pixel * aligned(pitch, out, L.filters) + n[None, :]
     else:
-        targets = (m * FILTERS)[:, None] + n[None, :]
-    exists = (m < pixels)[:, None] & (n < FILTERS)[None, :]
+        sources = m[:, None] + (n * pixels)[None, :]
+        targets = sources
+    exists = (m < pixels)[:, None] & (n < L.filters)[None, :]
     if bias is not None:
-        total += tl.load(bias + n, n < FILTERS)[None, :]
+        total += tl.load(bias + n, n < L.filters)[None, :]
     if residual is not None:
-        total += tl.load(residual + targets, exists).to(tl.float32)
-    tl.store(out + targets, activate(total, ACTIVATION, ALPHA, BETA), exists)
+        total += tl.load(residual + sources, exists).to(tl.float32)
+    tl.store(out + targets, activate(total, L.activation), exists)

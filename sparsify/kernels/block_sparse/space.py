@@ -39,6 +39,11 @@ class Blocks(Config):
         pattern = f"vectors, {self.layout.name}" if self.gathers else "blocks"
         return f"{self.pixels}x{self.filters}x{self.depth} in {self.stages} stages, {pattern}"
 
+    def tiling(self, layer: Layer, mask: Tensor) -> tuple[int, float]:
+        tiles = ceil_div(layer.output_pixels, self.pixels) * ceil_div(len(mask), self.filters)
+        kept = occupied(mask, self.filters, 1 if self.gathers else self.depth)
+        return tiles, 1 - float(kept.float().mean())
+
 
 def configs(layer: Layer, mask: Tensor) -> list[Blocks]:
     geometry = layer.geometry

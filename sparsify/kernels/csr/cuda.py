@@ -8,7 +8,6 @@ from torch import Tensor
 
 from sparsify.kernels.contract import Config, Kernel, require_dtype
 from sparsify.kernels.csr.matrix import SparseFilters, require_zeros, stretch
-from sparsify.kernels.gpu.epilogue import activation_constants
 from sparsify.kernels.gpu.launch import (
     NARROW_LIMIT,
     ceil_div,
@@ -98,7 +97,7 @@ def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
         (x, *weights, residual, out, *sizes, *steps),
         {
             "VECTOR": vector,
-            **activation_constants(layer.activation),
+            "ACTIVATION": layer.activation,
             "BLOCK_FILTERS": block.filters,
             "BLOCK_PIXELS": block.pixels,
             "UNROLL": block.unroll,

@@ -24,8 +24,6 @@ def convolve(
     column_step: tl.tensor,
     VECTOR: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    ALPHA: tl.constexpr,
-    BETA: tl.constexpr,
     BLOCK_FILTERS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
     UNROLL: tl.constexpr,
@@ -69,4 +67,4 @@ def convolve(
     inside = exists[:, None] & (pixel < pixels)[None, :]
     if residual is not None:
         total += tl.load(residual + target, inside).to(tl.float32)
-    tl.store(out + target, activate(total, ACTIVATION, ALPHA, BETA), inside)
+    tl.store(out + target, activate(total, ACTIVATION), inside)

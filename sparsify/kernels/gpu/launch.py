@@ -9,6 +9,8 @@ import importlib
 import importlib.util
 import os
 import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +33,27 @@ _POINTER_TYPES = {
 _compiling = threading.Lock()
 
 
+@dataclass(frozen=True)
+class _Fields:
+    """A dataclass as a constant. Triton reads its attributes, but needs each to be a constexpr."""
+
+    _owner: Any
+
+    @staticmethod
+    def around(value: Any) -> Any:
+        return _Fields(value) if is_dataclass(value) else value
+
+    def __getattr__(self, name: str) -> Any:
+        from triton.language import constexpr
+
+        if name.startswith("_"):
+            raise AttributeError(name)
+        value = getattr(self._owner, name)
+        if isinstance(value, tuple):
+            return tuple(constexpr(self.around(item)) for item in value)
+        return constexpr(self.around(value))
+
+
 class Program(NamedTuple):
     function: str  # "module:name"
     arguments: tuple[tuple[str, bool], ...]  # each one's type, and whether it is 16-byte aligned
@@ -44,7 +67,8 @@ class Program(NamedTuple):
         from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource
 
-        function, constants = _resolve(self.function), dict(self.constants)
+        function = _resolve(self.function)
+        constants = {name: _Fields.around(value) for name, value in self.constants}
         signature = dict.fromkeys(function.arg_names, "constexpr")
         aligned = {}
         for index, (kind, is_aligned) in enumerate(self.arguments):
@@ -69,7 +93,7 @@ def launch(
     function: str,
     blocks: int,
     arguments: tuple[Tensor | int | None, ...],
-    constants: dict[str, Any],
+    constants: Mapping[str, Any],
     *,
     warps: int = 4,
     stages: int = 1,
@@ -102,7 +126,11 @@ def can_run_on(x: Tensor) -> bool:
     """Whether the helper programs (copies, pooling, epilogues) may stand in for torch's."""
     if x.dtype not in (torch.float16, torch.bfloat16, torch.float32) or x.numel() == 0:
         return False
-    return _works_on(x.device)
+    return can_launch_on(x.device)
+
+
+def can_launch_on(device: torch.device) -> bool:
+    return _works_on(device)
 
 
 def require_triton(kernel: str, capability: int) -> None:

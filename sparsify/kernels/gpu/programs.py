@@ -1,4 +1,4 @@
-"""Triton code that the kernels share: the prologue, the epilogue, copies and pooling."""
+"""Triton code that the kernels share: the prologue, the epilogue and copies."""
 
 import triton
 import triton.language as tl
@@ -43,33 +43,89 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activate(
-    x: tl.tensor, NAME: tl.constexpr, ALPHA: tl.constexpr, BETA: tl.constexpr
-) -> tl.tensor:
+def activate(x: tl.tensor, A: tl.constexpr) -> tl.tensor:
     """Comparisons select, where `tl.maximum` would drop a NaN."""
-    if NAME == "relu":
+    if A.name == "relu":
         x = tl.where(x < 0.0, 0.0, x)
-    elif NAME == "hardtanh":
-        x = clamp(x, ALPHA, BETA)
-    elif NAME == "leaky_relu":
-        x = tl.where(x < 0.0, x * ALPHA, x)
-    elif NAME == "silu":
+    elif A.name == "hardtanh":
+        x = clamp(x, A.alpha, A.beta)
+    elif A.name == "leaky_relu":
+        x = tl.where(x < 0.0, x * A.alpha, x)
+    elif A.name == "silu":
         x = x * tl.sigmoid(x)
-    elif NAME == "hardswish":
+    elif A.name == "hardswish":
         x = x * clamp(x + 3.0, 0.0, 6.0) * (1.0 / 6.0)
-    elif NAME == "hardsigmoid":
+    elif A.name == "hardsigmoid":
         x = clamp(x + 3.0, 0.0, 6.0) * (1.0 / 6.0)
-    elif NAME == "sigmoid":
+    elif A.name == "sigmoid":
         x = tl.sigmoid(x)
-    elif NAME == "tanh":
+    elif A.name == "tanh":
         x = tanh(x)
-    elif NAME == "gelu":
+    elif A.name == "gelu":
         x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
-    elif NAME == "gelu_tanh":
+    elif A.name == "gelu_tanh":
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     else:
-        tl.static_assert(NAME == "identity")
+        tl.static_assert(A.name == "identity")
     return x
+
+
+@triton.jit
+def take_step(
+    x: tl.tensor, vector: tl.tensor, addend: tl.tensor, inside: tl.tensor, STEP: tl.constexpr
+) -> tl.tensor:
+    if STEP.operation == "scale":
+        x *= vector
+    elif STEP.operation == "shift":
+        x += vector
+    elif STEP.operation == "maximum":
+        x = tl.maximum(x, vector, tl.PropagateNan.ALL)
+    elif STEP.operation == "minimum":
+        x = tl.minimum(x, vector, tl.PropagateNan.ALL)
+    elif STEP.operation == "slope":
+        x = tl.where(x > 0.0, x, x * vector)
+    elif STEP.operation == "add":
+        x += tl.load(addend, inside, 0.0).to(tl.float32) * vector
+    else:
+        x = activate(x, STEP.activation)
+    return x
+
+
+@triton.jit
+def take_steps(
+    x: tl.tensor,
+    vectors: tl.tensor,
+    channel: tl.tensor,
+    addend: tl.tensor,
+    offsets: tl.tensor,
+    inside: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """An epilogue's chain on a tile of pixels by channels, whose addend lies at `offsets`."""
+    if addend is not None:
+        addend += offsets
+    for index in tl.static_range(EPILOGUE.step_count):
+        vector = tl.load(vectors + index * CHANNELS + channel, channel < CHANNELS, 0.0)[None, :]
+        x = take_step(x, vector, addend, inside, EPILOGUE.steps[index])
+    return x
+
+
+@triton.jit
+def aligned(pitch: tl.tensor, out: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+    """The same pitch, rounded so that the compiler knows how wide a store may be."""
+    WIDEST: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
+    VECTOR: tl.constexpr = WIDEST if CHANNELS % WIDEST == 0 else CHANNELS & (0 - CHANNELS)
+    return pitch // VECTOR * VECTOR
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    if TF32:
+        total = tl.dot(round_to_tf32(a), b, total, input_precision="tf32")
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total
 
 
 @triton.jit
@@ -79,11 +135,10 @@ def finish(
     residual: tl.tensor,
     out: tl.tensor,
     total: tl.tensor,
+    pitch: tl.tensor,
     CHANNELS: tl.constexpr,
     PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    ALPHA: tl.constexpr,
-    BETA: tl.constexpr,
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -100,7 +155,8 @@ def finish(
         value += tl.load(sums + part * size + offsets, inside).to(tl.float32)
     if residual is not None:
         value += tl.load(residual + offsets, inside).to(tl.float32)
-    tl.store(out + offsets, activate(value, ACTIVATION, ALPHA, BETA), inside)
+    targets = offsets // CHANNELS * aligned(pitch, out, CHANNELS) + offsets % CHANNELS
+    tl.store(out + targets, activate(value, ACTIVATION), inside)
 
 
 @triton.jit
@@ -173,47 +229,3 @@ def copy_padded(
     await_inputs(OVERLAP)
     value = tl.load(x + source, (c < channels)[:, None] & real[None, :], 0.0)
     tl.store(out + target, value.to(tl.float32), (c < out_channels)[:, None] & exists[None, :])
-
-
-@triton.jit
-def max_pool(
-    x: tl.tensor,
-    out: tl.tensor,
-    pixels: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    out_height: tl.tensor,
-    out_width: tl.tensor,
-    CHANNELS: tl.constexpr,
-    R: tl.constexpr,
-    S: tl.constexpr,
-    STRIDE_H: tl.constexpr,
-    STRIDE_W: tl.constexpr,
-    PAD_H: tl.constexpr,
-    PAD_W: tl.constexpr,
-    DILATION_H: tl.constexpr,
-    DILATION_W: tl.constexpr,
-    BLOCK_PIXELS: tl.constexpr,
-    BLOCK_C: tl.constexpr,
-    WIDE: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
-    index = block_index(WIDE)
-    c = index % CHANNEL_BLOCKS * BLOCK_C + tl.arange(0, BLOCK_C)
-    pixel = index // CHANNEL_BLOCKS * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
-    row = pixel // out_width
-    first_h = row % out_height * STRIDE_H - PAD_H
-    first_w = pixel % out_width * STRIDE_W - PAD_W
-    corner = (row // out_height * height + first_h) * width + first_w
-    inside = (pixel < pixels)[:, None] & (c < CHANNELS)[None, :]
-    largest = tl.full((BLOCK_PIXELS, BLOCK_C), float("-inf"), tl.float32)
-    await_inputs(OVERLAP)
-    for r in tl.static_range(R):
-        for s in tl.static_range(S):
-            h, w = first_h + r * DILATION_H, first_w + s * DILATION_W
-            real = (h >= 0) & (h < height) & (w >= 0) & (w < width)
-            tap = (corner + r * DILATION_H * width + s * DILATION_W) * CHANNELS
-            value = tl.load(x + tap[:, None] + c[None, :], inside & real[:, None], float("-inf"))
-            largest = tl.maximum(largest, value.to(tl.float32), tl.PropagateNan.ALL)
-    tl.store(out + (pixel * CHANNELS)[:, None] + c[None, :], largest, inside)

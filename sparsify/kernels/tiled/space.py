@@ -47,6 +47,11 @@ class Tile(Config):
     def layout(self) -> Layout:
         return NHWC
 
+    @property
+    def gathers(self) -> bool:
+        """Whether it reads the input by its strides, one element at a time."""
+        return False
+
     def __str__(self) -> str:
         split = f" split-K {self.splits}" if self.splits > 1 else ""
         return f"{self.m}x{self.n}x{self.k}{split}"
@@ -54,6 +59,14 @@ class Tile(Config):
     def blocks_per_pixel_tile(self, geometry: Geometry) -> int:
         filters = geometry.out_channels // geometry.groups
         return ceil_div(filters, self.n) * geometry.groups * self.splits
+
+    def tiling(self, layer: Layer, mask: Tensor) -> tuple[int, float]:
+        return _blocks(layer, self), 0.0
+
+
+def require_support(layer: Layer) -> None:
+    require_triton("tiled", layer.target.capability)
+    require_dtype("tiled", layer, torch.float16, torch.bfloat16, torch.float32)
 
 
 def aligned_channels(layer: Layer) -> int:
@@ -66,8 +79,7 @@ def aligned_channels(layer: Layer) -> int:
 
 
 def configs(layer: Layer, mask: Tensor) -> list[Tile]:
-    require_triton("tiled", layer.target.capability)
-    require_dtype("tiled", layer, torch.float16, torch.bfloat16, torch.float32)
+    require_support(layer)
     geometry, processors = layer.geometry, layer.target.processors
     blocks = _blocks(layer, Tile(64, 64, 64, 4, 1))
     is_small = blocks <= 1.5 * processors

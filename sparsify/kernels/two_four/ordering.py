@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from sparsify.errors import SparsifyError
-from sparsify.kernels.two_four.packing import CELL_CHANNELS, steps_per_cell
-from sparsify.kernels.two_four.tiling import BLOCK
+from sparsify.kernels.hopper.tiling import BLOCK, CELL_CHANNELS
+from sparsify.kernels.two_four.packing import steps_per_cell
 
 _CELL_QUADS = CELL_CHANNELS // 4
 _QUADS_AT_ONCE = 64

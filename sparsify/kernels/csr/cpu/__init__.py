@@ -34,7 +34,7 @@ def pack(layer: Layer, config: Config, weight: Tensor, bias: Tensor | None) -> P
     if not isinstance(config, Tiling) or why_not_native(layer):
         return partial(fallback.run, fallback.pack(layer, weight, bias))
     blocking = config.blocking(layer)
-    return Convolution(layer, blocking, BlockedFilters.of(weight, layer.geometry, blocking), bias)
+    return Convolution(layer, BlockedFilters.of(weight, layer.geometry, blocking), bias)
 
 
 def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:

@@ -22,6 +22,8 @@ MOST_VECTORS = 14
 FILTERS_AT_ONCE = 4
 OFFSET_UNIT = 8
 SEGMENTS_AHEAD = 4
+BUNDLE_VECTORS = 2
+WINOGRAD_DEPTH = 32
 OPENS, CLOSES = 1, 2
 SEGMENT = np.dtype([("filter", np.uint16), ("flags", np.uint16), ("length", np.uint32)])
 
@@ -51,9 +53,17 @@ class Weights(ctypes.Structure):
     ]
 
 
+class WinogradWeights(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_void_p, "values bias"),
+        *_fields(c_int64, "filters most_squares activation"),
+        *_fields(c_float, "alpha beta"),
+    ]
+
+
 def declare(library: ctypes.CDLL) -> None:
     library.use_pool.argtypes, library.use_pool.restype = [c_void_p], None
-    library.convolve.argtypes = [*[c_void_p] * 4, c_int64, c_void_p, c_int64]
-    library.convolve.restype = c_bool
+    for function in (library.convolve, library.winograd):
+        function.argtypes, function.restype = [*[c_void_p] * 4, c_int64, c_void_p, c_int64], c_bool
     for function in (library.max_pool_planes, library.max_pool_pixels, library.relayout):
         function.argtypes, function.restype = [*[c_void_p] * 3, c_int64], c_bool

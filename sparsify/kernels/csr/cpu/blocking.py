@@ -6,6 +6,7 @@ partial sums fit in L2. A *segment* is one filter's non-zeros in one block.
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -56,7 +57,31 @@ class Blocking:
 
 
 @dataclass(frozen=True)
-class BlockedFilters:
+class _DirectFilters:
+    """Every field of a subclass is an array that `abi.Weights` points to."""
+
+    function: ClassVar[str] = "convolve"
+    blocking: Blocking
+
+    @property
+    def lanes(self) -> int:
+        return self.blocking.lanes
+
+    def describe(self, geometry: Geometry, **epilogue: float) -> abi.Weights:
+        return abi.Weights(
+            **{name: a.ctypes.data for name, a in vars(self).items() if name != "blocking"},
+            groups=geometry.groups,
+            group_filters=geometry.out_channels // geometry.groups,
+            group_channels=geometry.in_channels // geometry.groups,
+            chunk_filters=self.blocking.chunk_filters,
+            block_channels=self.blocking.block_channels,
+            row_vectors=self.blocking.row_vectors,
+            **epilogue,
+        )
+
+
+@dataclass(frozen=True)
+class BlockedFilters(_DirectFilters):
     starts: np.ndarray  # each block's first segment and first weight, chunk by chunk
     segments: np.ndarray
     offsets: np.ndarray  # of each weight's row in the panel
@@ -98,6 +123,7 @@ class BlockedFilters:
         positions = np.flatnonzero(mask)[np.arange(len(moves)) + moves]
         row_units = 4 * blocking.lanes * blocking.row_vectors // abi.OFFSET_UNIT
         return BlockedFilters(
+            blocking,
             np.stack((first_segments, boundaries[first_segments]), axis=1).astype(np.int64),
             segments,
             (positions % matrix.shape[1] % block_columns * row_units).astype(np.uint16),
@@ -106,7 +132,7 @@ class BlockedFilters:
 
 
 @dataclass(frozen=True)
-class DenseFilters:
+class DenseFilters(_DirectFilters):
     values: np.ndarray  # by chunk, block, set of filters, column, and filter within the set
 
     @staticmethod
@@ -118,7 +144,8 @@ class DenseFilters:
         chunks = groups.reshape(-1, sets, abi.FILTERS_AT_ONCE, columns).transpose(2, 3)
         taps = geometry.kernel_size[0] * geometry.kernel_size[1]
         blocks = chunks.split(blocking.block_channels * taps, dim=2)
-        return DenseFilters(torch.cat([block.flatten(1) for block in blocks], 1).flatten().numpy())
+        values = torch.cat([block.flatten(1) for block in blocks], 1).flatten()
+        return DenseFilters(blocking, values.numpy())
 
 
 def _even_share(total: int, most: int) -> int:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 _SMALLEST_POOLED = 64 * 1024  # bytes; malloc reuses anything smaller by itself
-_MOST_OVERSIZE = 4  # bounds the memory that a long-lived small tensor can pin
+_MOST_OVERSIZE = 3  # bounds the memory that a long-lived small tensor can pin
 _HUGE_PAGE = 2 * 1024 * 1024
 
 

@@ -1,15 +1,16 @@
 """One packed layer, and the call into the engine."""
 
-from typing import Any, NamedTuple
+import ctypes
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sparsify.kernels.csr.cpu import abi, library, sweeps
-from sparsify.kernels.csr.cpu.blocking import MOST_TAPS, BlockedFilters, Blocking, DenseFilters
+from sparsify.kernels.csr.cpu.blocking import MOST_TAPS
 from sparsify.kernels.csr.cpu.layout import CNHW, padded_strides, pooled
-from sparsify.kernels.layer import Layer
+from sparsify.kernels.layer import Geometry, Layer
 
 _MOST_PLANS = 64
 _FEWEST_SHARED_PRODUCTS = 100_000  # below this, waking other threads costs more than it saves
@@ -26,35 +27,38 @@ class _Plan(NamedTuple):
     is_small: bool
 
 
+class Filters(Protocol):
+    """Packed weights, in the form that one of the engine's functions reads."""
+
+    function: ClassVar[str]
+
+    @property
+    def lanes(self) -> int: ...
+
+    @property
+    def values(self) -> np.ndarray: ...
+
+    def describe(self, geometry: Geometry, **epilogue: float) -> ctypes.Structure: ...
+
+
 class Convolution:
-    def __init__(
-        self,
-        layer: Layer,
-        blocking: Blocking,
-        filters: BlockedFilters | DenseFilters,
-        bias: Tensor | None,
-    ) -> None:
-        self.layer, self.blocking, self.filters, self.bias = layer, blocking, filters, bias
+    def __init__(self, layer: Layer, filters: Filters, bias: Tensor | None) -> None:
+        self.layer, self.filters, self.bias = layer, filters, bias
         geometry, activation = layer.geometry, layer.activation
         engine = library.load()
-        if blocking.lanes != engine.lanes():
+        if filters.lanes != engine.lanes():
             raise library.BuildError("these weights were packed for another kind of processor")
-        # Dense filters are read a whole set at a time.
-        self._biases = np.zeros(geometry.out_channels + abi.FILTERS_AT_ONCE, np.float32)
+        # Dense filters are read a whole set or bundle at a time.
+        spare = abi.BUNDLE_VECTORS * filters.lanes
+        self._biases = np.zeros(geometry.out_channels + spare, np.float32)
         if bias is not None:
             self._biases[: geometry.out_channels] = bias.detach().float().numpy()
-        arrays = {**vars(filters), "bias": self._biases}
-        self._convolve = engine.convolve
+        self._convolve = getattr(engine, filters.function)
         self._plans: dict[Any, _Plan] = {}
         self._weights = bytes(
-            abi.Weights(
-                **{name: array.ctypes.data for name, array in arrays.items()},
-                groups=geometry.groups,
-                group_filters=geometry.out_channels // geometry.groups,
-                group_channels=geometry.in_channels // geometry.groups,
-                chunk_filters=blocking.chunk_filters,
-                block_channels=blocking.block_channels,
-                row_vectors=blocking.row_vectors,
+            filters.describe(
+                geometry,
+                bias=self._biases.ctypes.data,
                 activation=abi.ACTIVATION_CODES.index(activation.name),
                 alpha=activation.alpha,
                 beta=activation.beta,
@@ -63,7 +67,7 @@ class Convolution:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must point at its own arrays."""
-        return Convolution, (self.layer, self.blocking, self.filters, self.bias)
+        return Convolution, (self.layer, self.filters, self.bias)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         if x.dtype is not torch.float32 or x.is_neg():

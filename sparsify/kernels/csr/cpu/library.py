@@ -1,9 +1,10 @@
-"""Builds the C source with the system's compiler on first use, and caches the result."""
+"""Builds the C source on first use, and caches the result."""
 
 import contextlib
 import ctypes
 import functools
 import hashlib
+import importlib.util
 import os
 import platform
 import shlex
@@ -59,8 +60,18 @@ def find_compiler() -> list[str]:
     for name, *arguments in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
         if path := shutil.which(name):
             return [path, *arguments]
+    if not chosen and (zig := _zig_from_wheel()):
+        # Or it would use all of this processor's instructions, and caches may be shared.
+        return [zig, "cc", "-mcpu=baseline", "-g0"]
     missing = f"CC names {chosen[0]}, which was not found" if chosen else "no C compiler was found"
-    raise BuildError(f"{missing}; install gcc or clang")
+    raise BuildError(f"{missing}; install gcc or clang, or pip install ziglang")
+
+
+def _zig_from_wheel() -> str | None:
+    """Clang, for those who cannot install a compiler."""
+    package = importlib.util.find_spec("ziglang")
+    folders = (package and package.submodule_search_locations) or ()
+    return shutil.which("zig", path=os.pathsep.join(folders))
 
 
 def build_command(compiler: Sequence[str], instructions: host.InstructionSet) -> list[str]:

@@ -17,6 +17,10 @@
 #include "multiply.c"
 #include "multiply_dense.c"
 #include "convolve.c"
+#include "bundles.c"
+#include "winograd_transforms.c"
+#include "winograd_multiply.c"
+#include "winograd.c"
 #include "max_pool.c"
 #include "relayout.c"
 

@@ -1,0 +1,8 @@
+"""`python -m sparsify`."""
+
+import sys
+
+from sparsify.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,104 @@
+"""Adds to a layer's entry in the report what its schedule does with it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import fx
+
+from sparsify.calibration.explaining import with_floor, with_tiling
+from sparsify.calibration.floors import Ceilings, Floor
+from sparsify.calibration.grouping import Verdict
+from sparsify.fusing.joins import joined
+from sparsify.fusing.schedule import Schedule
+from sparsify.passes.nodes import region_of
+from sparsify.reporting.data import LayerReport, Trial
+from sparsify.runtime.operations import operation
+
+_UNREMARKABLE = frozenset(
+    ("", "restore", "contiguous", "flatten", "view", "reshape", "squeeze", "unsqueeze", "getitem")
+)
+
+
+def with_groups(
+    report: LayerReport,
+    node: fx.Node,
+    verdicts: Sequence[Verdict],
+    chosen: Sequence[Verdict],
+    schedule: Schedule,
+    ceilings: Ceilings,
+) -> LayerReport:
+    result, sentences = node, []
+    if own := next((v for v in chosen if node in v.bid.proposal.nodes), None):
+        report, result = _fused(report, node, own, ceilings), own.bid.proposal.outputs[0]
+        sentences.append(f"{_verdict(own, node)}")
+    elif tried := [v for v in verdicts if node in v.bid.proposal.nodes and v.best and v.apart]:
+        closest = max(tried, key=lambda verdict: verdict.saving)
+        why = "its neighbours fuse to more gain" if closest.saving > 0 else "it does not pay"
+        sentences.append(f"not fused, because {why}: {_verdict(closest, node)}")
+    for verdict in chosen:
+        proposal = verdict.bid.proposal
+        if not proposal.layers and proposal.inputs[0] is result:
+            sentences.append(f"then {_verdict(verdict, node)}")
+            result = proposal.outputs[0]
+    if any(joined(join.node)[i] is result for join in schedule.joins for i in join.in_place):
+        sentences.append("the result is written straight into its concatenation")
+    return replace(report, fusion="; ".join(sentences) or None)
+
+
+def _verdict(verdict: Verdict, node: fx.Node) -> str:
+    assert verdict.best and verdict.apart
+    proposal, names = verdict.bid.proposal, []
+    for member in sorted(proposal.nodes):
+        region = region_of(proposal.part, member)
+        if region is not None:
+            names.append("this layer" if member is node else region.name)
+        elif operation(member) not in _UNREMARKABLE:
+            names.append(operation(member))
+    runner = verdict.best.kernel.name if proposal.layers else "one pass"
+    return (
+        f"{runner} runs {' + '.join(names)} in {verdict.best.microseconds:,.1f} us, "
+        f"against {verdict.apart:,.1f} apart"
+    )
+
+
+def _fused(report: LayerReport, node: fx.Node, verdict: Verdict, ceilings: Ceilings) -> LayerReport:
+    """The group's time and floor are shared among its layers, by their products."""
+    assert verdict.best and verdict.apart
+    best, proposal, fusion = verdict.best, verdict.bid.proposal, verdict.bid.contest.fusion
+    layers = dict(zip(proposal.layers, fusion.layers, strict=True))
+    region = next(layer for layer in layers if layer is region_of(proposal.part, node))
+    work = {k: math.prod(v.geometry.weight_shape) * v.output_pixels for k, v in layers.items()}
+    share = work[region] / sum(work.values())
+    time, name = share * best.microseconds, best.kernel.name
+
+    others = [layer for layer in layers if layer is not region]
+    plain = [n for n in sorted(proposal.nodes) if region_of(proposal.part, n) is None]
+    plain = [n for n in plain if operation(n) not in _UNREMARKABLE]
+    modules = [module for layer in others for module in (layer.name, *layer.fused_with)]
+    for module in (n.meta["module"] for n in plain):
+        if module and not f"{region.name}.".startswith(f"{module}."):
+            modules.append(module)
+    dense = [c.microseconds for c in verdict.outcome.candidates if not c.kernel.skips_zeros]
+    is_sparse = best.kernel.skips_zeros
+    report = replace(
+        report,
+        kernel=name,
+        config=str(best.config),
+        microseconds=time,
+        sparsity_gain=min(dense, default=verdict.apart) / best.microseconds if is_sparse else 1.0,
+        reason=f"{name} wins, fused, at {verdict.apart / best.microseconds:.2f}x the speed apart",
+        faster_pattern=None if is_sparse else report.faster_pattern,
+        fused_with=tuple(dict.fromkeys((*report.fused_with, *modules))),
+        fused_operations=tuple(dict.fromkeys((*report.fused_operations, *map(operation, plain)))),
+        trials=tuple(
+            Trial(name, time, None, f"{best.config}, fused") if trial.kernel == name else trial
+            for trial in report.trials
+        ),
+    )
+    shapes = fusion.output_shapes(*(operand.shape for operand in fusion.inputs))
+    moved = sum(map(math.prod, shapes)) * fusion.out_dtype.itemsize
+    moved += sum(math.prod(operand.shape) * operand.dtype.itemsize for operand in fusion.inputs)
+    floor = ceilings.floor([(v, 1 - is_sparse * k.sparsity) for k, v in layers.items()], moved)
+    report = with_floor(report, floor and Floor(share * floor.microseconds, floor.limit))
+    return with_tiling(report, best.config, layers[region], region.weight)

@@ -1,0 +1,90 @@
+"""The least time that some work could take, at this device's measured rates."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from sparsify.cache import Cache
+from sparsify.calibration.timer import Timer
+from sparsify.kernels.layer import Layer, Target
+
+# For a GPU and for a CPU: well past the caches, and enough work to keep every core busy.
+_COPIED_BYTES = {True: 2**28, False: 2**25}
+_PRODUCT_SIDES = {True: 4096, False: 512}
+
+
+@dataclass(frozen=True)
+class Floor:
+    microseconds: float
+    limit: str  # "arithmetic" or "memory"
+
+
+class Ceilings:
+    def __init__(self, device: torch.device, cache: Cache) -> None:
+        self._device = device
+        self._cache = cache
+
+    def floor(self, layers: Sequence[tuple[Layer, float]], activation_bytes: int) -> Floor | None:
+        """Each layer comes with the share of its weights that its kernel cannot skip."""
+        memory, arithmetic = float(activation_bytes), 0.0
+        for layer, share in layers:
+            weights = share * math.prod(layer.geometry.weight_shape)
+            memory += weights * layer.dtype.itemsize
+            # Few CPUs multiply 16-bit numbers faster than they can widen them.
+            widens = layer.target.kind == "cpu" and layer.dtype.itemsize == 2
+            rates = [
+                self._rate(_products_rate, dtype, layer.is_linear, layer.allow_tf32)
+                for dtype in (layer.dtype, *[torch.float32] * widens)
+            ]
+            if not all(rates):
+                return None
+            arithmetic += weights * layer.output_pixels / max(filter(None, rates))
+        if (rate := self._rate(_bytes_rate)) is None:
+            return None
+        times = {"memory": memory / rate, "arithmetic": arithmetic}
+        limit = max(times, key=times.__getitem__)
+        return Floor(times[limit], limit)
+
+    def _rate(self, measure: Callable[..., float], *kind: object) -> float | None:
+        target = Target.of(self._device)
+        subject = measure.__name__, target, kind
+        if type(rate := self._cache.get(subject)) is not float or not 0 < rate < math.inf:
+            try:
+                with torch.autocast(self._device.type, enabled=False):
+                    self._cache.put(subject, rate := measure(self._device, target, *kind))
+            except (RuntimeError, MemoryError):
+                return None
+        return rate
+
+
+@functools.cache
+def _bytes_rate(device: torch.device, target: Target) -> float:
+    """Bytes read and written in a microsecond, by a large copy."""
+    size = _COPIED_BYTES[device.type == "cuda"]
+    source, copy = torch.ones(2, size // 4, dtype=torch.float32, device=device)
+    return 2 * size / _time(device, lambda: copy.copy_(source))
+
+
+@functools.cache
+def _products_rate(
+    device: torch.device, target: Target, dtype: torch.dtype, is_linear: bool, tf32: bool
+) -> float:
+    """Multiply-adds in a microsecond, by the vendor's library under the user's precision flags."""
+    side = _PRODUCT_SIDES[device.type == "cuda"]
+    generator = torch.Generator(device).manual_seed(0)
+    x, weight = torch.empty(2, side, side, dtype=dtype, device=device).normal_(generator=generator)
+    if is_linear or dtype.itemsize == 2:
+        return side**3 / _time(device, lambda: F.linear(x, weight))
+    images, filters = x.view(1, -1, 32, side).permute(0, 3, 1, 2), weight[:, :, None, None]
+    return side**3 / _time(device, lambda: F.conv2d(images, filters))
+
+
+def _time(device: torch.device, work: Callable[[], object]) -> float:
+    work()
+    timer = Timer(device, replayed=True)
+    # The best of several, since it is a ceiling.
+    return min(timer.interleaved([timer.sampler(work, 1000)] * 2, rounds=3))

@@ -1,0 +1,56 @@
+"""Runs the model to see the value of every node, once its layers have their kernels."""
+
+import collections
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, fx
+
+from sparsify.example import Example
+from sparsify.kernels.fusions import Operand
+from sparsify.kernels.layouts import CHWN, NCHW, NHWC
+from sparsify.runtime.module import CompiledModule, input_size
+
+
+@dataclass(frozen=True)
+class Run:
+    """One call of a part. Tensors are only described; sizes and flags are themselves."""
+
+    size: tuple[int, int]
+    values: dict[fx.Node, Any]
+
+
+def witness(root: CompiledModule, example: Example) -> dict[CompiledModule, list[Run]]:
+    runs: dict[CompiledModule, list[Run]] = collections.defaultdict(list)
+
+    def run(part: CompiledModule, *tensors: Tensor) -> Any:
+        interpreter = _Witness(part)
+        runs[part].append(Run(input_size(tensors), interpreter.values))
+        return interpreter.run(*tensors)
+
+    try:
+        for part in root.parts:
+            part.twins = {(1, 1): functools.partial(run, part)}
+        example.run(root)
+    finally:
+        for part in root.parts:
+            part.twins = {}
+    return runs
+
+
+class _Witness(fx.Interpreter):
+    def __init__(self, part: CompiledModule) -> None:
+        super().__init__(part)
+        self.extra_traceback = False
+        self.values: dict[fx.Node, Any] = {}
+
+    def run_node(self, node: fx.Node) -> Any:
+        value = super().run_node(node)
+        if isinstance(value, Tensor):
+            layouts = (NHWC, NCHW, CHWN) if value.dim() == 4 else ()
+            layout = next((layout for layout in layouts if layout.holds(value)), NHWC)
+            self.values[node] = Operand(tuple(value.shape), value.dtype, layout)
+        elif node.meta.get("from_shapes"):
+            self.values[node] = value
+        return value

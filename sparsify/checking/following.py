@@ -1,0 +1,140 @@
+"""Watches the source model run, and notes each layer's result after each step that may be fused.
+
+This shares nothing with capture or the passes, so it also checks them.
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from sparsify.kernels.activations import ACTIVATIONS
+from sparsify.runtime.layers import Region
+from sparsify.runtime.operations import LAYER_OPERATIONS
+
+Stage = frozenset[str]  # the kinds of step that have followed a layer
+_ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "true_divide")
+_KINDS = {
+    "batch_norm": "norm",
+    **dict.fromkeys(("affine", "residual"), "arithmetic"),
+    **{side + name: "arithmetic" for name in _ARITHMETIC for side in ("", "r", "i")},
+    **dict.fromkeys((*ACTIVATIONS, "relu6"), "activation"),
+}
+_MOST_STEPS = 16
+
+
+def stage_of(region: Region) -> Stage:
+    return frozenset(_KINDS[name] for name in region.fused_operations if name in _KINDS)
+
+
+@dataclass(frozen=True)
+class Step:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Tensor
+
+
+@dataclass(frozen=True)
+class Value:
+    """What a layer and some steps after it gave."""
+
+    stage: Stage
+    steps: tuple[Step, ...]
+    tensor: Tensor
+
+    def compute_again(self) -> Tensor:
+        first, *rest = self.steps
+        old, new = first.result, first.function(*first.args, **first.kwargs)
+        for step in rest:
+            args = [new if value is old else value for value in step.args]
+            kwargs = {key: new if value is old else value for key, value in step.kwargs.items()}
+            old, new = step.result, step.function(*args, **kwargs)
+        return new
+
+
+@dataclass(frozen=True)
+class _Trail:
+    name: str
+    values: list[Value]  # of the call that the trail starts from
+    stage: Stage
+    steps: tuple[Step, ...]
+
+
+class _Follower(TorchFunctionMode):
+    def __init__(self, model: nn.Module, regions: Iterable[Region]) -> None:
+        super().__init__()
+        self.calls: dict[str, list[list[Value]]] = collections.defaultdict(list)
+        self.running = [""]
+        self._wanted: dict[str, set[Stage]] = collections.defaultdict(set)
+        for region in regions:
+            self._wanted[region.name].add(stage_of(region))
+        self._owners: dict[int, list[str]] = collections.defaultdict(list)
+        for path, module in model.named_modules():
+            for weight in module.parameters(recurse=False):
+                self._owners[id(weight)].append(path)
+        # By a tensor's id, which stays its own because the last step of each trail holds it.
+        self._trails: dict[int, list[_Trail]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        operation = getattr(func, "__name__", "").strip("_")
+        if isinstance(result, Tensor) and (operation in LAYER_OPERATIONS or operation in _KINDS):
+            self._note(operation, Step(func, tuple(args), kwargs or {}, result))
+        return result
+
+    def _note(self, operation: str, step: Step) -> None:
+        operands = {id(v): v for v in (*step.args, *step.kwargs.values()) if isinstance(v, Tensor)}
+        if operation in LAYER_OPERATIONS:
+            owners = [path for key in operands for path in self._owners.get(key, ())]
+            names = dict.fromkeys([self.running[-1], *owners])
+            trails = [_Trail(name, [], frozenset(), (step,)) for name in names]
+            for trail in trails:
+                self.calls[trail.name].append(trail.values)
+        else:
+            trails = [
+                _Trail(t.name, t.values, t.stage | {_KINDS[operation]}, (*t.steps, step))
+                for key, operand in operands.items()
+                for t in self._trails.get(key, ())
+                if operand.shape == step.result.shape
+                and "activation" not in t.stage
+                and len(t.steps) < _MOST_STEPS
+            ]
+        # A value that is used twice joins itself again, and one trail from each call is enough.
+        distinct = {(id(trail.values), trail.stage): trail for trail in trails}.values()
+        trails = [t for t in distinct if any(t.stage <= stage for stage in self._wanted[t.name])]
+        self._trails.pop(id(step.result), None)
+        if trails:
+            self._trails[id(step.result)] = trails
+        if arrived := [trail for trail in trails if trail.stage in self._wanted[trail.name]]:
+            tensor = step.result.clone()  # the next step may be in place
+            for trail in arrived:
+                trail.values.append(Value(trail.stage, trail.steps, tensor))
+
+
+@contextlib.contextmanager
+def following(
+    model: nn.Module, regions: Iterable[Region]
+) -> Iterator[dict[str, list[list[Value]]]]:
+    """Yields, by a layer's name and for each of its calls, the values that a region may equal."""
+    follower = _Follower(model, regions)
+    paths = {module: path for path, module in model.named_modules()}
+
+    def enter(module: nn.Module, args: Any) -> None:
+        follower.running.append(paths[module])
+
+    def leave(module: nn.Module, args: Any, result: Any) -> None:
+        follower.running.pop()
+
+    with contextlib.ExitStack() as stack:
+        for module in paths:
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                stack.enter_context(module.register_forward_hook(leave, always_call=True))
+        with follower:
+            yield follower.calls

@@ -1,0 +1,190 @@
+"""Runs a model and its compiled form side by side, and pairs each region with its source."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsify import options as checks
+from sparsify.capture.copying import baked_copy
+from sparsify.checking.following import Value, following, stage_of
+from sparsify.checking.ranges import regions_of
+from sparsify.comparison import errors
+from sparsify.errors import SparsifyError
+from sparsify.example import Example
+from sparsify.runtime.convention import autocast_dtype
+from sparsify.runtime.layers import FusedLayer, Region, nearest
+from sparsify.runtime.module import CompiledModule, compiled
+from sparsify.state import Snapshot, rehearsal
+from sparsify.structure import map_tensors
+
+WARM_CALLS = 2  # the second records the CUDA graphs, and the next replays them
+_NO_LAYERS = "No compiled layer ran: the source model answers this call, or it has no layers."
+_APART = "Layers are listed as each runs alone. Fused groups run only in the whole model."
+_VALUES_MATCHED = 2048  # of each channel
+
+
+@dataclass(frozen=True)
+class Counterpart:
+    value: Value
+    expected: Tensor  # in the region's own channels
+    rms_error: float
+
+
+@dataclass(frozen=True)
+class RegionCall:
+    region: Region
+    call_index: int
+    args: tuple[Tensor, ...]
+    result: Tensor
+    counterpart: Counterpart | None
+    autocast: torch.dtype | None
+
+    @property
+    def kernel(self) -> str:
+        region, x = self.region, self.args[0]
+        if not isinstance(region, FusedLayer) or not region.plans or not x.numel():
+            return "dense"
+        batch, _, height, width = region.as_images(x).shape
+        return region.plans[nearest(region.plans, (batch, height, width))].kernel.name
+
+
+class Side:
+    """A model that can be run any number of times from the state that it is in now."""
+
+    def __init__(self, model: nn.Module, stateful: nn.Module | None, example: Example) -> None:
+        self.model = model
+        self._example = example
+        self._snapshot = Snapshot(nn.Module() if stateful is None else stateful)
+
+    def rehearsing(self) -> contextlib.AbstractContextManager[None]:
+        return rehearsal(self._snapshot, self._example.device)
+
+    def outcome(self) -> Any:
+        """The result, and the arguments as the call leaves them."""
+        args, kwargs = self._example.fresh()
+        with self.rehearsing():
+            # The result may be part of the state, which is about to be put back.
+            return map_tensors((self.model(*args, **kwargs), args, kwargs), _copy_with_strides)
+
+
+@dataclass(frozen=True)
+class Pair:
+    root: CompiledModule
+    example: Example
+    fast: Side
+    source: Side | None
+
+    @staticmethod
+    def of(
+        model: nn.Module | None,
+        root: CompiledModule,
+        example_input: Any,
+        example_kwargs: Mapping[str, Any] | None,
+    ) -> "Pair":
+        example = checks.check_example(example_input, example_kwargs, root.device)
+        source = None
+        if model is not None:
+            twin = baked_copy(model)
+            source = Side(twin, twin, example)
+            with source.rehearsing():
+                example.try_on(twin)
+        return Pair(root, example, Side(root, root.python_model, example), source)
+
+    def note_on(self, layers: Sequence[object]) -> list[str]:
+        """What a reader of the layers' table has to know."""
+        if not layers:
+            return [_NO_LAYERS]
+        schedules = (schedule for part in self.root.parts for schedule in part.schedules.values())
+        return [_APART] * any(getattr(schedule, "groups", ()) for schedule in schedules)
+
+    def visit_layers(self, visit: Callable[[RegionCall], None], close_enough: float) -> None:
+        """Shows `visit` each call of a region, which was given the source's values to work on."""
+        regions = regions_of(self.root)
+        calls: dict[str, list[list[Value]]] = collections.defaultdict(list)
+        if self.source is not None:
+            with self.source.rehearsing(), following(self.source.model, regions) as calls:
+                self.example.run(self.source.model)
+        report = self.root.report
+        is_reordered = report is not None and any(layer.is_reordered for layer in report.layers)
+        counts: collections.Counter[str] = collections.Counter()
+
+        def on_region(region: Region, args: tuple[Tensor, ...], result: Tensor) -> None:
+            found = _take(calls[region.name], region, result, is_reordered, close_enough)
+            autocast = autocast_dtype(self.root.device)
+            visit(RegionCall(region, counts[region.name], args, result, found, autocast))
+            counts[region.name] += 1
+            if found is not None:
+                result.copy_(found.expected)  # so that no layer inherits another's error
+
+        with contextlib.ExitStack() as stack, self.fast.rehearsing():
+            for region in regions:
+                stack.enter_context(region.register_forward_hook(on_region))
+            self.example.run(self.root)
+
+
+def check_models(model: nn.Module, fast: nn.Module, function: str) -> CompiledModule:
+    if isinstance(model, CompiledModule) and not isinstance(fast, CompiledModule):
+        raise SparsifyError(f"the source model comes first: sparsify.{function}(model, fast, x)")
+    root, device = compiled(fast, function), checks.check_model(model)
+    if device not in (None, root.device):
+        raise SparsifyError(
+            f"the model is on {device} and the compiled one on {root.device}; "
+            f"pass model.to('{root.device}')"
+        )
+    return root
+
+
+def _take(
+    calls: list[list[Value]], region: Region, result: Tensor, is_reordered: bool, close: float
+) -> Counterpart | None:
+    """Removes the first call that agrees, or else the nearest: fusion may reorder calls."""
+    best: tuple[int, Counterpart] | None = None
+    for index, values in enumerate(calls):
+        for value in (value for value in values if value.stage == stage_of(region)):
+            expected = _in_channels_of(result, value.tensor, is_reordered)
+            if expected is not None:
+                error = errors(result, expected)[1] if result.numel() else 0.0
+                if best is None or error < best[1].rms_error:
+                    best = index, Counterpart(value, expected, error)
+        if best is not None and best[1].rms_error <= close:
+            break
+    if best is None:
+        return None
+    del calls[best[0]]
+    return best[1]
+
+
+def _in_channels_of(result: Tensor, source: Tensor, is_reordered: bool) -> Tensor | None:
+    """Channels are told apart by their values, since a saved file keeps no list of them."""
+    if result.shape == source.shape and not (is_reordered and result.dim() > 1 and result.numel()):
+        return source
+    if result.dim() < 2 or result.dim() != source.dim() or result.shape[1] > source.shape[1]:
+        return None
+    if result[:, :1].shape != source[:, :1].shape:
+        return None
+    if not result.numel():
+        return source[:, : result.shape[1]]
+    distances = torch.cdist(_features(result), _features(source)).square()
+    from scipy.optimize import linear_sum_assignment  # slow to import, and large
+
+    order = torch.from_numpy(linear_sum_assignment(distances.cpu().numpy())[1])
+    return source[:, order.to(source.device)]
+
+
+def _features(tensor: Tensor) -> Tensor:
+    """A row for each channel. Sums of runs, unlike a sample, miss no lone non-zero."""
+    rows = tensor.movedim(1, 0).reshape(1, tensor.shape[1], -1).float().nan_to_num(0.0, 0.0, 0.0)
+    run = -(-rows.shape[2] // _VALUES_MATCHED)
+    return nn.functional.avg_pool1d(rows, run, ceil_mode=True)[0].double()
+
+
+def _copy_with_strides(tensor: Tensor) -> Tensor:
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        return tensor
+    storage = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

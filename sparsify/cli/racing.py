@@ -1,0 +1,130 @@
+"""Checks and times candidates on one made-up layer."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from sparsify.calibration.bench import ROUNDINGS_ALLOWED, Bench
+from sparsify.calibration.timer import Timer
+from sparsify.calibration.workers import build_all
+from sparsify.cli.targets import Offers
+from sparsify.comparison import errors, rounding, tensor_mismatch
+from sparsify.errors import Refusal, one_line
+from sparsify.kernels import dense, tiled
+from sparsify.kernels.contract import Config, Kernel
+from sparsify.kernels.dense.cuda import CudaCall
+from sparsify.kernels.layer import DTYPE_NAMES, Layer
+from sparsify.kernels.layouts import NHWC, poisoned_allocations
+from sparsify.kernels.reference import reference
+
+_DRIFT = 2.0**-26  # for each term of a sum: tensor cores truncate as they add
+_PIXELS_COMPARED = 4096
+
+
+@dataclass(frozen=True)
+class Result:
+    kernel: Kernel
+    config: Config
+    microseconds: float | None = None
+    max_error: float | None = None
+    rms_error: float | None = None
+    rejected: str | None = None
+    is_faulty: bool = False  # it took the layer, and then failed or was wrong
+
+
+class Race:
+    def __init__(self, layer: Layer, weight: Tensor, out_dtype: torch.dtype) -> None:
+        self.bench = Bench(layer, weight, None)
+        self._out_dtype = out_dtype
+        generator = torch.Generator(weight.device).manual_seed(1)
+        self._x = NHWC.empty(layer.input_shape, weight)
+        self._x.permute(NHWC.order).normal_(generator=generator)
+        batch, _, height, width = layer.output_shape
+        self._sample = slice(None, None, max(1, batch * height * width // _PIXELS_COMPARED))
+        self._expected = reference(layer, self._x[self._sample], weight, None, None)
+
+    def run(self, offers: Offers) -> list[Result]:
+        candidates = [(kernel, config) for kernel in offers for config in offers[kernel]]
+        if self._x.is_cuda and self._out_dtype == self._x.dtype:
+            self._build(candidates)
+        timer = Timer(self._x.device, replayed=True)
+        timer.warm_up()
+        results, samplers = [], {}
+        for kernel, config in candidates:
+            result, work = self.check(kernel, config)
+            results.append(result)
+            if work is not None:
+                samplers[result] = timer.sampler(work)
+        times = timer.interleaved(list(samplers.values()), rounds=15, seconds=1.0)
+        found = dict(zip(samplers, times, strict=True))
+        return [replace(result, microseconds=found.get(result)) for result in results]
+
+    def check(self, kernel: Kernel, config: Config) -> tuple[Result, Callable[[], Tensor] | None]:
+        """With the work to time, if the candidate is right."""
+        try:
+            work = self._prepare(kernel, config)
+        except Refusal as refusal:
+            return Result(kernel, config, rejected=str(refusal)), None
+        try:
+            out = self._checked(kernel, config, work)
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            is_wrong = isinstance(error, Refusal)
+            why = str(error) if is_wrong else f"{kernel.name} failed ({one_line(error)})"
+            return Result(kernel, config, rejected=why, is_faulty=True), None
+        return Result(kernel, config, None, *errors(out[self._sample], self._expected)), work
+
+    def _build(self, candidates: list[tuple[Kernel, Config]]) -> None:
+        programs = []
+        for kernel, config in candidates:
+            # What goes wrong here goes wrong again, and is reported, in the check.
+            with contextlib.suppress(Exception):
+                programs += self.bench.programs(kernel, config) if kernel.name != "dense" else []
+        build_all(dict.fromkeys(programs))
+
+    def _checked(self, kernel: Kernel, config: Config, work: Callable[[], Tensor]) -> Tensor:
+        layer = self.bench.layer
+        if self._out_dtype == layer.dtype:
+            self.bench.checked(kernel, config)
+            return work()
+        with poisoned_allocations():
+            out = work()
+        drift = layer.geometry.filter_length * _DRIFT
+        tolerance = max(ROUNDINGS_ALLOWED * rounding(self._out_dtype), drift)
+        problem = tensor_mismatch(out[self._sample], self._expected, tolerance)
+        if problem or out.isnan().any():
+            raise Refusal(f"{kernel.name} gave a wrong result: it {problem or 'has gaps'}")
+        return out
+
+    def _prepare(self, kernel: Kernel, config: Config) -> Callable[[], Tensor]:
+        x = config.layout.convert(self._x)
+        return prepare(self.bench, kernel, config, x, self._out_dtype)
+
+
+def prepare(
+    bench: Bench, kernel: Kernel, config: Config, x: Tensor, out_dtype: torch.dtype
+) -> Callable[[], Tensor]:
+    """The candidate as a function of nothing, or raises `Refusal`."""
+    layer, weight = bench.layer, bench.weight
+    if out_dtype == layer.dtype:
+        return functools.partial(kernel.run, kernel.pack(layer, config, weight, None), x, None)
+    if kernel is tiled.KERNEL:
+        packed = kernel.pack(layer, config, weight, None)
+        return lambda: kernel.run(packed, x, None, NHWC.empty(layer.output_shape, x, out_dtype))
+    if kernel is dense.CUDA and config == CudaCall("matmul"):
+        batch, channels, height, width = x.shape
+        rows, columns = x.permute(NHWC.order).reshape(-1, channels), weight.flatten(1).T
+
+        def multiply() -> Tensor:
+            out = torch.mm(rows, columns, out_dtype=out_dtype)
+            return out.view(batch, height, width, -1).permute(0, 3, 1, 2)
+
+        return multiply
+    limit = ", except in a matrix product on a GPU" if kernel.name == "dense" else ""
+    given, wanted = DTYPE_NAMES[layer.dtype], DTYPE_NAMES[out_dtype]
+    raise Refusal(f"{kernel.name} cannot write {wanted} from {given} inputs{limit}")

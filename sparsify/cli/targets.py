@@ -1,0 +1,26 @@
+"""What the kernels offer for a layer, on this device or on a GPU that is not here."""
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.kernels import find_kernel
+from sparsify.kernels.contract import Config, Kernel
+from sparsify.kernels.layer import Layer, Target
+
+HOPPER = Target("cuda", "an H100 (sm_90)", 90, processors=132, shared_memory=232_448)
+Offers = dict[Kernel, Sequence[Config]]
+
+
+def offers(layer: Layer, weight: Tensor, names: Iterable[str]) -> tuple[Offers, dict[str, str]]:
+    """Each kernel's configs, and by name, why the other kernels have none."""
+    found: Offers = {}
+    refusals = {}
+    for name in names:
+        try:
+            kernel = find_kernel(name, layer.target.kind)
+            found[kernel] = kernel.configs(layer, weight != 0)
+        except Refusal as refusal:
+            refusals[name] = str(refusal)
+    return found, refusals

@@ -1,0 +1,142 @@
+"""Notices writes to tensors, also those that leave no version: `.data`, fused optimisers.
+
+On a CPU, comparing every weight on every call would cost more than sparsity saves. But torch marks
+memory that it may share copy-on-write, and clears the mark whenever anything asks for a pointer to
+write through. With the sharer gone at once, nothing is ever copied, and the mark is a dirty bit.
+
+A GPU's foreach and fused kernels write without asking, so there the values are compared.
+"""
+
+import collections
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsify.runtime.spilling import spill
+
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Each marking has a token, or one watcher's fresh mark would hide a write from another.
+_tokens: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
+_marking = threading.Lock()
+
+
+class Marks:
+    """Tells that CPU tensors are untouched since now. It holds none of them."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        with _marking:
+            self.covers = [_mark(tensor) for tensor in tensors]
+            self._stamps = _stamps(tensors)
+        self._is_whole = all(self.covers)
+
+    def touched(self, tensors: Sequence[Tensor]) -> list[int]:
+        """The positions of those that may have changed."""
+        stamps = _stamps(tensors)
+        if self._is_whole and stamps == self._stamps:
+            return []
+        each = zip(self.covers, stamps, self._stamps, strict=True)
+        return [
+            index for index, (marked, now, then) in enumerate(each) if not marked or now != then
+        ]
+
+
+def _mark(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    # NumPy may hold a pointer to it, which is what leaves memory not resizable.
+    if not (tensor.is_cpu and storage.resizable()):
+        return False
+    if not (_is_marked(tensor) and storage in _tokens):
+        try:
+            torch._lazy_clone(tensor.detach())
+        except RuntimeError:  # shared, mapped or foreign memory
+            return False
+        _tokens[storage] = object()
+    return bool(_is_marked(tensor))
+
+
+def _stamps(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    return list(
+        zip(
+            map(_is_marked, tensors),
+            map(_tokens.get, map(Tensor.untyped_storage, tensors)),
+            map(Tensor.storage_offset, tensors),
+            (tensor.is_inference() or tensor._version for tensor in tensors),
+            strict=True,
+        )
+    )
+
+
+class Contents:
+    """The same from the values, in a few launches for all the tensors together."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.covers = [True] * len(tensors)
+        self._addresses = list(map(Tensor.data_ptr, tensors))
+        groups = collections.defaultdict(list)
+        for tensor in tensors:
+            groups[tensor.device, tensor.itemsize].append(_span(tensor))
+        self._groups = [(spans, torch.cat(spans)) for spans in groups.values()]
+
+    def touched(self, tensors: Sequence[Tensor]) -> list[int]:
+        is_same = self._addresses == list(map(Tensor.data_ptr, tensors)) and all(
+            torch.equal(torch.cat(spans), expected) for spans, expected in self._groups
+        )
+        return [] if is_same else list(range(len(tensors)))
+
+
+def _span(tensor: Tensor) -> Tensor:
+    """A flat view of the memory from its first element to its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return _bits(tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,)))
+
+
+class Watch:
+    """Tells whether tensors still have the values that they have now."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        with torch.inference_mode(False):
+            self.copies = [tensor.detach().clone() for tensor in tensors]
+        self._screen: Marks | Contents | None = None
+
+    def settle(self, tensors: Sequence[Tensor], may_mark: bool) -> None:
+        """Prepares for many calls, on which the copies are seldom needed."""
+        if not all(tensor.is_cpu for tensor in tensors):
+            self._screen = Contents(tensors)
+        elif may_mark:
+            self._screen = Marks(tensors)
+        else:
+            return
+        spare = [index for index, is_covered in enumerate(self._screen.covers) if is_covered]
+        with torch.inference_mode(False):
+            for index in spare:
+                self.copies[index] = self.copies[index].cpu()
+            spill(self.copies[index] for index in spare)
+
+    def holds(self, tensors: Sequence[Tensor]) -> bool:
+        if (screen := self._screen) is None:
+            return all(map(_same_bits, tensors, self.copies))
+        touched = screen.touched(tensors)
+        if not all(_same_bits(tensors[index], self.copies[index]) for index in touched):
+            return False
+        if any(screen.covers[index] for index in touched):
+            self._screen = type(screen)(tensors)
+        return True
+
+
+def _same_bits(tensor: Tensor, copy: Tensor) -> bool:
+    if (tensor.shape, tensor.dtype) != (copy.shape, copy.dtype):
+        return False
+    pair = [_bits(tensor.detach()), _bits(copy.to(tensor.device))]
+    if all(t.is_contiguous() and t.nbytes % 8 == t.storage_offset() == 0 for t in pair):
+        pair = [t.view(-1).view(torch.int64) for t in pair]  # torch compares one at a time
+    return torch.equal(*pair)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """So that NaN equals itself."""
+    return tensor.view(_BITS.get(tensor.itemsize, tensor.dtype))

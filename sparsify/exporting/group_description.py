@@ -1,0 +1,318 @@
+"""What `sparsify::group` is told of its work, to and from text. Its kernels are only hints."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsify.exporting.ops import DESCRIPTION_VERSION, SUBJECT
+from sparsify.kernels.activations import ACTIVATIONS, Activation
+from sparsify.kernels.epilogues import Epilogue, Pool, Step, Window
+from sparsify.kernels.fusions import (
+    Averaged,
+    Excited,
+    Finished,
+    Fusion,
+    Misfit,
+    Operand,
+    Shape,
+    Stacked,
+    Weights,
+)
+from sparsify.kernels.layer import DTYPE_NAMES, Layer, Target
+from sparsify.kernels.layouts import CHWN, NCHW, NHWC
+from sparsify.runtime.groups import GroupPlan, Ranks
+from sparsify.runtime.layers import FusedLayer
+from sparsify.storage import container, limits
+from sparsify.storage.container import are_whole, require
+from sparsify.storage.regions import describe_layer, read_geometry
+from sparsify.storage.values import read_value, write_value
+
+VERSION = 1
+# Each kind's name in a description, and the roles of its layers in order.
+KINDS: dict[str, tuple[type[Fusion], tuple[str, ...]]] = {
+    "finished": (Finished, ("layer",)),
+    "stacked": (Stacked, ("head", "body", "shortcut", "tail")),
+    "excited": (Excited, ("depthwise", "reduce", "expand", "project")),
+    "averaged": (Averaged, ("classifier",)),
+}
+_READ_MEANS = ("reduce", "expand", "classifier")
+_STEPS = ("scale", "shift", "maximum", "minimum", "slope", "add", "activation")
+_MOST_STEPS = 64
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_LAYOUTS = {layout.name: layout for layout in (NCHW, NHWC, CHWN)}
+_CPU = torch.device("cpu")
+_NOWHERE = Target("meta", "meta")
+
+Size = tuple[int, int]  # of the first input: its batch, and the elements of one image
+
+
+class Hint(NamedTuple):
+    inputs: tuple[Operand, ...]
+    kernel: str
+    config: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    fusion: Fusion  # for no device, so it answers only for shapes and dtypes
+    ranks: Ranks
+    layers: dict[str, str]  # by role, as `sparsify::layer` takes them
+    hints: dict[Size, Hint | None]  # None where the layers run apart
+
+    def split(self, constants: Sequence[Tensor]) -> tuple[dict[str, Weights], Tensor | None]:
+        """Each role's weight and bias, and the vectors of the steps."""
+        fusion, rest = self.fusion, iter(constants)
+        steps = fusion.epilogue.steps if isinstance(fusion, Finished) else ()
+        count = sum(1 + layer.has_bias for layer in fusion.layers) + bool(steps)
+        if len(constants) != count:
+            raise RuntimeError(
+                f"this sparsify::group takes {count} constants, got {len(constants)}"
+            )
+        weights = {
+            role: (next(rest), next(rest) if layer.has_bias else None)
+            for role, layer in zip(self.layers, fusion.layers, strict=True)
+        }
+        vectors = next(rest, None)
+        if vectors is not None and vectors.shape != (len(steps), self._channels):
+            raise RuntimeError(
+                f"this sparsify::group takes {len(steps)} vectors of {self._channels} channels, "
+                f"got {tuple(vectors.shape)}"
+            )
+        return weights, vectors
+
+    def result_shapes(self, shapes: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
+        """Or raises `Misfit`. The batch is the first input's, and nothing is asked of it."""
+        ranks = [2 if self.ranks.takes_rows else 4] * len(self.fusion.inputs)
+        if [len(shape) for shape in shapes] != ranks:
+            raise Misfit
+        images = [(1, *map(int, shape[1:]), 1, 1)[:4] for shape in shapes]
+        end = 2 if self.ranks.gives_rows else 4
+        return [(shapes[0][0], *shape[1:end]) for shape in self.fusion.output_shapes(*images)]
+
+    @functools.cached_property
+    def _channels(self) -> int:
+        return self.fusion.output_shapes(*(o.shape for o in self.fusion.inputs))[0][1]
+
+
+def size_of(shape: Shape) -> Size:
+    return shape[0], math.prod(shape[1:])
+
+
+def resized(
+    fusion: Fusion, inputs: tuple[Operand, ...], describe: Callable[[str, Any], Layer]
+) -> Fusion:
+    """For other inputs, with each layer as `describe(role, its input's size)` has it."""
+    shape, layers = inputs[0].shape, dict[str, Any]()
+    for role in _layers_by_role(fusion):
+        read = inputs[-1].shape if role == "shortcut" else shape
+        size = (read[0], 1, 1) if role in _READ_MEANS else (read[0], read[2], read[3])
+        layers[role] = describe(role, size)
+        if role not in ("shortcut", *_READ_MEANS):
+            shape = layers[role].output_shape
+    return replace(fusion, inputs=inputs, **layers)
+
+
+def write_description(
+    fusion: Fusion,
+    ranks: Ranks,
+    layers: Sequence[FusedLayer],
+    plans: Mapping[Size, GroupPlan | None],
+) -> str:
+    roles = zip(_layers_by_role(fusion).items(), layers, strict=True)
+    entry = {
+        "version": VERSION,
+        "kind": next(name for name, (kind, _) in KINDS.items() if type(fusion) is kind),
+        "takes_rows": ranks.takes_rows,
+        "gives_rows": ranks.gives_rows,
+        "inputs": _write_operands(fusion.inputs),
+        "layers": {role: _write_layer(own, layer) for (role, layer), own in roles},
+        "plans": [{"size": size, **_write_hint(plan)} for size, plan in plans.items()],
+    }
+    if isinstance(fusion, Finished):
+        entry["epilogue"] = _write_epilogue(fusion.epilogue)
+    return container.to_text(entry)
+
+
+@functools.lru_cache(maxsize=1024)
+def read_description(text: str) -> Description:
+    with container.reading(SUBJECT):
+        entry = container.from_text(text)
+        container.check_version(entry["version"], VERSION, SUBJECT)
+        require(entry["kind"] in KINDS, f"a group is of the unknown kind {entry['kind']!r}")
+        kind, roles = KINDS[entry["kind"]]
+        require(entry["layers"].keys() <= set(roles), "a group has a layer that its kind cannot")
+        layers = {role: entry["layers"][role] for role in roles if role in entry["layers"]}
+        parts: dict[str, Any] = dict.fromkeys(roles)
+        parts |= {role: _read_layer(layer) for role, layer in layers.items()}
+        if kind is Finished:
+            parts["epilogue"] = _read_epilogue(entry["epilogue"])
+        fusion = kind(_read_operands(entry["inputs"]), _NOWHERE, **parts)
+        ranks = Ranks(bool(entry["takes_rows"]), bool(entry["gives_rows"]))
+        require(_is_sound(fusion, ranks), "a group's layers and inputs do not fit its kind")
+        if len(entry["plans"]) > limits.MOST_PLANS:
+            raise container.PastLimit(
+                f"a group has over {limits.MOST_PLANS} plans; compile for fewer batch sizes"
+            )
+        hints = dict(_read_hint(plan, fusion) for plan in entry["plans"])
+        require(hints, "a group has no plan")
+        texts = {
+            role: container.to_text({**layer, "version": DESCRIPTION_VERSION})
+            for role, layer in layers.items()
+        }
+    return Description(fusion, ranks, texts, hints)
+
+
+def _layers_by_role(fusion: Fusion) -> dict[str, Layer]:
+    values = {field.name: getattr(fusion, field.name) for field in fields(fusion)}
+    return {role: value for role, value in values.items() if isinstance(value, Layer)}
+
+
+def _write_layer(own: FusedLayer, layer: Layer) -> dict[str, Any]:
+    """An epilogue may have taken over the layer's residual and activation."""
+    return {
+        **describe_layer(own),
+        "activation": _write_activation(layer.activation),
+        "has_residual": layer.has_residual,
+        "has_bias": layer.has_bias,
+        "dtype": DTYPE_NAMES[layer.dtype],
+    }
+
+
+def _read_layer(entry: dict[str, Any]) -> Layer:
+    require(entry["form"] in ("conv2d", "linear"), f"{entry['name']!r} cannot be in a group")
+    return Layer(
+        read_geometry(entry["geometry"], entry["name"]),
+        (1, 1, 1),
+        _DTYPES[entry["dtype"]],
+        _NOWHERE,
+        _read_activation(entry["activation"]),
+        has_bias=bool(entry["has_bias"]),
+        has_residual=bool(entry["has_residual"]),
+        is_linear=entry["form"] == "linear",
+    )
+
+
+def _write_activation(activation: Activation) -> Any:
+    return write_value([activation.name, activation.alpha, activation.beta], _CPU)
+
+
+def _read_activation(data: Any) -> Activation:
+    name, alpha, beta = read_value(data, _CPU)
+    require(name in ACTIVATIONS, f"a group has the unknown activation {name!r}")
+    return Activation(name, float(alpha), float(beta))
+
+
+def _write_epilogue(epilogue: Epilogue) -> dict[str, Any]:
+    pool = epilogue.pool
+    return {
+        "dtype": DTYPE_NAMES[epilogue.dtype],
+        "steps": [[step.operation, _write_activation(step.activation)] for step in epilogue.steps],
+        "pool": pool and {**asdict(pool.window), "is_average": pool.is_average},
+        "keeps_unpooled": epilogue.keeps_unpooled,
+    }
+
+
+def _read_epilogue(entry: dict[str, Any]) -> Epilogue:
+    if len(entry["steps"]) > _MOST_STEPS:
+        raise container.PastLimit(f"a group has over {_MOST_STEPS} steps; export the model again")
+    steps = tuple(Step(name, _read_activation(data)) for name, data in entry["steps"])
+    for step in steps:
+        is_known = step.operation in _STEPS
+        is_known &= bool(step.activation) == (step.operation == "activation")
+        require(is_known, f"a group has the unknown step {step.operation!r}")
+    pool = None if entry["pool"] is None else _read_pool(entry["pool"])
+    return Epilogue(_DTYPES[entry["dtype"]], steps, pool, bool(entry["keeps_unpooled"]))
+
+
+def _read_pool(entry: dict[str, Any]) -> Pool:
+    pairs = [tuple(entry[key]) for key in ("kernel_size", "stride", "padding", "dilation")]
+    size, stride, padding, dilation = pairs
+    window = Window(size, stride, padding, dilation, bool(entry["ceil_mode"]))
+    require(
+        all(len(pair) == 2 and are_whole(pair) for pair in pairs)
+        and min(size + stride + dilation) > 0
+        and max(size + stride + dilation) <= limits.MOST_REACH
+        and all(2 * padding[axis] <= size[axis] for axis in (0, 1))
+        and (not entry["is_average"] or window == Window(size, stride, (0, 0), (1, 1), False)),
+        "a group has an impossible pool",
+    )
+    return Pool(window, bool(entry["is_average"]))
+
+
+def _write_operands(operands: Sequence[Operand]) -> list[Any]:
+    return [[o.shape, DTYPE_NAMES[o.dtype], o.layout.name] for o in operands]
+
+
+def _read_operands(entries: list[Any]) -> tuple[Operand, ...]:
+    for shape, _, _ in entries:
+        limits.check_shape(shape, list(range(4)), "a group's input")
+    return tuple(Operand(tuple(s), _DTYPES[dtype], _LAYOUTS[name]) for s, dtype, name in entries)
+
+
+def _write_hint(plan: GroupPlan | None) -> dict[str, Any]:
+    if plan is None:
+        return {"kernel": None}
+    inputs = _write_operands(plan.fusion.inputs)
+    return {"inputs": inputs, "kernel": plan.kernel.name, "config": plan.config.to_dict()}
+
+
+def _read_hint(entry: dict[str, Any], fusion: Fusion) -> tuple[Size, Hint | None]:
+    size = tuple(entry["size"])
+    limits.check_shape(size, [0, 1], "a group's plan")
+    require(min(size) > 0, "a group's plan has no size")
+    if entry["kernel"] is None:
+        return size, None
+    inputs = _read_operands(entry["inputs"])
+    is_alike = [o.dtype for o in inputs] == [o.dtype for o in fusion.inputs]
+    require(is_alike and _result_shapes(fusion, inputs), "a plan does not fit its group")
+    return size, Hint(inputs, str(entry["kernel"]), entry["config"])
+
+
+def _result_shapes(fusion: Fusion, inputs: Sequence[Operand]) -> list[Shape]:
+    try:
+        return fusion.output_shapes(*(operand.shape for operand in inputs))
+    except Misfit:
+        return []
+
+
+def _is_sound(fusion: Fusion, ranks: Ranks) -> bool:
+    """What each kind's docstring promises its kernels, which check none of it."""
+
+    def is_product(layer: Layer | None) -> bool:
+        return layer is None or (layer.geometry.is_pointwise and layer.geometry.groups == 1)
+
+    roles, typed = _layers_by_role(fusion), fusion.inputs
+    residuals = [role for role, layer in roles.items() if layer.has_residual]
+    count = 1 + len(residuals)
+    linear = {role for role, layer in roles.items() if layer.is_linear}
+    fits = linear <= {*_READ_MEANS, *["layer"] * ranks.takes_rows}
+    fits &= all(is_product(roles.get(role)) for role in (*_READ_MEANS, *linear, "tail", "project"))
+    fits &= set(residuals) <= {"layer", "head", "body", "project"}
+    match fusion:
+        case Finished(layer=layer, epilogue=epilogue):
+            addends = sum(step.operation == "add" for step in epilogue.steps)
+            makes_first = bool(layer or epilogue.steps or not epilogue.keeps_unpooled)
+            fits &= addends <= 1 and makes_first and bool(epilogue.pool or epilogue.keeps_unpooled)
+            typed, count = fusion.inputs[1:count], count + addends
+        case Stacked(head=head, body=body, shortcut=shortcut, tail=tail) if body:
+            fits &= all(layer.geometry.groups == 1 for layer in fusion.layers)
+            fits &= not (head or tail) or is_product(body)
+            if shortcut:
+                g = shortcut.geometry
+                fits &= g.kernel_size == (1, 1) and not (any(g.padding) or shortcut.activation)
+                fits &= body.has_residual
+        case Excited(depthwise=depthwise, reduce=reduce, expand=expand) if reduce and expand:
+            fits &= depthwise is None or depthwise.geometry.is_depthwise
+        case _:
+            fits &= isinstance(fusion, Averaged)
+    fits &= len({o.dtype for o in typed} | {layer.dtype for layer in fusion.layers}) <= 1
+    if not (fits and len(fusion.inputs) == count):
+        return False
+    results = _result_shapes(fusion, fusion.inputs)
+    rows = [o.shape for o in fusion.inputs] * ranks.takes_rows + results * ranks.gives_rows
+    return bool(results) and all(shape[2:] == (1, 1) for shape in rows)

@@ -1,0 +1,184 @@
+"""`torch.ops.sparsify.group`: several nodes as one fused kernel, or else one layer at a time."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsify.errors import SparsifyWarning
+from sparsify.exporting import ops
+from sparsify.exporting.apart import run_apart
+from sparsify.exporting.group_description import Description, read_description, size_of
+from sparsify.exporting.group_packing import pack_group
+from sparsify.exporting.packing import packed
+from sparsify.exporting.strides import Promise
+from sparsify.kernels.fusions import Misfit
+from sparsify.kernels.layer import tf32_allowed
+from sparsify.kernels.layouts import NHWC
+from sparsify.runtime.groups import GroupPlan
+from sparsify.runtime.layers import nearest
+from sparsify.runtime.spilling import spill
+from sparsify.state import working_on
+
+IMAGES, _ROWS = Promise(NHWC.order), Promise()
+_MOST_ROUTES = 64
+
+
+class _Route(NamedTuple):
+    plan: GroupPlan | None
+    tf32_flags: frozenset[bool]
+
+
+class _Packed:
+    def __init__(
+        self, description: Description, constants: list[Tensor], device: torch.device
+    ) -> None:
+        self.problems: list[str] = []
+        self._description, self._device = description, device
+        self._plans = pack_group(description, constants, device, self.problems)
+        self._routes: dict[Any, _Route] = {}
+        spill(constants)
+
+    def plan_for(self, inputs: Sequence[Tensor]) -> GroupPlan | None:
+        key = tuple([(x.shape, x.dtype, x.device) for x in inputs])
+        if (route := self._routes.get(key)) is None:
+            if len(self._routes) >= _MOST_ROUTES:
+                self._routes.clear()
+            route = self._routes[key] = self._route(inputs)
+        return route.plan if all(map(tf32_allowed, route.tf32_flags)) else None
+
+    def _route(self, inputs: Sequence[Tensor]) -> _Route:
+        _result_shapes(self._description, inputs)
+        operands = zip(inputs, self._description.fusion.inputs, strict=True)
+        plan = None
+        if all(len(x) and (x.dtype, x.device) == (o.dtype, self._device) for x, o in operands):
+            plan = self._plans[nearest(self._plans, size_of(inputs[0].shape))]
+        layers = plan.fusion.layers if plan else ()
+        return _Route(plan, frozenset(layer.is_linear for layer in layers if layer.allow_tf32))
+
+
+@functools.lru_cache(maxsize=1024)
+def _packed_without_weights(text: str, device: torch.device) -> _Packed:
+    with working_on(device):
+        return _Packed(read_description(text), [], device)
+
+
+def _real(inputs: list[Tensor], constants: list[Tensor], text: str) -> list[Tensor]:
+    description = read_description(text)
+    if not inputs:
+        raise _misfit(description, inputs)
+    device = inputs[0].device
+    if torch.is_autocast_enabled(device.type):
+        with torch.autocast(device.type, enabled=False):  # the weights' dtype is settled
+            return _real(inputs, constants, text)
+    if constants:
+        ready = packed(text, constants, lambda own: _Packed(description, own, own[0].device))
+    else:
+        ready = _packed_without_weights(text, device)
+    if problems := ready.problems:
+        ready.problems = []
+        message = f"a fused kernel of {ops.SUBJECT} gives way to its layers: {problems[0]}"
+        warnings.warn(message, SparsifyWarning, stacklevel=1)
+    if plan := ready.plan_for(inputs):
+        results = plan.kernel.run(plan.packed, _as_images(description, inputs))
+    else:
+        results = _apart(description, inputs, constants, ops.run_layer)
+    if description.ranks.gives_rows:
+        return [_ROWS.keep(result.flatten(1)) for result in results]
+    return [IMAGES.keep(result) for result in results]
+
+
+def _fake(inputs: list[Tensor], constants: list[Tensor], text: str) -> list[Tensor]:
+    description = read_description(text)
+    shapes = _result_shapes(description, inputs)
+    like = inputs[0].new_empty(0, dtype=description.fusion.out_dtype)
+    return [(_ROWS if len(shape) == 2 else IMAGES).empty(shape, like) for shape in shapes]
+
+
+def _plain(inputs: list[Tensor], constants: list[Tensor], text: str) -> list[Tensor]:
+    description = read_description(text)
+    results = _apart(description, inputs, constants, ops.plain_layer)
+    return [x.flatten(1) for x in results] if description.ranks.gives_rows else results
+
+
+def _apart(
+    description: Description,
+    inputs: list[Tensor],
+    constants: list[Tensor],
+    run_layer: Callable[..., Tensor],
+) -> list[Tensor]:
+    weights, vectors = description.split(constants)
+
+    def run(role: str, x: Tensor, residual: Tensor | None) -> Tensor:
+        held = *weights[role], None, description.layers[role]
+        if not getattr(description.fusion, role).is_linear:
+            return run_layer(x, residual, *held)
+        rows = None if residual is None else residual.flatten(1)
+        return run_layer(x.flatten(1), rows, *held)[:, :, None, None]
+
+    return run_apart(description.fusion, run, vectors, _as_images(description, inputs))
+
+
+def _as_images(description: Description, inputs: list[Tensor]) -> list[Tensor]:
+    return [x[:, :, None, None] for x in inputs] if description.ranks.takes_rows else inputs
+
+
+def _result_shapes(description: Description, inputs: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    try:
+        shapes = description.result_shapes([x.shape for x in inputs])
+    except Misfit:
+        raise _misfit(description, inputs) from None
+    for x in inputs[1:]:
+        is_equal = x.shape[0] == inputs[0].shape[0]
+        if is_equal is False:
+            raise _misfit(description, inputs)
+        if is_equal is not True:
+            torch._check(is_equal)
+    return shapes
+
+
+def _misfit(description: Description, inputs: Sequence[Tensor]) -> RuntimeError:
+    rank = 2 if description.ranks.takes_rows else 4
+    wanted = [operand.shape[:rank] for operand in description.fusion.inputs]
+    found = [tuple(x.shape) for x in inputs]
+    return RuntimeError(f"this sparsify::group takes shapes like {wanted}, got {found}")
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.count, ctx.text = len(inputs[0]), inputs[2]
+    ctx.save_for_backward(*inputs[0], *inputs[1])
+
+
+def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
+    needs, count = [*ctx.needs_input_grad[0], *ctx.needs_input_grad[1]], ctx.count
+    # Views, so that a tensor which is passed twice gets each share once, and can go on to a
+    # second derivative.
+    with torch.enable_grad(), torch.autocast(gradients[0].device.type, enabled=False):
+        held = zip(ctx.saved_tensors, needs, strict=True)
+        tensors = [x.view_as(x) if is_needed else x.detach() for x, is_needed in held]
+        results = _plain(tensors[:count], tensors[count:], ctx.text)
+        pairs = [pair for pair in zip(results, gradients, strict=True) if pair[0].requires_grad]
+    wanted = [x for x in tensors if x.requires_grad]
+    found = iter(
+        torch.autograd.grad(
+            [result for result, _ in pairs],
+            wanted,
+            [gradient for _, gradient in pairs],
+            create_graph=torch.is_grad_enabled(),
+            allow_unused=True,
+        )
+    )
+    each = [next(found) if is_needed else None for is_needed in needs]
+    return each[:count], each[count:], None
+
+
+group = ops.register(
+    "group(Tensor[] inputs, Tensor[] constants, str description) -> Tensor[]",
+    _real,
+    _fake,
+    _remember,
+    _backward,
+)

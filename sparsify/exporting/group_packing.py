@@ -1,0 +1,82 @@
+"""Turns a group's hints into packed kernels, each checked on the device that is to run it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsify.errors import Refusal, one_line
+from sparsify.exporting import ops
+from sparsify.exporting.group_description import Description, Hint, Size, resized
+from sparsify.kernels.fusions import Constants, Fusion, Operand
+from sparsify.kernels.gpu.launch import can_launch_on
+from sparsify.kernels.layer import Target, mask_digest
+from sparsify.runtime.groups import GroupPlan
+from sparsify.runtime.layers import FusedLayer
+from sparsify.storage import container, limits
+from sparsify.storage.group_hints import NO_FUSED_KERNELS, checked_plan
+from sparsify.storage.regions import read_unpacked
+
+_CHECKING_BYTES_PER_ELEMENT = 8
+
+
+def pack_group(
+    description: Description, constants: Sequence[Tensor], device: torch.device, problems: list[str]
+) -> dict[Size, GroupPlan | None]:
+    """Adds to `problems` the reason for each hint that gives way to the layers' own kernels."""
+    with container.reading(ops.SUBJECT):
+        layers, vectors = _read_layers(description, constants)
+    digests = {role: mask_digest(layer.weight) for role, layer in layers.items()}
+    placed = replace(description.fusion, target=Target.of(device))
+    held = Constants([(layer.weight, layer.bias) for layer in layers.values()], vectors)
+
+    def fusion_for(inputs: tuple[Operand, ...]) -> Fusion:
+        return resized(
+            placed, inputs, lambda role, size: layers[role].describe(size, digests[role])
+        )
+
+    def follow(hint: Hint) -> GroupPlan:
+        if not can_launch_on(device):
+            raise Refusal(NO_FUSED_KERNELS.format(device))
+        if any(constant.device != device for constant in constants):
+            raise Refusal(f"{hint.kernel} needs all its weights on {device}")
+        fusion = fusion_for(hint.inputs)
+        if [k.dtype for k in fusion.layers] != [k.dtype for k in placed.layers]:
+            raise Refusal(f"{hint.kernel} was chosen for weights of another dtype")
+        return checked_plan(hint.kernel, hint.config, fusion, held, device, fusion_for)
+
+    plans: dict[Size, GroupPlan | None] = dict.fromkeys(description.hints)
+    for size, hint in description.hints.items():
+        try:
+            plans[size] = hint and follow(hint)
+        except torch.OutOfMemoryError:
+            raise  # the next call may have room
+        except Exception as error:
+            problems.append(str(error) if isinstance(error, Refusal) else one_line(error))
+    return plans
+
+
+def _read_layers(
+    description: Description, constants: Sequence[Tensor]
+) -> tuple[dict[str, FusedLayer], Tensor | None]:
+    """Without plans, once the memory that the hints ask for is known to be within the limits."""
+    weights, vectors = description.split(constants)
+    hints = [hint for hint in description.hints.values() if hint]
+    elements = (math.prod(operand.shape[1:]) for hint in hints for operand in hint.inputs)
+    asked = _CHECKING_BYTES_PER_ELEMENT * sum(elements)
+    outline = description.fusion
+    fusions = [
+        resized(outline, hint.inputs, lambda r, size: replace(getattr(outline, r), input_size=size))
+        for hint in hints
+    ]
+    layers: dict[str, Any] = {}
+    for role, (weight, bias) in weights.items():
+        entry = ops.layer_entry(description.layers[role], bias, None)
+        plans = [{"size": getattr(fusion, role).input_size} for fusion in fusions]
+        asked += limits.check_layers([{**entry, "plans": plans}], [weight.nbytes])
+        layers[role] = read_unpacked(entry, [t for t in (weight, bias) if t is not None], None)
+    limits.check_bytes(asked, limits.allowance(sum(tensor.nbytes for tensor in constants)))
+    return layers, None if vectors is None else vectors.float().contiguous()

@@ -1,0 +1,55 @@
+"""A layer as a Triton program sees it: one constant, whose fields are read while compiling."""
+
+from dataclasses import dataclass
+
+import torch
+
+from sparsify.kernels.activations import Activation
+from sparsify.kernels.layer import Layer
+
+
+@dataclass(frozen=True)
+class Product:
+    groups: int
+    channels: int  # of one group
+    filters: int  # of one group
+    rows: int
+    columns: int
+    stride_h: int
+    stride_w: int
+    dilation_h: int
+    dilation_w: int
+    top: int
+    left: int
+    is_padded: bool
+    tf32: bool
+    activation: Activation
+
+    @staticmethod
+    def of(layer: Layer) -> "Product":
+        g = layer.geometry
+        return Product(
+            g.groups,
+            g.in_channels // g.groups,
+            g.out_channels // g.groups,
+            *g.kernel_size,
+            *g.stride,
+            *g.dilation,
+            g.padding[0],
+            g.padding[2],
+            any(g.padding),
+            layer.allow_tf32 and layer.dtype == torch.float32,
+            layer.activation,
+        )
+
+    @property
+    def taps(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def depth(self) -> int:
+        return self.taps * self.channels
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.taps * self.stride_h * self.stride_w == 1 and not self.is_padded

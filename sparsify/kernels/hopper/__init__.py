@@ -1,0 +1,1 @@
+"""What the CUDA kernels for sm_90 share: building, launching, and the pipeline of convolve.cu."""

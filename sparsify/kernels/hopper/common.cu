@@ -1,0 +1,112 @@
+// What comes before each of the Hopper kernels. There is no #include, so that NVRTC needs no
+// toolkit. ELEMENT is "f16" or "bf16".
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+#define DEVICE __device__ __forceinline__
+
+constexpr u32 PIXEL_BYTES = 128;  // 64 channels
+
+struct __align__(64) TensorMap { u64 opaque[16]; };
+
+struct Corner { int image, column, row; };
+
+// The previous kernel may still be running. Whoever touches activations waits for it, and so does
+// whoever could block on them, or a watchdog would count its time.
+DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+DEVICE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;":::"memory"); }
+
+DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+DEVICE void store_box(u32 buffer, const TensorMap& map, u32 channel, Corner at) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
+               ::"r"(buffer), "l"(&map), "r"(channel), "r"(at.image), "r"(at.column), "r"(at.row)
+               : "memory");
+}
+
+DEVICE void store_if(bool condition, void* address, u32 word) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2;}"
+               ::"r"((u32)condition), "l"(address), "r"(word) : "memory");
+}
+
+DEVICE u32 descriptor_address(u32 address) { return (address & 0x3ffff) / 16; }
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Until no more than `PENDING` commits are in flight.
+template <int PENDING>
+DEVICE void await_commits() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+template <int COUNT>
+DEVICE void await_products(float (&sums)[COUNT]) {
+  await_commits<0>();
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// ---- Elementwise operations. All keep a NaN, which fmaxf would drop.
+
+enum class Activation {
+  identity, relu, hardtanh, leaky_relu, silu, hardswish, hardsigmoid, sigmoid, tanh, gelu, gelu_tanh
+};
+
+DEVICE float maximum(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+DEVICE float minimum(float x, float y) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+// Of two pairs of elements.
+DEVICE u32 maximum(u32 x, u32 y) {
+  asm("max.NaN." ELEMENT "x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+
+DEVICE float clamp(float x, float low, float high) { return minimum(maximum(x, low), high); }
+DEVICE float logistic(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+
+DEVICE float activate(float x, Activation activation, float alpha, float beta) {
+  switch (activation) {
+    case Activation::relu: return maximum(x, 0.0f);
+    case Activation::hardtanh: return clamp(x, alpha, beta);
+    case Activation::leaky_relu: return x < 0.0f ? x * alpha : x;
+    case Activation::silu: return x * logistic(x);
+    case Activation::hardswish: return x * clamp(x + 3.0f, 0.0f, 6.0f) * (1.0f / 6.0f);
+    case Activation::hardsigmoid: return clamp(x + 3.0f, 0.0f, 6.0f) * (1.0f / 6.0f);
+    case Activation::sigmoid: return logistic(x);
+    case Activation::tanh: return tanhf(x);
+    case Activation::gelu: return 0.5f * x * (1.0f + erff(x * 0.70710678f));
+    case Activation::gelu_tanh: return x * logistic(1.59576912f * (x + 0.044715f * x * x * x));
+    default: return x;
+  }
+}
+
+// Activates two values and rounds them into one word. ReLU comes free with the rounding.
+DEVICE u32 round_pair(float low, float high, Activation activation = Activation::identity,
+                      float alpha = 0, float beta = 0) {
+  u32 pair;
+  if (activation == Activation::relu)
+    asm("cvt.rn.relu." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair)
+        : "f"(activate(high, activation, alpha, beta)),
+          "f"(activate(low, activation, alpha, beta)));
+  return pair;
+}
+
+DEVICE float widen(u16 element) {
+  float x;
+  asm("cvt.f32." ELEMENT " %0, %1;" : "=f"(x) : "h"(element));
+  return x;
+}

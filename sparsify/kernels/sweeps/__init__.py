@@ -1,0 +1,1 @@
+"""Single passes over a tensor, which follow any kernel, sparse ones included."""

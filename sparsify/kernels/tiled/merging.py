@@ -1,0 +1,47 @@
+"""`tiled` on a layer and its shortcut, as one product over both of their inputs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.kernels.contract import FusedKernel
+from sparsify.kernels.fusions import Constants, Stacked
+from sparsify.kernels.tiled import convolving, space
+from sparsify.kernels.tiled.space import Tile
+
+Packed = tuple[convolving.Packed, convolving.Packed]
+
+
+def configs(fusion: Stacked, masks: Sequence[Tensor]) -> list[Tile]:
+    body, shortcut = fusion.body, fusion.shortcut
+    if fusion.head or fusion.tail or shortcut is None:
+        raise Refusal("tiled merges only a layer and its shortcut")
+    geometry = body.geometry
+    taps = geometry.filter_length // geometry.in_channels
+    channels = geometry.in_channels + shortcut.geometry.in_channels // taps
+    as_one = replace(body, geometry=replace(geometry, in_channels=channels))
+    return [tile for tile in space.configs(as_one, masks[0]) if tile.splits == 1]
+
+
+def pack(fusion: Stacked, tile: Tile, constants: Constants) -> Packed:
+    assert fusion.shortcut
+    (weight, bias), (side_weight, side_bias) = constants.weights
+    return (
+        convolving.pack(fusion.body, tile, weight, summed(bias, side_bias)),
+        convolving.pack(fusion.shortcut, tile, side_weight, None),
+    )
+
+
+def summed(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first + second
+
+
+def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
+    return [convolving.run(packed[0], inputs[0], None, out, shortcut=(packed[1], inputs[1]))]
+
+
+KERNEL = FusedKernel("tiled", Stacked, skips_zeros=False, configs=configs, pack=pack, run=run)

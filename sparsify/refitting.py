@@ -1,0 +1,107 @@
+"""`refit`: compiles again with new weights, and with the measurements that still hold."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from sparsify.calibration.identity import Architecture, architecture_of
+from sparsify.capture.copying import baked_copy
+from sparsify.errors import Refusal, SparsifyError, one_line
+from sparsify.example import Example
+from sparsify.keepsake import MOST_ELEMENTS
+from sparsify.options import check_example, check_model
+from sparsify.pipeline import build
+from sparsify.recipe import SIGNS_OF_DAMAGE, Recipe
+from sparsify.runtime.module import compiled
+from sparsify.state import Snapshot, rehearsal, working_on
+
+_PASS_AN_EXAMPLE = "pass one, as in sparsify.refit(fast, model, example_input)"
+
+
+def refit(
+    fast: nn.Module,
+    model: nn.Module,
+    example_input: Any = None,
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+) -> fx.GraphModule:
+    """Returns a module like `fast` with the weights of `model`, and changes neither.
+
+    Only layers whose mask has changed are calibrated again.
+
+    Args:
+        fast: What `compile`, `load` or `refit` returned.
+        model: The same architecture, in eval mode, on the same device.
+        example_input: By default, the one that `fast` was compiled with. A file keeps only its
+            shapes and range, so pass it if a loaded model needs meaningful values.
+        example_kwargs: The example's keyword arguments.
+    """
+    old = compiled(fast, "refit")
+    recipe, device = old.recipe, old.device
+    if not isinstance(recipe, Recipe):
+        raise SparsifyError(
+            "this model was saved without a record of how it was compiled; call sparsify.compile "
+            "on the source model, and refit what that returns"
+        )
+    if (found := check_model(model) or device) != device:
+        raise SparsifyError(
+            f"the model is on {found}, and was compiled for {device}; call model.to('{device}'), "
+            f"or sparsify.compile to run on {found}"
+        )
+    autocast = torch.autocast(device.type, recipe.autocast, enabled=recipe.autocast is not None)
+    with working_on(device), autocast:
+        example = _check_model_and_example(recipe, model, example_input, example_kwargs, device)
+        if not recipe.is_from_a_file:
+            return build(model, example, recipe.options, recipe.measurements)
+        with contextlib.suppress(Refusal, AssertionError, *SIGNS_OF_DAMAGE):
+            return build(model, example, recipe.options, recipe.measurements, is_trusted=False)
+        # Whatever the file's measurements did not cause happens again, and is raised.
+        return build(model, example, recipe.options)
+
+
+def _check_model_and_example(
+    recipe: Recipe, model: nn.Module, example_input: Any, kwargs: Any, device: torch.device
+) -> Example:
+    twin = baked_copy(model)
+    _require_same(recipe.architecture, architecture_of(twin))
+    is_given = example_input is not None or kwargs is not None
+    example = check_example(example_input, kwargs, device) if is_given else _kept(recipe, device)
+    if recipe.is_from_a_file:
+        growth = max(recipe.options.batch_sizes) // max(1, example.batch_size)
+        if growth * sum(math.prod(t.shape) for t in example.tensors) > MOST_ELEMENTS:
+            raise SparsifyError(
+                f"the file asks for batch sizes {list(recipe.options.batch_sizes)}, which are too "
+                "large to take on trust; call sparsify.compile on the source model instead"
+            )
+        with rehearsal(Snapshot(twin), device):
+            example.try_on(twin, None if is_given else f"it was made up, so {_PASS_AN_EXAMPLE}")
+    return example
+
+
+def _require_same(then: Architecture, now: Architecture) -> None:
+    for path in {**then, **now}:
+        if then.get(path) != now.get(path):
+            place = repr(path) if path else "the model itself"
+            raise SparsifyError(
+                f"the model is not the one that was compiled: {place} was "
+                f"{then.get(path, 'absent')}, and is {now.get(path, 'absent')}; refit takes only "
+                "new weights, so call sparsify.compile"
+            )
+
+
+def _kept(recipe: Recipe, device: torch.device) -> Example:
+    if recipe.example is None or (
+        recipe.is_from_a_file and recipe.example.elements > MOST_ELEMENTS
+    ):
+        raise SparsifyError(f"the file has no usable example; {_PASS_AN_EXAMPLE}")
+    try:
+        example = recipe.example.example(device)
+    except SIGNS_OF_DAMAGE as error:
+        raise SparsifyError(
+            f"the example cannot be made again ({one_line(error)}); {_PASS_AN_EXAMPLE}"
+        ) from error
+    return check_example(example.args, example.kwargs, device)

@@ -1,0 +1,40 @@
+"""Follows a fused kernel's hint, for a saved model and for an exported program alike."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from sparsify.calibration.contests import Contest, Entry, FusionBench, fused_offers
+from sparsify.calibration.measuring import Outcome
+from sparsify.errors import Refusal
+from sparsify.kernels.fusions import Constants, Fusion, Operand
+from sparsify.runtime.groups import GroupPlan
+
+NO_FUSED_KERNELS = "fused kernels need a CUDA GPU and Triton, got {}"
+_LARGEST_CHECKED = 2**28  # elements of one image, in any of a group's values
+
+
+def checked_plan(
+    name: str,
+    wanted: Any,
+    fusion: Fusion,
+    constants: Constants,
+    device: torch.device,
+    fusion_for: Callable[[tuple[Operand, ...]], Fusion],
+) -> GroupPlan:
+    """The kernel `name`, packed for the config whose JSON is `wanted`, or raises `Refusal`."""
+    shapes = [o.shape for o in fusion.inputs] + [layer.output_shape for layer in fusion.layers]
+    if max(math.prod(shape[1:]) for shape in shapes) > _LARGEST_CHECKED:
+        raise Refusal(f"{name} cannot be checked on images so large")
+    offers: Any = fused_offers(fusion, constants, [name], Outcome([], {}))
+    for kernel, config in offers:
+        if kernel.name == name and json.loads(json.dumps(config.to_dict())) == wanted:
+            # One image is enough to see that the kernel builds, and is right, on this device.
+            one = fusion_for(tuple(replace(o, shape=(1, *o.shape[1:])) for o in fusion.inputs))
+            FusionBench(Contest(one, ""), Entry(constants, device)).checked(kernel, config)
+            return GroupPlan(kernel, config, fusion, kernel.pack(fusion, config, constants))
+    raise Refusal(f"{name} does not offer the fused config {wanted} here")

@@ -1,0 +1,128 @@
+"""A part's schedules, to and from the file. They are hints: the graph is whole without them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx
+
+from sparsify.errors import Refusal, one_line
+from sparsify.fusing import propose
+from sparsify.fusing.joins import Join, joined
+from sparsify.fusing.proposal import Proposal
+from sparsify.fusing.schedule import Schedule, in_order
+from sparsify.kernels.fusions import Fusion, Misfit, Operand
+from sparsify.kernels.gpu.launch import can_launch_on
+from sparsify.kernels.layer import DTYPE_NAMES
+from sparsify.kernels.layouts import CHWN, NCHW, NHWC
+from sparsify.passes.nodes import region_of
+from sparsify.runtime.groups import GroupPlan
+from sparsify.runtime.layers import FusedLayer
+from sparsify.runtime.module import CompiledModule
+from sparsify.storage.container import are_whole, require
+from sparsify.storage.group_hints import NO_FUSED_KERNELS, checked_plan
+from sparsify.storage.tensors import held_at
+
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_LAYOUTS = {layout.name: layout for layout in (NCHW, NHWC, CHWN)}
+_WIDEST_JOINED = 2**20
+
+
+def write_schedules(part: CompiledModule) -> list[dict[str, Any]]:
+    numbers = {node: number for number, node in enumerate(part.graph.nodes)}
+    return [
+        {
+            "size": size,
+            "groups": [_write_group(*group, numbers) for group in schedule.groups],
+            "joins": [
+                {"node": numbers[join.node], "widths": join.widths, "in_place": join.in_place}
+                for join in schedule.joins
+            ],
+            "side_by_side": schedule.side_by_side,
+            "is_replayed": schedule.is_replayed,
+        }
+        for size, schedule in part.schedules.items()
+        if isinstance(schedule, Schedule)
+    ]
+
+
+def _write_group(proposal: Proposal, plan: GroupPlan, numbers: dict[fx.Node, int]) -> Any:
+    return {
+        "nodes": sorted(numbers[node] for node in proposal.nodes),
+        "inputs": [[o.shape, DTYPE_NAMES[o.dtype], o.layout.name] for o in plan.fusion.inputs],
+        "dtype": DTYPE_NAMES[plan.fusion.out_dtype],
+        "kernel": plan.kernel.name,
+        "config": plan.config.to_dict(),
+    }
+
+
+def read_schedules(part: CompiledModule, entries: list[Any], problems: list[str]) -> None:
+    """Adds to `problems` the reason for each group whose nodes have to run apart."""
+    if not entries:
+        return
+    if not can_launch_on(part.device):
+        problems.append(NO_FUSED_KERNELS.format(part.device))
+        return
+    nodes = list(part.graph.nodes)
+    proposals = {proposal.nodes: proposal for proposal in propose(part)}
+    for entry in entries:
+        groups: dict[Proposal, GroupPlan] = {}
+        for hint in entry["groups"]:
+            members = frozenset(held_at(nodes, number, "node") for number in hint["nodes"])
+            require(all(members.isdisjoint(p.nodes) for p in groups), "two groups share a node")
+            try:
+                if members not in proposals:
+                    raise Refusal("this version of sparsify does not fuse such nodes")
+                groups[proposals[members]] = _follow(proposals[members], hint)
+            except Exception as error:
+                problems.append(str(error) if isinstance(error, Refusal) else one_line(error))
+        in_order(part.graph, groups)
+        joins = [_read_join(part, join, nodes, list(groups)) for join in entry["joins"]]
+        require(len({join.node for join in joins}) == len(joins), "a join is listed twice")
+        require(are_whole(entry["size"], 1) and len(entry["size"]) == 2, "a schedule has no size")
+        part.schedules[entry["size"][0], entry["size"][1]] = Schedule(
+            tuple(groups.items()),
+            tuple(join for join in joins if join.in_place),
+            bool(entry["side_by_side"]),
+            bool(entry["is_replayed"]),
+        )
+
+
+def fused_layers(part: CompiledModule) -> Iterator[tuple[str, str]]:
+    """The name of each layer in a group, with that of the group's kernel."""
+    for schedule in part.schedules.values():
+        for proposal, plan in schedule.groups if isinstance(schedule, Schedule) else ():
+            yield from ((layer.name, plan.kernel.name) for layer in proposal.layers)
+
+
+def _follow(proposal: Proposal, hint: dict[str, Any]) -> GroupPlan:
+    operands = tuple(
+        Operand(tuple(s), _DTYPES[d], _LAYOUTS[order]) for s, d, order in hint["inputs"]
+    )
+    dtype, name = _DTYPES[hint["dtype"]], hint["kernel"]
+    try:
+        fusion, constants = proposal.describe(operands, dtype)
+    except Misfit:
+        raise Refusal(f"{name} was to fuse values that do not fit the layers") from None
+
+    def fusion_for(inputs: tuple[Operand, ...]) -> Fusion:
+        return proposal.describe(inputs, dtype)[0]
+
+    return checked_plan(name, hint["config"], fusion, constants, proposal.part.device, fusion_for)
+
+
+def _read_join(
+    part: CompiledModule, entry: dict[str, Any], nodes: list[fx.Node], groups: list[Proposal]
+) -> Join:
+    """Without the operands whose group has given way, and so left no kernel to write them."""
+    node, widths = held_at(nodes, entry["node"], "node"), tuple(entry["widths"])
+    operands = joined(node)
+    fits = are_whole(widths, 1) and len(widths) == len(operands) and sum(widths) <= _WIDEST_JOINED
+    require(fits and operands, "a join does not fit its concatenation")
+
+    def can_write(operand: fx.Node) -> bool:
+        if owner := next((proposal for proposal in groups if operand in proposal.nodes), None):
+            return operand is owner.outputs[0]
+        return isinstance(region_of(part, operand), FusedLayer)
+
+    in_place = tuple(i for i in entry["in_place"] if can_write(held_at(operands, i, "operand")))
+    return Join(node, widths, in_place)

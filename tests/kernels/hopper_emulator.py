@@ -1,0 +1,283 @@
+"""Does in torch what the Hopper kernels do, from the same bytes and arguments.
+
+The layouts are spelt out index by index, as the hardware reads them, and not by undoing the
+packer's reshapes. Shared memory that nothing wrote holds NaN.
+"""
+
+import contextlib
+import itertools
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from sparsify.kernels import chain, stem
+from sparsify.kernels.hopper import pipeline
+from sparsify.kernels.hopper.arguments import describe_launch
+from sparsify.kernels.hopper.operands import pixel_stride
+from sparsify.kernels.hopper.stream import ENDS_PATCH, ENDS_TILE
+from sparsify.kernels.hopper.tiling import SHARED_BYTES
+from tests.kernels.harness import HAS_HOPPER
+
+_FILTER, _KEPT = torch.meshgrid(torch.arange(64), torch.arange(16), indexing="ij")
+_THREAD = _FILTER // 16 * 32 + _FILTER % 8 * 4 + _KEPT // 8
+_BIT = _FILTER % 16 // 8 * 16 + _KEPT % 8 * 2
+# The row of the product that a thread stores as each filter, where its two are neighbours.
+_ROW_OF_FILTER = (_FILTER // 16 * 16 + _FILTER % 16 // 2 + _FILTER % 2 * 8)[:, 0]
+
+
+@contextlib.contextmanager
+def on_hopper_or_emulated():
+    with contextlib.ExitStack() as stack:
+        if not HAS_HOPPER:
+            stack.enter_context(mock.patch.object(pipeline, "_launch", emulate_pipeline))
+            stack.enter_context(mock.patch.object(stem, "_launch", emulate_stem))
+            stack.enter_context(mock.patch.object(chain, "_launch", emulate_chain))
+        yield
+
+
+def emulate_pipeline(packed, x, addend, results):
+    plan, program, pixels = packed.plan, packed.program, packed.program.pixels
+    sizes = [(len(t), *t.shape[2:]) for t in (x, x if addend is None else addend)]
+    a, boxes = describe_launch(plan, *sizes, pixel_stride(results[0]))
+    assert plan.shared_bytes(plan.slots) <= SHARED_BYTES
+    assert all(n * step <= 256 for b in boxes for n, step in zip(b.box, b.steps, strict=True))
+    streams = [_decode(stages.cpu(), plan.tile, x.dtype) for stages in packed.stages]
+    shares = plan.tile.shares
+    for corner in _corners(a):
+        patches = [
+            list(_patches(a, boxes, x, addend, corner, share, shares)) for share in range(shares)
+        ]
+        assert max(map(len, patches)) <= a.tile_patches
+        for block in range(len(streams) // shares):
+            sums = sum(
+                _multiply(streams[block * shares + share], patches[share], pixels)
+                for share in range(shares)
+            )
+            sums = sums[:, _ROW_OF_FILTER] if program.splits else sums
+            sums += packed.bias[64 * block : 64 * block + 64].cpu()
+            buffer = torch.full((max(pixels, a.residual_bytes // 128), 64), torch.nan)
+            assert program.splits or len(buffer) * 128 <= a.result_block_bytes
+            if program.has_residual:
+                residual = _load(addend, boxes[2], (64 * block, *corner))
+                assert len(residual) * 128 == a.residual_bytes
+                buffer[: len(residual)] = residual
+                sums += buffer[:pixels]
+            buffer[:pixels] = packed.activation(sums)
+            _store_tile(a, buffer, results[0], boxes[1], block, corner)
+            if program.pools:
+                _pool(a, buffer, results[-1][:, 64 * block : 64 * block + 64], *corner)
+
+
+def emulate_chain(packed, inputs, results):
+    plan, program, pixels = packed.plan, packed.program, packed.plan.tile.pixels
+    sizes = [(len(t), *t.shape[2:]) for t in (inputs[0], inputs[-1])]
+    a, boxes = describe_launch(plan, *sizes, pixel_stride(results[0]))
+    assert plan.shared_bytes(plan.slots) <= SHARED_BYTES and pixels <= 64 * program.warpgroups
+    links, filters = chain.describe_chain(plan), results[-1].shape[1]
+    tail_boxes = replace(boxes[1], sizes=(filters, *boxes[1].sizes[1:]), pixel_stride=filters)
+    f, c = torch.meshgrid(torch.arange(64), torch.arange(64), indexing="ij")
+    all_panels = packed.panels.cpu().view(-1, 4096)[
+        :, f // 8 * 512 + c // 8 * 64 + f % 8 * 8 + c % 8
+    ]
+    f = torch.arange(64)
+    all_biases = packed.biases.cpu().view(-1, 64)[
+        :, f // 16 * 16 + f % 8 // 2 * 4 + f % 16 // 8 * 2 + f % 2
+    ]
+
+    def finish(sums, biases, layer):
+        return program.activations[layer](sums + next(biases)).to(packed.panels.dtype).float()
+
+    def store(values, tensor, boxes, block, corner):
+        buffer = torch.full((a.result_block_bytes // 128, 64), torch.nan)
+        buffer[:pixels] = values
+        _store_tile(a, buffer, tensor, boxes, block, corner)
+
+    for corner in _corners(a):
+        patches = list(_patches(a, boxes, inputs[0], inputs[-1], corner, 0, 1))
+        panels, biases = iter(all_panels.float().mT), iter(all_biases)
+        head = torch.zeros(program.head_blocks, pixels, 64)
+        for offset in links.tap_offsets[: links.taps] * a.chunks * bool(program.head_blocks):
+            ends_patch, offset = divmod(offset, 2**31)
+            for sums in head:
+                sums += patches[0][offset // 8 :][:pixels] @ next(panels)
+            del patches[:ends_patch]
+        assert len(patches) == program.held_patches
+        operands = [finish(sums, biases, 0) for sums in head] + [p[:pixels] for p in patches]
+        tail = torch.zeros(program.tail_blocks, pixels, 64)
+        for block in range(links.body_blocks):
+            sums = sum(operand @ next(panels) for operand in operands)
+            if program.has_residual:
+                residual = _load(inputs[-1], boxes[2], (64 * block, *corner))[:pixels]
+                sums[: len(residual)] += residual
+            body = finish(sums, biases, 1)
+            store(body, results[0], boxes[1], block, corner)
+            for sums in tail:
+                sums += body @ next(panels)
+        for block, sums in enumerate(tail):
+            store(finish(sums, biases, 2), results[-1], tail_boxes, block, corner)
+        assert next(panels, None) is None
+
+
+def _corners(a):
+    for place in range(a.tiles // a.filter_tiles):
+        band, column = divmod(place, a.column_tiles)
+        image, row = divmod(band, a.row_tiles)
+        yield image * a.tile_images, column * a.tile_columns, row * a.tile_rows
+
+
+def _store_tile(a, buffer, tensor, boxes, block, corner):
+    for store in range(a.stores):
+        at = (64 * block, *corner[:2], corner[2] + store)
+        _store(buffer[store * a.store_bytes // 128 :], tensor, boxes, at)
+
+
+def _patches(a, boxes, x, addend, corner, share, shares):
+    def own(chunks):
+        return range(chunks * share // shares * 64, chunks * (share + 1) // shares * 64, 64)
+
+    image, column, row = corner
+    slack = torch.zeros((a.patch_slot_bytes - a.patch_bytes) // 128, 64)
+    tops, lefts = a.patch_tops[: a.patches_down], a.patch_lefts[: a.patches_across]
+    for channel, top, left in itertools.product(own(a.chunks), tops, lefts):
+        at = (channel, image, column * a.stride_w + left, row * a.stride_h + top)
+        patch = _load(x, boxes[0], at)
+        assert len(patch) * 128 == a.patch_bytes
+        yield torch.cat([patch, slack])
+    for channel in own(a.shortcut_chunks):
+        at = (channel, image, column * a.shortcut_stride_w, row * a.shortcut_stride_h)
+        patch = _load(addend, boxes[2], at)
+        assert len(patch) * 128 == a.residual_bytes
+        stale = torch.full((a.patch_bytes // 128 - len(patch), 64), torch.nan)
+        yield torch.cat([patch, stale, slack])
+
+
+def _multiply(steps, patches, pixels):
+    assert steps[-1][0] == len(patches) - 1
+    sums = torch.zeros(pixels, 64)
+    for patch, offset, values, channels in steps:
+        window = patches[patch][offset // 8 : offset // 8 + pixels, offset % 8 * 8 :]
+        if channels is None:
+            sums += window[:, :32] @ values.T
+        elif window.isfinite().all():
+            sums += window[:, :32] @ torch.zeros(64, 32).scatter(1, channels, values).T
+        else:
+            sums += (window[:, channels] * values).sum(-1)
+    return sums
+
+
+def _decode(stages, tile, dtype):
+    """Each step's patch, offset, kept weights and, unless it keeps all, their channels."""
+    width = tile.step_bytes // 128
+    filters, kept = torch.meshgrid(torch.arange(64), torch.arange(width), indexing="ij")
+    order = filters // 8 * 8 * width + kept // 8 * 64 + filters % 8 * 8 + kept % 8
+    steps, patch = [], 0
+    for stage in stages:
+        count, flags, *offsets = stage[:128].view(torch.uint16).tolist()
+        assert 1 <= count <= tile.stage_steps
+        values = stage[tile.values_start :].view(dtype).view(tile.stage_steps, -1)
+        for step in range(count):
+            channels = None
+            if tile.is_sparse:
+                words = stage[128 : tile.values_start].view(torch.int32).view(-1, 128)
+                places = words[step // 2][_THREAD + 2 * (step % 2)] >> _BIT & 3
+                assert (places[:, 0::2] < places[:, 1::2]).all()
+                channels = _KEPT // 2 * 4 + places
+            steps.append((patch, offsets[step], values[step][order].float(), channels))
+        patch += bool(flags & ENDS_PATCH)
+        if flags & ENDS_TILE:
+            assert flags & ENDS_PATCH
+            return steps
+    raise AssertionError("no stage ends the tile")
+
+
+def _pool(a, buffer, pooled, image, column, row):
+    assert column % 2 == row % 2 == 0
+    tile = buffer[: a.residual_bytes // 128].view(a.tile_rows, a.pitch, a.tile_images, 64)
+    windows = tile[:, : a.tile_columns // 2 * 2].unflatten(1, (-1, 2)).unflatten(0, (-1, 2))
+    _write_clipped(
+        windows.amax((1, 3)).permute(2, 3, 0, 1), pooled[image:, :, row // 2 :, column // 2 :]
+    )
+
+
+def _write_clipped(values, target):
+    overlap = tuple(slice(min(sizes)) for sizes in zip(values.shape, target.shape, strict=True))
+    target[overlap] = values[overlap]
+
+
+def _addresses(boxes, corner):
+    """For each element of a box, as [pixel][channel]: its offset, and whether it exists."""
+    axes = [
+        at + torch.arange(n) * s for at, n, s in zip(corner, boxes.box, boxes.steps, strict=True)
+    ]
+    h, w, n, c = (t.reshape(-1, 64) for t in torch.meshgrid(axes[::-1], indexing="ij"))
+    channels, batch, width, height = boxes.sizes
+    exists = (c < channels) & (n < batch) & (w >= 0) & (w < width) & (h >= 0) & (h < height)
+    return ((n * height + h) * width + w) * boxes.pixel_stride + c, exists
+
+
+def _memory(tensor):
+    """All of the storage from the tensor's first element on."""
+    length = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
+    return tensor.as_strided((length,), (1,))
+
+
+def _load(tensor, boxes, corner):
+    offsets, exists = _addresses(boxes, corner)
+    return _memory(tensor)[offsets * exists].cpu().float().where(exists, 0.0)
+
+
+def _store(buffer, tensor, boxes, corner):
+    offsets, exists = _addresses(boxes, corner)
+    _memory(tensor)[offsets[exists]] = buffer[: len(offsets)][exists].to(tensor)
+
+
+def emulate_stem(packed, x, result):
+    program = packed.program
+    a, (_, filter_blocks) = stem.describe_launch(packed.fusion, program, x.shape)
+    assert program.shared_bytes <= SHARED_BYTES
+    x = x.to(packed.weights.dtype).cpu().float()
+    # A thread's 8 weights are rows g and g + 8 of the product, for the first unit and the second.
+    thread, row = _FILTER // 16 * 32 + _FILTER % 8 * 4 + _KEPT % 8 // 2, _FILTER % 16 // 8
+    weights = packed.weights.cpu().view(filter_blocks, program.filter_rows, -1, 128, 8).float()
+    weights = weights[..., thread, _KEPT // 8 * 4 + row * 2 + _KEPT % 2][..., _ROW_OF_FILTER, :]
+    units = (
+        torch.tensor(program.units.places).view(-1, 1, 2) + torch.arange(program.pixels)[:, None]
+    )
+    for block, first in itertools.product(range(filter_blocks), range(a.column_tiles)):
+        first *= a.tile_columns
+        column = 2 * first - a.pool_left if program.pool else first
+        planes = _planes(a, program, x, column)
+        rows = planes.unfold(1, program.filter_rows, program.stride_h)[:, : a.sum_rows]
+        taps = rows[:, :, units].flatten(4, 5)  # [image][row][step][pixel][16][filter row]
+        sums = torch.einsum("nyspkr,rsfk->nfyp", taps, weights[block])
+        if program.folds > 1:
+            half = program.pixels // 2
+            sums = torch.cat([sums[:, :32, :, :half], sums[:, 32:, :, half:]], 3)
+        bias, *vectors = packed.vectors[block, :, : sums.shape[1], None, None].cpu()
+        values = program.activation(sums + bias)
+        for step, vector in zip(program.steps, vectors, strict=True):
+            values = step(values, vector, None)
+        if program.pool:
+            columns = column + torch.arange(program.pixels)
+            values = values.where((columns >= 0) & (columns < a.sum_columns), -torch.inf)
+            values = torch.nn.functional.pad(values, (0, 0, a.pool_top, 3), value=-torch.inf)
+            values = torch.max_pool2d(values, program.pool, 2)
+        _write_clipped(values[..., : a.tile_columns], result[:, 64 * block :, :, first:])
+
+
+def _planes(a, program, x, first_column):
+    """As [image][input row from the top of the padding][unit][8]."""
+    units = program.units
+    rows = torch.arange((a.sum_rows - 1) * program.stride_h + program.filter_rows) - a.top
+    threads = torch.arange(128)
+    pixels = []
+    for phase in range(units.stride):
+        columns = (first_column + threads) * units.stride - a.left + phase
+        exists = (columns >= 0) & (columns < a.width) & (threads < program.pixels + units.halo)
+        exists = exists & ((rows >= 0) & (rows < a.height))[:, None]
+        loaded = x[:, :, rows[:, None] * exists, columns * exists].where(exists, 0.0)
+        pixels.append(torch.nn.functional.pad(loaded.permute(0, 2, 3, 1), (0, 8 - x.shape[1])))
+    if units.is_paired:
+        pixels = [torch.cat([pixels[0][..., :4], pixels[1][..., :4]], -1), pixels[0]]
+    return torch.cat([*pixels, torch.zeros_like(pixels[0])][: units.planes], 2)
