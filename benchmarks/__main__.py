@@ -6,11 +6,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chart, cpu, layers, resnet50, sparsity
+from benchmarks import chart, cpu, layers, resnet50, sparsity, unpruned
 from benchmarks.models import percent_zero
 from sparsify.kernels.layer import Target
 
-TABLES = {"cuda": ("resnet50", "layers", "sparsity", "chart"), "cpu": ("resnet50", "sparsity")}
+TABLES = {
+    "cuda": ("resnet50", "unpruned", "families", "workloads", "layers", "sparsity", "chart"),
+    "cpu": ("resnet50", "sparsity"),
+}
 
 
 def main() -> None:
@@ -24,7 +27,10 @@ def main() -> None:
         default=[],
         help="ResNet-50's masks, an .npz for each sparsity; random ones stand in for the rest",
     )
-    parser.add_argument("--batch-sizes", type=int, nargs="+", help="of the resnet50 table")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", help="of the tables of ResNet-50")
+    parser.add_argument(
+        "--zeros", type=int, nargs="+", default=cpu.PERCENTS, help="in percent, of that on a CPU"
+    )
     parser.add_argument("--chart", type=Path, default=Path("patterns.svg"), help="where it goes")
     arguments = parser.parse_args()
     device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -48,8 +54,14 @@ def main() -> None:
         "resnet50": lambda: (
             resnet50.main(masks.get(90), batch_sizes)
             if device == "cuda"
-            else cpu.main(masks, batch_sizes, cache.name)
+            else cpu.main(masks, batch_sizes, cache.name, arguments.zeros)
         ),
+        "unpruned": lambda: (
+            resnet50.main(None, batch_sizes, sparsity=0),
+            unpruned.main([unpruned.RESNET_IN_FP32]),
+        ),
+        "families": lambda: unpruned.main(unpruned.FAMILIES),
+        "workloads": lambda: unpruned.main(unpruned.WORKLOADS),
         "layers": lambda: layers.main(masks),
         "sparsity": lambda: sparsity.main(masks, device),
         "chart": lambda: chart.main(arguments.chart),

@@ -5,7 +5,7 @@ import re
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,19 @@ from benchmarks.models import pruned_resnet50
 from benchmarks.timing import in_new_process, print_table, wall_times
 from sparsify.runtime.spilling import return_freed_memory
 
+PERCENTS = (0, 80, 90, 95)
+
 
 @torch.no_grad()
-def main(masks: dict[int, Path], batch_sizes: list[int], cache: str) -> None:
+def main(
+    masks: dict[int, Path], batch_sizes: list[int], cache: str, percents: Sequence[int] = PERCENTS
+) -> None:
     """`cache` is an empty folder."""
     rows = []
     for batch in batch_sizes:
         x = torch.randn(batch, 3, 224, 224)
         peer = _onnx_runtime(pruned_resnet50(None, 0), x)
-        for percent in (0, 80, 90, 95):
+        for percent in percents:
             model = pruned_resnet50(masks.get(percent), percent / 100)
             start = time.perf_counter()
             fast = sparsify.compile(model, x, cache=cache)

@@ -1,7 +1,7 @@
 """ResNet-50 in fp16, beside torch.compile(mode="reduce-overhead") with freezing.
 
-Each batch size takes two new processes: one compiles with empty caches, and one compiles from
-those caches and then races the peer.
+Each batch size takes three new processes: one compiles with empty caches, one compiles from those
+caches and then races the peer, and one has the peer alone, which would otherwise reuse our memory.
 """
 
 import os
@@ -20,12 +20,13 @@ from benchmarks.models import pruned_resnet50
 from benchmarks.timing import in_new_process, print_table, wall_times
 
 
-def main(masks: Path | None, batch_sizes: list[int]) -> None:
-    columns = []
+def main(masks: Path | None, batch_sizes: list[int], sparsity: float = 0.9) -> None:
+    columns: list[dict[str, Any]] = []
     for batch in batch_sizes:
         with tempfile.TemporaryDirectory() as caches:
-            columns.append(in_new_process(_measure, "cold", batch, masks, caches))
-            columns[-1] |= in_new_process(_measure, "race", batch, masks, caches)
+            columns.append({})
+            for step in ("cold", "race", "peer"):
+                columns[-1] |= in_new_process(_measure, step, batch, masks, sparsity, caches)
         print(f"batch {batch}: {columns[-1]}", file=sys.stderr)
     cells: dict[str, Callable[[dict[str, Any]], str]] = {
         "Eager, us": lambda c: f"{c['eager']:,.0f}",
@@ -44,11 +45,17 @@ def main(masks: Path | None, batch_sizes: list[int]) -> None:
 
 
 @torch.no_grad()
-def _measure(step: str, batch: int, masks: Path | None, caches: str) -> dict[str, Any]:
+def _measure(
+    step: str, batch: int, masks: Path | None, sparsity: float, caches: str
+) -> dict[str, Any]:
     os.environ.update(XDG_CACHE_HOME=caches, TRITON_CACHE_DIR=f"{caches}/triton")
-    model = pruned_resnet50(masks).to("cuda", torch.float16, memory_format=torch.channels_last)
+    model = pruned_resnet50(masks, sparsity).to(
+        "cuda", torch.float16, memory_format=torch.channels_last
+    )
     x = torch.randn(batch, 3, 224, 224).to("cuda", torch.float16, memory_format=torch.channels_last)
-    resident = _reserved()
+    if step == "peer":
+        with torch._inductor.config.patch(freezing=True):
+            return {"peer_peak": _peak_running(torch.compile(model, mode="reduce-overhead"), x)}
     start = time.perf_counter()
     ours = sparsify.compile(model, x)
     seconds = time.perf_counter() - start
@@ -56,10 +63,10 @@ def _measure(step: str, batch: int, masks: Path | None, caches: str) -> dict[str
         return {"cold": seconds}
     our_peak = _peak_running(ours, x)
 
-    held_by_us = _reserved() - resident
     with torch._inductor.config.patch(freezing=True):
         peer = torch.compile(model, mode="reduce-overhead")
-        peer_peak = _peak_running(peer, x) - held_by_us
+        for _ in range(4):
+            peer(x)
         sides = [lambda: peer(x), lambda: ours(x)]
         peer_time, our_time = wall_times(sides, calls=max(5, int(100 / batch**0.5)))
         outputs = [ours(x)[:4].float().cpu(), peer(x)[:4].float().cpu()]
@@ -72,22 +79,16 @@ def _measure(step: str, batch: int, masks: Path | None, caches: str) -> dict[str
         "peer": peer_time,
         "ours": our_time,
         "our_peak": our_peak,
-        "peer_peak": peer_peak,
         "kernels": {name: kernels.count(name) for name in sorted(set(kernels))},
         "errors": [float((out - exact).norm() / exact.norm()) for out in outputs],
     }
-
-
-def _reserved() -> float:
-    torch.cuda.empty_cache()
-    return torch.cuda.memory_reserved() / 2**20
 
 
 def _peak_running(model: Callable[..., Any], x: torch.Tensor) -> float:
     """Reserved memory, because a CUDA graph's pool does not count as allocated during replay."""
     for _ in range(4):
         model(x)
-    _reserved()
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     for _ in range(4):
         model(x)

@@ -1,0 +1,138 @@
+"""Unpruned models and small workloads, beside torch.compile with freezing and CUDA graphs."""
+
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch import nn
+
+import sparsify
+from benchmarks.models import random_model, settle_norms
+from benchmarks.timing import in_new_process, print_table, wall_times
+from benchmarks.unet import UNet
+from examples import matrix_products, threshold_pool, wide_filters
+
+_BURST_MICROSECONDS = 20_000
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    make: Callable[[], nn.Module]
+    shape: tuple[int, ...]
+    precision: str = "fp16"  # or "fp32", with torch's default flags, or "autocast"
+    channels_last: bool = True
+
+
+def _network(name: str) -> nn.Module:
+    with torch.device("cuda"):
+        return settle_norms(UNet() if name == "unet" else random_model(name, "cuda"))
+
+
+def _images(title: str, name: str, batch: int, precision: str = "fp16") -> Case:
+    return Case(title, functools.partial(_network, name), (batch, 3, 224, 224), precision)
+
+
+_NETWORKS = {
+    "MobileNetV2": "mobilenet_v2",
+    "EfficientNet-B0": "efficientnet_b0",
+    "VGG16-BN": "vgg16_bn",
+    "UNet": "unet",
+}
+FAMILIES = [_images(*network, batch) for network in _NETWORKS.items() for batch in (1, 32)]
+RESNET_IN_FP32 = _images("ResNet-50", "resnet50", 32, "fp32")
+WORKLOADS = [
+    # Its `view` needs NCHW.
+    *(
+        Case(
+            "Threshold and pool", threshold_pool.ThresholdPool, threshold_pool.INPUT_SHAPE, p, False
+        )
+        for p in ("fp32", "fp16", "autocast")
+    ),
+    *(
+        Case("Two 5x5 convolutions", wide_filters.wide_filters, (n, *wide_filters.IMAGE_SHAPE), p)
+        for n in (32, 4096)
+        for p in ("fp32", "fp16")
+    ),
+    *(
+        Case(
+            "Two products", matrix_products.MatrixProducts, (4096, matrix_products.WIDTH), p, False
+        )
+        for p in ("fp32", "fp16")
+    ),
+]
+
+
+def main(cases: Sequence[Case]) -> None:
+    results = []
+    for case in cases:
+        results.append(in_new_process(measure, case))
+        print(f"{case.name}, {case.shape}, {case.precision}: {results[-1]}", file=sys.stderr)
+    print_results(cases, results)
+
+
+def print_results(cases: Sequence[Case], results: Sequence[dict[str, Any]]) -> None:
+    print_table(
+        [
+            "Model",
+            "Batch",
+            "Precision",
+            "torch.compile, us",
+            "sparsify, us",
+            "Floor, us",
+            "Speed-up",
+        ],
+        [
+            [
+                *(case.name, str(case.shape[0]), case.precision),
+                *(f"{result[column]:,.0f}" for column in ("peer", "ours", "floor")),
+                f"{result['peer'] / result['ours']:.2f}x",
+            ]
+            for case, result in zip(cases, results, strict=True)
+        ],
+    )
+    mean = statistics.geometric_mean(result["peer"] / result["ours"] for result in results)
+    print(f"Geometric mean: {mean:.2f}x\n")
+
+
+def prepare(case: Case) -> tuple[nn.Module, torch.Tensor]:
+    torch.manual_seed(0)
+    dtype = torch.float16 if case.precision == "fp16" else torch.float32
+    model, x = (
+        case.make().to("cuda", dtype).eval(),
+        torch.randn(case.shape, device="cuda").to(dtype),
+    )
+    if case.channels_last:
+        model, x = (value.to(memory_format=torch.channels_last) for value in (model, x))
+    return model, x
+
+
+@torch.no_grad()
+def measure(case: Case) -> dict[str, Any]:
+    model, x = prepare(case)
+    autocast = torch.autocast("cuda", enabled=case.precision == "autocast")
+    with autocast, torch._inductor.config.patch(freezing=True):
+        ours, peer = sparsify.compile(model, x), torch.compile(model, mode="reduce-overhead")
+        return race(ours, peer, x)
+
+
+def race(ours: Any, peer: Any, x: torch.Tensor) -> dict[str, Any]:
+    for _ in range(4):
+        peer(x)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    expected = peer(x)[:4].float().cpu()
+    calls = max(1, int(_BURST_MICROSECONDS / ((time.perf_counter() - start) * 1e6)))
+    peer_time, our_time = wall_times([lambda: peer(x), lambda: ours(x)], calls)
+    return {
+        "peer": peer_time,
+        "ours": our_time,
+        "floor": sum(layer.floor_microseconds or 0 for layer in sparsify.report(ours).layers),
+        "difference": float((ours(x)[:4].float().cpu() - expected).norm() / expected.norm()),
+    }
