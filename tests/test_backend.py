@@ -15,6 +15,7 @@ from sparsify.backend import backend
 from sparsify.calibration import whole_model
 from sparsify.dynamo import segments
 from sparsify.dynamo.watching import Contents, Marks, Watch
+from sparsify.kernels.csr.cpu.tape import Tape
 from sparsify.runtime.layers import FusedLayer
 from tests.fusing import KERNELS, as_on_a_gpu, compile_fused
 from tests.helpers import assert_same, module_of
@@ -76,6 +77,12 @@ def check(monkeypatch):
     """Compares a call with eager's, and returns the number of compiled layers that it ran."""
     calls, forward = [], FusedLayer.forward
     monkeypatch.setattr(FusedLayer, "forward", lambda *a: calls.append(0) or forward(*a))
+
+    def play(tape, inputs, real=Tape.__call__):
+        calls.extend(step for step in tape._steps if step.weights is not None)
+        return real(tape, inputs)
+
+    monkeypatch.setattr(Tape, "__call__", play)
 
     @torch.no_grad()
     def check(fast, model, *inputs):

@@ -41,9 +41,19 @@ class Region(nn.Module):
         self.removed_channels = 0
         self.removed_filters = 0
         self.is_reordered = False
+        self.overrides: dict[str, Any] = {}  # like a hook, one makes every layer run by itself
         self.register_buffer("weight", None)
         self.register_buffer("bias", None)
         self.training = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "forward":
+            self.overrides[name] = value
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self.overrides.pop(name, None)
 
     def set_weights(self, weight: Tensor, bias: Tensor | None) -> None:
         self.weight = weight.detach().to(self.dtype)
@@ -154,7 +164,7 @@ class FusedLayer(Region):
     ) -> Tensor:
         if isinstance(x, FakeTensor) and self.plans:
             raise SparsifyError("torch.export cannot see into the kernels; use sparsify.export")
-        route = self._routes.get(x.shape) or self._route(x)
+        route = self._routes.get(x.shape) or self.route(x)
         if autocast_dtype(self.device) != self.autocast:
             return self._plain(x, residual)
         if self.autocast is None:
@@ -182,7 +192,7 @@ class FusedLayer(Region):
                 plan.packed, images, residual, into(route.out_shape, self.dtype, x)
             )
         out = plan.kernel.run(plan.packed, images, residual)
-        return out if is_images else self._like(out, x)
+        return out if is_images else self.from_images(out, x)
 
     def as_images(self, x: Tensor) -> Tensor:
         if self.form == "linear":
@@ -191,15 +201,15 @@ class FusedLayer(Region):
             x = x.unsqueeze(-2)
         return x.unsqueeze(0) if x.dim() == 3 else x
 
-    def _like(self, out: Tensor, x: Tensor) -> Tensor:
-        """Undoes `as_images`."""
+    def from_images(self, out: Tensor, x: Tensor) -> Tensor:
+        """Undoes what `as_images` did to `x`."""
         if self.form == "linear":
             return out.reshape(*x.shape[:-1], out.shape[1])
         if self.form == "conv1d":
             out = out.squeeze(2)
         return out.squeeze(0) if out.dim() > x.dim() else out
 
-    def _route(self, x: Tensor) -> _Route | None:
+    def route(self, x: Tensor) -> _Route | None:
         """None leaves the call to torch, which also raises the errors that the source would."""
         images = self.as_images(torch.empty(x.shape, device="meta"))
         if not self.plans or images.dim() != 4:
@@ -209,7 +219,7 @@ class FusedLayer(Region):
         if channels != self.geometry.in_channels or min(*shape, height, width) < 1:
             return None
         plan = self.plans[nearest(self.plans, (batch, height, width))]
-        out_shape = self._like(images.new_empty(shape), x).shape
+        out_shape = self.from_images(images.new_empty(shape), x).shape
         route = _Route(plan, out_shape, self.form == "conv2d" and x.dim() == 4)
         if len(self._routes) >= _MOST_ROUTES:
             self._routes.clear()
@@ -252,7 +262,7 @@ class FusedLayer(Region):
             out = convolve(images, weight, bias, self.geometry)
             if self.border is not None:
                 out = out + self._border_map(*images.shape[2:]).to(out.dtype)
-            out = self._like(out, x)
+            out = self.from_images(out, x)
         return self.activation(out if residual is None else out + residual)
 
 

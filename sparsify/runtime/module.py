@@ -24,6 +24,7 @@ from sparsify.runtime.python_part import PythonPart, WholeModel
 from sparsify.runtime.replay import Pool, Replayed
 from sparsify.runtime.source import Source
 from sparsify.runtime.spilling import return_freed_memory, spill
+from sparsify.runtime.taping import taped_twins
 from sparsify.structure import build
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class CompiledModule(Portable):
     recipe: Any = None  # what `refit` needs to compile the same way again
     twins: dict[tuple[int, int], Callable[..., Any]]  # what runs, unless a layer has a hook
     run_graph: Callable[..., Any]
-    _hooks: Sequence[dict[int, Any]] = ()
+    _hooks: Sequence[dict[Any, Any]] = ()
     _has_warned = False
 
     def __init__(
@@ -72,7 +73,6 @@ class CompiledModule(Portable):
     ) -> None:
         super().__init__(root, graph, class_name)
         self.prefers_source = {}
-        self.piece_sizes = {}
         self.training = False
 
     @staticmethod
@@ -105,8 +105,34 @@ class CompiledModule(Portable):
         # fx gives each instance a class of its own, and has just put the graph's code there.
         own_class: Any = type(self)
         own_class.run_graph, own_class.forward = own_class.forward, CompiledModule._dispatch
-        self.schedules, self.twins = {}, {}  # they follow the graph as it was
+        self._forget_shortcuts()
         return code
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module | Tensor):
+            self._note_replacement(name)
+        super().__setattr__(name, value)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._note_replacement(name)
+        super().add_module(name, module)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        self._note_replacement(name)
+        super().register_buffer(name, tensor, persistent)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._note_replacement(name)
+        super().register_parameter(name, param)
+
+    def _note_replacement(self, name: str) -> None:
+        has_shortcuts = vars(self).get("twins") or vars(self).get("piece_sizes")
+        if has_shortcuts and any(node.target == name for node in self.graph.nodes):
+            self._forget_shortcuts()
+
+    def _forget_shortcuts(self) -> None:
+        """They follow the graph, its layers and its constants as they were."""
+        self.schedules, self.twins, self.piece_sizes = {}, {}, {}
 
     @contextlib.contextmanager
     def warming_up(self, cuda_graphs: bool, calibrated_sizes: int) -> Iterator[None]:
@@ -155,9 +181,14 @@ class CompiledModule(Portable):
         }
         if pool is not None and not self.twins:
             self.twins = {(1, 1): runner(self, True, calibrated_sizes)}
-        hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+        elif self.device.type == "cpu" and not self.twins:
+            self.twins = taped_twins(self)
+        hooks: list[dict[Any, Any]] = [
+            torch_module._global_forward_hooks,
+            torch_module._global_forward_pre_hooks,
+        ]
         for _, region in self.regions():
-            hooks += [region._forward_hooks, region._forward_pre_hooks]
+            hooks += [region._forward_hooks, region._forward_pre_hooks, region.overrides]
         self._hooks = hooks
 
     def _dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -175,10 +206,11 @@ class CompiledModule(Portable):
                 return self._run_source("autocast differs from when it was compiled", args, kwargs)
         elif self.source is not None and self._source_is_preferred(tensors):
             return self.source(*args, **kwargs)
-        elif self.twins and not any(self._hooks):
-            run = self._twin_for(tensors)
-        elif size := piece_size(self, self.piece_sizes, tensors):
-            run = functools.partial(run_in_pieces, run, size)
+        else:
+            if self.twins and not any(self._hooks):
+                run = self._twin_for(tensors)
+            if self.piece_sizes and (size := piece_size(self, self.piece_sizes, tensors)):
+                run = functools.partial(run_in_pieces, run, size)
         try:
             result = run(*tensors)
         except AssumptionFailed as failure:

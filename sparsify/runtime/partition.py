@@ -1,4 +1,4 @@
-"""Splits a graph into the runs that CUDA graphs can replay and the nodes between them."""
+"""Splits a graph into runs that are played as one, and the nodes between them."""
 
 import itertools
 import operator
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from sparsify.runtime.replay import Pool, Replayed
 
@@ -15,13 +15,28 @@ CAPTURABLE = "capturable"  # the key in a node's meta
 
 def with_replays(module: fx.GraphModule, device: torch.device, pool: Pool) -> fx.GraphModule:
     """A twin of `module` that shares its layers, with each long enough run as one `Replayed`."""
+    return with_runs(
+        module,
+        lambda node: bool(node.meta.get(CAPTURABLE)),
+        lambda run: any(node.op == "call_module" for node in run),
+        lambda body: Replayed(body.forward, device, pool),
+    )
+
+
+def with_runs(
+    module: fx.GraphModule,
+    is_member: Callable[[fx.Node], bool],
+    is_worth_it: Callable[[list[fx.Node]], bool],
+    player: Callable[[fx.GraphModule], nn.Module],
+) -> fx.GraphModule:
+    """A twin of `module` that shares its layers, in which a `player` stands for each run."""
     attributes = held_by(module)
     graph = fx.Graph()
     values: dict[fx.Node, fx.Node] = {}
     steps = [node for node in module.graph.nodes if node.op != "get_attr"]
-    for capturable, group in itertools.groupby(steps, lambda node: node.meta.get(CAPTURABLE)):
+    for are_members, group in itertools.groupby(steps, is_member):
         run = list(group)
-        if not (capturable and any(node.op == "call_module" for node in run)):
+        if not (are_members and is_worth_it(run)):
             for node in run:
                 values[node] = graph.node_copy(node, resolver(graph, values))
             continue
@@ -29,8 +44,8 @@ def with_replays(module: fx.GraphModule, device: torch.device, pool: Pool) -> fx
         read = dict.fromkeys(source for node in run for source in node.all_input_nodes)
         inputs = [node for node in read if node not in inside and node.op != "get_attr"]
         outputs = [node for node in run if any(user not in inside for user in node.users)]
-        name = f"_replay_{len(attributes)}"
-        attributes[name] = Replayed(extract(module, run, inputs, outputs).forward, device, pool)
+        name = f"_run_{len(attributes)}"
+        attributes[name] = player(extract(module, run, inputs, outputs))
         call = graph.call_module(name, tuple(values[node] for node in inputs))
         for position, node in enumerate(outputs):
             values[node] = graph.call_function(operator.getitem, (call, position))

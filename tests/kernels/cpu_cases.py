@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from sparsify.kernels import csr, panel, winograd_cpu
 from sparsify.kernels.activations import Activation
-from sparsify.kernels.csr.cpu import buffers, library
+from sparsify.kernels.csr.cpu import buffers, library, tape
 from sparsify.kernels.csr.cpu.layout import CNHW
 from sparsify.kernels.csr.cpu.tiling import Tiling
 from sparsify.kernels.layer import Geometry, Target
@@ -130,6 +130,37 @@ def check_conversion(rng):
     assert CNHW.holds(out) and torch.equal(out, x)
 
 
+def check_tape(rng):
+    """Any values may feed later layers, so lifetimes in the scratch memory overlap in any way."""
+    draft, channels = tape.Draft(), 8
+    x = torch.randint(-2, 3, (rng.choice([1, 3]), channels, *pair(rng, 1, 13))).float()
+    x = restride(x, rng.choice(LAYOUTS))
+    values = [(draft.take(x), x)]
+    for _ in range(rng.randint(1, 12)):
+        planned, real = rng.choice(values)
+        if real is not x and rng.random() < 0.2:
+            window = Window((3, 3), pair(rng, 1, 2), (1, 1), (1, 1), False)
+            values.append((draft.max_pool(planned, window), max_pool(real, window)))
+            continue
+        kernel = rng.choice([csr.CPU, panel.KERNEL, winograd_cpu.KERNEL])
+        taps = 3 if kernel is winograd_cpu.KERNEL else rng.choice([1, 3])
+        problem = make_problem(
+            kernel,
+            Geometry(channels, channels, (taps, taps), padding=(taps // 2,) * 4),
+            (len(real), *real.shape[2:]),
+            integers=True,
+            activation=Activation("hardtanh", -2, 6),
+        )
+        config = problem.configs(kernel)[0]
+        layer = kernel.pack(problem.layer, config, problem.weight, problem.bias)
+        addend = rng.choice([(None, None), *(v for v in values if v[1].shape == real.shape)])
+        values.append((draft.convolve(layer, planned, addend[0]), layer(real, addend[1])))
+    wanted = rng.sample(values[1:], min(2, len(values) - 1))
+    results = tape.Tape(draft, [planned for planned, _ in wanted])([x])
+    for result, (_, real) in zip(results, wanted, strict=True):
+        assert torch.equal(result, real) and result.stride() == real.stride()
+
+
 def check_everything(cases):
     rng = random.Random(0)
     for _ in range(cases):
@@ -139,6 +170,7 @@ def check_everything(cases):
         check_winograd_off_the_finite(rng)
         check_max_pool(rng)
         check_conversion(rng)
+        check_tape(rng)
 
 
 if __name__ == "__main__":

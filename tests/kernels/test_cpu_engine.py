@@ -54,6 +54,12 @@ def test_any_geometry_blocking_and_strides_are_exact(kernel_3x3):
         cpu_cases.check_convolution(rng, kernel_3x3)
 
 
+def test_a_tape_gives_the_bits_of_its_calls_one_by_one():
+    rng = random.Random(2)
+    for _ in range(100):
+        cpu_cases.check_tape(rng)
+
+
 def test_max_pool_and_conversion_match_torch():
     rng = random.Random(1)
     for _ in range(200):

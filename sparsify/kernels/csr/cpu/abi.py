@@ -1,7 +1,7 @@
 """The structures and functions that Python shares with the C source."""
 
 import ctypes
-from ctypes import c_bool, c_float, c_int64, c_void_p
+from ctypes import c_bool, c_char_p, c_float, c_int64, c_void_p
 
 import numpy as np
 
@@ -18,6 +18,7 @@ ACTIVATION_CODES = (
     "gelu",
     "gelu_tanh",
 )
+STEP_FUNCTIONS = ("convolve", "winograd", "max_pool_planes")
 MOST_VECTORS = 14
 FILTERS_AT_ONCE = 4
 OFFSET_UNIT = 8
@@ -61,9 +62,23 @@ class WinogradWeights(ctypes.Structure):
     ]
 
 
+class Place(ctypes.Structure):
+    _fields_ = _fields(c_int64, "buffer offset")
+
+
+class Step(ctypes.Structure):
+    _fields_ = [
+        ("function", c_int64),
+        *_fields(c_char_p, "weights sweep"),
+        *_fields(Place, "x residual out"),
+        *_fields(c_int64, "residual_pitch is_small"),
+    ]
+
+
 def declare(library: ctypes.CDLL) -> None:
     library.use_pool.argtypes, library.use_pool.restype = [c_void_p], None
     for function in (library.convolve, library.winograd):
         function.argtypes, function.restype = [*[c_void_p] * 4, c_int64, c_void_p, c_int64], c_bool
     for function in (library.max_pool_planes, library.max_pool_pixels, library.relayout):
         function.argtypes, function.restype = [*[c_void_p] * 3, c_int64], c_bool
+    library.play.argtypes, library.play.restype = [c_void_p, c_int64] * 2, c_bool

@@ -12,6 +12,7 @@ from sparsify.kernels.csr.cpu.blocking import MOST_TAPS
 from sparsify.kernels.csr.cpu.layout import CNHW, padded_strides, pooled
 from sparsify.kernels.layer import Geometry, Layer
 
+NO_SCRATCH = "the CPU engine could not allocate its scratch memory"
 _MOST_PLANS = 64
 _FEWEST_SHARED_PRODUCTS = 100_000  # below this, waking other threads costs more than it saves
 
@@ -55,7 +56,7 @@ class Convolution:
             self._biases[: geometry.out_channels] = bias.detach().float().numpy()
         self._convolve = getattr(engine, filters.function)
         self._plans: dict[Any, _Plan] = {}
-        self._weights = bytes(
+        self.weights = bytes(
             filters.describe(
                 geometry,
                 bias=self._biases.ctypes.data,
@@ -72,7 +73,7 @@ class Convolution:
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         if x.dtype is not torch.float32 or x.is_neg():
             return self(x.resolve_neg().float(), residual).to(x.dtype)
-        plan = self._plans.get((x.shape, x.stride())) or self._plan(x)
+        plan = self._plans.get((x.shape, x.stride())) or self.plan(x)
         sweep, out_shape, out_strides, out_floats, converts_input, is_small = plan
         if converts_input:
             return self(CNHW.convert(x), residual)
@@ -91,7 +92,7 @@ class Convolution:
 
         out = pooled(out_shape, out_strides, out_floats)
         if not self._convolve(
-            self._weights,
+            self.weights,
             sweep,
             address(x),
             residual_address,
@@ -99,10 +100,10 @@ class Convolution:
             out.data_ptr(),
             1 if is_small else torch.get_num_threads(),
         ):
-            raise MemoryError("the CPU engine could not allocate its scratch memory")
+            raise MemoryError(NO_SCRATCH)
         return out
 
-    def _plan(self, x: Tensor) -> _Plan:
+    def plan(self, x: Tensor) -> _Plan:
         geometry = self.layer.geometry
         batch, channels, height, width = x.shape
         shape = geometry.output_shape(batch, height, width)

@@ -10,15 +10,15 @@ from sparsify.kernels.csr.cpu import library, sweeps
 from sparsify.kernels.csr.cpu.buffers import POOL
 from sparsify.kernels.layouts import Layout, poisoning
 
-_LINE = 16  # floats in a cache line, and in the widest vector
+LINE = 16  # floats in a cache line, and in the widest vector
 _FEWEST_SHARED_FLOATS = 32_768
 
 
 def padded_strides(shape: Sequence[int]) -> tuple[int, int, int, int]:
     """Channels lie an odd number of cache lines apart, so that they spread over all cache sets."""
     batch, _, height, width = shape
-    lines = -(-batch * height * width // _LINE) | 1
-    return height * width, lines * _LINE, width, 1
+    lines = -(-batch * height * width // LINE) | 1
+    return height * width, lines * LINE, width, 1
 
 
 def pooled(shape: Sequence[int], strides: Sequence[int], floats: int) -> Tensor:
@@ -28,19 +28,27 @@ def pooled(shape: Sequence[int], strides: Sequence[int], floats: int) -> Tensor:
     return memory.as_strided_(shape, strides)
 
 
-def is_plain(x: Tensor) -> bool:
-    """An fp32 image whose memory the engine may read in place of a torch operation."""
+def is_readable(x: object) -> bool:
+    """An fp32 tensor whose memory the engine may read in place of a torch operation."""
     return (
         type(x) is Tensor
         and x.dtype is torch.float32
         and x.is_cpu
-        and x.dim() == 4
+        and x.layout is torch.strided
         and not (x.requires_grad or x.is_neg())
     )
 
 
+def is_plain(x: Tensor) -> bool:
+    return is_readable(x) and x.dim() == 4
+
+
+def is_worth_sharing(x: Tensor) -> bool:
+    return x.numel() >= _FEWEST_SHARED_FLOATS
+
+
 def threads_to_read(x: Tensor) -> int:
-    return torch.get_num_threads() if x.numel() >= _FEWEST_SHARED_FLOATS else 1
+    return torch.get_num_threads() if is_worth_sharing(x) else 1
 
 
 @dataclass(frozen=True)

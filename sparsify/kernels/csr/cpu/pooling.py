@@ -26,16 +26,16 @@ def try_max_pool(x: Tensor, window: "Window") -> Tensor | None:
     """None for whatever is left to torch, which includes every error."""
     if not is_plain(x):
         return None
-    plan = _plan(x.shape, x.stride(), window)
-    if plan is None or library.why_unavailable():
+    found = plan(x.shape, x.stride(), window)
+    if found is None or library.why_unavailable():
         return None
-    out = pooled(plan.out_shape, plan.out_strides, plan.out_floats)
-    pool = getattr(library.load(), plan.function)
-    return out if pool(plan.sweep, x.data_ptr(), out.data_ptr(), threads_to_read(x)) else None
+    out = pooled(found.out_shape, found.out_strides, found.out_floats)
+    pool = getattr(library.load(), found.function)
+    return out if pool(found.sweep, x.data_ptr(), out.data_ptr(), threads_to_read(x)) else None
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(shape: torch.Size, steps: tuple[int, ...], window: "Window") -> _Plan | None:
+def plan(shape: torch.Size, steps: tuple[int, ...], window: "Window") -> _Plan | None:
     taps, padding = window.kernel_size, window.padding
     if min(*shape, *taps, *window.stride, *window.dilation) < 1:
         return None

@@ -23,5 +23,6 @@
 #include "winograd.c"
 #include "max_pool.c"
 #include "relayout.c"
+#include "tape.c"
 
 EXPORT int lanes(void) { return LANES; }
