@@ -217,3 +217,11 @@ def test_errors_are_the_same_when_taken_a_part_at_a_time(monkeypatch):
     assert comparison.errors(actual, expected) == wanted
     monkeypatch.setattr(comparison, "_MOST_AT_ONCE", 2)
     assert comparison.errors(actual, expected) == wanted
+
+
+@pytest.mark.parametrize(("microseconds", "runs"), [(9000.0, 2), (600.0, 3)])
+def test_a_long_first_run_on_a_cpu_counts_as_a_sample(microseconds, runs, monkeypatch):
+    times = [microseconds + run for run in range(4)]
+    monkeypatch.setattr(Timer, "_wall", lambda *_: times.pop(0))
+    sampler = Timer(torch.device("cpu")).sampler(list)
+    assert [sampler(), sampler()] == [microseconds + runs - 2, microseconds + runs - 1]

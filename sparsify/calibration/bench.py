@@ -46,9 +46,12 @@ class Bench:
         require_right(kernel.name, out, self._sample, self._expected, tolerance)
         del out
         if self.layer.activation:
-            spoiled = config.layout.empty(x.shape, x).copy_(x)
+            # A GPU's kernel may be built for its batch; a CPU's runs the same code for one image.
+            images = 1 if self.layer.target.kind == "cpu" else len(x)
+            spoiled = config.layout.empty((images, *x.shape[1:]), x).copy_(x[:images])
             spoiled[0] = torch.nan
-            if not (run(spoiled, residual)[0].isnan() | ~self._reads_input).all():
+            addend = residual if residual is None or images == len(x) else residual[:images]
+            if not (run(spoiled, addend)[0].isnan() | ~self._reads_input).all():
                 raise Refusal(f"{kernel.name}'s fused {self.layer.activation.name} drops NaN")
         return functools.partial(run, x, residual)
 

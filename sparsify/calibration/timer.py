@@ -13,6 +13,7 @@ from sparsify.runtime.replay import Pool, lane_of
 Sampler = Callable[[], float]  # microseconds for one call
 _HEAD_START_CYCLES = 300_000
 _MOST_REPEATS = 16
+_DEAR_MICROSECONDS = 5000
 _LONG_SECONDS = 1.5  # two rounds that take this long have averaged the noise out
 
 
@@ -27,8 +28,11 @@ class Timer:
     def sampler(self, work: Callable[[], Any], microseconds: float = 500) -> Sampler:
         """Each sample lasts about `microseconds`. `work` must have nothing left to build."""
         if not self.replayed:
-            repeats = _repeats(microseconds / self._wall(work, 1))
-            return lambda: self._wall(work, repeats)
+            first = self._wall(work, 1)
+            repeats = _repeats(microseconds / first)
+            # A long run on a CPU is too dear to throw away, and a cold one cannot be the minimum.
+            unused = [first] if self.device.type == "cpu" and first > _DEAR_MICROSECONDS else []
+            return lambda: unused.pop() if unused else self._wall(work, repeats)
 
         def repeated() -> None:
             for _ in range(repeats):
