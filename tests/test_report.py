@@ -51,7 +51,9 @@ def test_each_call_of_a_shared_layer_has_its_index():
 
 def test_without_a_gpu_the_triton_kernels_are_refused_with_the_reason():
     fast = sparsify.compile(block().eval(), image())
-    assert "Every layer: tiled needs a CUDA GPU, got cpu." in str(sparsify.report(fast))
+    text = str(sparsify.report(fast))
+    assert "Every layer: tiled, two_four, block_sparse, depthwise and patch need a CUDA GPU" in text
+    assert text.count("CUDA GPU") == 1
 
 
 def test_it_says_when_dense_wins_and_what_would_change_that(monkeypatch):

@@ -61,10 +61,26 @@ def _section(time: ModelTime, layers: list[LayerReport]) -> Section:
     header = ["layer", "input", "weight", "zeros", "fused", *(f"{k} us" for k in timed), "choice"]
     rows = [_row(layer, timed) for layer in layers]
     fusions = [(display_name(layer), layer.fusion) for layer in layers]
-    refusals = [(display_name(layer), t.rejected) for layer in layers for t in layer.trials]
+    refusals = [(display_name(layer), text) for layer in layers for text in _refusals(layer)]
     notes = grouped(fusions + refusals, len(layers))
     tables = [table for table in ((header, rows), _limits(layers)) if table[1]]
     return Section([_whole_model(time), *findings(time, layers)], tables, notes)
+
+
+def _refusals(layer: LayerReport) -> list[str]:
+    """Kernels that need the same thing share a sentence."""
+    needs: dict[str, list[str]] = {}
+    others = []
+    for trial in layer.trials:
+        kernel, verb, need = (trial.rejected or "").partition(" needs ")
+        if verb and kernel == trial.kernel:
+            needs.setdefault(need, []).append(kernel)
+        elif trial.rejected:
+            others.append(trial.rejected)
+    return others + [
+        f"{', '.join(rest)} and {last} need {need}" if rest else f"{last} needs {need}"
+        for need, (*rest, last) in needs.items()
+    ]
 
 
 def _limits(layers: list[LayerReport]) -> Table:
