@@ -1,15 +1,17 @@
 """Random cases for the CPU engine. Also a script, to run them on another build of it."""
 
+import functools
 import random
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 from sparsify.kernels import csr, panel, winograd_cpu
 from sparsify.kernels.activations import Activation
-from sparsify.kernels.csr.cpu import buffers, library, tape
+from sparsify.kernels.csr.cpu import bands, buffers, library, tape
 from sparsify.kernels.csr.cpu.layout import CNHW
 from sparsify.kernels.csr.cpu.tiling import Tiling
 from sparsify.kernels.layer import Geometry, Target
@@ -40,6 +42,20 @@ def pair(rng, low, high):
     return rng.randint(low, high), rng.randint(low, high)
 
 
+def with_any_bands(check):
+    """Plans for more threads than the pool may have, and cuts even small images into bands."""
+
+    @functools.wraps(check)
+    def wrapped(rng, *arguments):
+        with (
+            mock.patch("torch.get_num_threads", return_value=rng.choice([1, 2, 2, 3, 7, 40])),
+            mock.patch.object(bands, "_FEWEST_BAND_PIXELS", rng.choice([1, 1, 30, 96])),
+        ):
+            return check(rng, *arguments)
+
+    return wrapped
+
+
 def random_geometry(rng):
     groups = rng.choice([1, 1, 1, 3])
     sizes = (groups * rng.choice([1, 3, 4, 9, 37]) for _ in range(2))
@@ -65,6 +81,7 @@ def random_3x3(rng):
     return Geometry(*sizes, (3, 3), padding=padding)
 
 
+@with_any_bands
 def check_convolution(rng, kernel):
     is_winograd = kernel is winograd_cpu.KERNEL
     geometry = random_3x3(rng) if is_winograd else random_geometry(rng)
@@ -108,6 +125,7 @@ def check_winograd_off_the_finite(rng):
     torch.testing.assert_close(out.double(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@with_any_bands
 def check_max_pool(rng):
     taps = pair(rng, 1, 4)
     padding = tuple(rng.randint(0, n // 2) for n in taps)
@@ -130,10 +148,21 @@ def check_conversion(rng):
     assert CNHW.holds(out) and torch.equal(out, x)
 
 
+def tape_geometry(rng, channels, size):
+    taps = rng.choice([1, 3])
+    same = Geometry(channels, channels, (taps, taps), padding=(taps // 2,) * 4)
+    stride = rng.choice([(1, 1), (2, 2), (1, 5), pair(rng, 1, 3)])
+    window = (pair(rng, 1, 4), stride, pair(rng, 0, 4) + pair(rng, 0, 4), pair(rng, 1, 2))
+    other = Geometry(channels, channels, *window, rng.choice([1, 2]))
+    return other if rng.random() < 0.4 and min(other.output_size(*size)) > 0 else same
+
+
+@with_any_bands
 def check_tape(rng):
     """Any values may feed later layers, so lifetimes in the scratch memory overlap in any way."""
     draft, channels = tape.Draft(), 8
-    x = torch.randint(-2, 3, (rng.choice([1, 3]), channels, *pair(rng, 1, 13))).float()
+    size = rng.randint(1, 13), rng.choice([1, 4, 7, 13, 16, 41])
+    x = torch.randint(-2, 3, (rng.choice([1, 3]), channels, *size)).float()
     x = restride(x, rng.choice(LAYOUTS))
     values = [(draft.take(x), x)]
     for _ in range(rng.randint(1, 12)):
@@ -142,18 +171,21 @@ def check_tape(rng):
             window = Window((3, 3), pair(rng, 1, 2), (1, 1), (1, 1), False)
             values.append((draft.max_pool(planned, window), max_pool(real, window)))
             continue
-        kernel = rng.choice([csr.CPU, panel.KERNEL, winograd_cpu.KERNEL])
-        taps = 3 if kernel is winograd_cpu.KERNEL else rng.choice([1, 3])
+        kernel = rng.choice([csr.CPU, csr.CPU, csr.CPU, panel.KERNEL, winograd_cpu.KERNEL])
+        geometry = tape_geometry(rng, channels, real.shape[2:])
+        if kernel is winograd_cpu.KERNEL:
+            geometry = Geometry(channels, channels, (3, 3), padding=(1, 1, 1, 1))
         problem = make_problem(
             kernel,
-            Geometry(channels, channels, (taps, taps), padding=(taps // 2,) * 4),
+            geometry,
             (len(real), *real.shape[2:]),
             integers=True,
             activation=Activation("hardtanh", -2, 6),
         )
         config = problem.configs(kernel)[0]
         layer = kernel.pack(problem.layer, config, problem.weight, problem.bias)
-        addend = rng.choice([(None, None), *(v for v in values if v[1].shape == real.shape)])
+        shape = problem.layer.output_shape
+        addend = rng.choice([(None, None), *(v for v in values if v[1].shape == shape)])
         values.append((draft.convolve(layer, planned, addend[0]), layer(real, addend[1])))
     wanted = rng.sample(values[1:], min(2, len(values) - 1))
     results = tape.Tape(draft, [planned for planned, _ in wanted])([x])

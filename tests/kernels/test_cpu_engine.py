@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from sparsify.kernels.activations import ACTIVATIONS, Activation
 from sparsify.kernels.csr.cpu import library
 from sparsify.kernels.csr.cpu.buffers import Pool
 from sparsify.kernels.csr.cpu.layout import CNHW
+from sparsify.kernels.csr.cpu.scratch import Memory, Scratch
+from sparsify.kernels.csr.cpu.tape import Draft, Tape
 from sparsify.kernels.layer import Geometry
 from sparsify.kernels.layouts import NCHW, NHWC
 from sparsify.kernels.max_pool import Window, max_pool
@@ -56,8 +59,31 @@ def test_any_geometry_blocking_and_strides_are_exact(kernel_3x3):
 
 def test_a_tape_gives_the_bits_of_its_calls_one_by_one():
     rng = random.Random(2)
-    for _ in range(100):
+    for _ in range(200):
         cpu_cases.check_tape(rng)
+
+
+def test_each_thread_has_memory_of_its_own_for_large_results():
+    large, small = Memory(8 * 400, 8, 392, 0, 2), Memory(8 * 80, 8, 49, 1, 2)
+    scratch = Scratch([large, small], threads=2)
+    assert list(scratch.spreads) == [large]
+    pitch, bands, extent = scratch.spreads[large]
+    assert (bands.pixels, pitch) == (208, 208)
+    assert 8 * pitch <= bands.pixels + bands.gap < extent <= scratch.offsets[small]
+    assert not Scratch([large, small], threads=1).spreads
+
+
+def test_a_banded_result_large_enough_to_stream_is_exact():
+    x = torch.randint(-2, 3, (3, 8, 59, 61)).float()
+    draft, expected = Draft(), x
+    value = draft.take(x)
+    for geometry in (Geometry(8, 170), Geometry(170, 8)):
+        problem = make_problem(csr.CPU, geometry, (3, 59, 61), integers=True)
+        value = draft.convolve(packed(csr.CPU, problem), value, None)
+        expected = problem.expected(expected, None)
+    with mock.patch("torch.get_num_threads", return_value=3):
+        tape = Tape(draft, [value])
+    assert torch.equal(tape([x])[0].double(), expected)
 
 
 def test_max_pool_and_conversion_match_torch():

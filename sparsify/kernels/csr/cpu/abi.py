@@ -19,6 +19,7 @@ ACTIVATION_CODES = (
     "gelu_tanh",
 )
 STEP_FUNCTIONS = ("convolve", "winograd", "max_pool_planes")
+LINE = 16  # floats in a cache line, and in the widest vector
 MOST_VECTORS = 14
 FILTERS_AT_ONCE = 4
 OFFSET_UNIT = 8
@@ -37,11 +38,17 @@ class Axis(ctypes.Structure):
     _fields_ = _fields(c_int64, "size step out_size taps stride dilation padding")
 
 
+class Bands(ctypes.Structure):
+    _fields_ = _fields(c_int64, "pixels gap")
+
+
 class Sweep(ctypes.Structure):
     _fields_ = [
         *_fields(c_int64, "batch image_step channels channel_step"),
         *_fields(Axis, "y x"),
         *_fields(c_int64, "extent out_pitch out_image_step"),
+        *_fields(Bands, "bands out_bands"),
+        ("residual_gap", c_int64),
     ]
 
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsify.kernels.csr.cpu import abi
+from sparsify.kernels.csr.cpu.bands import band_pixels
 from sparsify.kernels.gpu.launch import ceil_div
 from sparsify.kernels.layer import Geometry, Layer
 
@@ -38,16 +39,19 @@ class Blocking:
         channels = geometry.in_channels // geometry.groups
         taps = geometry.kernel_size[0] * geometry.kernel_size[1]
 
-        vectors = max(1, ceil_div(layer.output_pixels, lanes))
+        pixels, threads = layer.output_pixels, layer.target.processors
+        band = min(pixels, band_pixels(pixels, threads))
+        vectors = max(1, ceil_div(band, lanes))
         widest = min(most_vectors, abi.MOST_VECTORS, _MOST_PANEL_BYTES // (4 * lanes * taps))
         row_vectors = _even_share(vectors, widest)
         row_bytes = 4 * lanes * row_vectors
         block_channels = _even_share(channels, max(1, panel_bytes // (row_bytes * taps)))
 
-        tasks, threads = ceil_div(vectors, row_vectors) * geometry.groups, layer.target.processors
+        tasks = ceil_div(vectors, row_vectors) * geometry.groups
         chunks = ceil_div(filters * row_bytes, _MOST_SUM_BYTES)
         while (
-            tasks * chunks % threads
+            band == pixels
+            and tasks * chunks % threads
             and tasks * chunks < _TASKS_PER_THREAD * threads
             and filters // (chunks + 1) >= _FEWEST_CHUNK_FILTERS
         ):

@@ -7,18 +7,21 @@ import torch
 from torch import Tensor
 
 from sparsify.kernels.csr.cpu import library, sweeps
+from sparsify.kernels.csr.cpu.abi import LINE
 from sparsify.kernels.csr.cpu.buffers import POOL
 from sparsify.kernels.layouts import Layout, poisoning
 
-LINE = 16  # floats in a cache line, and in the widest vector
 _FEWEST_SHARED_FLOATS = 32_768
 
 
-def padded_strides(shape: Sequence[int]) -> tuple[int, int, int, int]:
+def channel_pitch(pixels: int) -> int:
     """Channels lie an odd number of cache lines apart, so that they spread over all cache sets."""
+    return (-(-pixels // LINE) | 1) * LINE
+
+
+def padded_strides(shape: Sequence[int]) -> tuple[int, int, int, int]:
     batch, _, height, width = shape
-    lines = -(-batch * height * width // LINE) | 1
-    return height * width, lines * LINE, width, 1
+    return height * width, channel_pitch(batch * height * width), width, 1
 
 
 def pooled(shape: Sequence[int], strides: Sequence[int], floats: int) -> Tensor:

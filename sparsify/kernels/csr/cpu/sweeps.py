@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
-from sparsify.kernels.csr.cpu.abi import Axis, Sweep
+import torch
+
+from sparsify.kernels.csr.cpu.abi import Axis, Bands, Sweep
+from sparsify.kernels.csr.cpu.bands import band_pixels
 
 LONGEST_ROW = 2**30  # the engine counts columns in 32 bits
 _Sizes = Sequence[int]
@@ -35,6 +38,6 @@ def single_row(shape: _Sizes, steps: _Sizes, out_steps: _Sizes) -> bytes | None:
 
 def _sweep(batch: int, y: Axis, x: Axis, shape: _Sizes, steps: _Sizes, out_steps: _Sizes) -> bytes:
     extent = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
-    return bytes(
-        Sweep(batch, steps[0], shape[1], steps[1], y, x, extent, out_steps[1], out_steps[0])
-    )
+    sweep = Sweep(batch, steps[0], shape[1], steps[1], y, x, extent, out_steps[1], out_steps[0])
+    sweep.out_bands = Bands(band_pixels(batch * y.out_size * x.out_size, torch.get_num_threads()))
+    return bytes(sweep)

@@ -4,6 +4,7 @@ Python between two layers runs from cold caches, and evicts what the next layer 
 """
 
 import ctypes
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,25 +14,21 @@ from torch import Tensor
 
 from sparsify.errors import Refusal
 from sparsify.kernels.csr.cpu import abi, library, pooling
+from sparsify.kernels.csr.cpu.bands import band_pixels
 from sparsify.kernels.csr.cpu.buffers import POOL
 from sparsify.kernels.csr.cpu.convolution import NO_SCRATCH, Convolution, address
-from sparsify.kernels.csr.cpu.layout import CNHW, LINE, is_worth_sharing, padded_strides, pooled
+from sparsify.kernels.csr.cpu.layout import CNHW, is_worth_sharing, padded_strides, pooled
+from sparsify.kernels.csr.cpu.scratch import Memory, Scratch, Spread
 from sparsify.kernels.epilogues import Window
 
 _MOST_SCRATCH_FLOATS = 2**24  # layers that large dwarf the Python between them
-
-
-@dataclass(eq=False)
-class _Memory:
-    floats: int  # 0 for the caller's
-    last_step: int = -1  # that uses it
 
 
 class Value(NamedTuple):
     """A tensor that will exist when the tape plays."""
 
     like: Tensor  # on the meta device
-    memory: _Memory
+    memory: Memory
 
 
 class _Step(NamedTuple):
@@ -41,7 +38,7 @@ class _Step(NamedTuple):
     is_small: bool
     x: Value
     residual: Value | None
-    out: _Memory
+    out: Value
 
 
 @dataclass
@@ -50,15 +47,15 @@ class Draft:
 
     inputs: list[Value] = field(default_factory=list)
     converted: dict[int, Value] = field(default_factory=dict)  # by position among the inputs
-    constants: dict[_Memory, Tensor] = field(default_factory=dict)
+    constants: dict[Memory, Tensor] = field(default_factory=dict)
     steps: list[_Step] = field(default_factory=list)
 
     def take(self, x: Tensor) -> Value:
-        self.inputs.append(Value(_like(x.shape, x.stride()), _Memory(0)))
+        self.inputs.append(Value(_like(x.shape, x.stride()), Memory()))
         return self.inputs[-1]
 
     def keep(self, constant: Tensor) -> Value:
-        self.constants[memory := _Memory(0)] = constant
+        self.constants[memory := Memory()] = constant
         return Value(_like(constant.shape, constant.stride()), memory)
 
     def convolve(self, layer: Convolution, x: Value, residual: Value | None) -> Value:
@@ -67,17 +64,22 @@ class Draft:
         if residual is not None and not CNHW.holds(residual.like):
             residual = self._convert(residual)
         plan = layer.plan(x.like)
-        out = _Memory(plan.out_floats)
+        out = self._result(plan.out_shape, plan.out_strides, plan.out_floats)
         self._add(_Step(layer.filters.function, layer, plan.sweep, plan.is_small, x, residual, out))
-        return Value(_like(plan.out_shape, plan.out_strides), out)
+        return out
 
     def max_pool(self, x: Value, window: Window) -> Value:
         plan = pooling.plan(x.like.shape, x.like.stride(), window) if x.like.dim() == 4 else None
         if plan is None or plan.function not in abi.STEP_FUNCTIONS:
             raise Refusal("a tape pools only images whose rows are contiguous")
-        out, is_small = _Memory(plan.out_floats), not is_worth_sharing(x.like)
+        out = self._result(plan.out_shape, plan.out_strides, plan.out_floats)
+        is_small = not is_worth_sharing(x.like)
         self._add(_Step(plan.function, None, plan.sweep, is_small, x, None, out))
-        return Value(_like(plan.out_shape, plan.out_strides), out)
+        return out
+
+    def _result(self, shape: Sequence[int], strides: Sequence[int], floats: int) -> Value:
+        memory = Memory(floats, shape[1], math.prod(shape) // shape[1], len(self.steps))
+        return Value(_like(shape, strides), memory)
 
     def _convert(self, x: Value) -> Value:
         """Inputs change their layout before the tape starts."""
@@ -85,12 +87,14 @@ class Draft:
         if position is None:
             raise Refusal("a tape changes the layout only of its inputs")
         like = _like(x.like.shape, padded_strides(x.like.shape))
-        return self.converted.setdefault(position, Value(like, _Memory(0)))
+        return self.converted.setdefault(position, Value(like, Memory()))
 
     def _add(self, step: _Step) -> None:
-        for memory in (step.x.memory, step.residual and step.residual.memory, step.out):
-            if memory is not None:
-                memory.last_step = len(self.steps)
+        for like, memory in filter(None, (step.x, step.residual, step.out)):
+            memory.last_step = len(self.steps)
+            is_as_written = like.shape[1] == memory.channels and CNHW.holds(like)
+            if step.function == "winograd" or not is_as_written:
+                memory.channels = memory.pixels = 0
         self.steps.append(step)
 
 
@@ -100,17 +104,19 @@ class Tape:
     def __init__(self, draft: Draft, outputs: Sequence[Value]) -> None:
         given = [value.memory for value in (*draft.inputs, *draft.converted.values())]
         own = [*given, *draft.constants, *(value.memory for value in outputs)]
-        offsets = _scratch_offsets(draft.steps, set(own))
-        self._scratch_floats = max((at + m.floats for m, at in offsets.items()), default=0)
+        threads = torch.get_num_threads()
+        scratch = Scratch([s.out.memory for s in draft.steps if s.out.memory not in own], threads)
+        self._scratch_floats = scratch.floats
         if self._scratch_floats > _MOST_SCRATCH_FLOATS:
             raise Refusal("these layers are too large to gain from a tape")
         places = {memory: abi.Place(index, 0) for index, memory in enumerate(own)}
-        places |= {memory: abi.Place(len(own), offset) for memory, offset in offsets.items()}
+        places |= {memory: abi.Place(len(own), at) for memory, at in scratch.offsets.items()}
         self._converted = list(draft.converted)
         self._constants = list(draft.constants.values())
         self._outputs = [(v.like.shape, v.like.stride(), v.memory.floats) for v in outputs]
-        self._pointed_to = [(step.layer, step.sweep) for step in draft.steps]
-        self._steps = (abi.Step * len(draft.steps))(*(_encode(s, places) for s in draft.steps))
+        encoded = [_encode(step, places, scratch.spreads, threads) for step in draft.steps]
+        self._pointed_to = list(zip((step.layer for step in draft.steps), encoded, strict=True))
+        self._steps = (abi.Step * len(encoded))(*encoded)
         self._addresses = ctypes.c_void_p * (len(own) + 1)
         self._play = library.load().play
 
@@ -130,30 +136,34 @@ def _like(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     return torch.empty_strided(shape, strides, device="meta")
 
 
-def _scratch_offsets(steps: Sequence[_Step], elsewhere: set[_Memory]) -> dict[_Memory, int]:
-    """From the largest down, each result takes the lowest gap that is free for as long as it."""
-    starts = {step.out: index for index, step in enumerate(steps) if step.out not in elsewhere}
-    offsets: dict[_Memory, int] = {}
-    for memory in sorted(starts, key=lambda memory: -memory.floats):
-        first, last = starts[memory], memory.last_step
-        rivals = [other for other in offsets if starts[other] <= last and first <= other.last_step]
-        offset = 0
-        for other in sorted(rivals, key=offsets.__getitem__):
-            if offset + memory.floats <= offsets[other]:
-                break
-            offset = max(offset, offsets[other] + other.floats + -other.floats % LINE)
-        offsets[memory] = offset
-    return offsets
+def _settle(step: _Step, spreads: dict[Memory, Spread], threads: int) -> bytes:
+    """The step's sweep, for where its operands really lie."""
+    sweep = abi.Sweep.from_buffer_copy(step.sweep)
+    pixels = sweep.batch * sweep.y.out_size * sweep.x.out_size
+    sweep.out_bands = abi.Bands(band_pixels(pixels, threads))
+    if spread := spreads.get(step.x.memory):
+        sweep.channel_step, sweep.bands, sweep.extent = spread
+    if spread := spreads.get(step.out.memory):
+        sweep.out_pitch, sweep.out_bands = spread.pitch, spread.bands
+    if step.residual and (spread := spreads.get(step.residual.memory)):
+        sweep.residual_gap = spread.bands.gap
+    return bytes(sweep)
 
 
-def _encode(step: _Step, places: dict[_Memory, abi.Place]) -> abi.Step:
-    return abi.Step(
+def _encode(
+    step: _Step, places: dict[Memory, abi.Place], spreads: dict[Memory, Spread], threads: int
+) -> abi.Step:
+    encoded = abi.Step(
         function=abi.STEP_FUNCTIONS.index(step.function),
         weights=step.layer and step.layer.weights,
-        sweep=step.sweep,
+        sweep=_settle(step, spreads, threads),
         x=places[step.x.memory],
-        residual=places[step.residual.memory] if step.residual else abi.Place(-1, 0),
-        out=places[step.out],
-        residual_pitch=step.residual.like.stride(1) if step.residual else 0,
+        residual=abi.Place(-1, 0),
+        out=places[step.out.memory],
         is_small=step.is_small,
     )
+    if step.residual:
+        spread = spreads.get(step.residual.memory)
+        encoded.residual = places[step.residual.memory]
+        encoded.residual_pitch = spread.pitch if spread else step.residual.like.stride(1)
+    return encoded

@@ -26,25 +26,30 @@ typedef struct {
     const float *x, *residual;
     int64_t residual_pitch;
     float *out;
-    int64_t pixels, vectors, tiles, group_chunks;
+    int64_t pixels, band_tiles, group_chunks;
     bool streams;
 } Convolution;
 
-/* Tiles are as even as can be, unless they are streamed, which takes whole cache lines. */
+/* A band's tiles are as even as can be, unless they are streamed, which takes whole cache lines. */
 static int64_t first_vector(const Convolution *job, int64_t tile) {
-    if (job->streams) return least(tile * job->weights->row_vectors, job->vectors);
-    return tile * job->vectors / job->tiles;
+    int64_t all = ceil_div(job->pixels, LANES), each = job->sweep->out_bands.pixels / LANES;
+    int64_t first = least(tile / job->band_tiles * each, all), vectors = least(each, all - first);
+    int64_t i = tile % job->band_tiles;
+    if (job->streams) return first + least(i * job->weights->row_vectors, vectors);
+    return first + i * vectors / job->band_tiles;
 }
 
 /* The far end of what the block after `channel`'s reads, in this tile or else in the next. */
 static Forecast forecast(const Convolution *job, const Route *route, int64_t channel,
                          int64_t group_end, int64_t vectors, int64_t filters) {
     const Weights *w = job->weights;
-    if (route->step != 1 || job->sweep->extent < FORECAST_INPUT || !filters) return (Forecast){0};
+    const Sweep *sweep = job->sweep;
+    int64_t floats = sweep->batch * sweep->channels * sweep->y.size * sweep->x.size;
+    if (route->step != 1 || floats < FORECAST_INPUT || !filters) return (Forecast){0};
     int64_t next = channel + w->block_channels, start = route->highest - vectors * LANES;
     if (next >= group_end) next = group_end - w->group_channels, start = route->highest;
     int64_t channels = least(w->block_channels, group_end - next);
-    uintptr_t channel_bytes = job->sweep->channel_step * sizeof(float);
+    uintptr_t channel_bytes = sweep->channel_step * sizeof(float);
     return (Forecast){(uintptr_t)job->x + next * channel_bytes + start * sizeof(float),
                       channel_bytes, channels, ceil_div(channels, filters)};
 }
@@ -60,7 +65,7 @@ static void convolve_chunk(const Convolution *job, const Route *route, vec *pane
         .sums = sums,
         .row_vectors = w->row_vectors,
         .bias = w->bias + filter,
-        .out = job->out + filter * sweep->out_pitch + first_pixel,
+        .out = job->out + filter * sweep->out_pitch + banded(sweep->out_bands, first_pixel),
         .residual_pitch = job->residual_pitch,
         .out_pitch = sweep->out_pitch,
         .activation = w->activation,
@@ -70,8 +75,10 @@ static void convolve_chunk(const Convolution *job, const Route *route, vec *pane
     };
     if (job->residual) {
         int64_t last_filter = w->groups * w->group_filters - 1;
-        tile.residual = job->residual + filter * job->residual_pitch + first_pixel;
-        tile.residual_end = job->residual + last_filter * job->residual_pitch + job->pixels;
+        Bands bands = {sweep->out_bands.pixels, sweep->residual_gap};
+        tile.residual = job->residual + filter * job->residual_pitch + banded(bands, first_pixel);
+        tile.residual_end =
+            job->residual + last_filter * job->residual_pitch + banded(bands, job->pixels - 1) + 1;
     }
 
     int64_t taps = sweep->y.taps * sweep->x.taps;
@@ -113,6 +120,7 @@ static void convolve_tasks(const void *context, Worker *worker) {
     while (panel && sums && route.pieces && route.masks && next_task(worker, &task)) {
         int64_t tile = task / chunks, first = first_vector(job, tile);
         int64_t vectors = first_vector(job, tile + 1) - first;
+        if (!vectors) continue;
         if (tile != routed) plan_route(&route, sweep, first * LANES, vectors, w->row_vectors);
         routed = tile;
         convolve_chunk(job, &route, panel, sums, task % chunks, first * LANES, vectors);
@@ -125,11 +133,15 @@ static void convolve_tasks(const void *context, Worker *worker) {
 EXPORT bool convolve(const Weights *weights, const Sweep *sweep, const float *x,
                      const float *residual, int64_t residual_pitch, float *out, int64_t threads) {
     int64_t pixels = sweep->batch * sweep->y.out_size * sweep->x.out_size;
-    int64_t vectors = ceil_div(pixels, LANES), tiles = ceil_div(vectors, weights->row_vectors);
+    int64_t band_tiles =
+        ceil_div(least(pixels, sweep->out_bands.pixels), weights->row_vectors * LANES);
+    int64_t tiles = band_tiles * band_count(sweep->out_bands, pixels, threads);
     int64_t group_chunks = ceil_div(weights->group_filters, weights->chunk_filters);
     bool streams = pixels * weights->groups * weights->group_filters >= STREAMED_OUTPUT &&
                    weights->row_vectors * sizeof(vec) % CACHE_LINE == 0;
-    Convolution job = {weights, sweep,   x,     residual,     residual_pitch, out,
-                       pixels,  vectors, tiles, group_chunks, streams};
-    return run_tasks(convolve_tasks, &job, tiles * weights->groups * group_chunks, threads);
+    Convolution job = {weights, sweep,      x,            residual, residual_pitch, out,
+                       pixels,  band_tiles, group_chunks, streams};
+    int64_t tasks = tiles * weights->groups * group_chunks;
+    bool helps_late = sweep->out_bands.gap && weights->starts;
+    return share_tasks(convolve_tasks, &job, tasks, threads, helps_late);
 }

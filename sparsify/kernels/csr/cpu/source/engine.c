@@ -10,6 +10,7 @@
 /* Each file uses those above it. */
 #include "vector.c"
 #include "threads.c"
+#include "bands.c"
 #include "window.c"
 #include "activations.c"
 #include "gather.c"

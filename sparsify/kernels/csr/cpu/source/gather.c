@@ -25,7 +25,9 @@ typedef struct {
 
 static int64_t most_pieces(const Sweep *sweep, int64_t vectors) {
     int64_t runs = least(LANES, ceil_div(LANES - 1, sweep->x.out_size) + 1);
-    return sweep->y.taps * sweep->x.taps * vectors * runs;
+    int64_t pixels = sweep->batch * sweep->y.size * sweep->x.size;
+    int64_t crossings = sweep->bands.gap ? least(LANES, pixels / sweep->bands.pixels) : 0;
+    return sweep->y.taps * sweep->x.taps * vectors * (runs + crossings);
 }
 
 /* Moves `next` past one vector's pixels. */
@@ -45,8 +47,6 @@ INLINE int split_into_runs(const Sweep *sweep, Run *next, Run *runs) {
 
 INLINE void add_piece(Route *route, int64_t slot, Piece piece, bits mask) {
     route->pieces[slot] = piece, route->masks[slot] = mask;
-    route->lowest = least(route->lowest, piece.from);
-    route->highest = most(route->highest, piece.from);
 }
 
 /* Routes vector `v` of every tap's row. Runs that read on from each other share a piece. */
@@ -65,7 +65,10 @@ INLINE void route_vector(Route *route, const Sweep *sweep, const Run *runs, cons
             corners[i] = runs[i].image * sweep->image_step + column * x->step;
         }
         for (int64_t r = 0, tap = s; r < y->taps; r++, tap += x->taps) {
-            int64_t slot = tap * vectors + v, to = tap * row_vectors + v, from = 0;
+            int64_t slot = tap * vectors + v, to = tap * row_vectors + v;
+            /* A vector of padding loads too, so it loads what this core holds anyway. */
+            int64_t from = runs[0].image * sweep->image_step +
+                           least(runs[0].row * y->stride, y->size - 1) * y->step;
             bits mask = {0};
             bool started = false;
             for (int i = 0; i < run_count; i++) {
@@ -79,6 +82,28 @@ INLINE void route_vector(Route *route, const Sweep *sweep, const Run *runs, cons
                 mask |= lanes_inside[i], from = source, started = true;
             }
             add_piece(route, slot, (Piece){from, to}, mask);
+        }
+    }
+}
+
+/* Moves each piece to its band. Lanes that lie in a later one become further pieces. */
+static void follow_bands(Route *route, Bands bands) {
+    for (int64_t i = 0, count = route->count; i < count; i++) {
+        const Piece piece = route->pieces[i];
+        int64_t band = most(0, piece.from) / bands.pixels, slot = i;
+        route->pieces[i].from += band * bands.gap;
+        if (piece.from + (LANES - 1) * route->step < (band + 1) * bands.pixels) continue;
+        const bits wanted = route->masks[i];
+        route->masks[i] = (bits){0};
+        for (int lane = 0, started = false; lane < LANES; lane++) {
+            if (!wanted[lane]) continue;
+            int64_t own = (piece.from + lane * route->step) / bands.pixels;
+            if (!started || own != band) {
+                if (started) slot = route->count++;
+                band = own, started = true;
+                add_piece(route, slot, (Piece){piece.from + band * bands.gap, piece.to}, (bits){0});
+            }
+            route->masks[slot][lane] = -1;
         }
     }
 }
@@ -100,7 +125,11 @@ NOINLINE void plan_route(Route *result, const Sweep *shared, int64_t first_pixel
         if (run_count == 1) route_vector(&route, &sweep, runs, 1, v, vectors, row_vectors);
         else route_vector(&route, &sweep, runs, run_count, v, vectors, row_vectors);
     }
-    route.highest += LANES * route.step;
+    if (sweep.bands.gap) follow_bands(&route, sweep.bands);
+    for (int64_t i = 0; i < route.count; i++) {
+        route.lowest = least(route.lowest, route.pieces[i].from);
+        route.highest = most(route.highest, route.pieces[i].from + LANES * route.step);
+    }
     *result = route;
 }
 

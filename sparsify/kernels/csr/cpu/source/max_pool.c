@@ -1,6 +1,6 @@
 /* Max-pooling, along rows for channel-major tensors and along channels for NHWC ones. */
 
-#define BAND_ROWS 16
+#define ROWS_AT_ONCE 16
 
 typedef struct {
     const Sweep *sweep;
@@ -45,38 +45,66 @@ INLINE void pool_across(float *out, const float *line, const Axis x, const int64
     }
 }
 
-/* A task is one plane. Bands of it are pooled downwards into padded lines, then across. */
+typedef struct {
+    float *lines; /* padded with -inf, `pitch` apart */
+    int64_t pitch;
+    const float **sources;
+    float *spare; /* for rows that cross into another band: one for each tap, or one of output */
+} Workspace;
+
+/* Pools some rows of one image downwards into padded lines, then across. */
+INLINE void pool_rows(const Pooling *job, Workspace space, int64_t channel, int64_t image,
+                      int64_t top, int64_t rows) {
+    const Sweep *sweep = job->sweep;
+    const Axis y = sweep->y, x = sweep->x;
+    const float *in = job->x + channel * sweep->channel_step;
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t count = 0;
+        for (int64_t r = 0; r < y.taps; r++) {
+            int64_t source = input_position(&y, top + row, r);
+            if (!is_inside(&y, source)) continue;
+            int64_t at = image * sweep->image_step + source * y.step;
+            space.sources[count++] =
+                read_pixels(in, sweep->bands, at, x.size, space.spare + r * x.size);
+        }
+        largest_of(space.lines + row * space.pitch + x.padding, space.sources, count, x.size);
+    }
+    float *out = job->out + channel * sweep->out_pitch;
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t at = image * sweep->out_image_step + (top + row) * x.out_size;
+        bool crosses = unbroken(sweep->out_bands, at, x.out_size) < x.out_size;
+        float *to = crosses ? space.spare : out + banded(sweep->out_bands, at);
+        if (x.stride == 2) pool_across(to, space.lines + row * space.pitch, x, 2);
+        else pool_across(to, space.lines + row * space.pitch, x, x.stride);
+        if (crosses) write_pixels(out, sweep->out_bands, at, x.out_size, to);
+    }
+}
+
+/* A task is the output rows of one channel that start in one band. */
 static void pool_planes(const void *context, Worker *worker) {
     const Pooling *job = context;
     const Sweep *sweep = job->sweep;
     const Axis y = sweep->y, x = sweep->x;
     int64_t reach = most(x.out_size, LANES) * x.stride + x.taps * x.dilation;
     int64_t pitch = most(reach, x.padding + x.size), task;
-    float *lines = allocate(BAND_ROWS * pitch * sizeof(float));
-    const float **sources = allocate(y.taps * sizeof *sources);
-    for (int64_t i = 0; lines && i < BAND_ROWS * pitch; i++) lines[i] = -__builtin_inff();
+    Workspace space = {.lines = allocate(ROWS_AT_ONCE * pitch * sizeof(float)),
+                       .pitch = pitch,
+                       .sources = allocate(y.taps * sizeof(float *)),
+                       .spare = allocate(y.taps * pitch * sizeof(float))};
+    for (int64_t i = 0; space.lines && i < ROWS_AT_ONCE * pitch; i++)
+        space.lines[i] = -__builtin_inff();
 
-    while (lines && sources && next_task(worker, &task)) {
-        int64_t channel = task / sweep->batch, image = task % sweep->batch;
-        const float *plane = job->x + channel * sweep->channel_step + image * sweep->image_step;
-        float *out = job->out + channel * sweep->out_pitch + image * sweep->out_image_step;
-        for (int64_t top = 0; top < y.out_size; top += BAND_ROWS) {
-            int64_t rows = least(BAND_ROWS, y.out_size - top);
-            for (int64_t row = 0; row < rows; row++) {
-                int64_t count = 0;
-                for (int64_t r = 0; r < y.taps; r++) {
-                    int64_t source = input_position(&y, top + row, r);
-                    if (is_inside(&y, source)) sources[count++] = plane + source * y.step;
-                }
-                largest_of(lines + row * pitch + x.padding, sources, count, x.size);
-            }
-            for (int64_t row = 0; row < rows; row++, out += x.out_size) {
-                if (x.stride == 2) pool_across(out, lines + row * pitch, x, 2);
-                else pool_across(out, lines + row * pitch, x, x.stride);
-            }
+    while (space.lines && space.sources && space.spare && next_task(worker, &task)) {
+        int64_t first = task / sweep->channels * sweep->out_bands.pixels;
+        int64_t end = least(ceil_div(first + sweep->out_bands.pixels, x.out_size),
+                            sweep->batch * y.out_size);
+        for (int64_t row = ceil_div(first, x.out_size), rows; row < end; row += rows) {
+            int64_t top = row % y.out_size;
+            rows = least(ROWS_AT_ONCE, least(end - row, y.out_size - top));
+            pool_rows(job, space, task % sweep->channels, row / y.out_size, top, rows);
         }
     }
-    free(lines), free(sources);
+    free(space.lines), free(space.sources), free(space.spare);
 }
 
 /* A task is one output row of one image. */
@@ -106,7 +134,9 @@ static void pool_pixels(const void *context, Worker *worker) {
 /* Needs contiguous rows, and writes contiguous planes. */
 EXPORT bool max_pool_planes(const Sweep *sweep, const float *x, float *out, int64_t threads) {
     Pooling job = {sweep, x, out};
-    return run_tasks(pool_planes, &job, sweep->channels * sweep->batch, threads);
+    int64_t pixels = sweep->batch * sweep->y.out_size * sweep->x.out_size;
+    int64_t bands = band_count(sweep->out_bands, pixels, threads);
+    return share_tasks(pool_planes, &job, bands * sweep->channels, threads, sweep->out_bands.gap);
 }
 
 /* Needs contiguous channels, and writes NHWC. */

@@ -22,9 +22,10 @@ static bool play_step(const Step *step, float *const *buffers, int64_t threads) 
     float *x = find(buffers, step->x), *residual = find(buffers, step->residual);
     float *out = find(buffers, step->out);
     if (step->function == MAX_POOL_PLANES) return max_pool_planes(step->sweep, x, out, threads);
+    int64_t pitch = step->residual_pitch;
     if (step->function == WINOGRAD)
-        return winograd(step->weights, step->sweep, x, residual, step->residual_pitch, out, threads);
-    return convolve(step->weights, step->sweep, x, residual, step->residual_pitch, out, threads);
+        return winograd(step->weights, step->sweep, x, residual, pitch, out, threads);
+    return convolve(step->weights, step->sweep, x, residual, pitch, out, threads);
 }
 
 EXPORT bool play(const Step *steps, int64_t count, float *const *buffers, int64_t threads) {

@@ -12,6 +12,8 @@ typedef struct {
     int64_t extent;    /* from the input's first float to just past its last */
     int64_t out_pitch; /* between output channels */
     int64_t out_image_step;
+    Bands bands, out_bands; /* only channel-major tensors have gaps */
+    int64_t residual_gap;   /* its bands are as long as the output's */
 } Sweep;
 
 INLINE int64_t input_position(const Axis *axis, int64_t output, int64_t tap) {
