@@ -17,6 +17,7 @@ from sparsify.kernels.csr.cpu.buffers import Pool
 from sparsify.kernels.csr.cpu.layout import CNHW
 from sparsify.kernels.csr.cpu.scratch import Memory, Scratch
 from sparsify.kernels.csr.cpu.tape import Draft, Tape
+from sparsify.kernels.csr.cpu.tiling import Tiling
 from sparsify.kernels.layer import Geometry
 from sparsify.kernels.layouts import NCHW, NHWC
 from sparsify.kernels.max_pool import Window, max_pool
@@ -61,6 +62,13 @@ def test_a_tape_gives_the_bits_of_its_calls_one_by_one():
     rng = random.Random(2)
     for _ in range(200):
         cpu_cases.check_tape(rng)
+
+
+def test_no_panel_outgrows_the_offsets_that_address_it():
+    problem = make_problem(csr.CPU, Geometry(4000, 4), (1, 8, 8), density=0.05, integers=True)
+    operands = problem.operands()
+    out = problem.run(csr.CPU, Tiling(64, 10_000), *operands)
+    assert torch.equal(out.double(), problem.expected(*operands))
 
 
 def test_each_thread_has_memory_of_its_own_for_large_results():

@@ -1,6 +1,7 @@
 """`csr` on a CPU: the native engine, or torch's sparse product where that cannot run."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -19,6 +20,7 @@ Packed = Callable[[Tensor, Tensor | None], Tensor]
 
 _NARROW = Tiling(64, 100)  # fits more channels in a block
 _WIDE = Tiling(112, 150)  # reads and writes longer runs, for layers that wait on memory
+_SPARSEST = 0.07  # at this density, reloading sums costs more than a panel that outgrows L1
 
 
 def configs(layer: Layer, mask: Tensor) -> list[Config]:
@@ -33,6 +35,8 @@ def configs(layer: Layer, mask: Tensor) -> list[Config]:
 def pack(layer: Layer, config: Config, weight: Tensor, bias: Tensor | None) -> Packed:
     if not isinstance(config, Tiling) or why_not_native(layer):
         return partial(fallback.run, fallback.pack(layer, weight, bias))
+    if int(torch.count_nonzero(weight)) <= _SPARSEST * weight.numel():
+        config = replace(config, panel_percent=2 * config.panel_percent)
     blocking = config.blocking(layer)
     return Convolution(layer, BlockedFilters.of(weight, layer.geometry, blocking), bias)
 

@@ -45,7 +45,8 @@ class Blocking:
         widest = min(most_vectors, abi.MOST_VECTORS, _MOST_PANEL_BYTES // (4 * lanes * taps))
         row_vectors = _even_share(vectors, widest)
         row_bytes = 4 * lanes * row_vectors
-        block_channels = _even_share(channels, max(1, panel_bytes // (row_bytes * taps)))
+        panel_rows = min(panel_bytes, _MOST_PANEL_BYTES) // row_bytes
+        block_channels = _even_share(channels, max(1, panel_rows // taps))
 
         tasks = ceil_div(vectors, row_vectors) * geometry.groups
         chunks = ceil_div(filters * row_bytes, _MOST_SUM_BYTES)
