@@ -222,6 +222,12 @@ def test_idle_buffers_do_not_pile_up():
     assert pool.idle_bytes == 0
 
 
+def test_any_idle_buffer_is_lent_briefly():
+    pool = Pool()
+    address = pool.take(10 * FLOATS).data_ptr()
+    assert pool.take(FLOATS, briefly=True).data_ptr() == address
+
+
 def test_a_buffer_is_not_lent_to_a_tensor_a_quarter_its_size():
     """Or a bottleneck's narrow layers take the wide buffers, and the pool grows another."""
     pool = Pool()

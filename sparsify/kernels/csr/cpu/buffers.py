@@ -6,6 +6,7 @@ tensor, view or array that can still reach the memory is ever overwritten.
 
 import contextlib
 import mmap
+import sys
 import weakref
 
 import numpy as np
@@ -29,12 +30,14 @@ class Pool:
         self._idle: dict[int, memoryview] = {}
         self._loans: dict[int, _Loan] = {}
 
-    def take(self, floats: int) -> Tensor:
-        """Uninitialised fp32 memory, aligned to a cache line."""
+    def take(self, floats: int, briefly: bool = False) -> Tensor:
+        """Uninitialised fp32 memory, aligned to a cache line. A brief loan may be of any size."""
         size = 4 * floats
         if size < _SMALLEST_POOLED:
             return torch.empty(floats, dtype=torch.float32, device="cpu")
-        buffer = self._reuse(size) or self._grow(size)
+        buffer = self._reuse(size, sys.maxsize if briefly else _MOST_OVERSIZE * size) or self._grow(
+            size
+        )
         lent = buffer[:size]
         loan = _Loan(lent, self._end_loan)
         loan.buffer = buffer
@@ -53,9 +56,9 @@ class Pool:
         del self._loans[id(loan)]
         self._idle[id(loan.buffer)] = loan.buffer
 
-    def _reuse(self, size: int) -> memoryview | None:
+    def _reuse(self, size: int, largest: int) -> memoryview | None:
         """The smallest idle buffer that fits; among equals the last used, which is warmest."""
-        best, best_size = 0, _MOST_OVERSIZE * size
+        best, best_size = 0, largest
         for key, buffer in self._idle.copy().items():
             if size <= len(buffer) <= best_size:
                 best, best_size = key, len(buffer)

@@ -123,7 +123,7 @@ class Tape:
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """`inputs` must be plain fp32, with the shapes and strides that the draft took."""
         converted = [CNHW.convert(inputs[position]) for position in self._converted]
-        scratch = POOL.take(max(1, self._scratch_floats))
+        scratch = POOL.take(max(1, self._scratch_floats), briefly=True)
         outputs = [pooled(*output) for output in self._outputs]
         buffers = (*inputs, *converted, *self._constants, *outputs, scratch)
         addresses = self._addresses(*map(address, buffers))
