@@ -37,11 +37,12 @@ def piece_size(
     size = sizes[nearest(sizes, (max(1, batch),))]
     if not 0 < size < batch or not all(_may_be_cut(tensor, batch) for tensor in tensors):
         return 0
-    # A hook expects one call, with the whole batch.
+    # A hook, or a `forward` set on a layer, expects one call, with the whole batch.
     hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
     for layer in part.children():
         hooks += [layer._forward_hooks, layer._forward_pre_hooks]
-    return 0 if any(hooks) else size
+    is_patched = any("forward" in vars(layer) for layer in part.children())
+    return 0 if any(hooks) or is_patched else size
 
 
 def run_in_pieces(run: Callable[..., Any], size: int, *tensors: Tensor) -> tuple[Tensor, ...]:
