@@ -94,6 +94,18 @@ def test_a_banded_result_large_enough_to_stream_is_exact():
     assert torch.equal(tape([x])[0].double(), expected)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_a_banded_residual_is_read_by_a_layer_planned_for_other_threads(threads):
+    problem = make_problem(csr.CPU, SAME_3X3, (1, 30, 30), integers=True)
+    layer, (x, _), draft = packed(csr.CPU, problem), problem.operands(), Draft()
+    with mock.patch("torch.get_num_threads", return_value=threads):
+        inner = draft.convolve(layer, draft.take(x), None)
+        out = draft.convolve(layer, inner, inner)
+    with mock.patch("torch.get_num_threads", return_value=3):
+        tape = Tape(draft, [out])
+    assert torch.equal(tape([x])[0], layer(y := layer(x, None), y))
+
+
 def test_max_pool_and_conversion_match_torch():
     rng = random.Random(1)
     for _ in range(200):

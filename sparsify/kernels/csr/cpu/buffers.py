@@ -35,9 +35,8 @@ class Pool:
         size = 4 * floats
         if size < _SMALLEST_POOLED:
             return torch.empty(floats, dtype=torch.float32, device="cpu")
-        buffer = self._reuse(size, sys.maxsize if briefly else _MOST_OVERSIZE * size) or self._grow(
-            size
-        )
+        largest = sys.maxsize if briefly else _MOST_OVERSIZE * size
+        buffer = self._reuse(size, largest) or self._grow(size)
         lent = buffer[:size]
         loan = _Loan(lent, self._end_loan)
         loan.buffer = buffer

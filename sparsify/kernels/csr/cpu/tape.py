@@ -14,7 +14,6 @@ from torch import Tensor
 
 from sparsify.errors import Refusal
 from sparsify.kernels.csr.cpu import abi, library, pooling
-from sparsify.kernels.csr.cpu.bands import band_pixels
 from sparsify.kernels.csr.cpu.buffers import POOL
 from sparsify.kernels.csr.cpu.convolution import NO_SCRATCH, Convolution, address
 from sparsify.kernels.csr.cpu.layout import CNHW, is_worth_sharing, padded_strides, pooled
@@ -104,8 +103,8 @@ class Tape:
     def __init__(self, draft: Draft, outputs: Sequence[Value]) -> None:
         given = [value.memory for value in (*draft.inputs, *draft.converted.values())]
         own = [*given, *draft.constants, *(value.memory for value in outputs)]
-        threads = torch.get_num_threads()
-        scratch = Scratch([s.out.memory for s in draft.steps if s.out.memory not in own], threads)
+        inner = [step.out.memory for step in draft.steps if step.out.memory not in own]
+        scratch = Scratch(inner, torch.get_num_threads())
         self._scratch_floats = scratch.floats
         if self._scratch_floats > _MOST_SCRATCH_FLOATS:
             raise Refusal("these layers are too large to gain from a tape")
@@ -114,7 +113,7 @@ class Tape:
         self._converted = list(draft.converted)
         self._constants = list(draft.constants.values())
         self._outputs = [(v.like.shape, v.like.stride(), v.memory.floats) for v in outputs]
-        encoded = [_encode(step, places, scratch.spreads, threads) for step in draft.steps]
+        encoded = [_encode(step, places, scratch.spreads) for step in draft.steps]
         self._pointed_to = list(zip((step.layer for step in draft.steps), encoded, strict=True))
         self._steps = (abi.Step * len(encoded))(*encoded)
         self._addresses = ctypes.c_void_p * (len(own) + 1)
@@ -136,27 +135,25 @@ def _like(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     return torch.empty_strided(shape, strides, device="meta")
 
 
-def _settle(step: _Step, spreads: dict[Memory, Spread], threads: int) -> bytes:
+def _settle(step: _Step, spreads: dict[Memory, Spread]) -> bytes:
     """The step's sweep, for where its operands really lie."""
     sweep = abi.Sweep.from_buffer_copy(step.sweep)
-    pixels = sweep.batch * sweep.y.out_size * sweep.x.out_size
-    sweep.out_bands = abi.Bands(band_pixels(pixels, threads))
     if spread := spreads.get(step.x.memory):
         sweep.channel_step, sweep.bands, sweep.extent = spread
     if spread := spreads.get(step.out.memory):
         sweep.out_pitch, sweep.out_bands = spread.pitch, spread.bands
     if step.residual and (spread := spreads.get(step.residual.memory)):
-        sweep.residual_gap = spread.bands.gap
+        sweep.out_bands.pixels, sweep.residual_gap = spread.bands.pixels, spread.bands.gap
     return bytes(sweep)
 
 
 def _encode(
-    step: _Step, places: dict[Memory, abi.Place], spreads: dict[Memory, Spread], threads: int
+    step: _Step, places: dict[Memory, abi.Place], spreads: dict[Memory, Spread]
 ) -> abi.Step:
     encoded = abi.Step(
         function=abi.STEP_FUNCTIONS.index(step.function),
         weights=step.layer and step.layer.weights,
-        sweep=_settle(step, spreads, threads),
+        sweep=_settle(step, spreads),
         x=places[step.x.memory],
         residual=abi.Place(-1, 0),
         out=places[step.out.memory],

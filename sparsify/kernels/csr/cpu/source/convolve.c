@@ -143,5 +143,5 @@ EXPORT bool convolve(const Weights *weights, const Sweep *sweep, const float *x,
                        pixels,  band_tiles, group_chunks, streams};
     int64_t tasks = tiles * weights->groups * group_chunks;
     bool helps_late = sweep->out_bands.gap && weights->starts;
-    return share_tasks(convolve_tasks, &job, tasks, threads, helps_late);
+    return run_tasks(convolve_tasks, &job, tasks, threads, helps_late);
 }

@@ -136,11 +136,11 @@ EXPORT bool max_pool_planes(const Sweep *sweep, const float *x, float *out, int6
     Pooling job = {sweep, x, out};
     int64_t pixels = sweep->batch * sweep->y.out_size * sweep->x.out_size;
     int64_t bands = band_count(sweep->out_bands, pixels, threads);
-    return share_tasks(pool_planes, &job, bands * sweep->channels, threads, sweep->out_bands.gap);
+    return run_tasks(pool_planes, &job, bands * sweep->channels, threads, sweep->out_bands.gap);
 }
 
 /* Needs contiguous channels, and writes NHWC. */
 EXPORT bool max_pool_pixels(const Sweep *sweep, const float *x, float *out, int64_t threads) {
     Pooling job = {sweep, x, out};
-    return run_tasks(pool_pixels, &job, sweep->batch * sweep->y.out_size, threads);
+    return run_tasks(pool_pixels, &job, sweep->batch * sweep->y.out_size, threads, false);
 }

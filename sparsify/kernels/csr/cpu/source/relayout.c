@@ -30,5 +30,5 @@ static void relayout_tasks(const void *context, Worker *worker) {
 /* The sweep is one row of one image, with one tap. */
 EXPORT bool relayout(const Sweep *sweep, const float *x, float *out, int64_t threads) {
     Relayout job = {sweep, x, (vec *)out, ceil_div(sweep->x.size, LANES)};
-    return run_tasks(relayout_tasks, &job, ceil_div(job.vectors, RELAYOUT_VECTORS), threads);
+    return run_tasks(relayout_tasks, &job, ceil_div(job.vectors, RELAYOUT_VECTORS), threads, false);
 }

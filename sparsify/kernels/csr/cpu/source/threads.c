@@ -49,8 +49,8 @@ static void start_worker(int64_t begin, int64_t end, void *context) {
 
 /* With `helps_late`, only a worker that is far behind gets help, since moving its data is dear.
  * False if tasks are left over, because a worker could not allocate its scratch memory. */
-static bool share_tasks(void (*work)(const void *, Worker *), const void *job, int64_t tasks,
-                        int64_t threads, bool helps_late) {
+static bool run_tasks(void (*work)(const void *, Worker *), const void *job, int64_t tasks,
+                      int64_t threads, bool helps_late) {
     int64_t size = parallel_for ? most(1, least(threads, tasks)) : 1;
     Share shares[size];
     for (int64_t i = 0; i < size; i++) {
@@ -62,9 +62,4 @@ static bool share_tasks(void (*work)(const void *, Worker *), const void *job, i
     for (int64_t i = 0; i < size; i++)
         if (shares[i].left > 0) return false;
     return true;
-}
-
-static bool run_tasks(void (*work)(const void *, Worker *), const void *job, int64_t tasks,
-                      int64_t threads) {
-    return share_tasks(work, job, tasks, threads, false);
 }

@@ -191,5 +191,5 @@ EXPORT bool winograd(const WinogradWeights *weights, const Sweep *sweep, const f
     int64_t bundles = ceil_div(weights->filters, BUNDLE), blocks = ceil_div(sweep->channels, DEPTH);
     Winograd job = {weights, sweep,  x,       residual, residual_pitch, out,
                     down,    across, squares, tiles,    bundles,        blocks};
-    return run_tasks(winograd_tasks, &job, tiles * bundles, threads);
+    return run_tasks(winograd_tasks, &job, tiles * bundles, threads, false);
 }
