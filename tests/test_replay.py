@@ -9,7 +9,8 @@ from torch import nn
 
 import sparsify
 from sparsify.runtime.partition import with_replays
-from sparsify.runtime.replay import MOST_GRAPHS, Pool, Replayed
+from sparsify.runtime.replay import MOST_GRAPHS, Pool, Replayed, lane_of
+from sparsify.runtime.workspaces import release_workspaces
 from tests.cases import block, image
 from tests.helpers import assert_same, compile_checked, module_of
 
@@ -111,6 +112,29 @@ def test_it_runs_inside_the_callers_own_graph(pair):
     x.normal_()
     graph.replay()
     assert_same(out, model(x))
+
+
+@pytest.mark.gpu
+def test_a_replay_writes_to_no_workspace_that_torch_has_freed():
+    """cuBLAS splits a long, narrow product, and keeps the partial sums in its workspace."""
+    model = nn.Linear(2**16, 16).eval().cuda().half().requires_grad_(False)
+    x = torch.randn(8, 2**16, device="cuda").half()
+    fast, expected = compile_checked(model, x, kernels=["dense"]), model(x)
+    torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does when it records
+    with torch.cuda.stream(lane_of(x.device).capture_stream):
+        canaries = [x.new_ones(2**19) for _ in range(96)]
+    torch.cuda.synchronize()
+    assert count_replays(lambda: assert_same(fast(x), expected, 1e-2)) == 1
+    assert all(canary.eq(1).all() for canary in canaries)
+
+
+@pytest.mark.skipif(
+    not torch.version.cuda or torch.__version__ < "2.14", reason="torch may lack it"
+)
+def test_other_streams_keep_their_workspaces():
+    with mock.patch.object(torch._C, "_cuda_clearCublasWorkspaces") as release_all:
+        release_workspaces([mock.Mock(cuda_stream=0)])
+    release_all.assert_not_called()
 
 
 @pytest.mark.gpu

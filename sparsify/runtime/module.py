@@ -21,10 +21,11 @@ from sparsify.runtime.partition import with_replays
 from sparsify.runtime.pieces import piece_size, run_in_pieces
 from sparsify.runtime.portability import Portable
 from sparsify.runtime.python_part import PythonPart, WholeModel
-from sparsify.runtime.replay import Pool, Replayed
+from sparsify.runtime.replay import Pool, Replayed, is_only_thread
 from sparsify.runtime.source import Source
 from sparsify.runtime.spilling import return_freed_memory, spill
 from sparsify.runtime.taping import taped_twins
+from sparsify.runtime.workspaces import release_workspaces
 from sparsify.structure import build
 
 if TYPE_CHECKING:
@@ -162,6 +163,9 @@ class CompiledModule(Portable):
             POOL.release()
             return_freed_memory()
         elif self.device.type == "cuda":
+            if self.uses_cuda_graphs and is_only_thread():
+                # Running the source left one, and no graph can be captured on this stream.
+                release_workspaces([torch.cuda.default_stream(self.device)])
             gc.collect()
             torch.cuda.empty_cache()
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsify.kernels.layer import tf32_allowed
+from sparsify.runtime.workspaces import release_workspaces
 from sparsify.structure import Structure, UnknownObject, build, flatten
 
 MOST_GRAPHS = 8  # for each run, besides the calibrated sizes; further shapes launch one by one
@@ -23,8 +24,7 @@ _SIDE_STREAMS = 4
 class Lane:
     """Orders all replays on one device.
 
-    Graphs share their model's memory pool, and the cuBLAS workspace of the stream that captured
-    them, so no two may overlap.
+    Graphs share their model's memory pool, so no two may overlap.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -94,6 +94,11 @@ def unpin_cached_blocks(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
+def is_only_thread() -> bool:
+    workers = [thread for thread in threading.enumerate() if not thread.daemon]
+    return workers == [threading.current_thread()]
+
+
 class Pool:
     """Memory that some graphs share. It lives as long as the first of them."""
 
@@ -103,20 +108,21 @@ class Pool:
 
     def may_grow(self) -> bool:
         """A capture makes other threads' random draws and device-wide waits fail meanwhile."""
-        if self.is_warming_up:
-            return True
-        workers = [thread for thread in threading.enumerate() if not thread.daemon]
-        return workers == [threading.current_thread()]
+        return self.is_warming_up or is_only_thread()
 
     def capture(self, work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
         """Call inside `Lane.aside`, after `work` has run there once."""
         graph = torch.cuda.CUDAGraph()
         shared = None if self._first is None else self._first.pool()
+        lane = lane_of(torch.cuda.current_stream().device)
+        streams = [lane.capture_stream, *lane.side_streams]
+        release_workspaces(streams)
         graph.capture_begin(pool=shared, capture_error_mode="thread_local")
         try:
             result = work()
         finally:
             graph.capture_end()
+            release_workspaces(streams)  # back into this pool, before anything else uses them
         self._first = self._first or graph
         return graph, result
 
