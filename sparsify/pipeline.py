@@ -30,6 +30,7 @@ from sparsify.options import Options
 from sparsify.passes import Context, rewrite
 from sparsify.recipe import Recipe
 from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport, Report
+from sparsify.runtime.compacting import compact_weights
 from sparsify.runtime.convention import autocast_dtype
 from sparsify.runtime.module import CompiledModule, compiled
 from sparsify.state import Snapshot, rehearsal, working_on
@@ -116,6 +117,7 @@ def _compile(
         layers = plan_schedules(fast, examples, surveys, layers, rehearse, options, cache)
         fast.piece_sizes = choose_pieces(fast, examples, surveys, cache)
         plan = [(layer.kernel, layer.config, layer.fusion, layer.microseconds) for layer in layers]
+        compact_weights(fast)
         with fast.warming_up(options.cuda_graphs, len(examples)):
             times = [
                 check_whole_model(fast, resized, rehearse, options.is_forced, cache, (job, plan))

@@ -18,6 +18,7 @@ from sparsify.kernels.layer import Target
 from sparsify.options import check_model
 from sparsify.recipe import Recipe
 from sparsify.reporting.data import Report
+from sparsify.runtime.compacting import compact_weights
 from sparsify.runtime.functions import AssumptionFailed
 from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.source import Source
@@ -117,6 +118,7 @@ def assemble(
                 f"{len(problems)} of {name}'s kernel choices give way to dense: {problems[0]}"
             )
             root.report = _with_dense_stand_ins(root, root.report)
+        compact_weights(root)
         with root.warming_up(bool(document["cuda_graphs"]), len(root.report.model_times)):
             if root.uses_cuda_graphs and device.type == "cuda":
                 _record_graphs(root, spare_bytes)

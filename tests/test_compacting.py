@@ -1,0 +1,58 @@
+"""On a GPU, weights lie together and pin no memory that calibration has finished with."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import sparsify
+from sparsify.runtime.compacting import relocate
+from tests.helpers import assert_same, compile_checked, module_of
+
+
+def test_relocated_tensors_keep_values_strides_and_sharing():
+    whole = torch.randn(8, 6, 3, 3).contiguous(memory_format=torch.channels_last)
+    tensors = [whole[2:].flatten(2), whole.detach()[1].view(torch.int32), torch.empty(0)]
+    before = [(tensor.clone(), tensor.stride()) for tensor in tensors]
+    memory = StorageWeakRef(whole.untyped_storage())
+    del whole
+    relocate(tensors)
+    assert memory.expired()
+    for tensor, (values, strides) in zip(tensors, before, strict=True):
+        assert torch.equal(tensor, values) and tensor.stride() == strides
+    assert tensors[0].untyped_storage().data_ptr() == tensors[1].untyped_storage().data_ptr()
+
+
+def reserved():
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_model_reserves_little_more_than_its_weights(tmp_path):
+    layers = [(nn.Conv2d(512, 512, 3, padding=1), nn.BatchNorm2d(512)) for _ in range(20)]
+    model = nn.Sequential(*(part for pair in layers for part in pair)).eval().cuda().half()
+    x = torch.randn(1, 512, 4, 4, device="cuda").half()
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    start = reserved()
+    fast = compile_checked(model, x, kernels=["tiled"])
+    assert reserved() - start < 1.3 * weights
+    sparsify.save(fast, tmp_path / "model")
+    start = reserved()
+    loaded = sparsify.load(tmp_path / "model")
+    assert reserved() - start < 1.3 * weights
+    assert_same([fast(x), loaded(x)], [model(x), model(x)], 2e-2)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_weight_from_outside_the_model_stays_where_it_is():
+    weight, x = torch.randn(64, 64, device="cuda"), torch.randn(8, 64, device="cuda")
+    address = weight.data_ptr()
+    model = module_of(lambda _, x: nn.functional.linear(x, weight))
+    assert_same(compile_checked(model, x, kernels=["dense"])(x), model(x))
+    assert weight.data_ptr() == address
