@@ -19,6 +19,7 @@ from benchmarks.unet import UNet
 from examples import matrix_products, threshold_pool, wide_filters
 
 _BURST_MICROSECONDS = 20_000
+_SOURCE_RAN = ", by the source model"
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def print_results(cases: Sequence[Case], results: Sequence[dict[str, Any]]) -> N
             [
                 *(case.name, str(case.shape[0]), case.precision),
                 *(f"{result[column]:,.0f}" for column in ("peer", "ours", "floor")),
-                f"{result['peer'] / result['ours']:.2f}x",
+                f"{result['peer'] / result['ours']:.2f}x" + _SOURCE_RAN * result["source_ran"],
             ]
             for case, result in zip(cases, results, strict=True)
         ],
@@ -130,9 +131,11 @@ def race(ours: Any, peer: Any, x: torch.Tensor) -> dict[str, Any]:
     expected = peer(x)[:4].float().cpu()
     calls = max(1, int(_BURST_MICROSECONDS / ((time.perf_counter() - start) * 1e6)))
     peer_time, our_time = wall_times([lambda: peer(x), lambda: ours(x)], calls)
+    report = sparsify.report(ours)
     return {
         "peer": peer_time,
         "ours": our_time,
-        "floor": sum(layer.floor_microseconds or 0 for layer in sparsify.report(ours).layers),
+        "floor": sum(layer.floor_microseconds or 0 for layer in report.layers),
+        "source_ran": any(entry.note for entry in report.model_times),
         "difference": float((ours(x)[:4].float().cpu() - expected).norm() / expected.norm()),
     }

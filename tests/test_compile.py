@@ -42,6 +42,21 @@ def test_resnet_is_one_node_for_each_layer_and_right_at_other_sizes(device):
         assert_same(fast(x), model(x))
 
 
+@pytest.mark.parametrize("shape", [(16, 64), (4, 1, 64), (4, 5, 64)])
+@pytest.mark.parametrize("bias", [False, True])
+@torch.no_grad()
+def test_a_dense_linear_is_one_product_and_not_one_for_each_row(device, shape, bias):
+    """torch 2.11 folds leading axes by their strides, even those of one element."""
+    model = nn.Linear(64, 32, bias, device, torch.float64).eval()
+    x = torch.randn(shape, device=device, dtype=torch.float64)
+    fast = compile_checked(model, x, kernels=["dense"], cuda_graphs=False)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out = fast(x)
+    products = [event.name for event in profile.events() if event.name.endswith("mm")]
+    assert products == ["aten::addmm" if bias else "aten::mm"]
+    assert_same(out, model(x))
+
+
 def test_each_batch_size_runs_its_own_plan():
     fast = sparsify.compile(block().eval(), image(), batch_sizes=[1, 16], kernels=["csr"])
     (layer,) = fast.children()

@@ -70,7 +70,10 @@ class Bench:
         def draw(shape: tuple[int, int, int, int]) -> Tensor:
             batch, channels, height, width = shape
             values = self.weight.new_empty((batch, height, width, channels))
-            return values.normal_(generator=generator).permute(0, 3, 1, 2)
+            values.normal_(generator=generator)
+            # torch chooses by strides, so a Linear's rows get those that they have in a model.
+            is_rows = self.layer.is_linear and height == width == 1
+            return values.view(shape) if is_rows else values.permute(0, 3, 1, 2)
 
         layer = self.layer
         return draw(layer.input_shape), draw(layer.output_shape) if layer.has_residual else None

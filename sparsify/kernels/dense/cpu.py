@@ -121,11 +121,10 @@ def _convolve(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
 
 
 def _linear(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
-    batch, channels, height, width = x.shape
-    rows = x.permute(0, 2, 3, 1).reshape(-1, channels)
     linear = torch.ops.mkldnn._linear_pointwise.default
-    out = linear(rows, packed.weight, packed.bias, *packed.post_op)
-    out = out.view(batch, height, width, -1).permute(0, 3, 1, 2)
+    out = portable.by_rows(
+        x, lambda rows: linear(rows, packed.weight, packed.bias, *packed.post_op)
+    )
     return out if residual is None else out.add_(residual)
 
 

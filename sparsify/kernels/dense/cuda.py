@@ -106,12 +106,9 @@ def _convolution_relu(packed: Packed, x: Tensor, residual: Tensor | None) -> Ten
 
 
 def _matmul_relu(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
-    library = packed.library
-    assert library.bias is not None
-    batch, channels, height, width = x.shape
-    rows = x.permute(0, 2, 3, 1).reshape(-1, channels)
-    out = torch._addmm_activation(library.bias, rows, library.weight.T)
-    return out.view(batch, height, width, -1).permute(0, 3, 1, 2)
+    weight, bias = packed.library.weight, packed.library.bias
+    assert bias is not None
+    return portable.by_rows(x, lambda rows: torch._addmm_activation(bias, rows, weight.T))
 
 
 _FUNCTIONS = {"convolution+relu": _convolution_relu, "matmul+relu": _matmul_relu}

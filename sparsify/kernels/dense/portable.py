@@ -1,5 +1,6 @@
 """torch's own convolution and Linear, which run on any device and in any dtype."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch.nn.functional as F
@@ -55,8 +56,15 @@ def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
 def product(packed: Packed, x: Tensor, bias: Tensor | None) -> Tensor:
     x = packed.call.layout.convert(x)
     if packed.call.function == "matmul":
-        return F.linear(x.permute(0, 2, 3, 1), packed.weight, bias).permute(0, 3, 1, 2)
+        return by_rows(x, lambda rows: F.linear(rows, packed.weight, bias))
     return convolve(x, packed.weight, bias, packed.layer.geometry)
+
+
+def by_rows(x: Tensor, multiply: Callable[[Tensor], Tensor]) -> Tensor:
+    """A row for each pixel. Given four axes, torch may run a product for each row instead."""
+    batch, channels, height, width = x.shape
+    out = multiply(x.permute(0, 2, 3, 1).reshape(batch * height * width, channels))
+    return out.view(batch, height, width, out.shape[1]).permute(0, 3, 1, 2)
 
 
 KERNEL = Kernel("dense", "any", skips_zeros=False, configs=configs, pack=pack, run=run)
