@@ -19,6 +19,7 @@ from sparsify.example import Example
 from sparsify.runtime.convention import autocast_dtype
 from sparsify.runtime.layers import FusedLayer, Region, nearest
 from sparsify.runtime.module import CompiledModule, compiled
+from sparsify.runtime.storages import laid_over
 from sparsify.state import Snapshot, rehearsal
 from sparsify.structure import map_tensors
 
@@ -186,5 +187,4 @@ def _features(tensor: Tensor) -> Tensor:
 def _copy_with_strides(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided or tensor.is_quantized:
         return tensor
-    storage = tensor.untyped_storage().clone()
-    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return laid_over(tensor.untyped_storage().clone(), tensor)

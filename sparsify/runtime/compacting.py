@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.replay import lane_of, unpin_cached_blocks
+from sparsify.runtime.storages import laid_over, memory_of, with_bases
 from sparsify.structure import tensors_in
 
 
@@ -35,16 +36,14 @@ def compact_weights(root: CompiledModule) -> None:
 
 def relocate(tensors: Iterable[Tensor]) -> None:
     """Gives `tensors` new memory, which they share as they did the old. The largest go first."""
-    sharers: dict[int, dict[int, Tensor]] = {}
-    for tensor in sorted(tensors, key=lambda tensor: -tensor.untyped_storage().nbytes()):
-        # A view keeps its base alive, whatever becomes of its own data.
-        related = {id(t): t for t in (tensor, tensor._base) if t is not None}
+    sharers: dict[int, list[Tensor]] = {}
+    for tensor in sorted(with_bases(tensors), key=lambda t: -t.untyped_storage().nbytes()):
         if address := _address(tensor):
-            sharers.setdefault(address, {}).update(related)
+            sharers.setdefault(address, []).append(tensor)
     for group in sharers.values():
-        storage = next(iter(group.values())).untyped_storage().clone()
-        for t in group.values():
-            t.data = t.new_empty(0).set_(storage, t.storage_offset(), t.shape, t.stride())
+        storage = group[0].untyped_storage().clone()
+        for tensor in group:
+            tensor.data = laid_over(storage, tensor)
 
 
 def _weights_of(root: CompiledModule) -> list[Tensor]:
@@ -59,4 +58,4 @@ def _weights_of(root: CompiledModule) -> list[Tensor]:
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+    return memory_of(tensor) if tensor.layout == torch.strided else 0

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsify.kernels.layer import tf32_allowed
+from sparsify.runtime.storages import laid_over, memory_of
 from sparsify.runtime.workspaces import release_workspaces
 from sparsify.structure import Structure, UnknownObject, build, flatten
 
@@ -210,17 +211,19 @@ class Replayed(nn.Module):
         versions = [tensor._version for tensor in inputs]
         _, trial = flatten(self.body(*stand_ins))
         # A copy cannot stand in for an input that is written to, returned, or not dense.
-        given = {_memory(tensor) for tensor in inputs}
+        given = {memory_of(tensor) for tensor in inputs}
         if (
             versions != [tensor._version for tensor in inputs]
-            or any(_memory(t) in given or t.device != self._device or not t.numel() for t in trial)
+            or any(
+                memory_of(t) in given or t.device != self._device or not t.numel() for t in trial
+            )
             or any(value.stride() != stand_in.stride() for value, stand_in in pairs)
         ):
             return None
         del trial
         graph, result = self._pool.capture(lambda: self.body(*stand_ins))
         structure, outputs = flatten(result)
-        overlapping = len({_memory(tensor) for tensor in outputs}) < len(outputs) or any(
+        overlapping = len({memory_of(tensor) for tensor in outputs}) < len(outputs) or any(
             tensor.untyped_storage().nbytes() != tensor.nbytes for tensor in outputs
         )
         is_flat = len(result) == len(outputs) and all(map(operator.is_, result, outputs))
@@ -243,13 +246,6 @@ def _replay(recording: _Recording, values: tuple[Any, ...], lane: Lane) -> Any:
 
 def _clone_together(tensors: list[Tensor]) -> list[Tensor]:
     """Clones whose strides and shared memory are those of `tensors`."""
-    storages = {_memory(tensor): tensor.untyped_storage() for tensor in tensors}
+    storages = {memory_of(tensor): tensor.untyped_storage() for tensor in tensors}
     copies = {address: storage.clone() for address, storage in storages.items()}
-    return [
-        t.new_empty(0).set_(copies[_memory(t)], t.storage_offset(), t.shape, t.stride())
-        for t in tensors
-    ]
-
-
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return [laid_over(copies[memory_of(tensor)], tensor) for tensor in tensors]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsify.runtime.spilling import spill
+from sparsify.runtime.storages import memory_of
 
 
 class Source:
@@ -24,11 +25,11 @@ class Source:
 
     def park(self, in_use: Iterable[Tensor]) -> None:
         """Moves weights that the graph has replaced out of the way, until a call needs them."""
-        kept = {tensor.untyped_storage().data_ptr() for tensor in in_use}
+        kept = {memory_of(tensor) for tensor in in_use}
         spare = [
             tensor
             for tensor in itertools.chain(self.module.parameters(), self.module.buffers())
-            if tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() not in kept
+            if tensor.layout == torch.strided and memory_of(tensor) not in kept
         ]
         spill(spare)
         for tensor in spare:

@@ -9,14 +9,14 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from sparsify.runtime.storages import with_bases
+
 _SMALLEST_SPILLED = 2**16  # bytes
 
 
 def spill(tensors: Iterable[Tensor]) -> None:
     """Backs CPU tensors by a nameless file. They still work, and page in when they are read."""
-    # A view keeps its base alive, whatever becomes of its own data.
-    related = {id(t): t for tensor in tensors for t in (tensor, tensor._base) if t is not None}
-    large = [tensor for tensor in related.values() if _is_worth_spilling(tensor)]
+    large = [tensor for tensor in with_bases(tensors) if _is_worth_spilling(tensor)]
     starts: dict[int, int] = {}
     # Without room on disk, they stay where they are.
     with contextlib.suppress(OSError, ValueError), tempfile.TemporaryFile() as file:
