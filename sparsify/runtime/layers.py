@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
+from torch.nn.modules import module as torch_module
 
 from sparsify.errors import SparsifyError
 from sparsify.kernels.activations import Activation
@@ -264,6 +265,17 @@ class FusedLayer(Region):
                 out = out + self._border_map(*images.shape[2:]).to(out.dtype)
             out = self.from_images(out, x)
         return self.activation(out if residual is None else out + residual)
+
+
+def hook_tables(regions: Iterable[Region]) -> list[dict[Any, Any]]:
+    """Live tables. While any has an entry, someone expects each layer's own, whole call."""
+    tables: list[dict[Any, Any]] = [
+        torch_module._global_forward_hooks,
+        torch_module._global_forward_pre_hooks,
+    ]
+    for region in regions:
+        tables += [region._forward_hooks, region._forward_pre_hooks, region.overrides]
+    return tables
 
 
 def nearest(sizes: Iterable[tuple[int, ...]], wanted: tuple[int, ...]) -> Any:

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.modules import module as torch_module
 
 from sparsify.errors import SparsifyError, SparsifyWarning, one_line
 from sparsify.kernels.csr.cpu.buffers import POOL
 from sparsify.runtime.convention import Convention, autocast_dtype
 from sparsify.runtime.functions import AssumptionFailed
 from sparsify.runtime.guard import Guard
-from sparsify.runtime.layers import Region, nearest
+from sparsify.runtime.layers import Region, hook_tables, nearest
 from sparsify.runtime.partition import with_replays
 from sparsify.runtime.pieces import piece_size, run_in_pieces
 from sparsify.runtime.portability import Portable
@@ -187,13 +186,7 @@ class CompiledModule(Portable):
             self.twins = {(1, 1): runner(self, True, calibrated_sizes)}
         elif self.device.type == "cpu" and not self.twins:
             self.twins = taped_twins(self)
-        hooks: list[dict[Any, Any]] = [
-            torch_module._global_forward_hooks,
-            torch_module._global_forward_pre_hooks,
-        ]
-        for _, region in self.regions():
-            hooks += [region._forward_hooks, region._forward_pre_hooks, region.overrides]
-        self._hooks = hooks
+        self._hooks = hook_tables(region for _, region in self.regions())
 
     def _dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
         convention = self.convention

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
-from torch.nn.modules import module as torch_module
 
 from sparsify.runtime.independence import keeps_samples_apart
-from sparsify.runtime.layers import nearest
+from sparsify.runtime.layers import Region, hook_tables, nearest
 
 if TYPE_CHECKING:
     from sparsify.runtime.module import CompiledModule
@@ -37,12 +36,8 @@ def piece_size(
     size = sizes[nearest(sizes, (max(1, batch),))]
     if not 0 < size < batch or not all(_may_be_cut(tensor, batch) for tensor in tensors):
         return 0
-    # A hook, or a `forward` set on a layer, expects one call, with the whole batch.
-    hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
-    for layer in part.children():
-        hooks += [layer._forward_hooks, layer._forward_pre_hooks]
-    is_patched = any("forward" in vars(layer) for layer in part.children())
-    return 0 if any(hooks) or is_patched else size
+    regions = (layer for layer in part.children() if isinstance(layer, Region))
+    return 0 if any(hook_tables(regions)) else size
 
 
 def run_in_pieces(run: Callable[..., Any], size: int, *tensors: Tensor) -> tuple[Tensor, ...]:
