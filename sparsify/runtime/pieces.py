@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from sparsify.runtime.independence import keeps_samples_apart
-from sparsify.runtime.layers import Region, hook_tables, nearest
+from sparsify.runtime.layers import hook_tables, nearest
 
 if TYPE_CHECKING:
     from sparsify.runtime.module import CompiledModule
@@ -27,7 +27,7 @@ def read_piece_sizes(part: "CompiledModule", saved: list[list[int]]) -> dict[tup
 
 
 def piece_size(
-    part: fx.GraphModule, sizes: Mapping[tuple[int], int], tensors: Sequence[Tensor]
+    part: "CompiledModule", sizes: Mapping[tuple[int], int], tensors: Sequence[Tensor]
 ) -> int:
     """How many samples of this call go at a time, or 0 for all. `sizes` is by batch size."""
     if not any(sizes.values()):
@@ -36,8 +36,7 @@ def piece_size(
     size = sizes[nearest(sizes, (max(1, batch),))]
     if not 0 < size < batch or not all(_may_be_cut(tensor, batch) for tensor in tensors):
         return 0
-    regions = (layer for layer in part.children() if isinstance(layer, Region))
-    return 0 if any(hook_tables(regions)) else size
+    return 0 if any(hook_tables(region for _, region in part.regions())) else size
 
 
 def run_in_pieces(run: Callable[..., Any], size: int, *tensors: Tensor) -> tuple[Tensor, ...]:
