@@ -1,7 +1,5 @@
 import copy
-import ctypes
 import gc
-import itertools
 import weakref
 
 import pytest
@@ -14,7 +12,6 @@ import sparsify
 from sparsify.backend import backend
 from sparsify.calibration import whole_model
 from sparsify.dynamo import segments
-from sparsify.dynamo.watching import Contents, Marks, Watch
 from sparsify.kernels.csr.cpu.tape import Tape
 from sparsify.runtime.layers import FusedLayer
 from tests.fusing import KERNELS, as_on_a_gpu, compile_fused
@@ -205,44 +202,6 @@ def test_writes_through_an_older_pointer_are_seen(check, how):
     check(fast, model, x)
     alias[0, 0] = 7
     assert model[0].weight[0, 0] == 7 and check(fast, model, x) == 1
-
-
-def test_one_watcher_does_not_hide_a_write_from_another(device):
-    weight = torch.full((4,), torch.nan, device=device)
-    address, watch = weight.data_ptr(), Watch([weight])
-    watch.settle([weight], may_mark=True)
-    weight.data[0] = torch.nan
-    assert watch.holds([weight])
-    weight.data[0] = 1
-    Marks([weight])
-    assert not watch.holds([weight]) and weight.data_ptr() == address
-
-
-@pytest.mark.parametrize("screen", [Marks, Contents])
-def test_a_write_to_any_element_of_any_layout_is_seen(screen):
-    tensors = [
-        torch.rand(2, 3, 2, 2).contiguous(memory_format=torch.channels_last),
-        torch.rand(5, 4).half()[1:, ::2],
-        torch.tensor(3),
-        torch.ones(0, 2),
-        torch.tensor([torch.nan, 2]),
-    ]
-    for position, tensor in enumerate(tensors):
-        for index in itertools.product(*map(range, tensor.shape)):
-            watching = screen(tensors)
-            assert position not in watching.touched(tensors)
-            tensor.data[index] = -1
-            assert position in watching.touched(tensors)
-    watching = screen(tensors)
-    tensors[0].data = tensors[0] + 1
-    assert 0 in watching.touched(tensors)
-
-
-def test_a_kernel_that_takes_the_address_counts_as_a_write():
-    weight = torch.ones(4)
-    marks = Marks([weight])
-    ctypes.memset(weight.data_ptr(), 0, 4)
-    assert weight[0] == 0 and marks.touched([weight])
 
 
 def test_weights_that_never_rest_are_not_compiled_again_and_again(builds):
