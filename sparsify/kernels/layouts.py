@@ -48,6 +48,9 @@ class Layout:
         return allocate(shape, like, self.order, dtype)
 
     def holds(self, x: Tensor) -> bool:
+        # The commonest answer comes without making a view, which costs the host microseconds.
+        if self is NHWC and x.is_contiguous(memory_format=torch.channels_last):
+            return True
         return x.permute(self.order).is_contiguous()
 
     def convert(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:

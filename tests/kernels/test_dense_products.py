@@ -28,3 +28,31 @@ def test_products_with_and_without_a_fused_relu_are_exact(widths, size, layout):
     for call in calls:
         out = problem.run(dense.CUDA, call, in_layout(x, layout), None)
         assert torch.equal(out.double(), problem.expected(x, None)), call
+
+
+@pytest.mark.parametrize("activation", ["relu", "identity"])
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_products_with_a_transposed_weight_are_exact(activation, has_residual):
+    problem = make_problem(
+        dense.CUDA,
+        Geometry(37, 16),
+        (16, 1, 1),
+        torch.float16,
+        integers=True,
+        activation=Activation(activation),
+        has_residual=has_residual,
+        is_linear=True,
+    )
+    calls = [call for call in problem.configs(dense.CUDA) if call.function.startswith("transposed")]
+    assert len(calls) == (2 if activation == "relu" and not has_residual else 1)
+    x, residual = problem.operands()
+    for call in calls:
+        packed = dense.CUDA.pack(problem.layer, call, problem.weight, problem.bias)
+        assert packed.library.weight.stride() == (1, 16)
+        out = problem.run(dense.CUDA, call, x, residual)
+        assert torch.equal(out.double(), problem.expected(x, residual)), call
+
+
+def test_a_weight_larger_than_the_input_and_the_output_is_not_copied():
+    problem = make_problem(dense.CUDA, Geometry(32, 16), (15, 1, 1), torch.float16, is_linear=True)
+    assert [call.function for call in problem.configs(dense.CUDA)] == ["matmul"]

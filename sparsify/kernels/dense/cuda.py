@@ -1,6 +1,6 @@
 """`dense` on a GPU: cuDNN and cuBLAS, with the epilogue fused by them or run as one pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,9 @@ from sparsify.kernels.gpu.launch import can_run_on, ceil_div
 from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.reference import finish, pad_unevenly
+
+# Starts the name of a product whose weight lies as `torch.mm` has it, with a row for each input.
+_TRANSPOSED = "transposed "
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ def configs(layer: Layer, mask: Tensor) -> list[CudaCall]:
             functions.append("matmul+relu")
     calls = [CudaCall(function) for function in functions]
 
+    # cuBLAS has other kernels for that order. The copy must be no larger than an input or output.
+    if layer.is_linear and layer.input_size[0] >= min(geometry.weight_shape[:2]):
+        calls += [CudaCall(_TRANSPOSED + function) for function in functions]
+
     vector = 16 // layer.dtype.itemsize
     if geometry.groups == 1 and (geometry.in_channels % vector or geometry.out_channels % vector):
         input_multiple = 4 if geometry.in_channels <= 4 else vector
@@ -65,8 +72,12 @@ def pack(layer: Layer, call: CudaCall, weight: Tensor, bias: Tensor | None) -> P
         weight = F.pad(weight, (0, 0, 0, 0, 0, more_channels, 0, more_filters))
         weight = weight.contiguous(memory_format=torch.channels_last)
         bias = None if bias is None else F.pad(bias, (0, more_filters))
-    plain = Call(call.function.removesuffix("+relu"), call.channels_last)
-    return Packed(call, portable.pack(layer, plain, weight, bias), bias)
+    function = call.function.removeprefix(_TRANSPOSED)
+    plain = Call(function.removesuffix("+relu"), call.channels_last)
+    library = portable.pack(layer, plain, weight, bias)
+    if function != call.function:
+        library = replace(library, weight=library.weight.T.contiguous().T)
+    return Packed(replace(call, function=function), library, bias)
 
 
 def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
