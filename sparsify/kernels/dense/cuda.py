@@ -16,6 +16,7 @@ from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.reference import finish, pad_unevenly
 
 # Starts the name of a product whose weight lies as `torch.mm` has it, with a row for each input.
+# It is no field of `CudaCall`, because saved files name a call by all of its fields.
 _TRANSPOSED = "transposed "
 
 
@@ -50,7 +51,8 @@ def configs(layer: Layer, mask: Tensor) -> list[CudaCall]:
             functions.append("matmul+relu")
     calls = [CudaCall(function) for function in functions]
 
-    # cuBLAS has other kernels for that order. The copy must be no larger than an input or output.
+    # cuBLAS has other kernels for a transposed weight. That takes a copy, so it is offered only
+    # where the input or the output is at least as large.
     if layer.is_linear and layer.input_size[0] >= min(geometry.weight_shape[:2]):
         calls += [CudaCall(_TRANSPOSED + function) for function in functions]
 
