@@ -12,7 +12,6 @@ from sparsify import options as checks
 from sparsify.cache import Cache, Entries
 from sparsify.calibration.auditing import audit
 from sparsify.calibration.identity import architecture_of, job_of, mask_names
-from sparsify.calibration.pieces import choose_pieces
 from sparsify.calibration.planning import plan_layers
 from sparsify.calibration.scheduling import plan_schedules
 from sparsify.calibration.sharing import shared_among_ranks
@@ -115,7 +114,6 @@ def _compile(
             if not is_trusted:
                 audit(fast, layers)
         layers = plan_schedules(fast, examples, surveys, layers, rehearse, options, cache)
-        fast.piece_sizes = choose_pieces(fast, examples, surveys, cache)
         plan = [(layer.kernel, layer.config, layer.fusion, layer.microseconds) for layer in layers]
         compact_weights(fast)
         with fast.warming_up(options.cuda_graphs, len(examples)):

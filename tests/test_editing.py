@@ -68,23 +68,3 @@ def test_an_unrelated_attribute_costs_no_speed(pair):
     _, fast, _ = pair
     fast.labels, fast.extra = torch.arange(3), nn.Identity()
     assert fast.twins
-
-
-@torch.no_grad()
-def test_an_edit_that_mixes_samples_sees_the_whole_batch():
-    model = nn.Sequential(conv(4, 4, 3), nn.Tanh(), nn.Tanh()).eval()
-    fast = compile_checked(model, x := torch.randn(4, 4, 5, 5), kernels=["csr"])
-    fast.piece_sizes = {(4,): 2}
-    node = next(node for node in fast.graph.nodes if "tanh" in node.name)
-    node.op, node.target, node.args = "call_function", torch.cumsum, (node.args[0], 0)
-    fast.recompile()
-    torch.testing.assert_close(fast(x), model[:2](x).cumsum(0))
-
-
-@torch.no_grad()
-def test_a_patched_forward_sees_the_whole_batch():
-    model = nn.Sequential(conv(4, 4, 3), nn.Tanh()).eval()
-    fast = compile_checked(model, x := torch.randn(4, 4, 5, 5), kernels=["csr"])
-    fast.piece_sizes = {(4,): 2}
-    next(fast.regions())[1].forward = lambda x: x.cumsum(0)
-    torch.testing.assert_close(fast(x), x.cumsum(0))

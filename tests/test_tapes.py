@@ -155,12 +155,3 @@ def test_ever_new_shapes_do_not_pile_up(pair):
     (twin,) = pair[1].twins.values()
     (run,) = (child for child in twin.__self__.children() if isinstance(child, taping.Taped))
     assert len(run._runners) <= taping._MOST_TAPES
-
-
-def test_pieces_play_tapes_too():
-    model = block_model()
-    fast = compile_checked(model, images(5), kernels=["csr"])
-    fast.piece_sizes = {(5,): 2}
-    result, calls = played(fast, x := images(5))
-    assert calls == 0
-    assert_same(result, model(x))

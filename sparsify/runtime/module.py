@@ -1,7 +1,6 @@
 """The GraphModule that `compile` and `load` return."""
 
 import contextlib
-import functools
 import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +16,6 @@ from sparsify.runtime.functions import AssumptionFailed
 from sparsify.runtime.guard import Guard
 from sparsify.runtime.layers import Region, hook_tables, nearest
 from sparsify.runtime.partition import with_replays
-from sparsify.runtime.pieces import piece_size, run_in_pieces
 from sparsify.runtime.portability import Portable
 from sparsify.runtime.python_part import PythonPart, WholeModel
 from sparsify.runtime.replay import Pool, Replayed, is_only_thread
@@ -55,7 +53,6 @@ class CompiledModule(Portable):
     is_pure = False  # running the graph changes nothing, so it may be abandoned halfway
     forgives_errors = True  # the source answers a call on which a pure graph raises
     prefers_source: dict[tuple[int], bool]  # by the first input's leading size
-    piece_sizes: dict[tuple[int], int]  # samples at a time, likewise; 0 for all
     schedules: dict[tuple[int, int], Scheduled]  # by `input_size`
     nested: tuple["CompiledModule", ...] = ()
     device = torch.device("cpu")
@@ -126,13 +123,12 @@ class CompiledModule(Portable):
         super().register_parameter(name, param)
 
     def _note_replacement(self, name: str) -> None:
-        has_shortcuts = vars(self).get("twins") or vars(self).get("piece_sizes")
-        if has_shortcuts and any(node.target == name for node in self.graph.nodes):
+        if vars(self).get("twins") and any(node.target == name for node in self.graph.nodes):
             self._forget_shortcuts()
 
     def _forget_shortcuts(self) -> None:
         """They follow the graph, its layers and its constants as they were."""
-        self.schedules, self.twins, self.piece_sizes = {}, {}, {}
+        self.schedules, self.twins = {}, {}
 
     @contextlib.contextmanager
     def warming_up(self, cuda_graphs: bool, calibrated_sizes: int) -> Iterator[None]:
@@ -203,11 +199,8 @@ class CompiledModule(Portable):
                 return self._run_source("autocast differs from when it was compiled", args, kwargs)
         elif self.source is not None and self._source_is_preferred(tensors):
             return self.source(*args, **kwargs)
-        else:
-            if self.twins and not any(self._hooks):
-                run = self._twin_for(tensors)
-            if self.piece_sizes and (size := piece_size(self, self.piece_sizes, tensors)):
-                run = functools.partial(run_in_pieces, run, size)
+        elif self.twins and not any(self._hooks):
+            run = self._twin_for(tensors)
         try:
             result = run(*tensors)
         except AssumptionFailed as failure:

@@ -14,7 +14,6 @@ from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.naming import free_name
 from sparsify.runtime.operations import FUNCTION_NAMES, FUNCTIONS, METHODS, unlisted_arguments
 from sparsify.runtime.partition import CAPTURABLE
-from sparsify.runtime.pieces import read_piece_sizes
 from sparsify.runtime.python_part import PythonPart
 from sparsify.storage.container import are_whole, require
 from sparsify.storage.regions import read_region, write_region
@@ -49,7 +48,6 @@ def write_part(part: CompiledModule, tensors: TensorWriter) -> dict[str, Any]:
         "convention": _write_convention(part.convention),
         "is_pure": part.is_pure,
         "prefers_source": [[size, choice] for (size,), choice in part.prefers_source.items()],
-        "piece_sizes": [[batch, size] for (batch,), size in part.piece_sizes.items()],
         "nodes": nodes,
     }
 
@@ -153,7 +151,6 @@ def read_part(
     part.is_pure = bool(data["is_pure"])
     require(are_whole([size for size, _ in data["prefers_source"]], 1), "a batch size is bad")
     part.prefers_source = {(size,): bool(flag) for size, flag in data["prefers_source"]}
-    part.piece_sizes = read_piece_sizes(part, data.get("piece_sizes", []))
     return part
 
 

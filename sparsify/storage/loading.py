@@ -112,7 +112,7 @@ def assemble(
                 "runs right, but compile it again here for the best speed"
             )
             for part in root.parts:
-                part.prefers_source, part.piece_sizes = {}, {}
+                part.prefers_source = {}
         if problems:
             notes.append(
                 f"{len(problems)} of {name}'s kernel choices give way to dense: {problems[0]}"

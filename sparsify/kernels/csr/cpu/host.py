@@ -29,18 +29,12 @@ def instruction_set() -> InstructionSet:
 @functools.cache
 def l1_bytes() -> int:
     """The size of a core's data cache, or the commonest size where the system does not say."""
-    return min(max(_cache_kilobytes(0) or 32, 16), 128) * 1024
+    return min(max(_l1_kilobytes() or 32, 16), 128) * 1024
 
 
-@functools.cache
-def last_cache_bytes() -> int:
-    """The size of L3, or of L2 where that is the last."""
-    return (_cache_kilobytes(3) or _cache_kilobytes(2) or 16 * 1024) * 1024
-
-
-def _cache_kilobytes(index: int) -> int:
+def _l1_kilobytes() -> int:
     try:
-        size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text()
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index0/size").read_text()
         return int(size.strip().removesuffix("K"))
     except (OSError, ValueError):
         return 0
