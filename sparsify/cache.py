@@ -22,16 +22,19 @@ _MASK_DIGEST = re.compile(r"(?<=mask_digest=')\w+")
 class Cache:
     """Also remembers in memory, so that without a directory nothing is measured twice."""
 
-    def __init__(self, directory: Path | None, known: Entries | None = None) -> None:
+    def __init__(
+        self, directory: Path | None, device: torch.device, known: Entries | None = None
+    ) -> None:
         self.used: Entries = {}  # all that was found or put, which is enough to choose alike again
         self.known = known or {}  # from another compile; it goes before what is on disk
         self.mask_names: dict[str, str] = {}  # by digest; masks of one name share measurements
         self._directory = directory
+        self._is_for_gpu = device.type == "cuda"
         self._is_writable = directory is not None
 
     def key(self, subject: object) -> str:
         cudnn = torch.backends.cudnn
-        text = repr((subject, cudnn.enabled, cudnn.deterministic, _software()))
+        text = repr((subject, cudnn.enabled, cudnn.deterministic, _software(self._is_for_gpu)))
         return _digest(
             _MASK_DIGEST.sub(lambda found: self.mask_names.get(found[0], found[0]), text)
         )
@@ -97,7 +100,7 @@ def _digest(text: str) -> str:
 
 
 @functools.cache
-def _software() -> tuple[object, ...]:
+def _software(is_for_gpu: bool) -> tuple[object, ...]:
     sources = hashlib.sha256()
     for folder in ("kernels", "calibration"):
         for path in sorted(Path(__file__).with_name(folder).rglob("*")):
@@ -107,5 +110,5 @@ def _software() -> tuple[object, ...]:
         triton = importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
         triton = str(has_triton())
-    cudnn = torch.backends.cudnn.version() if torch.cuda.is_available() else None
+    cudnn = torch.backends.cudnn.version() if is_for_gpu else None  # it raises beside an old card
     return torch.__version__, triton, cudnn, sources.hexdigest()

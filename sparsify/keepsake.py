@@ -18,6 +18,7 @@ from sparsify.structure import Structure, build, flatten, map_tensors
 _HOST = torch.device("cpu")
 _MODELS = torch.device("meta")  # stands for the model's device, whichever it is by then
 MOST_ELEMENTS = 2**31  # of an example that a file asks for
+_FEWEST_HIDDEN = 16  # distinct values
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,14 @@ class Outline:
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             raise SparsifyError("the example holds a tensor that is not a plain array")
         values = (tensor.real if tensor.is_complex() else tensor).double().nan_to_num(0, 0, 0)
-        low, high = map(float, values.aminmax()) if values.numel() else (0.0, 0.0)
+        low, high = 0.0, 1.0
+        # Of a few values, even a rough range would tell too much.
+        if len(values.unique()) >= _FEWEST_HIDDEN:
+            low, high = -_power_of_two_within(-values.min()), _power_of_two_within(values.max())
         return Outline(tuple(tensor.shape), axis_order(tensor), tensor.dtype, low, high)
 
     def made_up(self) -> Tensor:
-        """Within the example's range, where indices and pixels are valid."""
+        """Roughly within the example's range, where indices and pixels are valid."""
         generator = torch.Generator().manual_seed(0)
         values = torch.rand(self.shape, generator=generator, dtype=torch.float64, device=_HOST)
         values = values.mul_(self.high - self.low).add_(self.low)
@@ -112,6 +116,10 @@ class Keepsake:
             tuple(map(bool, data["on_device"])),
             _MODELS,
         )
+
+
+def _power_of_two_within(bound: Tensor) -> float:
+    return math.ldexp(0.5, math.frexp(bound)[1]) if bound > 0 else 0.0
 
 
 def _is(value: Any, device: torch.device) -> bool:

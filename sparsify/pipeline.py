@@ -25,6 +25,7 @@ from sparsify.example import Example
 from sparsify.keepsake import Keepsake
 from sparsify.kernels.layer import Target
 from sparsify.kernels.layouts import axis_order
+from sparsify.log import stage
 from sparsify.options import Options
 from sparsify.passes import Context, rewrite
 from sparsify.recipe import Recipe
@@ -83,7 +84,9 @@ def build(
 ) -> CompiledModule:
     """Compiles, and measures only what is neither `known` nor in the cache."""
     with working_on(example.device):
-        fast = _compile(model, example, options, Cache(options.cache, known), is_trusted)
+        fast = _compile(
+            model, example, options, Cache(options.cache, example.device, known), is_trusted
+        )
         fast.release_spare_memory()
     return fast
 
@@ -91,13 +94,15 @@ def build(
 def _compile(
     original: nn.Module, example: Example, options: Options, cache: Cache, is_trusted: bool
 ) -> CompiledModule:
-    model = baked_copy(original)
-    architecture = architecture_of(model)
-    captured = capture(model, example, original)
+    with stage("Capture"):
+        model = baked_copy(original)
+        architecture = architecture_of(model)
+        captured = capture(model, example, original)
     fast = captured.root
     context = Context.of(model, example.device, options, cache)
-    for part in fast.parts:
-        rewrite(part, context)
+    with stage("Passes"):
+        for part in fast.parts:
+            rewrite(part, context)
 
     rehearse = functools.partial(rehearsal, Snapshot(model), example.device)
     examples = {size: example.at_batch_size(size) for size in options.batch_sizes}
@@ -109,14 +114,15 @@ def _compile(
     cache.mask_names = mask_names(fast, model)
     job = job_of(architecture, examples[options.batch_sizes[0]], surveys, options, cache)
     with shared_among_ranks(job, cache) as agree_on, keeping_the_worker():
-        with torch.autocast(example.device.type, enabled=False):
+        with stage("Layers"), torch.autocast(example.device.type, enabled=False):
             layers = plan_layers(fast, surveys, options, cache)
             if not is_trusted:
                 audit(fast, layers)
-        layers = plan_schedules(fast, examples, surveys, layers, rehearse, options, cache)
+        with stage("Fusion"):
+            layers = plan_schedules(fast, examples, surveys, layers, rehearse, options, cache)
         plan = [(layer.kernel, layer.config, layer.fusion, layer.microseconds) for layer in layers]
         compact_weights(fast)
-        with fast.warming_up(options.cuda_graphs, len(examples)):
+        with stage("The whole model's check"), fast.warming_up(options.cuda_graphs, len(examples)):
             times = [
                 check_whole_model(fast, resized, rehearse, options.is_forced, cache, (job, plan))
                 for resized in examples.values()

@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from sparsify.calibration.identity import Architecture, architecture_of
 from sparsify.capture.copying import baked_copy
-from sparsify.errors import Refusal, SparsifyError, one_line
+from sparsify.errors import Fault, Refusal, SparsifyError, one_line
 from sparsify.example import Example
 from sparsify.keepsake import MOST_ELEMENTS
 from sparsify.options import check_example, check_model
@@ -57,7 +57,7 @@ def refit(
         example = _check_model_and_example(recipe, model, example_input, example_kwargs, device)
         if not recipe.is_from_a_file:
             return build(model, example, recipe.options, recipe.measurements)
-        with contextlib.suppress(Refusal, AssertionError, *SIGNS_OF_DAMAGE):
+        with contextlib.suppress(Refusal, Fault, AssertionError, *SIGNS_OF_DAMAGE):
             return build(model, example, recipe.options, recipe.measurements, is_trusted=False)
         # Whatever the file's measurements did not cause happens again, and is raised.
         return build(model, example, recipe.options)

@@ -1,4 +1,6 @@
+import logging
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -42,18 +44,45 @@ def unwritten(out):
         (lambda out: out * 1.001, "csr gave a wrong result"),
         (unwritten, "csr gave a wrong result"),
         (torch.nan_to_num, "csr's fused relu drops NaN"),
-        (out_of_memory, "csr ran out of memory"),
         (broken, "csr failed to build or run (OSError: no compiler)"),
     ],
 )
-def test_a_bad_candidate_is_a_refusal_in_the_report(monkeypatch, spoil, reason):
-    spoiled = replace(csr.CPU, run=lambda *operands: spoil(csr.CPU.run(*operands)))
-    monkeypatch.setattr(kernels, "KERNELS", (spoiled, *kernels.KERNELS))
+def test_a_bad_candidate_is_a_fault_that_warns_every_time(monkeypatch, tmp_path, spoil, reason):
     model, x = block().eval(), image()
-    fast = compile_checked(model, x, kernels=["csr"], cache=False)
+    with monkeypatch.context() as patch:
+        spoil_csr(patch, spoil)
+        for _ in range(2):
+            with pytest.warns(sparsify.SparsifyWarning, match=re.escape(reason)):
+                fast = sparsify.compile(model, x, kernels=["csr"], cache=tmp_path)
     (layer,) = sparsify.report(fast).layers
     assert layer.kernel == "dense" and reason in layer.reason
     assert_same(fast(x), model(x).detach())
+    compile_checked(model, x, kernels=["csr"], cache=tmp_path)
+
+
+def spoil_csr(monkeypatch, spoil):
+    spoiled = replace(csr.CPU, run=lambda *operands: spoil(csr.CPU.run(*operands)))
+    monkeypatch.setattr(kernels, "KERNELS", (spoiled, *kernels.KERNELS))
+
+
+def test_a_lack_of_memory_is_no_fault(monkeypatch):
+    spoil_csr(monkeypatch, out_of_memory)
+    fast = sparsify.compile(block().eval(), image(), kernels=["csr"], cache=False)
+    assert "csr ran out of memory" in sparsify.report(fast).layers[0].reason
+
+
+def test_a_weight_that_is_nan_is_no_fault():
+    model, x = block().eval().requires_grad_(False), image()
+    model[0].weight[0, 0, 1, 1] = torch.nan
+    assert_same(sparsify.compile(model, x, kernels=["csr"], cache=False)(x), model(x))
+
+
+def test_the_logger_shows_each_stage_and_trial(caplog):
+    with caplog.at_level(logging.DEBUG, "sparsify"):
+        sparsify.compile(block().eval(), image(), cache=False)
+    stages = [r.args[0] for r in caplog.records if "took" in r.msg and r.levelno == logging.INFO]
+    assert stages == ["Capture", "Passes", "Layers", "Fusion", "The whole model's check"]
+    assert "fold_norms" in caplog.text and re.search(r"csr .*: [\d.]+ us", caplog.text)
 
 
 @pytest.mark.parametrize(

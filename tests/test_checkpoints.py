@@ -1,7 +1,10 @@
 """The command line reads checkpoints as people save them."""
 
 import argparse
-from collections import OrderedDict
+import json
+import pathlib
+import random
+from collections import OrderedDict, deque
 
 import numpy as np
 import pytest
@@ -46,6 +49,12 @@ def parametrized(state):
 def training_run(state):
     optimizer = torch.optim.Adam(network().parameters())
     extras = {"args": argparse.Namespace(lr=0.1), "best": np.float64(0.7), "loss": np.ones(3)}
+    extras |= {"folder": pathlib.Path("runs"), "rng": (np.random.get_state(), random.getstate())}
+    extras |= {
+        "criterion": nn.CrossEntropyLoss(torch.ones(4)),
+        "seen": {1, 2},
+        "names": deque("ab"),
+    }
     return {"epoch": 3, "model": state, "optimizer": optimizer.state_dict(), **extras}
 
 
@@ -60,6 +69,8 @@ FORMS = {
     "compiled inside": lambda s: {k.replace(".", "._orig_mod.", 1): v for k, v in s.items()},
     "lightning": lambda s: {"state_dict": {**prefixed("model.", s), "loss.weight": torch.ones(4)}},
     "with an average": lambda state: {"model_ema": halved(state), "model": state},
+    "with a fuller average": lambda s: {"ema": halved(s), "model": FORMS["old norms"](s)},
+    "parameters": lambda s: {k: nn.Parameter(v, requires_grad=False) for k, v in s.items()},
     "masked": masked,
     "masked and parallel": lambda state: {"state_dict": prefixed("module.", masked(state))},
     "parametrized": parametrized,
@@ -71,6 +82,7 @@ FORMS = {
 WRITERS = {
     "safetensors": safetensors.torch.save_file,
     "legacy": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "protocol 4": lambda state, path: torch.save(training_run(state), path, pickle_protocol=4),
     "npz": lambda state, path: np.savez(path, **{k: v.numpy() for k, v in state.items()}),
 }
 
@@ -159,11 +171,43 @@ def test_a_pickle_runs_no_code(path, tmp_path):
         def __reduce__(self):
             return open, (str(tmp_path / "touched"), "w")
 
-    for content in (Touching(), network()):
-        torch.save({"model": content}, path)
-        with pytest.raises(SparsifyError, match=r"holds a pickled .*state_dict"):
-            load_checkpoint(network(), path, None)
+    source = network()
+    torch.save({"model": source.state_dict(), "callback": Touching()}, path)
+    assert_loads(path, source)
+    torch.save({"model": Touching()}, path)
+    with pytest.raises(SparsifyError, match=r"holds no named tensors.*state_dict"):
+        load_checkpoint(network(), path, None)
     assert not (tmp_path / "touched").exists()
+
+
+@pytest.mark.parametrize("others", [dict, lambda: {"ema": network().state_dict()}])
+def test_a_whole_pickled_model_is_refused(others, path):
+    torch.save({"model": network(), **others()}, path)
+    with pytest.raises(SparsifyError, match=r"holds a pickled .*Sequential.*state_dict"):
+        load_checkpoint(network(), path, None)
+
+
+def test_an_average_never_stands_in_for_a_model_that_lacks_a_weight(path):
+    state = network().state_dict()
+    torch.save({"ema": dict(state), "model": {k: state[k] for k in list(state)[1:]}}, path)
+    with pytest.raises(SparsifyError, match=r"lacks: 0\.0\.weight"):
+        load_checkpoint(network(), path, None)
+
+
+@pytest.mark.parametrize("given", ["model.bin.index.json", "model-00002-of-00002.bin", ""])
+@pytest.mark.parametrize("write", [torch.save, safetensors.torch.save_file])
+def test_shards_are_read_through_their_index(given, write, tmp_path):
+    source = network()
+    state = source.state_dict()
+    shards = {key: f"model-0000{1 + int(key[0])}-of-00002.bin" for key in state}
+    for name in set(shards.values()):
+        write({key: state[key] for key in state if shards[key] == name}, tmp_path / name)
+    index = tmp_path / "model.bin.index.json"
+    index.write_text(json.dumps({"meta": {}, "weight_map": shards}), "utf-8-sig")
+    assert_loads(tmp_path / given, source)
+    (tmp_path / "model-00001-of-00002.bin").unlink()
+    with pytest.raises(SparsifyError, match="lists model-00001-of-00002"):
+        load_checkpoint(network(), tmp_path / given, None)
 
 
 @pytest.mark.parametrize("write", [torch.save, *WRITERS.values()])

@@ -261,7 +261,7 @@ def test_every_mutant_loads_or_is_refused(file, tmp_path, monkeypatch, kind):
         hidden.append(error)
         return repr(error)
 
-    monkeypatch.setattr("sparsify.storage.regions.one_line", note)
+    monkeypatch.setattr("sparsify.errors.one_line", note)
     monkeypatch.setattr("sparsify.storage.container.one_line", note)
     refused = 0
     with at_most_2_gib_more():

@@ -258,13 +258,15 @@ def test_a_file_cannot_vouch_for_a_kernel_that_fails_its_check(monkeypatch, tmp_
     spoiled = copy.copy(csr.CPU)
     object.__setattr__(spoiled, "run", lambda *operands: run(*operands).nan_to_num())
     monkeypatch.setattr(kernels, "KERNELS", (spoiled, *kernels.KERNELS))
-    assert "drops NaN" in layer_named(refit(loaded, model), "0").reason
+    with pytest.warns(sparsify.SparsifyWarning, match="drops NaN"):
+        assert layer_named(refit(loaded, model), "0").kernel == "dense"
 
 
 @pytest.mark.parametrize("order", [[0, 0, 1, 2], [0, 1, 2], [0.0, 1, 2, 3], "0123", [3, 1, 0, 2]])
 def test_only_a_permutation_passes_for_an_order_of_channels(order):
     subject = ("order", [((8, 4, 1, 1), "digest")])
-    found = cache.Cache(None, {cache.Cache(None).key(subject): order}).get(subject)
+    cpu = torch.device("cpu")
+    found = cache.Cache(None, cpu, {cache.Cache(None, cpu).key(subject): order}).get(subject)
     assert found == (order if order == [3, 1, 0, 2] else None)
 
 
@@ -312,5 +314,5 @@ def test_a_changed_cuda_header_changes_every_key(monkeypatch, tmp_path):
     hashes = set()
     for text in ("a", "b"):
         (tmp_path / "kernels" / "shared.cuh").write_text(text)
-        hashes.add(cache._software.__wrapped__())
+        hashes.add(cache._software.__wrapped__(False))
     assert len(hashes) == 2

@@ -8,7 +8,7 @@ from sparsify.runtime.module import CompiledModule
 
 
 def audit(root: CompiledModule, layers: list[LayerReport]) -> None:
-    """Raises `Refusal`, unless each chosen kernel passes the check that comes before timing."""
+    """Raises, unless each chosen kernel passes the check that comes before timing."""
     for trial in (trial for layer in layers for trial in layer.trials):
         is_timed = isinstance(trial.microseconds, float) and trial.microseconds > 0
         if not (is_timed or (trial.microseconds is None and isinstance(trial.rejected, str))):

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from sparsify.comparison import rounding, tensor_mismatch
-from sparsify.errors import Refusal
+from sparsify.errors import Fault
 from sparsify.kernels.building import Buildable, dry_run
 from sparsify.kernels.contract import Config, Kernel
 from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import Layout, poisoned_allocations
-from sparsify.kernels.reference import convolve, reference
+from sparsify.kernels.reference import convolve, in_float64, reference
 
 ROUNDINGS_ALLOWED = 3
 _PIXELS_CHECKED = 1024  # in whole images; the rest are only searched for unwritten elements
@@ -37,7 +37,7 @@ class Bench:
         return programs
 
     def checked(self, kernel: Kernel, config: Config) -> Callable[[], Tensor]:
-        """The candidate, ready to time, or raises `Refusal` if its result is wrong."""
+        """The candidate, ready to time, or raises `Fault` if its result is wrong."""
         run = functools.partial(kernel.run, kernel.pack(self.layer, config, self.weight, self.bias))
         x, residual = self._in_layout(config.layout)
         with poisoned_allocations():
@@ -52,7 +52,7 @@ class Bench:
             spoiled[0] = torch.nan
             addend = residual if residual is None or images == len(x) else residual[:images]
             if not (run(spoiled, addend)[0].isnan() | ~self._reads_input).all():
-                raise Refusal(f"{kernel.name}'s fused {self.layer.activation.name} drops NaN")
+                raise Fault(f"{kernel.name}'s fused {self.layer.activation.name} drops NaN")
         return functools.partial(run, x, residual)
 
     def _in_layout(self, layout: Layout) -> tuple[Tensor, Tensor | None]:
@@ -86,15 +86,19 @@ class Bench:
     def _expected(self) -> Tensor:
         x, residual = (None if t is None else t[self._sample] for t in self._values)
         assert x is not None
-        return reference(self.layer, x, self.weight, self.bias, residual).to(self.layer.dtype)
+        return (
+            reference(self.layer, x, self.weight, self.bias, residual)
+            .to(self.layer.dtype)
+            .to(x.device)
+        )
 
     @functools.cached_property
     def _reads_input(self) -> Tensor:
         """Where, in one image, a non-zero weight meets a real pixel."""
         geometry = self.layer.geometry
-        taps = (self.weight != 0).any(1, keepdim=True).double()
+        taps = in_float64((self.weight != 0).any(1, keepdim=True))
         ones = taps.new_ones((1, geometry.groups, *self.layer.input_size[1:]))
-        return convolve(ones, taps, None, geometry)[0] > 0.5
+        return (convolve(ones, taps, None, geometry)[0] > 0.5).to(self.weight.device)
 
 
 def sampled_images(shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -107,6 +111,6 @@ def require_right(
     kernel: str, out: Tensor, sample: Tensor, expected: Tensor, tolerance: float
 ) -> None:
     if problem := tensor_mismatch(out[sample], expected, tolerance):
-        raise Refusal(f"{kernel} gave a wrong result: it {problem}")
+        raise Fault(f"{kernel} gave a wrong result: it {problem}")
     if out.isnan().any():
-        raise Refusal(f"{kernel} left part of its output unwritten")
+        raise Fault(f"{kernel} left part of its output unwritten")

@@ -11,7 +11,7 @@ from torch import Tensor
 from sparsify.calibration.bench import ROUNDINGS_ALLOWED, require_right, sampled_images
 from sparsify.calibration.measuring import Measurer, Offer, Outcome, shortlisted
 from sparsify.comparison import rounding
-from sparsify.errors import Refusal
+from sparsify.errors import Fault
 from sparsify.kernels import FUSED_KERNELS
 from sparsify.kernels.building import Buildable, dry_run
 from sparsify.kernels.contract import Config, FusedKernel
@@ -52,6 +52,7 @@ APART = FusedKernel(
     Fusion,
     skips_zeros=True,  # its layers may, so its time is never shared between masks
     configs=lambda fusion, masks: [AsItIs()],
+    validate=lambda fusion, saved: AsItIs(),
     pack=lambda fusion, config, entry: entry,
     run=lambda apart, inputs: apart(*inputs),
 )
@@ -69,7 +70,7 @@ class FusionBench:
         return programs
 
     def checked(self, kernel: FusedKernel, config: Config) -> Callable[[], Sequence[Tensor]]:
-        """The candidate, ready to time, or raises `Refusal` if a result is wrong."""
+        """The candidate, ready to time, or raises `Fault` if a result is wrong."""
         fusion, work = self._fusion, self._work(kernel, config, self._inputs)
         with poisoned_allocations():
             results = work()
@@ -78,10 +79,26 @@ class FusionBench:
         tolerance = ROUNDINGS_ALLOWED * max(rounding(dtype, tf32) for dtype in dtypes)
         for result, expected in zip(results, self._expected, strict=True):
             if result.dtype != fusion.out_dtype:
-                raise Refusal(f"{kernel.name} gave {result.dtype}, not {fusion.out_dtype}")
+                raise Fault(f"{kernel.name} gave {result.dtype}, not {fusion.out_dtype}")
             stages = max(1, len(fusion.layers))
             require_right(kernel.name, result, self._sample, expected, stages * tolerance)
+        del results
+        if kernel is APART:  # its layers have had their own checks
+            return work
+        for result, is_nan in zip(self._spoiled_work(work), self._expected_nan, strict=True):
+            if (is_nan & ~result[:1].isnan()).any():
+                raise Fault(f"{kernel.name} drops NaN")
         return work
+
+    def _spoiled_work(self, work: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+        """With NaN all over the first image of the first input."""
+        image = self._inputs[0][0]
+        kept = image.clone()
+        image.fill_(torch.nan)
+        try:
+            return [result[:1].clone() for result in work()]
+        finally:
+            image.copy_(kept)
 
     def _work(
         self, kernel: FusedKernel, config: Config, inputs: list[Tensor]
@@ -118,6 +135,16 @@ class FusionBench:
         inputs = [x[self._sample] for x in self._inputs]
         results = self._fusion.reference(self._entry.constants, *inputs)
         return [result.to(self._fusion.out_dtype) for result in results]
+
+    @functools.cached_property
+    def _expected_nan(self) -> list[Tensor]:
+        """Where that image's NaN must arrive: wherever non-zero weights lead."""
+        first, *others = (x[:1] for x in self._inputs)
+        masks = [(weight != 0, None) for weight, _ in self._entry.constants.weights]
+        reached = self._fusion.bare().reference(
+            Constants(masks), torch.ones_like(first), *map(torch.zeros_like, others)
+        )
+        return [count > 0 for count in reached]
 
 
 def fused_offers(

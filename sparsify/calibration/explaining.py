@@ -41,6 +41,7 @@ def describe_call(
     else:
         trials = [_trial(name, outcome, plan) for name in KERNEL_NAMES]
         reason = _reason(kernel, trials, options)
+        reason += "".join(f"; {fault}" for fault in outcome.faults if fault not in reason)
         competes = not options.is_forced and SPARSE_KERNEL_NAMES & set(options.kernels)
         if competes and kernel not in SPARSE_KERNEL_NAMES:
             pattern = _faster_pattern(plan.layer, region.sparsity)

@@ -36,6 +36,10 @@ def with_groups(
         closest = max(tried, key=lambda verdict: verdict.saving)
         why = "its neighbours fuse to more gain" if closest.saving > 0 else "it does not pay"
         sentences.append(f"not fused, because {why}: {_verdict(closest, node)}")
+    own_verdicts = (
+        v for v in verdicts if node in (*v.bid.proposal.nodes, v.bid.proposal.inputs[0])
+    )
+    sentences += dict.fromkeys(f"fused, {f}" for v in own_verdicts for f in v.outcome.faults)
     for verdict in chosen:
         proposal = verdict.bid.proposal
         if not proposal.layers and proposal.inputs[0] is result:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,16 +13,18 @@ from sparsify.calibration.bench import Bench
 from sparsify.calibration.progress import progress_bar
 from sparsify.calibration.timer import Sampler, Timer
 from sparsify.calibration.workers import build_all
-from sparsify.errors import Refusal, one_line
+from sparsify.errors import Fault, Refusal, is_out_of_memory, why_failed
 from sparsify.kernels import SPARSE_KERNEL_NAMES, find_kernel
 from sparsify.kernels.building import Buildable
 from sparsify.kernels.contract import Config, FusedKernel, Kernel
 from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import Layout
+from sparsify.log import logger, warn_of_fault
 
 _CLOSE = 1.08  # a runner-up within this of its kernel's best goes to the final too
 _HOPELESS = 2.5  # a kernel this far behind the best keeps its screening time
 LEAST_SPARSITY = 0.01  # below this, sparse kernels are timed only if the user names them
+_BASELINES = ("dense", "apart")  # what runs without sparsify's own kernels
 UNAFFORDABLE = 1e12  # microseconds
 
 Subject = Any  # a `Layer`, or whatever a subclass measures: hashable, and has `without_mask`
@@ -35,6 +37,9 @@ class Candidate:
     config: Config
     microseconds: float
 
+    def __str__(self) -> str:
+        return f"{self.kernel.name} {self.config}: {self.microseconds:.1f} us"
+
 
 @dataclass
 class Outcome:
@@ -42,17 +47,21 @@ class Outcome:
 
     candidates: list[Candidate]
     refusals: dict[str, str]
-    is_repeatable: bool = True  # False after running out of memory or a failed build
+    is_repeatable: bool = True  # False after running out of memory
+    faults: dict[str, type] = field(default_factory=dict)  # sentences, and what was raised
 
     def refuse(self, kernel: str, error: Exception) -> None:
-        if isinstance(error, Refusal):
-            sentence = str(error)
-        elif isinstance(error, torch.OutOfMemoryError | MemoryError):
-            sentence = f"{kernel} ran out of memory; free some, or calibrate a smaller batch"
-        else:
-            sentence = f"{kernel} failed to build or run ({one_line(error)})"
+        sentence = why_failed(kernel, error)
         self.refusals.setdefault(kernel, sentence)
-        self.is_repeatable &= isinstance(error, Refusal)
+        if not (isinstance(error, Refusal) or is_out_of_memory(error) or kernel in _BASELINES):
+            self.faults[sentence] = type(error)
+        logger.debug("%s", sentence, exc_info=error if sentence in self.faults else None)
+        self.is_repeatable &= isinstance(error, Refusal | Fault)
+
+    def excuse(self) -> None:
+        """Where torch's own result misses the reference too, the weights are to blame."""
+        if not any(candidate.kernel.name in _BASELINES for candidate in self.candidates):
+            self.faults = {text: kind for text, kind in self.faults.items() if kind is not Fault}
 
 
 class Measurer:
@@ -80,9 +89,11 @@ class Measurer:
                 missing[layer] = offers
             else:
                 times, refusals = entry
-                outcomes[layer] = Outcome(
-                    [Candidate(offers[i][0], offers[i][1], t) for i, t in times], refusals
-                )
+                outcomes[layer].candidates = [
+                    Candidate(offers[i][0], offers[i][1], t) for i, t in times
+                ]
+                outcomes[layer].refusals.update(refusals)
+        logger.info("%s: %d, of which %d are new", self.title, len(layers), len(missing))
         if missing:
             self._build(missing, layers)
             self._timer.warm_up()
@@ -94,9 +105,14 @@ class Measurer:
                     (offers.index((c.kernel, c.config)), c.microseconds) for c in outcome.candidates
                 ]
                 timed = {candidate.kernel.name for candidate in outcome.candidates}
-                if outcome.is_repeatable or timed >= {kernel.name for kernel, _ in offers}:
+                logger.debug("%s: %s", layer, list(map(str, outcome.candidates)))
+                outcome.excuse()
+                is_whole = outcome.is_repeatable or timed >= {kernel.name for kernel, _ in offers}
+                if is_whole and not outcome.faults:
                     self._cache.put(self._subject(layer, offers), [times, outcome.refusals])
                 advance()
+        for fault in dict.fromkeys(f for outcome in outcomes.values() for f in outcome.faults):
+            warn_of_fault(fault)
         return outcomes
 
     def conversion(self, layer: Layer, shape: tuple[int, ...], old: Layout, new: Layout) -> float:

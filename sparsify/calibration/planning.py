@@ -1,6 +1,7 @@
 """Gives every layer its plan for each batch size, and says why."""
 
 import collections
+import warnings
 
 from torch import fx
 
@@ -17,7 +18,9 @@ from sparsify.calibration.measuring import (
 )
 from sparsify.calibration.survey import Call
 from sparsify.calibration.timer import Timer
+from sparsify.errors import SparsifyWarning
 from sparsify.kernels import dense
+from sparsify.kernels.csr.cpu.library import why_unavailable
 from sparsify.kernels.layer import Layer, mask_digest
 from sparsify.options import Options
 from sparsify.reporting.data import LayerReport
@@ -45,6 +48,13 @@ def plan_layers(
     }
     # `dense` is always timed: it is the baseline, and runs what no other kernel accepts.
     kernels = tuple(dict.fromkeys(("dense", *options.kernels)))
+    is_for_engine = root.device.type == "cpu" and layers and kernels != ("dense",)
+    if is_for_engine and (reason := why_unavailable()):
+        warnings.warn(
+            f"layers run without the CPU engine, and so far slower, because {reason}",
+            SparsifyWarning,
+            stacklevel=5,
+        )
     timer = Timer(root.device, replayed=options.cuda_graphs)
     measurer = Measurer(kernels, timer, cache, options.progress)
     weights = {layer: (call.region.weight, call.region.bias) for call, layer in layers.items()}

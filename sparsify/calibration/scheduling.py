@@ -18,6 +18,7 @@ from sparsify.calibration.survey import Call
 from sparsify.calibration.timer import Sampler, Timer
 from sparsify.calibration.whole_model import Rehearse
 from sparsify.calibration.witness import Run, witness
+from sparsify.errors import is_out_of_memory, why_failed
 from sparsify.example import Example
 from sparsify.fusing import propose
 from sparsify.fusing.joins import find_joins
@@ -25,6 +26,7 @@ from sparsify.fusing.safety import is_safe
 from sparsify.fusing.schedule import Schedule
 from sparsify.kernels.fusions import Operand
 from sparsify.kernels.gpu.launch import can_launch_on
+from sparsify.log import logger, warn_of_fault
 from sparsify.options import Options
 from sparsify.passes.nodes import region_of
 from sparsify.reporting.data import LayerReport
@@ -124,8 +126,9 @@ def _refined(
         if all(changed[place] is schedules[place] for place in schedules):
             continue
         subject = change.__name__, options.cuda_graphs, _outline(changed, runs)
-        if type(gain := cache.get(subject)) is not float:
-            cache.put(subject, gain := race(schedules, changed))
+        if type(gain := cache.get(subject)) is not float and (gain := race(schedules, changed)):
+            cache.put(subject, gain)
+        logger.debug("%s runs the model at %.3fx the speed", change.__name__, gain)
         if gain > _WORTH_IT:
             schedules = changed
     return schedules
@@ -208,7 +211,9 @@ def _race(
 
     try:
         before, after = timer.interleaved([sampler(old), sampler(new)], rounds=9, seconds=0.3)
-    except Exception:
+    except Exception as error:
+        if not is_out_of_memory(error):
+            warn_of_fault(why_failed("a schedule of the whole model", error))
         return 0.0
     finally:
         for part in root.parts:

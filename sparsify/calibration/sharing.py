@@ -16,6 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from sparsify import private
 from sparsify.cache import Cache
 from sparsify.errors import SparsifyWarning, one_line
 
@@ -33,7 +34,7 @@ def shared_among_ranks(job: str, cache: Cache) -> Iterator[Callable[[Any], None]
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         yield lambda choices: None
         return
-    store = dist.PrefixStore(f"sparsify/{job}", dist.distributed_c10d._get_default_store())
+    store = dist.PrefixStore(f"sparsify/{job}", private.default_store())
     with contextlib.ExitStack() as stack:
         try:
             if (turn := _wait_for_plan_or_turn(store)) is not None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sparsify import private
 from sparsify.runtime.replay import Pool, lane_of
 
 Sampler = Callable[[], float]  # microseconds for one call
@@ -95,7 +96,7 @@ class Timer:
 
 def _device_time(work: Callable[[], Any]) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(_HEAD_START_CYCLES)  # so that the GPU never waits for the host's launch
+    private.cuda_sleep(_HEAD_START_CYCLES)  # so that the GPU never waits for the host's launch
     start.record()
     work()
     end.record()

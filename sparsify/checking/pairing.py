@@ -181,7 +181,7 @@ def _features(tensor: Tensor) -> Tensor:
     """A row for each channel. Sums of runs, unlike a sample, miss no lone non-zero."""
     rows = tensor.movedim(1, 0).reshape(1, tensor.shape[1], -1).float().nan_to_num(0.0, 0.0, 0.0)
     run = -(-rows.shape[2] // _VALUES_MATCHED)
-    return nn.functional.avg_pool1d(rows, run, ceil_mode=True)[0].double()
+    return nn.functional.avg_pool1d(rows, run, ceil_mode=True)[0].cpu().double()
 
 
 def _copy_with_strides(tensor: Tensor) -> Tensor:

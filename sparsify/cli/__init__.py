@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import importlib.metadata
+import itertools
 import json
+import logging
 import os
 import sys
 import warnings
@@ -15,7 +17,8 @@ import typer
 
 from sparsify.cli import caching, compiling, inspecting, layer, saved
 from sparsify.cli.output import Output, say
-from sparsify.errors import SparsifyError, one_line
+from sparsify.errors import SparsifyError, is_out_of_memory, one_line
+from sparsify.log import logger
 
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 _COMMANDS: dict[str, Callable[..., Output]] = {
@@ -40,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (KeyboardInterrupt, typer.Abort):
         return _INTERRUPTED
     except Exception as error:
-        if "--traceback" in words[:1]:
+        if "--traceback" in itertools.takewhile(lambda word: word.startswith("-"), words):
             raise
         # By its method, since the class depends on whether typer brings its own click.
         if hasattr(error, "format_message"):
@@ -84,11 +87,18 @@ def _common(
     traceback: Annotated[
         bool, typer.Option("--traceback", help="Show where an error came from.")
     ] = False,
+    verbose: Annotated[
+        int,
+        typer.Option("--verbose", "-v", count=True, help="Show each stage; twice, each trial too."),
+    ] = 0,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Makes a pruned PyTorch network faster, by measuring which kernel suits each layer."""
+    if verbose:
+        logger.setLevel(logging.INFO if verbose == 1 else logging.DEBUG)
+        logging.basicConfig(format="%(name)s: %(message)s")
 
 
 def _show(output: Output) -> int:
@@ -108,8 +118,7 @@ def _show(output: Output) -> int:
 def _explained(error: BaseException) -> str:
     cause: BaseException | None = error
     while cause is not None:
-        is_full = isinstance(cause, torch.OutOfMemoryError | MemoryError)
-        if is_full or (isinstance(cause, RuntimeError) and "can't allocate memory" in str(cause)):
+        if is_out_of_memory(cause):
             return "out of memory; use a smaller input or batch, or free some on the device"
         cause = cause.__cause__
     if isinstance(error, SparsifyError):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsify.cli.output import say
+from sparsify.cli.pickles import Inert, weights_of
 from sparsify.cli.tensor_files import read_file
 from sparsify.errors import SparsifyError, one_line
 from sparsify.reporting.text import listing, shape
@@ -21,12 +22,25 @@ _COUNTERS = ("total_ops", "total_params", "n_averaged")  # left by thop, and by 
 # The suffixes of a masked weight's two halves: torch.nn.utils.prune's, then torch.ao.pruning's.
 _MASKINGS = (("_orig", "_mask"), (".original", ".0.mask"))
 _DEEPEST = 4
+_IN_A_FOLDER = ("*.safetensors.index.json", "*.index.json", "*.safetensors", "pytorch_model.bin")
+_SHARD = re.compile(r"-\d+-of-\d+(?=\.\w+$)")
+
+
+class _Pickled(dict[str, Any]):
+    """The weights of a whole pickled model, whose layers may differ from those of any other."""
+
+    kind: str
 
 
 def load_checkpoint(model: nn.Module, path: Path, entry: str | None) -> None:
-    own = model.state_dict()
+    path, own = _whole(path), model.state_dict()
     names = {_unwrapped(name): name for name in own}
     state = _choose(path, dict(_places(read_file(path))), names.keys(), entry)
+    if isinstance(state, _Pickled):
+        raise SparsifyError(
+            f"{path} holds a pickled {state.kind}, and building that could run any code; if you "
+            "trust the file, load it in Python and torch.save(model.state_dict(), ...)"
+        )
     state = {names.get(key, key): value for key, value in _fitted(state, names.keys()).items()}
     misshapen = [
         f"{key} is {shape(state[key].shape)}, not {shape(wanted.shape)}"
@@ -57,6 +71,18 @@ def load_checkpoint(model: nn.Module, path: Path, entry: str | None) -> None:
         raise _mismatch(path, {"lacks": missing, "has the unknown": unexpected})
 
 
+def _whole(path: Path) -> Path:
+    """The file that a folder stands for, or the index of a shard."""
+    if path.is_dir():
+        found = next(filter(None, (sorted(path.glob(pattern)) for pattern in _IN_A_FOLDER)), [])
+        if len(found) != 1:
+            held = listing([file.name for file in found]) if found else "no safetensors or index"
+            raise SparsifyError(f"the folder {path} holds {held}; name the checkpoint's own file")
+        return found[0]
+    index = path.with_name(f"{_SHARD.sub('', path.name)}.index.json")
+    return index if _SHARD.search(path.name) and index.is_file() else path
+
+
 def _mismatch(path: Path, problems: dict[str, list[str]]) -> SparsifyError:
     found = "; it ".join(f"{what}: {listing(keys, 4)}" for what, keys in problems.items() if keys)
     return SparsifyError(
@@ -69,6 +95,10 @@ def _places(content: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[tuple[s
     """Every mapping that holds tensors, and each prefix of its keys, as Lightning's `model.`."""
     if len(place) > _DEEPEST or not isinstance(content, Mapping | list | tuple):
         return
+    if isinstance(content, Inert) and (weights := weights_of(content)):
+        pickled = _Pickled({_unwrapped(key): value for key, value in weights.items()})
+        pickled.kind = content.name
+        yield place, pickled
     items = content.items() if isinstance(content, Mapping) else enumerate(content)
     entries = {str(key): value for key, value in items}
     state = {
@@ -102,7 +132,15 @@ def _choose(
             raise SparsifyError(f"{path} has no weights under {entry!r}; {others}")
     most = max(scores.values())
     best = [place for place in scores if scores[place] == most]
-    if not most or len(best) == 1:
+    if not most:
+        return places[best[0]]
+    # The model itself may lack a few keys that its average has.
+    best += [
+        place
+        for place, score in scores.items()
+        if most > score >= most / 2 and not any(place[: len(other)] == other for other in best)
+    ]
+    if len(best) == 1:
         return places[best[0]]
     usual = [place for place in best if set(place) <= set(_USUAL_ENTRIES)]
     choices = listing([".".join(place) for place in best if place])

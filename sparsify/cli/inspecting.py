@@ -98,7 +98,9 @@ def _entries(
     twin = baked_copy(source)
     captured = capture(twin, example, source)
     wishes = checks.Options((example.batch_size,), dtype, KERNEL_NAMES, False, False, None, False)
-    context = replace(Context.of(twin, example.device, wishes, Cache(None)), target=target)
+    context = replace(
+        Context.of(twin, example.device, wishes, Cache(None, example.device)), target=target
+    )
     for part in captured.root.parts:
         rewrite(part, context)
     modules = dict(twin.named_modules())

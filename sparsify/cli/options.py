@@ -161,7 +161,9 @@ def destination(path: Path, *sources: Path | None) -> Path:
     """Checked first, so that no calibration is lost to a typing mistake."""
     path = path.expanduser()
     folder = path.resolve().parent
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+    is_stream = path.exists() and not path.is_file()
+    is_writable = is_stream or (folder.is_dir() and os.access(folder, os.W_OK))
+    if path.is_dir() or not is_writable or (path.exists() and not os.access(path, os.W_OK)):
         raise SparsifyError(f"cannot write {path}; name a file in a writable folder that exists")
     for source in filter(None, sources):
         if source.expanduser().resolve() == path.resolve():

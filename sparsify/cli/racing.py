@@ -13,7 +13,7 @@ from sparsify.calibration.timer import Timer
 from sparsify.calibration.workers import build_all
 from sparsify.cli.targets import Offers
 from sparsify.comparison import errors, rounding, tensor_mismatch
-from sparsify.errors import Refusal, one_line
+from sparsify.errors import Fault, Refusal, why_failed
 from sparsify.kernels import dense, tiled
 from sparsify.kernels.contract import Config, Kernel
 from sparsify.kernels.dense.cuda import CudaCall
@@ -74,9 +74,8 @@ class Race:
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:
-            is_wrong = isinstance(error, Refusal)
-            why = str(error) if is_wrong else f"{kernel.name} failed ({one_line(error)})"
-            return Result(kernel, config, rejected=why, is_faulty=True), None
+            why, is_faulty = why_failed(kernel.name, error), not isinstance(error, Refusal)
+            return Result(kernel, config, rejected=why, is_faulty=is_faulty), None
         return Result(kernel, config, None, *errors(out[self._sample], self._expected)), work
 
     def _build(self, candidates: list[tuple[Kernel, Config]]) -> None:
@@ -98,7 +97,7 @@ class Race:
         tolerance = max(ROUNDINGS_ALLOWED * rounding(self._out_dtype), drift)
         problem = tensor_mismatch(out[self._sample], self._expected, tolerance)
         if problem or out.isnan().any():
-            raise Refusal(f"{kernel.name} gave a wrong result: it {problem or 'has gaps'}")
+            raise Fault(f"{kernel.name} gave a wrong result: it {problem or 'has gaps'}")
         return out
 
     def _prepare(self, kernel: Kernel, config: Config) -> Callable[[], Tensor]:

@@ -1,10 +1,6 @@
 """Reads a file of tensors by its content, whatever it is called, and runs no code from it."""
 
-import argparse
-import collections
-import pickle
-import re
-import warnings
+import json
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -13,6 +9,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from sparsify.cli.pickles import unpickle
 from sparsify.errors import SparsifyError, one_line
 
 _FORMATS = "safetensors, torch.save, .npz or .npy"
@@ -48,39 +45,29 @@ def _read(path: Path, start: bytes) -> Any:
                 return {name: torch.from_numpy(array) for name, array in arrays.items()}
         if any(member.endswith("/constants.pkl") for member in members):
             raise SparsifyError(f"{path} is TorchScript; save torch.jit.load(...).state_dict()")
-        return _unpickle(path)
-    if start[8:9] == b"{":
+        return unpickle(path)
+    if start[6:9] == b"\0\0{":
         with safetensors.safe_open(path, "pt") as opened:
             if "sparsify" in (opened.metadata() or {}):
                 raise SparsifyError(f"{path} is a compiled model; pass the source's own file")
         return safetensors.torch.load_file(path)
     if start.startswith(b"\x80"):
-        return _unpickle(path)
+        return unpickle(path)
+    if start.decode(json.detect_encoding(start), "ignore").lstrip().startswith("{"):
+        return _shards(path)
     raise SparsifyError(f"{path} is {'of no known format' if start else 'empty'}; use {_FORMATS}")
 
 
-def _unpickle(path: Path) -> Any:
-    try:
-        # An open file, because torch goes by the suffix of a path.
-        with (
-            torch.serialization.safe_globals(_plain_data()),
-            warnings.catch_warnings(action="ignore"),
-            path.open("rb") as file,
-        ):
-            return torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        raise SparsifyError(
-            f"{path} holds {f'a pickled {found[1]}' if found else 'more than tensors'}, and "
-            "reading that could run any code; if you trust the file, load it in Python and "
-            "torch.save(model.state_dict(), ...)"
-        ) from error
-
-
-def _plain_data() -> list[Any]:
-    """What training scripts keep beside the weights: their options, and NumPy's numbers."""
-    makers: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
-    cores = ("numpy.core", "numpy._core")
-    renamed = [(maker, f"{core}.multiarray.{maker.__name__}") for maker in makers for core in cores]
-    dtypes = [type(np.dtype(code)) for code in "?bBhilqefd"]
-    return [argparse.Namespace, collections.defaultdict, np.dtype, np.ndarray, *dtypes, *renamed]
+def _shards(index: Path) -> dict[str, Any]:
+    """A Hugging Face index maps each tensor's name to a file beside it."""
+    content = json.loads(index.read_bytes())
+    if not isinstance(content.get("weight_map"), dict):
+        raise SparsifyError(f"{index} is JSON, but no index of shards; use {_FORMATS}")
+    state: dict[str, Any] = {}
+    for name in dict.fromkeys(content["weight_map"].values()):
+        shard = index.parent / name
+        if Path(name).name != name or shard.suffix == ".json" or not shard.is_file():
+            raise SparsifyError(f"{index} lists {name}, which is no shard beside it; put it there")
+        held = read_file(shard)
+        state |= {k: v for k, v in held.items() if content["weight_map"].get(k) == name}
+    return state

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsify import private
 from sparsify.runtime.spilling import spill
 
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Each marking has a token, or one watcher's fresh mark would hide a write from another.
 _tokens: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
@@ -50,19 +50,19 @@ def _mark(tensor: Tensor) -> bool:
     # NumPy may hold a pointer to it, which is what leaves memory not resizable.
     if not (tensor.is_cpu and storage.resizable()):
         return False
-    if not (_is_marked(tensor) and storage in _tokens):
+    if not (private.is_copy_on_write(tensor) and storage in _tokens):
         try:
-            torch._lazy_clone(tensor.detach())
+            private.lazy_clone(tensor.detach())
         except RuntimeError:  # shared, mapped or foreign memory
             return False
         _tokens[storage] = object()
-    return bool(_is_marked(tensor))
+    return bool(private.is_copy_on_write(tensor))
 
 
 def _stamps(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
     return list(
         zip(
-            map(_is_marked, tensors),
+            map(private.is_copy_on_write, tensors),
             map(_tokens.get, map(Tensor.untyped_storage, tensors)),
             map(Tensor.storage_offset, tensors),
             (tensor.is_inference() or tensor._version for tensor in tensors),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsify import private
 from sparsify.errors import SparsifyWarning
 from sparsify.exporting import ops
 from sparsify.exporting.apart import run_apart
@@ -136,7 +137,7 @@ def _result_shapes(description: Description, inputs: Sequence[Tensor]) -> list[t
         if is_equal is False:
             raise _misfit(description, inputs)
         if is_equal is not True:
-            torch._check(is_equal)
+            private.check(is_equal)
     return shapes
 
 

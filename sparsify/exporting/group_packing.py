@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsify.errors import Refusal, one_line
+from sparsify.errors import Refusal, why_failed
 from sparsify.exporting import ops
 from sparsify.exporting.group_description import Description, Hint, Size, resized
 from sparsify.kernels.fusions import Constants, Fusion, Operand
@@ -55,7 +55,7 @@ def pack_group(
         except torch.OutOfMemoryError:
             raise  # the next call may have room
         except Exception as error:
-            problems.append(str(error) if isinstance(error, Refusal) else one_line(error))
+            problems.append(why_failed(hint.kernel if hint else "", error))
     return plans
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from sparsify import private
 from sparsify.exporting import ops
 from sparsify.exporting.group_op import IMAGES
 from sparsify.exporting.groups import ExportedGroup, described_groups
@@ -166,7 +167,7 @@ def _max_pool(x: Tensor, *window: Any, promise: Any = None) -> Tensor:
 def _is_channels_last(x: Tensor) -> bool:
     """Settled by the example, as torch.export settles every question about strides."""
     shape, strides = ([_hint(n) for n in numbers] for numbers in (x.shape, x.stride()))
-    with torch.utils._python_dispatch._disable_current_modes():
+    with private.without_dispatch_modes():
         return functions.is_channels_last(torch.empty_strided(shape, strides, device="meta"))
 
 
@@ -190,12 +191,12 @@ def _assume(condition: Any, expected: bool, place: str) -> None:
     if isinstance(condition, torch.SymInt | torch.SymFloat):
         condition = condition != 0
     if isinstance(condition, Tensor):
-        torch._assert_async(condition.bool() == expected, _FAILED.format(place))
+        private.assert_async(condition.bool() == expected, _FAILED.format(place))
     elif isinstance(condition, torch.SymBool):
         holds: Any = condition if expected else torch.sym_not(condition)
         if not holds.node.hint and holds.node.hint is not None:
             raise functions.AssumptionFailed(place)
-        torch.ops.aten._assert_scalar.default(holds, _FAILED.format(place))
+        private.assert_scalar(holds, _FAILED.format(place))
     else:
         functions.assume(condition, expected, place)
 

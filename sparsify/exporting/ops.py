@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsify import private
 from sparsify.errors import SparsifyWarning
 from sparsify.exporting.packing import packed
 from sparsify.exporting.strides import Promise
@@ -154,7 +155,7 @@ def _outline_layer(
     elif form == "conv1d":
         sizes = geometry.output_size(1, x.shape[-1])[1:]
     *batch, channels = x.shape[: x.dim() - len(sizes)]
-    torch._check(
+    private.check(
         channels == geometry.in_channels,
         lambda: f"{entry['name']!r} takes {geometry.in_channels} channels, got {channels}",
     )

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from sparsify import private
 from sparsify.state import working_on
 
 _Packed = TypeVar("_Packed")
-_address = torch._C._data_address  # type: ignore[attr-defined]  # data_ptr counts as a write
 
 
 class _Witness:
@@ -30,7 +30,8 @@ class _Witness:
 
     def vouches_for(self, tensor: Tensor) -> bool:
         """Fast, and true until anything may have written to the tensor."""
-        return _address(tensor) == _address(self._copy) and _form(tensor) == self._form
+        address = private.data_address  # `data_ptr` would count as a write
+        return address(tensor) == address(self._copy) and _form(tensor) == self._form
 
     def agrees_with(self, tensor: Tensor) -> bool:
         """Compares every bit."""
@@ -88,7 +89,7 @@ def _lazy_clone(tensor: Tensor) -> Any:
     storage = tensor.untyped_storage()
     if storage.resizable() and not (tensor.is_cpu and storage.is_shared()):
         with contextlib.suppress(RuntimeError):
-            return torch._lazy_clone(tensor.detach())
+            return private.lazy_clone(tensor.detach())
     return None
 
 
@@ -101,7 +102,7 @@ def _take_from_archive(tensor: Tensor) -> None:
     if not tensor.is_cpu or storage.resizable() or storage.is_shared():
         return
     is_view = flat is not None and flat.dim() == 1 and flat.nbytes == storage.nbytes()
-    holders = torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` itself is one
+    holders = private.storage_use_count(storage._cdata) - 1  # `storage` itself is one
     if flat is not None and is_view and holders == 2:
         flat.data = flat.clone()
         tensor.data = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -1,15 +1,16 @@
 """`export`: trace, check, and write the .pt2."""
 
+import contextlib
 import io
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from sparsify import private
 from sparsify.errors import SparsifyError, SparsifyWarning, one_line
 from sparsify.example import Example
 from sparsify.exporting import calls, ops
@@ -21,6 +22,18 @@ from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.module import CompiledModule, compiled, input_size
 from sparsify.state import Snapshot, rehearsal, working_on
 from sparsify.storage.saving import failed_its_check
+
+_OTHER_FORMATS = {
+    **dict.fromkeys((".onnx", ".ort"), "an ONNX model"),
+    **dict.fromkeys((".engine", ".plan", ".trt"), "a TensorRT engine"),
+    **dict.fromkeys((".mlmodel", ".mlpackage"), "a Core ML model"),
+    **dict.fromkeys((".tflite", ".pb"), "a TensorFlow model"),
+    **dict.fromkeys((".torchscript", ".ts", ".ptl"), "a TorchScript model"),
+    ".xml": "an OpenVINO model",
+    ".pte": "an ExecuTorch program",
+    ".safetensors": "a safetensors file",
+    ".sparsify": "what sparsify.save writes",
+}
 
 
 def export(
@@ -40,6 +53,11 @@ def export(
         example_kwargs: The example's keyword arguments.
     """
     root, target = compiled(fast, "export"), user_path(path)
+    if target.suffix.lower() in _OTHER_FORMATS:
+        raise SparsifyError(
+            f"export writes torch's .pt2 format, and {target.name} is named like "
+            f"{_OTHER_FORMATS[target.suffix.lower()]}; end the name with .pt2"
+        )
     if failed_its_check(root):
         raise SparsifyError(
             "this model runs its source, because the compiled graph failed its check; call "
@@ -53,7 +71,7 @@ def export(
             example = Example(*given.fresh(), root.device)
         program, limitation = _best_program(root, example)
         # The file holds its example, and the user's data does not belong there.
-        program.example_inputs = pytree.tree_map_only(
+        program.example_inputs = private.pytree.tree_map_only(
             Tensor, torch.zeros_like, program.example_inputs
         )
         try:
@@ -111,7 +129,7 @@ class _Unfaithful(Exception):
 
 
 def _check_arguments(example: Example) -> None:
-    leaves = pytree.tree_leaves((example.args, example.kwargs))
+    leaves = private.pytree.tree_leaves((example.args, example.kwargs))
     for leaf in leaves:
         if not (leaf is None or isinstance(leaf, Tensor | int | float | str)):
             raise SparsifyError(
@@ -133,7 +151,7 @@ def _trace(
     shapes = torch.export.ShapesCollection()
     for position in dynamic:
         shapes[example.tensors[position]] = {0: torch.export.Dim.AUTO}
-    with rehearsal(Snapshot(nn.Module()), root.device):
+    with rehearsal(Snapshot(nn.Module()), root.device), _one_tf32_setting():
         return torch.export.export(
             model,
             example.args,
@@ -142,6 +160,27 @@ def _trace(
             strict=False,
             prefer_deferred_runtime_asserts_over_guards=True,
         )
+
+
+@contextlib.contextmanager
+def _one_tf32_setting() -> Iterator[None]:
+    """torch.export reads cuDNN's old flag, which raises unless the new ones agree with it.
+
+    It then writes that flag, which resets the new ones.
+    """
+    cudnn: Any = torch.backends.cudnn
+    own = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    try:
+        for precisions in (own, ("ieee", "ieee"), ("tf32", "tf32")):
+            with contextlib.suppress(RuntimeError):
+                if precisions is not own:
+                    cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = precisions
+                bool(cudnn.allow_tf32)
+                break
+        yield
+    finally:
+        if own != (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision):
+            cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = own
 
 
 def _still_dynamic(program: Any) -> list[int]:

@@ -4,14 +4,15 @@ torch saves only containers that both processes have registered with it. `Result
 importing sparsify, and turns into the model's own container when the program returns.
 """
 
+import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from sparsify import private
 from sparsify.exporting.ops import SUBJECT
 from sparsify.storage import container
 from sparsify.storage.values import read_structure, write_structure
@@ -52,13 +53,14 @@ def _unflatten(leaves: Iterable[Any], text: str) -> Any:
     return build(_structure(text), list(leaves))
 
 
-pytree.register_pytree_node(
-    Result,
-    lambda result: (result.leaves, result.text),
-    _unflatten,
-    serialized_type_name="sparsify.Result",
-    flatten_with_keys_fn=lambda result: (
-        [(pytree.SequenceKey(i), leaf) for i, leaf in enumerate(result.leaves)],
-        result.text,
-    ),
-)
+with contextlib.suppress(private.Missing):  # then `export` says so
+    private.pytree.register_pytree_node(
+        Result,
+        lambda result: (result.leaves, result.text),
+        _unflatten,
+        serialized_type_name="sparsify.Result",
+        flatten_with_keys_fn=lambda result: (
+            [(private.pytree.SequenceKey(i), leaf) for i, leaf in enumerate(result.leaves)],
+            result.text,
+        ),
+    )

@@ -1,8 +1,8 @@
 """What every kernel provides. Calibration, the cache, the report and the tests loop over it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from dataclasses import MISSING, asdict, dataclass, fields
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -32,13 +32,32 @@ class Config:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
+    @classmethod
+    def from_dict(cls, saved: Any, **allowed: Container[Any]) -> Self:
+        """Raises `Refusal`, unless each field is of its type and among its `allowed` values."""
+        known = {field.name: field for field in fields(cls)}
+        needed = {name for name, field in known.items() if field.default is MISSING}
+        if not (isinstance(saved, dict) and needed <= saved.keys() <= known.keys()):
+            raise Refusal(f"the saved config {str(saved)[:200]} does not have {', '.join(known)}")
+        for name, value in saved.items():
+            if type(value) is not known[name].type or value not in allowed.get(name, (True, False)):
+                raise Refusal(f"the saved config has {name}={str(value)[:40]}, which cannot run")
+        return cls(**saved)
+
+
+def powers_of_two(least: int, most: int) -> tuple[int, ...]:
+    return tuple(1 << bits for bits in range(least.bit_length() - 1, most.bit_length()))
+
 
 @dataclass(frozen=True)
 class Kernel:
-    """Three functions. One name may have a `Kernel` for each kind of device.
+    """Four functions. One name may have a `Kernel` for each kind of device.
 
     configs(layer, mask)
         The configs worth timing, likeliest first, or raises `Refusal`. `mask` is `weight != 0`.
+    validate(layer, saved)
+        The config whose `to_dict` a file holds, or raises `Refusal`. It asks only whether the
+        kernel can run that config, so a saved choice outlives any change to `configs`.
     pack(layer, config, weight, bias)
         Whatever `run` needs. `weight` is (K, C / groups, R, S) in `layer.dtype` with channels-last
         strides, and may be kept but not changed. `bias` is fp32 or wider, or None.
@@ -56,6 +75,7 @@ class Kernel:
     device: str  # as in torch.device.type, or "any"
     skips_zeros: bool
     configs: Callable[[Layer, Tensor], Sequence[Config]]
+    validate: Callable[[Layer, Any], Config]
     pack: Callable[[Layer, Any, Tensor, Tensor | None], Any]
     run: Callable[..., Tensor]
     takes_out: bool = False
@@ -63,10 +83,11 @@ class Kernel:
 
 @dataclass(frozen=True)
 class FusedKernel:
-    """The same three functions for one kind of `Fusion`, on a CUDA GPU.
+    """The same four functions for one kind of `Fusion`, on a CUDA GPU.
 
     configs(fusion, masks)
         With a mask for each of `fusion.layers`.
+    validate(fusion, saved)
     pack(fusion, config, constants)
     run(packed, inputs, out=None)
         The fusion's results, in NHWC. The inputs have the described dtypes, any strides, and any
@@ -77,6 +98,7 @@ class FusedKernel:
     fuses: type[Fusion]
     skips_zeros: bool
     configs: Callable[[Any, Sequence[Tensor]], Sequence[Config]]
+    validate: Callable[[Any, Any], Config]
     pack: Callable[[Any, Any, Constants], Any]
     run: Callable[..., list[Tensor]]
     device: str = "cuda"

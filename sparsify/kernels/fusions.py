@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from sparsify.kernels.activations import Activation
 from sparsify.kernels.epilogues import Epilogue
 from sparsify.kernels.layer import Layer, Target
 from sparsify.kernels.layouts import NHWC, Layout
@@ -55,6 +56,12 @@ class Fusion:
         blind: Any = {name: layer.without_mask() for name, layer in self._layers_by_field().items()}
         return replace(self, **blind)
 
+    def bare(self) -> Self:
+        """Only what moves values between pixels and channels: no activation or other step."""
+        layers = self._layers_by_field().items()
+        plain: Any = {name: replace(layer, activation=Activation()) for name, layer in layers}
+        return replace(self, **plain)
+
     def output_shapes(self, *shapes: Shape) -> list[Shape]:
         """Or raises `Misfit`."""
         raise NotImplementedError
@@ -81,6 +88,9 @@ class Finished(Fusion):
     @property
     def out_dtype(self) -> torch.dtype:
         return self.epilogue.dtype
+
+    def bare(self) -> Self:
+        return replace(super().bare(), epilogue=replace(self.epilogue, steps=()))
 
     def output_shapes(self, *shapes: Shape) -> list[Shape]:
         shape = _through(self.layer, shapes[0])

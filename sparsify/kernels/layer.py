@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -130,7 +131,13 @@ def mask_digest(weight: Tensor) -> str:
 def tf32_allowed(is_linear: bool) -> bool:
     """The user's setting, read through the API that never raises when both styles were used."""
     backend = torch.backends.cuda.matmul if is_linear else torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    return bool(backend.fp32_precision == "tf32")
+    return backend.fp32_precision == "tf32" and not _is_tf32_overridden()
+
+
+@functools.cache
+def _is_tf32_overridden() -> bool:
+    """NVIDIA's libraries read this once, and then ignore torch's flags."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 
 
 @functools.cache

@@ -1,26 +1,25 @@
 """`panel`: the CPU engine with dense weights, so that unpruned layers share its layout."""
 
-import torch
+import functools
+
 from torch import Tensor
 
 from sparsify.errors import Refusal
-from sparsify.kernels.contract import Kernel, require_dtype
+from sparsify.kernels.contract import Kernel
 from sparsify.kernels.csr.cpu.abi import FILTERS_AT_ONCE
 from sparsify.kernels.csr.cpu.blocking import DenseFilters
-from sparsify.kernels.csr.cpu.convolution import Convolution, why_not_native
-from sparsify.kernels.csr.cpu.tiling import Tiling
+from sparsify.kernels.csr.cpu.convolution import Convolution, require_engine
+from sparsify.kernels.csr.cpu.tiling import Tiling, validate
 from sparsify.kernels.layer import Layer
 
 _FEW_PIXELS = 256
 
 
 def configs(layer: Layer, mask: Tensor) -> list[Tiling]:
-    require_dtype("panel", layer, torch.float32, torch.bfloat16, torch.float16)
+    require_engine("panel", layer)
     filters = layer.geometry.out_channels // layer.geometry.groups
     if layer.geometry.groups > 1 and filters < FILTERS_AT_ONCE:
         raise Refusal(f"panel needs {FILTERS_AT_ONCE} or more filters in a group, got {filters}")
-    if reason := why_not_native(layer):
-        raise Refusal(f"panel needs the CPU engine, but {reason}")
     # Few pixels share each weight, so wider tiles, which read the weights fewer times, win.
     return [Tiling(72 if layer.output_pixels <= _FEW_PIXELS else 48, 75)]
 
@@ -30,4 +29,12 @@ def pack(layer: Layer, tiling: Tiling, weight: Tensor, bias: Tensor | None) -> C
     return Convolution(layer, DenseFilters.of(weight, layer.geometry, blocking), bias)
 
 
-KERNEL = Kernel("panel", "cpu", False, configs=configs, pack=pack, run=Convolution.__call__)
+KERNEL = Kernel(
+    "panel",
+    "cpu",
+    False,
+    configs=configs,
+    validate=functools.partial(validate, "panel"),
+    pack=pack,
+    run=Convolution.__call__,
+)

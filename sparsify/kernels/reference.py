@@ -9,7 +9,9 @@ from sparsify.kernels.layer import Geometry, Layer
 def pad_unevenly(x: Tensor, geometry: Geometry) -> tuple[Tensor, tuple[int, int]]:
     """Applies the padding that torch's convolutions cannot, and returns what is left for them."""
     top, bottom, left, right = geometry.padding
-    if top == bottom and left == right:
+    # With all three, a row's taps may meet nothing but padding, and oneDNN then crashes.
+    may_miss = not x.is_cuda and left and min(geometry.stride[1], geometry.dilation[1]) > 1
+    if top == bottom and left == right and not may_miss:
         return x, (top, left)
     return F.pad(x, (left, right, top, bottom)), (0, 0)
 
@@ -30,7 +32,11 @@ def reference(
     layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
 ) -> Tensor:
     """The layer's result in float64, which no precision flag affects."""
-    out = convolve(
-        x.double(), weight.double(), None if bias is None else bias.double(), layer.geometry
-    )
-    return finish(layer, out, residual)
+    wide_bias = None if bias is None else in_float64(bias)
+    out = convolve(in_float64(x), in_float64(weight), wide_bias, layer.geometry)
+    return finish(layer, out, None if residual is None else residual.to(out.device))
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """On the host, unless the device is sure to have float64: Apple's and some Intel's lack it."""
+    return (tensor if tensor.is_cuda else tensor.cpu()).double()

@@ -1,17 +1,16 @@
 """`winograd` on a CPU: F(4x4, 3x3) in the engine, with a quarter of the multiplications."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sparsify.errors import Refusal
-from sparsify.kernels.contract import Config, Kernel, require_dtype
+from sparsify.kernels.contract import Config, Kernel
 from sparsify.kernels.csr.cpu import abi, host
-from sparsify.kernels.csr.cpu.convolution import Convolution, why_not_native
+from sparsify.kernels.csr.cpu.convolution import Convolution, require_engine
 from sparsify.kernels.csr.cpu.layout import CNHW
 from sparsify.kernels.layer import Geometry, Layer
 from sparsify.kernels.layouts import Layout
@@ -62,8 +61,7 @@ class BundledFilters:
         )
 
 
-def configs(layer: Layer, mask: Tensor) -> list[Squares]:
-    require_dtype("winograd", layer, torch.float32, torch.bfloat16, torch.float16)
+def _require_support(layer: Layer) -> None:
     geometry = layer.geometry
     for what, wanted, found in (
         ("a window", (3, 3), geometry.kernel_size),
@@ -74,10 +72,18 @@ def configs(layer: Layer, mask: Tensor) -> list[Squares]:
             raise Refusal("winograd needs {} of {}x{}, got {}x{}".format(what, *wanted, *found))
     if geometry.groups > 1:
         raise Refusal(f"winograd needs one group, got {geometry.groups}")
-    if (channels := geometry.in_channels) < _FEWEST_CHANNELS:
+    require_engine("winograd", layer)
+
+
+def validate(layer: Layer, saved: Any) -> Squares:
+    _require_support(layer)
+    return Squares.from_dict(saved, squares=range(1, 257))
+
+
+def configs(layer: Layer, mask: Tensor) -> list[Squares]:
+    _require_support(layer)
+    if (channels := layer.geometry.in_channels) < _FEWEST_CHANNELS:
         raise Refusal(f"winograd needs {_FEWEST_CHANNELS} or more input channels, got {channels}")
-    if reason := why_not_native(layer):
-        raise Refusal(f"winograd needs the CPU engine, but {reason}")
     that_fit = _MOST_SCRATCH_BYTES // (_SQUARE_BYTES * channels)
     return [Squares(min(max(that_fit, _FEWEST_SQUARES), _MOST_SQUARES))]
 
@@ -87,4 +93,12 @@ def pack(layer: Layer, config: Squares, weight: Tensor, bias: Tensor | None) -> 
     return Convolution(layer, filters, bias)
 
 
-KERNEL = Kernel("winograd", "cpu", False, configs=configs, pack=pack, run=Convolution.__call__)
+KERNEL = Kernel(
+    "winograd",
+    "cpu",
+    False,
+    configs=configs,
+    validate=validate,
+    pack=pack,
+    run=Convolution.__call__,
+)

@@ -1,5 +1,6 @@
 """Graph rewrites, one to a file. Each asks `aliasing.Aliasing` what it may move or merge."""
 
+from sparsify.log import logger
 from sparsify.passes.context import Context
 from sparsify.passes.drop_identities import drop_identities
 from sparsify.passes.find_layers import find_layers
@@ -28,6 +29,7 @@ PASSES = (
 def rewrite(part: CompiledModule, context: Context) -> None:
     for run_pass in PASSES:
         run_pass(part, context)
+        logger.debug("%r after %s:\n%s", part.path, run_pass.__name__, part.graph)
     _drop_unused_constants(part)
     part.graph.lint()
     part.recompile()

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from sparsify.kernels.reference import in_float64
 from sparsify.passes.channels import PER_CHANNEL, Channels
 from sparsify.passes.nodes import arguments, constant, example
 from sparsify.runtime.layers import FusedLayer
@@ -45,7 +46,7 @@ def _through_layer(layer: FusedLayer, node: fx.Node, known: dict[Any, Tensor]) -
     if geometry.groups > 1 and node.args[0] in known:
         given = known[node.args[0]]
         given = given.where(given == 0, torch.nan) if any(geometry.padding) else given
-        values = values.where(is_silent, given * layer.weight.double().flatten(1).sum(1).cpu())
+        values = values.where(is_silent, given * in_float64(layer.weight).flatten(1).sum(1).cpu())
     if layer.border is not None:
         values[layer.border.flatten(1).ne(0).any(1).cpu()] = torch.nan
     if layer.bias is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparsify.kernels import SPARSE_KERNEL_NAMES
 from sparsify.kernels.gpu.launch import ceil_div
+from sparsify.kernels.reference import in_float64
 from sparsify.passes.channels import Channels
 from sparsify.passes.constant_channels import constant_channels
 from sparsify.passes.context import Context
@@ -62,10 +63,14 @@ def _rounded(needed: Tensor, context: Context) -> Tensor:
 def _absorb(layer: FusedLayer, constants: Tensor) -> None:
     if not constants.any():
         return
-    weight = layer.weight.double()
+    weight = in_float64(layer.weight)
     summed = (weight * constants.to(weight.device).view(1, -1, 1, 1)).sum(1, keepdim=True)
+
+    def added_to(old: Tensor | None, share: Tensor) -> Tensor:
+        total = share if old is None else share + in_float64(old)
+        return total.to(layer.wide_dtype).to(layer.device)
+
     if any(layer.geometry.padding):
-        layer.border = (summed + (0 if layer.border is None else layer.border)).to(layer.wide_dtype)
+        layer.border = added_to(layer.border, summed)
     else:
-        shift = summed.flatten(1).sum(1)
-        layer.set_weights(layer.weight, shift + (0 if layer.bias is None else layer.bias))
+        layer.set_weights(layer.weight, added_to(layer.bias, summed.flatten(1).sum(1)))

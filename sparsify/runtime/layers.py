@@ -15,7 +15,7 @@ from sparsify.kernels.activations import Activation
 from sparsify.kernels.contract import Config, Kernel
 from sparsify.kernels.layer import Geometry, Layer, Target, tf32_allowed
 from sparsify.kernels.layouts import NHWC
-from sparsify.kernels.reference import convolve
+from sparsify.kernels.reference import convolve, in_float64
 from sparsify.runtime.convention import autocast_dtype
 from sparsify.runtime.joins import Slot
 
@@ -42,6 +42,7 @@ class Region(nn.Module):
         self.removed_channels = 0
         self.removed_filters = 0
         self.is_reordered = False
+        self.plans: dict[Size, Plan] = {}
         self.overrides: dict[str, Any] = {}  # like a hook, one makes every layer run by itself
         self.register_buffer("weight", None)
         self.register_buffer("bias", None)
@@ -119,7 +120,6 @@ class FusedLayer(Region):
         self.activation = Activation()
         self.has_residual = False
         self.register_buffer("border", None)
-        self.plans: dict[Size, Plan] = {}
         self._routes: dict[torch.Size, _Route] = {}
 
     def set_weights(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -241,8 +241,9 @@ class FusedLayer(Region):
     def _border_map(self, height: int, width: int) -> Tensor:
         """In float64, which neither autocast nor TF32 touches."""
         assert self.border is not None
-        ones = self.border.new_ones((1, 1, height, width), dtype=torch.float64)
-        return convolve(ones, self.border.double(), None, self.geometry).to(self.dtype)
+        border = in_float64(self.border)
+        sums = convolve(border.new_ones((1, 1, height, width)), border, None, self.geometry)
+        return sums.to(self.dtype).to(self.device)
 
     def _with_border(self, plan: Plan, images: Tensor, residual: Tensor | None) -> Tensor:
         batch, _, height, width = images.shape

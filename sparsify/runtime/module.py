@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, Self
@@ -20,13 +21,15 @@ from sparsify.runtime.portability import Portable
 from sparsify.runtime.python_part import PythonPart, WholeModel
 from sparsify.runtime.replay import Pool, Replayed, is_only_thread
 from sparsify.runtime.source import Source
-from sparsify.runtime.spilling import return_freed_memory, spill
+from sparsify.runtime.spilling import dismiss_threads, return_freed_memory, spill
 from sparsify.runtime.taping import taped_twins
 from sparsify.runtime.workspaces import release_workspaces
 from sparsify.structure import build
 
 if TYPE_CHECKING:
     from sparsify.reporting.data import Report
+
+_POOLED_TENSORS = 8  # of the largest size that the model was tuned for
 
 
 class Scheduled(Protocol):
@@ -156,6 +159,9 @@ class CompiledModule(Portable):
             self.source.park([*self.parameters(), *self.buffers()])
         if self.device.type == "cpu":
             POOL.release()
+            plans = (p for q in self.parts for _, r in q.regions() for p in r.plans.values())
+            shapes = (s for p in plans for s in (p.layer.input_shape, p.layer.output_shape))
+            POOL.reserve(self, _POOLED_TENSORS * 4 * max(map(math.prod, shapes), default=0))
             return_freed_memory()
         elif self.device.type == "cuda":
             if self.uses_cuda_graphs and is_only_thread():
@@ -163,6 +169,7 @@ class CompiledModule(Portable):
                 release_workspaces([torch.cuda.default_stream(self.device)])
             gc.collect()
             torch.cuda.empty_cache()
+        dismiss_threads()
 
     def _build_twins(self, pool: Pool | None, calibrated_sizes: int) -> None:
         def runner(graph: fx.GraphModule, is_replayed: bool, sizes: int) -> Callable[..., Any]:

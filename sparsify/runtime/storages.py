@@ -6,6 +6,13 @@ import torch
 from torch import Tensor
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its elements, and torch's own kernels compute with them."""
+    has_own_kernels = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    is_array = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return is_array and not has_own_kernels
+
+
 def memory_of(tensor: Tensor) -> int:
     """Equal for tensors that share a storage."""
     return tensor.untyped_storage().data_ptr()

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from sparsify import private
+
 _RELEASE_FOR_STREAM = "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st"
 
 
@@ -19,7 +21,7 @@ def release_workspaces(streams: Iterable[torch.cuda.Stream]) -> None:
     """The next product on each stream allocates anew. Older versions can only release all."""
     release = _release_for_stream()
     if release is None:
-        torch._C._cuda_clearCublasWorkspaces()
+        private.clear_cublas_workspaces()
         return
     for stream in streams:
         release(stream.cuda_stream)

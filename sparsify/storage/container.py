@@ -29,12 +29,14 @@ class PastLimit(Damaged):
     """Completes "the file is past the format's limits: ...", and names the fix."""
 
 
-def write(path: Path, document: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+def write(path: Path, document: dict[str, Any], tensors: dict[str, Tensor]) -> int:
+    """Returns the file's size."""
     text = to_text(document)
     metadata = {"sparsify": str(VERSION), "document": text, "sha256": digest(tensors, text)}
     content = safetensors.torch.save(tensors, metadata)
     _check_header_size(content)
     write_for_user(path, content)
+    return len(content)
 
 
 def read(path: Path) -> tuple[Any, dict[str, Tensor]]:

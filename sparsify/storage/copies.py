@@ -6,6 +6,7 @@ Unlike a file, they take the source model along, and whatever the user has hung 
 import copy
 import io
 import json
+import operator
 import pickle
 import warnings
 from dataclasses import dataclass, replace
@@ -70,7 +71,7 @@ def reduced(root: CompiledModule) -> tuple[Any, ...]:
     if parcel.source is not None:
         try:
             torch.save(parcel.source, buffer := io.BytesIO())
-            source = _as_tensor(buffer.getvalue())
+            source = _Bytes(buffer.getvalue())
         except Exception as error:
             if parcel.needs_source:
                 raise SparsifyError(
@@ -88,7 +89,7 @@ def reduced(root: CompiledModule) -> tuple[Any, ...]:
             )
     contents = {
         "document": parcel.text,
-        "tensors": _as_tensor(safetensors.torch.save(parcel.stored)),
+        "tensors": _Bytes(safetensors.torch.save(parcel.stored)),
         "classes": classes,
         "source": source,
         "needs_source": parcel.needs_source,
@@ -193,10 +194,22 @@ def _is_importable(kind: type) -> bool:
     return True
 
 
-def _as_tensor(content: bytes) -> Tensor:
-    """torch.save writes a tensor as it is, and bytes as text half again as long."""
-    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+@dataclass(frozen=True)
+class _Bytes:
+    """Unpickles as bytes, or as a tensor where the protocol would write bytes as longer text.
+
+    It cannot always be a tensor: multiprocessing would share that, and it is gone too soon.
+    """
+
+    content: bytes
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if protocol > 2:
+            return bytes, (self.content,)
+        return operator.itemgetter(0), (
+            [torch.frombuffer(bytearray(self.content), dtype=torch.uint8)],
+        )
 
 
-def _as_bytes(tensor: Tensor) -> bytes:
-    return tensor.cpu().numpy().tobytes()
+def _as_bytes(content: Tensor | bytes) -> bytes:
+    return content if isinstance(content, bytes) else content.cpu().numpy().tobytes()

@@ -1,6 +1,5 @@
 """Follows a fused kernel's hint, for a saved model and for an exported program alike."""
 
-import json
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,9 +7,9 @@ from typing import Any
 
 import torch
 
-from sparsify.calibration.contests import Contest, Entry, FusionBench, fused_offers
-from sparsify.calibration.measuring import Outcome
+from sparsify.calibration.contests import Contest, Entry, FusionBench
 from sparsify.errors import Refusal
+from sparsify.kernels import FUSED_KERNELS
 from sparsify.kernels.fusions import Constants, Fusion, Operand
 from sparsify.runtime.groups import GroupPlan
 
@@ -30,11 +29,16 @@ def checked_plan(
     shapes = [o.shape for o in fusion.inputs] + [layer.output_shape for layer in fusion.layers]
     if max(math.prod(shape[1:]) for shape in shapes) > _LARGEST_CHECKED:
         raise Refusal(f"{name} cannot be checked on images so large")
-    offers: Any = fused_offers(fusion, constants, [name], Outcome([], {}))
-    for kernel, config in offers:
-        if kernel.name == name and json.loads(json.dumps(config.to_dict())) == wanted:
+    refusals = []
+    for kernel in FUSED_KERNELS:
+        if kernel.name == name and isinstance(fusion, kernel.fuses):
+            try:
+                config = kernel.validate(fusion, wanted)
+            except Refusal as refusal:
+                refusals.append(str(refusal))
+                continue
             # One image is enough to see that the kernel builds, and is right, on this device.
             one = fusion_for(tuple(replace(o, shape=(1, *o.shape[1:])) for o in fusion.inputs))
             FusionBench(Contest(one, ""), Entry(constants, device)).checked(kernel, config)
             return GroupPlan(kernel, config, fusion, kernel.pack(fusion, config, constants))
-    raise Refusal(f"{name} does not offer the fused config {wanted} here")
+    raise Refusal("; ".join(refusals) or f"no kernel called {name!r} fuses these nodes")

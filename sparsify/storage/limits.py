@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsify.errors import SparsifyError
 from sparsify.storage.container import PastLimit, are_whole, require
 from sparsify.storage.regions import checked_size, read_geometry
-from sparsify.storage.tensors import held_at
+from sparsify.storage.tensors import held_at, stored_bytes
 
 MOST_PARTS = 4096
 MOST_NODES = 50_000
@@ -63,7 +63,7 @@ def check_document(document: dict[str, Any], stored: dict[str, Tensor]) -> int:
     for number, entry in enumerate(index):
         check_shape(entry["shape"], entry["order"], f"tensor {number}")
         require(f"{number}.values" in stored, f"tensor {number} has no values")
-        sizes.append(math.prod(entry["shape"]) * stored[f"{number}.values"].element_size())
+        sizes.append(stored_bytes(entry, stored[f"{number}.values"]))
     cloned = (n for part in document["python_parts"] for n in part["state"].values())
     layers = [node for part in parts for node in part["nodes"] if node["op"] == "layer"]
     asked = sum(sizes) + sum(held_at(sizes, n) for n in cloned) + check_layers(layers, sizes)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsify.calibration.bench import Bench
-from sparsify.errors import Refusal, one_line
+from sparsify.errors import why_failed
 from sparsify.kernels import find_kernel
 from sparsify.kernels.activations import ACTIVATIONS, Activation
 from sparsify.kernels.layer import DTYPE_NAMES, Geometry, mask_digest
@@ -161,16 +161,12 @@ def _follow(region: FusedLayer, hint: dict[str, Any], digest: str, problems: lis
     layer = region.describe((batch, height, width), digest)
     try:
         kernel = find_kernel(hint["kernel"], layer.target.kind)
-        offered = kernel.configs(layer, region.weight != 0)
-        matching = [config for config in offered if config.to_dict() == hint["config"]]
-        if not matching:
-            raise Refusal(f"{kernel.name} does not offer the config {hint['config']} here")
-        config = matching[0]
+        config = kernel.validate(layer, hint["config"])
         small = checked_size(region.geometry, layer.input_size)
         Bench(replace(layer, input_size=small), region.weight, region.bias).checked(kernel, config)
     except Exception as error:
         if hint["kernel"] != "dense":
-            problems.append(str(error) if isinstance(error, Refusal) else one_line(error))
+            problems.append(why_failed(hint["kernel"], error))
         kernel = find_kernel("dense", layer.target.kind)
         config = kernel.configs(layer, region.weight != 0)[0]
     region.adopt(kernel, config, layer)

@@ -23,10 +23,10 @@ def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
     document, stored = describe_model(root)
     try:
         asked = limits.check_document(container.from_text(container.to_text(document)), stored)
-        container.write(target, document, stored)
+        size = container.write(target, document, stored)
     except container.PastLimit as error:
         raise SparsifyError(f"the model is past the format's limits: {error}") from None
-    if asked > limits.allowance(target.stat().st_size):
+    if asked > limits.allowance(size):
         warnings.warn(
             f"{target.name} asks for more memory than load allows a file of its size; load it "
             f"with max_bytes={asked}",

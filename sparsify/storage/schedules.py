@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from sparsify.errors import Refusal, one_line
+from sparsify.errors import Refusal, why_failed
 from sparsify.fusing import propose
 from sparsify.fusing.joins import Join, joined
 from sparsify.fusing.proposal import Proposal
@@ -74,7 +74,7 @@ def read_schedules(part: CompiledModule, entries: list[Any], problems: list[str]
                     raise Refusal("this version of sparsify does not fuse such nodes")
                 groups[proposals[members]] = _follow(proposals[members], hint)
             except Exception as error:
-                problems.append(str(error) if isinstance(error, Refusal) else one_line(error))
+                problems.append(why_failed(hint["kernel"], error))
         in_order(part.graph, groups)
         joins = [_read_join(part, join, nodes, list(groups)) for join in entry["joins"]]
         require(len({join.node for join in joins}) == len(joins), "a join is listed twice")

@@ -29,13 +29,6 @@ def kernel(request):
         yield request.param
 
 
-def offered(problem, kernel):
-    try:
-        return problem.configs(kernel)
-    except Refusal as refusal:
-        pytest.skip(str(refusal))
-
-
 @settings(max_examples=30)
 @given(data=st.data())
 def test_small_integers_are_exact_for_any_geometry_mask_size_and_strides(kernel, data):
@@ -72,11 +65,15 @@ def test_every_config_matches_on_real_numbers(kernel, dtype):
     if dtype == torch.bfloat16 and kernel.device == "cuda" and not HAS_GPU:
         pytest.skip("the interpreter gets bf16 wrong")
     geometry = domain_of(kernel).widen(SAME_3X3)
+    if dtype == torch.float32 and dtype not in domain_of(kernel).dtypes:
+        with pytest.raises(Refusal, match="got fp32"):
+            make_problem(kernel, geometry, (2, 7, 9), dtype).configs(kernel)
+        return
     problem = make_problem(
         kernel, geometry, (2, 7, 9), dtype, activation=Activation("relu"), has_residual=True
     )
     operands = problem.operands()
-    for config in offered(problem, kernel):
+    for config in problem.configs(kernel):
         out = problem.run(kernel, config, *operands).double()
         tolerance = TOLERANCES[dtype]
         torch.testing.assert_close(out, problem.expected(*operands), atol=tolerance, rtol=tolerance)
@@ -84,15 +81,15 @@ def test_every_config_matches_on_real_numbers(kernel, dtype):
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activation_is_right_and_passes_nan(kernel, name):
-    geometry = domain_of(kernel).widen(Geometry(32, 8))
+    geometry = domain_of(kernel).widen(Geometry(32, 8, domain_of(kernel).window or (1, 1)))
     mask = torch.zeros(geometry.weight_shape, dtype=torch.bool)
     mask[:, 1:8] = True
     activation = Activation(name, -0.25, 1.5)
     problem = make_problem(kernel, geometry, (1, 4, 8), mask=mask, activation=activation)
     x, _ = problem.operands()
-    x[0, :, 2, 3] = torch.nan
+    x[0, :, -1, -1] = torch.nan
     x[0, :, 0] *= 20
-    out = problem.run(kernel, offered(problem, kernel)[0], x, None)
+    out = problem.run(kernel, problem.configs(kernel)[0], x, None)
     assert out.isnan().sum() == geometry.out_channels
     expected = problem.expected(x, None)
     rtol = max(2e-5, torch.finfo(out.dtype).eps)
@@ -102,11 +99,15 @@ def test_activation_is_right_and_passes_nan(kernel, name):
 def test_linear_is_the_pointwise_case(kernel):
     geometry = domain_of(kernel).widen(Geometry(37, 10))
     problem = make_problem(kernel, geometry, (5, 1, 1), integers=True, is_linear=True)
+    if domain_of(kernel).window:
+        with pytest.raises(Refusal, match="needs a window"):
+            problem.configs(kernel)
+        return
     x, _ = problem.operands()
     expected = torch.nn.functional.linear(
         x.flatten(1), problem.weight.flatten(1), problem.bias.to(x)
     )
-    for config in offered(problem, kernel):
+    for config in problem.configs(kernel):
         assert torch.equal(problem.run(kernel, config, x, None).flatten(1), expected)
 
 
@@ -115,5 +116,5 @@ def test_64_bit_offsets_give_the_same_result(kernel, monkeypatch):
     geometry = domain_of(kernel).widen(SAME_3X3)
     problem = make_problem(kernel, geometry, (2, 5, 6), integers=True, has_residual=True)
     operands = problem.operands()
-    out = problem.run(kernel, offered(problem, kernel)[-1], *operands)
+    out = problem.run(kernel, problem.configs(kernel)[-1], *operands)
     assert torch.equal(out.double(), problem.expected(*operands))

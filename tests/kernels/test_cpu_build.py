@@ -13,10 +13,12 @@ from pathlib import Path
 import pytest
 import torch
 
+import sparsify
 from sparsify.errors import Refusal
 from sparsify.kernels import csr, panel
 from sparsify.kernels.csr.cpu import host, library
 from sparsify.kernels.layer import Geometry
+from tests.cases import block, image
 from tests.kernels import cpu_cases
 from tests.kernels.harness import make_problem
 
@@ -55,7 +57,8 @@ def test_an_unwritable_cache_is_done_without(quick_build, tmp_path):
 @pytest.mark.parametrize(
     ("compiler", "reason"), [("no-such-compiler", "was not found"), ("false", "could not build")]
 )
-def test_torch_stands_in_and_says_why(compiler, reason, forgotten_engine, monkeypatch):
+def test_torch_stands_in_and_says_why(compiler, reason, forgotten_engine, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CC", compiler)
     geometry = Geometry(6, 8, (3, 2), (2, 1), (1, 0, 2, 1), groups=2)
     problem = make_problem(csr.CPU, geometry, (2, 6, 5), integers=True, has_residual=True)
@@ -130,3 +133,22 @@ def test_clean_under_address_sanitizer():
     environment = {"LD_PRELOAD": f"{runtime} {cxx}", "CUDA_VISIBLE_DEVICES": ""}
     options = "detect_leaks=0:protect_shadow_gap=0"
     run_cases(80, CC="gcc -fsanitize=address", ASAN_OPTIONS=options, **environment)
+
+
+@needs_gcc
+def test_a_cached_engine_needs_no_compiler(forgotten_engine, monkeypatch, tmp_path):
+    monkeypatch.delenv("CC", raising=False)
+    library.open_library(library.build_command(library.find_compiler(), host.instruction_set()))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(library, "_zig_from_wheel", lambda: None)
+    assert library.why_unavailable() is None
+
+
+def test_compiling_and_loading_without_the_engine_say_why(monkeypatch, tmp_path):
+    model, x = block().eval(), image()
+    sparsify.save(sparsify.compile(model, x, kernels=["csr"]), tmp_path / "model")
+    monkeypatch.setattr(library, "_outcome", lambda: "no C compiler was found")
+    with pytest.warns(sparsify.SparsifyWarning, match="far slower, because no C compiler"):
+        sparsify.compile(model, x)
+    with pytest.warns(sparsify.SparsifyWarning, match="give way.*no C compiler"):
+        sparsify.load(tmp_path / "model")

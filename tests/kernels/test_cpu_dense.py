@@ -61,3 +61,17 @@ def test_no_fusion_drops_nan(name, alpha):
         out = problem.run(dense.CPU, Prepacked(sliced), x, None).double()
         expected = problem.expected(x, None)
         torch.testing.assert_close(out, expected, atol=2e-5, rtol=2e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("geometry", "size"),
+    [
+        (Geometry(8, 32, (1, 1), (2, 2), (1, 1, 1, 1), (2, 2)), (2, 5, 1)),
+        (Geometry(16, 2, (1, 3), (2, 2), (5, 5, 5, 5), (1, 2), 2), (1, 3, 1)),
+    ],
+)
+def test_rows_that_read_only_padding_do_not_crash_onednn(geometry, size):
+    problem = make_problem(dense.CPU, geometry, size, integers=True)
+    x, _ = problem.operands()
+    for config in problem.configs(dense.CPU):
+        assert problem.run(dense.CPU, config, x, None).equal(problem.expected(x, None).float())

@@ -246,3 +246,14 @@ def test_a_buffer_is_not_lent_to_a_tensor_a_quarter_its_size():
     pool.take(4 * FLOATS)
     narrow = pool.take(FLOATS)
     assert pool.idle_bytes == 4 * narrow.nbytes
+
+
+def test_the_pool_keeps_only_what_a_living_model_was_tuned_for():
+    pool, owner, floats = Pool(), torch.nn.Module(), 2**26
+    pool.take(floats)
+    assert pool.idle_bytes == 0
+    pool.reserve(owner, 4 * floats)
+    pool.take(floats)
+    assert pool.idle_bytes == 4 * floats
+    del owner
+    assert pool.idle_bytes == 0

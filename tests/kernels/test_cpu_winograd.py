@@ -82,3 +82,17 @@ def test_the_weights_do_not_grow():
 def test_a_refusal_names_the_value(change, reason):
     with pytest.raises(Refusal, match=reason):
         make_problem(KERNEL, replace(SAME_3X3, **change), (1, 9, 9)).configs(KERNEL)
+
+
+@pytest.mark.parametrize("value", [-9999.0, 1e6, 1e20, 9.96921e36])
+@pytest.mark.parametrize("channels", [slice(None), 3])
+def test_a_huge_pixel_stays_inside_its_window(value, channels):
+    geometry = Geometry(32, 40, (3, 3), padding=(1, 1, 1, 1))
+    problem = make_problem(KERNEL, geometry, (1, 11, 13), density=1.0)
+    (config,) = problem.configs(KERNEL)
+    for row, column in [(4, 4), (5, 6), (7, 3), (10, 12)]:
+        x, _ = problem.operands()
+        x[0, channels, row, column] = value
+        error = problem.run(KERNEL, config, x, None) - problem.expected(x, None)
+        error[..., row - 1 : row + 2, column - 1 : column + 2] = 0
+        assert error.abs().max() < 1e-4

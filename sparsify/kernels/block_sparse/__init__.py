@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from sparsify.kernels.block_sparse.packing import Steps, pack_tiles, pack_vectors
-from sparsify.kernels.block_sparse.space import Blocks, configs
+from sparsify.kernels.block_sparse.space import Blocks, configs, validate
 from sparsify.kernels.contract import Kernel
 from sparsify.kernels.gpu.epilogue import pitch_of
 from sparsify.kernels.gpu.launch import ceil_div, launch
@@ -79,5 +79,12 @@ def run(packed: Packed, x: Tensor, residual: Tensor | None, out: Tensor | None =
 
 
 KERNEL = Kernel(
-    "block_sparse", "cuda", skips_zeros=True, configs=configs, pack=pack, run=run, takes_out=True
+    "block_sparse",
+    "cuda",
+    skips_zeros=True,
+    configs=configs,
+    validate=validate,
+    pack=pack,
+    run=run,
+    takes_out=True,
 )

@@ -1,14 +1,15 @@
 """Finds the block or vector structure in a mask, and the tiles worth timing for it."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from sparsify.errors import Refusal
 from sparsify.kernels.block_sparse.packing import MAX_TAPS, occupied
-from sparsify.kernels.contract import Config, require_dtype
-from sparsify.kernels.gpu.launch import ceil_div, require_triton
+from sparsify.kernels.contract import Config
+from sparsify.kernels.gpu.launch import ceil_div
+from sparsify.kernels.gpu.product import SIDES, STAGES, WARPS, require_triton_layer
 from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import CHWN, NHWC, Layout
 
@@ -45,10 +46,9 @@ class Blocks(Config):
         return tiles, 1 - float(kept.float().mean())
 
 
-def configs(layer: Layer, mask: Tensor) -> list[Blocks]:
+def _require_support(layer: Layer) -> None:
     geometry = layer.geometry
-    require_triton("block_sparse", layer.target.capability)
-    require_dtype("block_sparse", layer, torch.float16, torch.bfloat16, torch.float32)
+    require_triton_layer("block_sparse", layer)
     if geometry.groups > 1:
         raise Refusal(f"block_sparse needs groups=1, got {geometry.groups}")
     if max(geometry.kernel_size) > MAX_TAPS or geometry.in_channels > _MAX_CHANNELS:
@@ -56,6 +56,17 @@ def configs(layer: Layer, mask: Tensor) -> list[Blocks]:
             f"block_sparse needs filters of at most {_MAX_CHANNELS}x{MAX_TAPS}x{MAX_TAPS}, "
             f"got {'x'.join(map(str, geometry.weight_shape[1:]))}"
         )
+
+
+def validate(layer: Layer, saved: Any) -> Blocks:
+    _require_support(layer)
+    return Blocks.from_dict(
+        saved, filters=SIDES, depth=SIDES, pixels=SIDES, warps=WARPS, stages=STAGES
+    )
+
+
+def configs(layer: Layer, mask: Tensor) -> list[Blocks]:
+    _require_support(layer)
     costs = _costs(mask)
     filters, channels = min(costs, key=costs.__getitem__)
     if costs[filters, channels] > _HOPELESS_COST:

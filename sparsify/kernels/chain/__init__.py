@@ -15,7 +15,7 @@ from sparsify.kernels.building import deferred
 from sparsify.kernels.chain.arguments import describe_chain
 from sparsify.kernels.chain.packing import pack_constants
 from sparsify.kernels.chain.program import Program
-from sparsify.kernels.chain.space import configs
+from sparsify.kernels.chain.space import configs, validate
 from sparsify.kernels.chain.tiling import ChainPlan, Links
 from sparsify.kernels.contract import FusedKernel
 from sparsify.kernels.fusions import Constants, Stacked
@@ -106,4 +106,6 @@ def _encode(
     )
 
 
-STACKED = FusedKernel("patch", Stacked, skips_zeros=False, configs=configs, pack=pack, run=run)
+STACKED = FusedKernel(
+    "patch", Stacked, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

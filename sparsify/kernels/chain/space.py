@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -23,6 +24,15 @@ def configs(fusion: Stacked, masks: Sequence[Tensor]) -> list[Tile]:
     if tiles := _best_tiles(Links.of(fusion), size, fusion.target.processors):
         return list(tiles)
     raise Refusal("patch cannot keep a tile of all these layers on chip")
+
+
+def validate(fusion: Stacked, saved: Any) -> Tile:
+    _require_support(fusion)
+    links = Links.of(fusion)
+    tile = ChainTile.validated(links.work, saved, max(REGISTERS))
+    if tile.stage_steps != links.stage_panels or not ChainPlan.of_links(links, tile).fits():
+        raise Refusal(f"patch cannot keep a tile of {tile} on chip for these layers")
+    return tile
 
 
 def _require_support(fusion: Stacked) -> None:

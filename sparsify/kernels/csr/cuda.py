@@ -2,19 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsify.kernels.contract import Config, Kernel, require_dtype
+from sparsify.kernels.contract import Config, Kernel, powers_of_two
 from sparsify.kernels.csr.matrix import SparseFilters, require_zeros, stretch
 from sparsify.kernels.gpu.launch import (
     NARROW_LIMIT,
     ceil_div,
     launch,
     next_power_of_two,
-    require_triton,
 )
+from sparsify.kernels.gpu.product import WARPS, require_triton_layer
 from sparsify.kernels.layer import Geometry, Layer
 from sparsify.kernels.layouts import CHWN, Layout
 
@@ -46,9 +47,14 @@ class Packed:
     bias: Tensor | None
 
 
+def validate(layer: Layer, saved: Any) -> Block:
+    require_triton_layer("csr", layer)
+    sizes = {"filters": powers_of_two(1, 64), "pixels": powers_of_two(16, 2048)}
+    return Block.from_dict(saved, **sizes, unroll=powers_of_two(1, 16), warps=WARPS)
+
+
 def configs(layer: Layer, mask: Tensor) -> list[Block]:
-    require_triton("csr", layer.target.capability)
-    require_dtype("csr", layer, torch.float16, torch.bfloat16, torch.float32)
+    require_triton_layer("csr", layer)
     require_zeros(mask)
     if layer.output_pixels < 512:
         return [Block(8, max(16, min(64, next_power_of_two(layer.output_pixels))), 8, 4)]
@@ -116,4 +122,6 @@ def _offsets(columns: Tensor, geometry: Geometry, height: int, width: int) -> Te
     return stretch(columns, geometry, height * width, width)
 
 
-KERNEL = Kernel("csr", "cuda", skips_zeros=True, configs=configs, pack=pack, run=run)
+KERNEL = Kernel(
+    "csr", "cuda", skips_zeros=True, configs=configs, validate=validate, pack=pack, run=run
+)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsify import private
+from sparsify.errors import Refusal
 from sparsify.kernels.activations import Activation
 from sparsify.kernels.contract import Config, Kernel
 from sparsify.kernels.csr.cpu.layout import pooled
@@ -49,18 +51,18 @@ class Packed:
     def __init__(
         self, layer: Layer, config: Prepacked, weight: Tensor, bias: Tensor | None
     ) -> None:
-        geometry, onednn = layer.geometry, torch.ops.mkldnn
+        geometry = layer.geometry
         self.layer, self.config = layer, config
         self.bias = None if bias is None else bias.float().contiguous()
         self.post_op = _NO_POST_OP if layer.has_residual else _post_op(layer.activation)
         self.window = (geometry.stride, geometry.dilation, geometry.groups)
         if layer.is_linear:
             rows = weight.flatten(1).contiguous()
-            self.weight = onednn._reorder_linear_weight(rows, layer.output_pixels)
+            self.weight = private.onednn_pack_linear(rows, layer.output_pixels)
             return
         x, padding = pad_unevenly(torch.empty(layer.input_shape, device="meta"), geometry)
         batch = _slice_images(layer.output_shape) if config.sliced else len(x)
-        self.weight = onednn._reorder_convolution_weight(
+        self.weight = private.onednn_pack_convolution(
             weight, padding, *self.window, (batch, *x.shape[1:])
         )
 
@@ -84,6 +86,14 @@ def configs(layer: Layer, mask: Tensor) -> list[Config]:
     if geometry.groups > 1 or products < _FEW_PRODUCTS:
         offered.append(Call("convolution", channels_last=False))
     return offered
+
+
+def validate(layer: Layer, saved: Any) -> Config:
+    if "function" in saved:
+        return portable.validate(layer, saved)
+    if not _can_prepack(layer):
+        raise Refusal("dense prepacks only fp32 weights, with oneDNN enabled")
+    return Prepacked.from_dict(saved, sliced=[False, not layer.is_linear])
 
 
 def pack(
@@ -110,7 +120,7 @@ def _convolve(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
     x, padding = pad_unevenly(x, packed.layer.geometry)
     x = x.contiguous(memory_format=torch.channels_last)
     operands = (packed.weight, packed.bias, padding, *packed.window)
-    convolution = torch.ops.mkldnn._convolution_pointwise
+    convolution = private.onednn_convolution
     if residual is None:
         return convolution.default(x, *operands, *packed.post_op)
     residual = residual.contiguous(memory_format=torch.channels_last)
@@ -121,7 +131,7 @@ def _convolve(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
 
 
 def _linear(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
-    linear = torch.ops.mkldnn._linear_pointwise.default
+    linear = private.onednn_linear.default
     out = portable.by_rows(
         x, lambda rows: linear(rows, packed.weight, packed.bias, *packed.post_op)
     )
@@ -165,11 +175,11 @@ def _post_op(activation: Activation) -> _PostOp:
     bias = torch.tensor(values, dtype=torch.float32, device="cpu")
     x = NHWC.convert(bias.new_zeros(1, 16, 2, 2))
     weight = NHWC.convert(bias.new_zeros(len(values), 16, 1, 1))
-    fused = torch.ops.mkldnn._convolution_pointwise.default(
-        x, weight, bias, (0, 0), (1, 1), (1, 1), 1, *post_op
-    )
+    fused = private.onednn_convolution.default(x, weight, bias, (0, 0), (1, 1), (1, 1), 1, *post_op)
     agrees = torch.allclose(fused[0, :, 0, 0], activation(bias), 1e-5, 1e-6, equal_nan=True)
     return post_op if agrees else _NO_POST_OP
 
 
-KERNEL = Kernel("dense", "cpu", skips_zeros=False, configs=configs, pack=pack, run=run)
+KERNEL = Kernel(
+    "dense", "cpu", skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

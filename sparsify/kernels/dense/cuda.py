@@ -1,12 +1,14 @@
 """`dense` on a GPU: cuDNN and cuBLAS, with the epilogue fused by them or run as one pass."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsify.kernels.contract import Kernel
+from sparsify import private
+from sparsify.kernels.contract import Kernel, powers_of_two
 from sparsify.kernels.dense import portable
 from sparsify.kernels.dense.portable import Call
 from sparsify.kernels.gpu import epilogue
@@ -37,7 +39,8 @@ class Packed:
     wide_bias: Tensor | None
 
 
-def configs(layer: Layer, mask: Tensor) -> list[CudaCall]:
+def _functions(layer: Layer) -> list[str]:
+    """The library's entry points that compute this layer."""
     geometry = layer.geometry
     has_relu = layer.activation.name == "relu" and layer.dtype != torch.float64
     functions = [] if layer.is_linear else ["convolution"]
@@ -49,6 +52,24 @@ def configs(layer: Layer, mask: Tensor) -> list[CudaCall]:
         functions.append("matmul")
         if has_relu and layer.has_bias and not layer.has_residual:
             functions.append("matmul+relu")
+    return functions
+
+
+def validate(layer: Layer, saved: Any) -> CudaCall:
+    functions, multiples = (
+        _functions(layer),
+        powers_of_two(1, 64 if layer.geometry.groups == 1 else 1),
+    )
+    return CudaCall.from_dict(
+        saved,
+        function=functions + [_TRANSPOSED + name for name in functions if layer.is_linear],
+        input_multiple=multiples,
+        output_multiple=[1] if layer.has_residual else multiples,
+    )
+
+
+def configs(layer: Layer, mask: Tensor) -> list[CudaCall]:
+    geometry, functions = layer.geometry, _functions(layer)
     calls = [CudaCall(function) for function in functions]
 
     # cuBLAS has other kernels for a transposed weight. That takes a copy, so it is offered only
@@ -121,9 +142,11 @@ def _convolution_relu(packed: Packed, x: Tensor, residual: Tensor | None) -> Ten
 def _matmul_relu(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
     weight, bias = packed.library.weight, packed.library.bias
     assert bias is not None
-    return portable.by_rows(x, lambda rows: torch._addmm_activation(bias, rows, weight.T))
+    return portable.by_rows(x, lambda rows: private.addmm_activation(bias, rows, weight.T))
 
 
 _FUNCTIONS = {"convolution+relu": _convolution_relu, "matmul+relu": _matmul_relu}
 
-KERNEL = Kernel("dense", "cuda", skips_zeros=False, configs=configs, pack=pack, run=run)
+KERNEL = Kernel(
+    "dense", "cuda", skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -41,6 +42,10 @@ def configs(layer: Layer, mask: Tensor) -> list[Call]:
     return [Call("convolution"), Call("convolution", channels_last=False)]
 
 
+def validate(layer: Layer, saved: Any) -> Call:
+    return Call.from_dict(saved, function=["matmul" if layer.is_linear else "convolution"])
+
+
 def pack(layer: Layer, call: Call, weight: Tensor, bias: Tensor | None) -> Packed:
     if call.function == "matmul":
         weight = weight.flatten(1)
@@ -67,4 +72,6 @@ def by_rows(x: Tensor, multiply: Callable[[Tensor], Tensor]) -> Tensor:
     return out.view(batch, height, width, out.shape[1]).permute(0, 3, 1, 2)
 
 
-KERNEL = Kernel("dense", "any", skips_zeros=False, configs=configs, pack=pack, run=run)
+KERNEL = Kernel(
+    "dense", "any", skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

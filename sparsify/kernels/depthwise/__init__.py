@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from sparsify.errors import Refusal
-from sparsify.kernels.contract import Config, FusedKernel, Kernel, require_dtype
+from sparsify.kernels.contract import Config, FusedKernel, Kernel, powers_of_two
 from sparsify.kernels.epilogues import Epilogue
 from sparsify.kernels.fusions import Constants, Finished
 from sparsify.kernels.gpu.epilogue import pitch_of
-from sparsify.kernels.gpu.launch import ceil_div, launch, require_triton
-from sparsify.kernels.gpu.product import Product
+from sparsify.kernels.gpu.launch import ceil_div, launch
+from sparsify.kernels.gpu.product import WARPS, Product, require_triton_layer
 from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import NHWC, Layout
 from sparsify.kernels.sweeps.support import channel_block
@@ -53,18 +53,27 @@ class Packed:
     bias: Tensor | None
 
 
-def configs(layer: Layer, mask: Tensor) -> list[Strip]:
+def _require_support(layer: Layer) -> None:
     geometry = layer.geometry
     if not geometry.is_depthwise:
         raise Refusal(
             f"depthwise needs one filter for each channel, got {geometry.out_channels} filters "
             f"of {geometry.weight_shape[1]} channels"
         )
-    require_triton("depthwise", layer.target.capability)
-    require_dtype("depthwise", layer, torch.float16, torch.bfloat16, torch.float32)
-    taps = geometry.filter_length
-    if taps > _MOST_TAPS:
-        raise Refusal(f"depthwise needs at most {_MOST_TAPS} taps, got {taps}")
+    require_triton_layer("depthwise", layer)
+    if geometry.filter_length > _MOST_TAPS:
+        raise Refusal(f"depthwise needs at most {_MOST_TAPS} taps, got {geometry.filter_length}")
+
+
+def validate(layer: Layer, saved: Any) -> Strip:
+    _require_support(layer)
+    sizes = powers_of_two(1, 512)
+    return Strip.from_dict(saved, rows=range(1, 17), strips=sizes, channels=sizes, warps=WARPS)
+
+
+def configs(layer: Layer, mask: Tensor) -> list[Strip]:
+    _require_support(layer)
+    geometry, taps = layer.geometry, layer.geometry.filter_length
     channels = channel_block(geometry.groups)
     strips = 128 * (16 // layer.dtype.itemsize) // max(8, channels)
     is_small = layer.output_pixels * geometry.groups < 8 * 1024 * layer.target.processors
@@ -113,10 +122,10 @@ def run(
 PackedFinish = tuple[Packed, Finished, Tensor | None]
 
 
-def _finishing_configs(fusion: Finished, masks: Sequence[Tensor]) -> list[Strip]:
+def _finished_layer(fusion: Finished) -> Layer:
     if fusion.layer is None or fusion.epilogue.pool or not fusion.epilogue.steps:
         raise Refusal("depthwise fuses only a layer's elementwise steps")
-    return configs(fusion.layer, masks[0])
+    return fusion.layer
 
 
 def _pack_finish(fusion: Finished, strip: Strip, constants: Constants) -> PackedFinish:
@@ -137,8 +146,21 @@ def _finish(
 
 
 KERNEL = Kernel(
-    "depthwise", "cuda", skips_zeros=False, configs=configs, pack=pack, run=run, takes_out=True
+    "depthwise",
+    "cuda",
+    skips_zeros=False,
+    configs=configs,
+    validate=validate,
+    pack=pack,
+    run=run,
+    takes_out=True,
 )
 FINISHING = FusedKernel(
-    "depthwise", Finished, False, configs=_finishing_configs, pack=_pack_finish, run=_finish
+    "depthwise",
+    Finished,
+    False,
+    configs=lambda fusion, masks: configs(_finished_layer(fusion), masks[0]),
+    validate=lambda fusion, saved: validate(_finished_layer(fusion), saved),
+    pack=_pack_finish,
+    run=_finish,
 )

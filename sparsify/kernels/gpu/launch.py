@@ -194,4 +194,11 @@ def _load(program: Program, device_index: int) -> tuple[Any, tuple[Any, ...]]:
     """The binary, loaded once for each device, and the constants that its launcher expects."""
     constants = dict(program.constants)
     names = _resolve(program.function).arg_names[len(program.arguments) :]
-    return program.build(), tuple(constants[name] for name in names)
+    from triton.runtime.errors import OutOfResources
+
+    binary = program.build()
+    try:
+        binary[(1, 1, 1)]  # loads it
+    except OutOfResources as error:
+        raise Refusal(f"the tile needs more {error.name} than this GPU has") from None
+    return binary, tuple(constants[name] for name in names)

@@ -5,7 +5,12 @@ from dataclasses import dataclass
 import torch
 
 from sparsify.kernels.activations import Activation
+from sparsify.kernels.contract import powers_of_two, require_dtype
+from sparsify.kernels.gpu.launch import require_triton
 from sparsify.kernels.layer import Layer
+
+# What a saved config may ask for.
+WARPS, STAGES, SIDES = powers_of_two(1, 16), range(1, 9), powers_of_two(16, 512)
 
 
 @dataclass(frozen=True)
@@ -53,3 +58,8 @@ class Product:
     @property
     def is_pointwise(self) -> bool:
         return self.taps * self.stride_h * self.stride_w == 1 and not self.is_padded
+
+
+def require_triton_layer(kernel: str, layer: Layer) -> None:
+    require_triton(kernel, layer.target.capability)
+    require_dtype(kernel, layer, torch.float16, torch.bfloat16, torch.float32)

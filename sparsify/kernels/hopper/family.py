@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -34,13 +34,16 @@ def require_wide_layer(kernel: str, layer: Layer) -> None:
 @dataclass(frozen=True)
 class Family:
     name: str
-    skips_zeros: bool
+    tile_type: type[Tile]
     choose_tiles: Callable[[Layer, Work, Sequence[Tensor]], Sequence[Tile]]  # given the masks
     pack_stream: Callable[[Plan, Sequence[Tensor]], Stream]
 
     def kernel(self) -> Kernel:
         def configs(layer: Layer, mask: Tensor) -> Sequence[Tile]:
             return self._configs([layer], Work(layer.geometry, layer.has_residual), [mask])
+
+        def validate(layer: Layer, saved: Any) -> Tile:
+            return self._validate([layer], Work(layer.geometry, layer.has_residual), saved)
 
         def pack(layer: Layer, tile: Tile, weight: Tensor, bias: Tensor | None) -> Packed:
             work = Work(layer.geometry, layer.has_residual)
@@ -51,7 +54,16 @@ class Family:
         ) -> Tensor:
             return pipeline.run(packed, x, residual, out)[0]
 
-        return Kernel(self.name, "cuda", self.skips_zeros, configs, pack, run, takes_out=True)
+        return Kernel(
+            self.name,
+            "cuda",
+            self.tile_type.is_sparse,
+            configs,
+            validate,
+            pack,
+            run,
+            takes_out=True,
+        )
 
     def stacked(self) -> FusedKernel:
         """A layer and its shortcut."""
@@ -65,6 +77,9 @@ class Family:
         def configs(fusion: F, masks: Sequence[Tensor]) -> Sequence[Tile]:
             return self._configs(fusion.layers, describe(fusion), masks)
 
+        def validate(fusion: F, saved: Any) -> Tile:
+            return self._validate(fusion.layers, describe(fusion), saved)
+
         def pack(fusion: F, tile: Tile, constants: Constants) -> Packed:
             work = describe(fusion)
             return self._pack(fusion.layers[0], work, tile, constants.weights)
@@ -74,7 +89,7 @@ class Family:
         ) -> list[Tensor]:
             return pipeline.run(packed, inputs[0], inputs[1] if len(inputs) > 1 else None, out)
 
-        return FusedKernel(self.name, kind, self.skips_zeros, configs, pack, run)
+        return FusedKernel(self.name, kind, self.tile_type.is_sparse, configs, validate, pack, run)
 
     def _with_shortcut(self, fusion: Stacked) -> Work:
         if fusion.head or fusion.tail or not fusion.shortcut:
@@ -101,11 +116,20 @@ class Family:
         size = "x".join(map(str, work.geometry.kernel_size))
         raise Refusal(f"{self.name} has no tile that fits a {size} filter in shared memory")
 
-    def _pack(self, layer: Layer, work: Work, tile: Tile, weights: Sequence[Weights]) -> Packed:
+    def _validate(self, layers: Sequence[Layer], work: Work, saved: Any) -> Tile:
+        for layer in layers:
+            require_wide_layer(self.name, layer)
+        return self._plan(work, self.tile_type.validated(work, saved)).tile
+
+    def _plan(self, work: Work, tile: Tile) -> Plan:
         plan = Plan.of(work, tile)
         if not plan.fits():
             raise Refusal(
                 f"{self.name} cannot fit a tile of {tile} in shared memory for this layer"
             )
+        return plan
+
+    def _pack(self, layer: Layer, work: Work, tile: Tile, weights: Sequence[Weights]) -> Packed:
+        plan = self._plan(work, tile)
         stream = self.pack_stream(plan, [weight for weight, _ in weights])
         return pipeline.assemble(self.name, layer, plan, stream, [bias for _, bias in weights])

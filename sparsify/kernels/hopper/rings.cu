@@ -40,14 +40,16 @@ DEVICE void arrive_if(bool condition, u32 barrier) {
                ::"r"(barrier), "r"((u32)condition) : "memory");
 }
 
-// A deadlock traps after some seconds instead of hanging the GPU.
+// A deadlock traps after some seconds instead of hanging the GPU. Each try counts for at most 2^20
+// cycles: a preempted block comes back much later, or on a multiprocessor with another clock.
 DEVICE void wait(u32 barrier, u32 parity) {
   asm volatile(
-      "{.reg .pred p; .reg .u64 start, waited;"
+      "{.reg .pred p; .reg .u32 last, now; .reg .u64 waited;"
       "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;"
-      "mov.u64 start, %%clock64;"
+      "mov.u32 last, %%clock; mov.u64 waited, 0;"
       "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;"
-      "mov.u64 waited, %%clock64; sub.u64 waited, waited, start;"
+      "mov.u32 now, %%clock; sub.u32 last, now, last; min.u32 last, last, 0x100000;"
+      "mad.wide.u32 waited, last, 1, waited; mov.u32 last, now;"
       "setp.lt.u64 p, waited, 0x200000000; @p bra AGAIN;"
       "trap; DONE: }" ::"r"(barrier), "r"(parity) : "memory");
 }

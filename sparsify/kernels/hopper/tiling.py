@@ -7,10 +7,12 @@ results have the patch's pitch, so the few columns past its width are computed a
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Self
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsify.errors import Refusal
 from sparsify.kernels.contract import Config
 from sparsify.kernels.gpu.launch import ceil_div
 from sparsify.kernels.layer import Geometry, Layer
@@ -118,6 +120,29 @@ class Tile(Config):
     @property
     def stage_bytes(self) -> int:
         return self.values_start + self.stage_steps * self.step_bytes
+
+    @classmethod
+    def validated(cls, work: Work, saved: Any, most_warpgroups: int = 2) -> Self:
+        """Whether it fits the chip is for its `Plan` to say."""
+        sides = dict.fromkeys(("rows", "columns", "images", "pitch"), range(1, MAX_BOX + 1))
+        tile = cls.from_dict(
+            saved,
+            **sides,
+            warpgroups=range(1, most_warpgroups + 1),
+            stage_steps=range(1, LONG_STAGE + 1),
+            teams=(1, 2),
+            splits=(0, 1, 2, 4, 8),
+        )
+        ways_to_share = [tile.warpgroups > 1, tile.teams > 1, tile.splits > 0].count(True)
+        is_a_row = (tile.rows, tile.images, tile.pitch, tile.columns % 16) == (
+            1,
+            1,
+            tile.columns,
+            0,
+        )
+        if ways_to_share > 1 or tile.columns > tile.pitch or (work.is_flat and not is_a_row):
+            raise Refusal(f"the saved tile of {tile} does not suit this layer")
+        return tile
 
     def tiling(self, layer: Layer, mask: Tensor) -> tuple[int, float]:
         """How many tiles are launched, and the share of the weight's cells that is skipped."""

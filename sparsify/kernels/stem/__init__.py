@@ -20,7 +20,7 @@ from sparsify.kernels.hopper.program import load
 from sparsify.kernels.hopper.tiling import BLOCK
 from sparsify.kernels.stem.arguments import describe_launch
 from sparsify.kernels.stem.program import Program
-from sparsify.kernels.stem.space import Strip, configs, fits
+from sparsify.kernels.stem.space import Strip, configs, fits, validate
 from sparsify.kernels.stem.units import MAX_CHANNELS
 
 __all__ = ["FINISHED", "MAX_CHANNELS"]
@@ -98,4 +98,6 @@ def _encode(
     return driver.Launch(function, grid, 128, program.shared_bytes, stream, True, parameters)
 
 
-FINISHED = FusedKernel("patch", Finished, skips_zeros=False, configs=configs, pack=pack, run=run)
+FINISHED = FusedKernel(
+    "patch", Finished, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from sparsify.kernels.stem.program import INPUTS, Program
 from sparsify.kernels.stem.units import MAX_CHANNELS, PLANE_UNITS
 
 _MOST_CONFIGS = 3
+_WIDTHS = range(16, PLANE_UNITS + 1, 8)
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def configs(fusion: Finished, masks: Sequence[Tensor]) -> list[Strip]:
     # Of the strips that cover the image in the same number, only the narrowest is of use.
     narrowest: dict[tuple[int, int], Program] = {}
     width = fusion.output_shapes(fusion.inputs[0].shape)[0][3]
-    for pixels in range(16, PLANE_UNITS + 1, 8):
+    for pixels in _WIDTHS:
         program = Program.of(fusion, pixels)
         if fits(program):
             narrowest.setdefault((ceil_div(width, program.columns), program.folds), program)
@@ -45,6 +47,11 @@ def configs(fusion: Finished, masks: Sequence[Tensor]) -> list[Strip]:
         raise Refusal(f"patch cannot keep a {size} filter in registers")
     ranked = sorted(narrowest.values(), key=lambda program: _cycles(fusion, program))
     return [Strip(program.pixels) for program in ranked[:_MOST_CONFIGS]]
+
+
+def validate(fusion: Finished, saved: Any) -> Strip:
+    _require_support(fusion)
+    return Strip.from_dict(saved, pixels=_WIDTHS)
 
 
 def fits(program: Program) -> bool:

@@ -1,6 +1,7 @@
 """The global average pool, alone or inside the classifier that reads it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,6 +64,11 @@ def configs(fusion: Averaged, masks: Sequence[Tensor]) -> list[OnePass]:
     return [OnePass()]
 
 
+def validate(fusion: Averaged, saved: Any) -> OnePass:
+    require_support(fusion)
+    return OnePass.from_dict(saved)
+
+
 def pack(fusion: Averaged, config: OnePass, constants: Constants) -> Packed:
     if fusion.classifier is None:
         return None
@@ -99,4 +105,6 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     return [finish(sums, bias, None, layer.activation, out)]
 
 
-KERNEL = FusedKernel("tiled", Averaged, skips_zeros=False, configs=configs, pack=pack, run=run)
+KERNEL = FusedKernel(
+    "tiled", Averaged, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

@@ -6,6 +6,7 @@ applies them as it loads its input.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,17 +54,32 @@ class Packed:
     project: convolving.Packed | None
 
 
-def configs(fusion: Excited, masks: Sequence[Tensor]) -> list[Neighbours]:
+def _require_support(fusion: Excited) -> None:
     require_support(fusion)
     if (hidden := fusion.reduce.geometry.out_channels) > _MOST_HIDDEN:
         raise Refusal(f"tiled excites through at most {_MOST_HIDDEN} channels, got {hidden}")
+    project = fusion.project
+    if project and space.aligned_channels(project) != project.geometry.in_channels:
+        raise Refusal("tiled gates only whole vectors of channels")
+
+
+def validate(fusion: Excited, saved: Any) -> Neighbours:
+    _require_support(fusion)
+    if not isinstance(saved, dict) or saved.keys() != {"strip", "tile"}:
+        raise Refusal("the saved config does not have strip, tile")
+    return Neighbours(
+        depthwise.validate(fusion.depthwise, saved["strip"]) if fusion.depthwise else None,
+        space.validate(fusion.project, saved["tile"]) if fusion.project else None,
+    )
+
+
+def configs(fusion: Excited, masks: Sequence[Tensor]) -> list[Neighbours]:
+    _require_support(fusion)
     strips: Sequence[Strip | None] = [None]
     if fusion.depthwise:
         strips = depthwise.configs(fusion.depthwise, masks[0])
     if (project := fusion.project) is None:
         return [Neighbours(strip, None) for strip in strips]
-    if space.aligned_channels(project) != project.geometry.in_channels:
-        raise Refusal("tiled gates only whole vectors of channels")
     tiles = space.configs(project, masks[-1])
     tiles = [tile for tile in tiles if tile.splits > 1][:1] + tiles
     return [Neighbours(s, tile) for s in strips for tile in dict.fromkeys(tiles[:_MOST_TILES])]
@@ -116,4 +132,6 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     return [convolving.run(packed.project, x, residual, out, gates=gates)]
 
 
-KERNEL = FusedKernel("tiled", Excited, skips_zeros=False, configs=configs, pack=pack, run=run)
+KERNEL = FusedKernel(
+    "tiled", Excited, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

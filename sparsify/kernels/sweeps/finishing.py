@@ -1,6 +1,7 @@
 """A general epilogue as one pass."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -51,14 +52,18 @@ def sweep(
     return out
 
 
-def configs(fusion: Finished, masks: Sequence[Tensor]) -> list[OnePass]:
+def validate(fusion: Finished, saved: Any) -> OnePass:
     require_support(fusion)
     pool = fusion.epilogue.pool
     if fusion.layer or (pool and fusion.epilogue.keeps_unpooled):
         raise Refusal("a pass takes no layer, and has one result")
     if pool and pool.window.kernel_size[0] * pool.window.kernel_size[1] > MOST_TAPS:
         raise Refusal(f"a pass pools at most {MOST_TAPS} pixels, got {pool.window.kernel_size}")
-    return [OnePass()]
+    return OnePass.from_dict(saved)
+
+
+def configs(fusion: Finished, masks: Sequence[Tensor]) -> list[OnePass]:
+    return [validate(fusion, {})]
 
 
 def pack(fusion: Finished, config: OnePass, constants: Constants) -> Packed:
@@ -70,4 +75,6 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     return [sweep(inputs[0], epilogue, vectors, inputs[-1] if epilogue.has_addend else None, out)]
 
 
-KERNEL = FusedKernel("tiled", Finished, skips_zeros=False, configs=configs, pack=pack, run=run)
+KERNEL = FusedKernel(
+    "tiled", Finished, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

@@ -5,8 +5,15 @@ M runs over output pixels, N over filters, and K over a filter's taps and channe
 
 from sparsify.kernels.contract import Kernel
 from sparsify.kernels.tiled.convolving import pack, run
-from sparsify.kernels.tiled.space import configs
+from sparsify.kernels.tiled.space import configs, validate
 
 KERNEL = Kernel(
-    "tiled", "cuda", skips_zeros=False, configs=configs, pack=pack, run=run, takes_out=True
+    "tiled",
+    "cuda",
+    skips_zeros=False,
+    configs=configs,
+    validate=validate,
+    pack=pack,
+    run=run,
+    takes_out=True,
 )

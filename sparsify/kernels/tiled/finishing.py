@@ -3,15 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
 from sparsify.errors import Refusal
-from sparsify.kernels.contract import FusedKernel
+from sparsify.kernels.contract import FusedKernel, powers_of_two
 from sparsify.kernels.epilogues import Window
 from sparsify.kernels.fusions import Constants, Finished
 from sparsify.kernels.gpu.epilogue import pitch_of
 from sparsify.kernels.gpu.launch import ceil_div, launch, next_power_of_two
+from sparsify.kernels.gpu.product import SIDES, require_triton_layer
+from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.tiled import convolving, space
 from sparsify.kernels.tiled.convolving import nhwc
@@ -82,14 +85,28 @@ class Packed:
     vectors: Tensor | None
 
 
-def configs(fusion: Finished, masks: Sequence[Tensor]) -> list[FinishingTile]:
-    layer, epilogue = fusion.layer, fusion.epilogue
-    if layer is None:
+def _layer(fusion: Finished) -> Layer:
+    if (layer := fusion.layer) is None:
         raise Refusal("tiled needs a layer to finish")
+    require_triton_layer("tiled", layer)
+    if fusion.epilogue.pool and layer.geometry.groups > 1:
+        raise Refusal(f"tiled pools only with groups=1, got {layer.geometry.groups}")
+    return layer
+
+
+def validate(fusion: Finished, saved: Any) -> FinishingTile:
+    _layer(fusion)
+    columns = powers_of_two(1, max(SIDES)) if fusion.epilogue.pool else [0]
+    tile = FinishingTile.from_dict(saved, **space.RANGES, columns=columns)
+    if fusion.epilogue.pool and not (0 < tile.columns <= tile.m and _covered(fusion, tile)):
+        raise Refusal(f"tiled cannot pool a tile of {tile} in {tile.columns} columns")
+    return tile
+
+
+def configs(fusion: Finished, masks: Sequence[Tensor]) -> list[FinishingTile]:
+    layer, epilogue = _layer(fusion), fusion.epilogue
     tiles = [FinishingTile(**t.to_dict()) for t in space.configs(layer, masks[0]) if t.splits == 1]
     if epilogue.pool:
-        if layer.geometry.groups > 1:
-            raise Refusal(f"tiled pools only with groups=1, got {layer.geometry.groups}")
         tiles = [shaped for tile in tiles for shaped in _rectangle(fusion, tile)]
         if not tiles:
             raise Refusal("tiled's tiles are too small for these pooling windows")
@@ -111,14 +128,20 @@ def _rectangle(fusion: Finished, tile: FinishingTile) -> list[FinishingTile]:
     costs = {}
     for columns in (1 << bits for bits in range(tile.m.bit_length())):
         shaped = replace(tile, columns=columns)
-        spans = Span.both(shaped, window)
-        covered = math.prod(max(0, span.windows) * span.stride for span in spans)
-        has_gaps = any(span.windows * span.stride > span.length for span in spans)
-        if covered * _MOST_RECOMPUTED >= tile.m and not (
-            has_gaps and fusion.epilogue.keeps_unpooled
-        ):
-            costs[shaped] = math.prod(_tile_counts(fusion, spans, size)), -min(columns, 16)
+        if _covered(fusion, shaped) * _MOST_RECOMPUTED >= tile.m:
+            counts = _tile_counts(fusion, Span.both(shaped, window), size)
+            costs[shaped] = math.prod(counts), -min(columns, 16)
     return [min(costs, key=costs.__getitem__)] if costs else []
+
+
+def _covered(fusion: Finished, tile: FinishingTile) -> int:
+    """The pixels that one tile advances by; 0 if it would leave out some that are kept."""
+    assert fusion.epilogue.pool
+    spans = Span.both(tile, fusion.epilogue.pool.window)
+    has_gaps = any(span.windows * span.stride > span.length for span in spans)
+    if has_gaps and fusion.epilogue.keeps_unpooled:
+        return 0
+    return math.prod(max(0, span.windows) * span.stride for span in spans)
 
 
 def _tile_counts(fusion: Finished, spans: Sequence[Span], size: Sequence[int]) -> list[int]:
@@ -168,4 +191,6 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     return results
 
 
-KERNEL = FusedKernel("tiled", Finished, skips_zeros=False, configs=configs, pack=pack, run=run)
+KERNEL = FusedKernel(
+    "tiled", Finished, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

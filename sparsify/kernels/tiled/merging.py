@@ -2,22 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from sparsify.errors import Refusal
 from sparsify.kernels.contract import FusedKernel
 from sparsify.kernels.fusions import Constants, Stacked
+from sparsify.kernels.gpu.product import require_triton_layer
+from sparsify.kernels.layer import Layer
 from sparsify.kernels.tiled import convolving, space
 from sparsify.kernels.tiled.space import Tile
 
 Packed = tuple[convolving.Packed, convolving.Packed]
 
 
-def configs(fusion: Stacked, masks: Sequence[Tensor]) -> list[Tile]:
-    body, shortcut = fusion.body, fusion.shortcut
-    if fusion.head or fusion.tail or shortcut is None:
+def _shortcut(fusion: Stacked) -> Layer:
+    if fusion.head or fusion.tail or fusion.shortcut is None:
         raise Refusal("tiled merges only a layer and its shortcut")
+    return fusion.shortcut
+
+
+def validate(fusion: Stacked, saved: Any) -> Tile:
+    require_triton_layer("tiled", _shortcut(fusion))
+    return Tile.from_dict(saved, **space.RANGES)
+
+
+def configs(fusion: Stacked, masks: Sequence[Tensor]) -> list[Tile]:
+    body, shortcut = fusion.body, _shortcut(fusion)
     geometry = body.geometry
     taps = geometry.filter_length // geometry.in_channels
     channels = geometry.in_channels + shortcut.geometry.in_channels // taps
@@ -44,4 +56,6 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     return [convolving.run(packed[0], inputs[0], None, out, shortcut=(packed[1], inputs[1]))]
 
 
-KERNEL = FusedKernel("tiled", Stacked, skips_zeros=False, configs=configs, pack=pack, run=run)
+KERNEL = FusedKernel(
+    "tiled", Stacked, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

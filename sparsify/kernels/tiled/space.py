@@ -1,12 +1,15 @@
 """Which tiles are worth timing for a layer."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsify.kernels.contract import Config, require_dtype
-from sparsify.kernels.gpu.launch import ceil_div, next_power_of_two, require_triton
+from sparsify.kernels.contract import Config
+from sparsify.kernels.gpu.launch import ceil_div, next_power_of_two
+from sparsify.kernels.gpu.product import SIDES, STAGES, WARPS, require_triton_layer
 from sparsify.kernels.layer import Geometry, Layer
 from sparsify.kernels.layouts import NHWC, Layout
 
@@ -64,9 +67,19 @@ class Tile(Config):
         return _blocks(layer, self), 0.0
 
 
-def require_support(layer: Layer) -> None:
-    require_triton("tiled", layer.target.capability)
-    require_dtype("tiled", layer, torch.float16, torch.bfloat16, torch.float32)
+RANGES: dict[str, Container[int]] = {
+    "m": SIDES,
+    "n": SIDES,
+    "k": SIDES,
+    "warps": WARPS,
+    "stages": STAGES,
+    "splits": [1],
+}
+
+
+def validate(layer: Layer, saved: Any) -> Tile:
+    require_triton_layer("tiled", layer)
+    return Tile.from_dict(saved, **{**RANGES, "splits": range(1, 65)})
 
 
 def aligned_channels(layer: Layer) -> int:
@@ -79,7 +92,7 @@ def aligned_channels(layer: Layer) -> int:
 
 
 def configs(layer: Layer, mask: Tensor) -> list[Tile]:
-    require_support(layer)
+    require_triton_layer("tiled", layer)
     geometry, processors = layer.geometry, layer.target.processors
     blocks = _blocks(layer, Tile(64, 64, 64, 4, 1))
     is_small = blocks <= 1.5 * processors

@@ -1,7 +1,8 @@
 """`tiled` on layers back to back, where a tile's intermediate values fit on the chip."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from sparsify.kernels.contract import FusedKernel
 from sparsify.kernels.fusions import Constants, Stacked
 from sparsify.kernels.gpu.epilogue import pitch_of
 from sparsify.kernels.gpu.launch import ceil_div, launch, next_power_of_two
-from sparsify.kernels.gpu.product import Product
+from sparsify.kernels.gpu.product import SIDES, STAGES, Product, require_triton_layer
 from sparsify.kernels.gpu.tf32 import round_to_tf32
 from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import NHWC
@@ -67,11 +68,23 @@ class Packed:
     constants: dict[str, object]
 
 
-def configs(fusion: Stacked, masks: Sequence[Tensor]) -> list[StackTile]:
-    body, widths = fusion.body, Widths.of(fusion)
+def _require_support(fusion: Stacked) -> None:
     if not (fusion.head or fusion.tail):
         raise Refusal("tiled stacks only two layers or more")
-    space.require_support(body)
+    require_triton_layer("tiled", fusion.body)
+
+
+def validate(fusion: Stacked, saved: Any) -> StackTile:
+    _require_support(fusion)
+    tile = StackTile.from_dict(saved, **space.RANGES, chunk_stages=STAGES)
+    if max(astuple(Widths.of(fusion))) > max(SIDES):
+        raise Refusal("tiled cannot keep so many channels of a pixel on chip")
+    return tile
+
+
+def configs(fusion: Stacked, masks: Sequence[Tensor]) -> list[StackTile]:
+    body, widths = fusion.body, Widths.of(fusion)
+    _require_support(fusion)
     widest = max(widths.body, widths.shortcut, widths.tail)
     if widest > _WIDEST:
         raise Refusal(f"tiled keeps at most {_WIDEST} channels of a pixel on chip, got {widest}")
@@ -172,4 +185,6 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     return [out, *tails]
 
 
-KERNEL = FusedKernel("tiled", Stacked, skips_zeros=False, configs=configs, pack=pack, run=run)
+KERNEL = FusedKernel(
+    "tiled", Stacked, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

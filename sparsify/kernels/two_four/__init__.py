@@ -4,11 +4,12 @@ Weights that break 2:4 cost extra steps (packing.py), which `channel_order` keep
 """
 
 from sparsify.kernels.hopper.family import Family
+from sparsify.kernels.hopper.tiling import Tile
 from sparsify.kernels.two_four.ordering import channel_order, relative_work
 from sparsify.kernels.two_four.packing import pack_stream
 from sparsify.kernels.two_four.space import choose_tiles
 
 __all__ = ["FINISHED", "KERNEL", "STACKED", "channel_order", "relative_work"]
 
-_FAMILY = Family("two_four", skips_zeros=True, choose_tiles=choose_tiles, pack_stream=pack_stream)
+_FAMILY = Family("two_four", Tile, choose_tiles=choose_tiles, pack_stream=pack_stream)
 KERNEL, STACKED, FINISHED = _FAMILY.kernel(), _FAMILY.stacked(), _FAMILY.finished()

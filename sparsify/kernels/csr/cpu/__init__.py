@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsify.kernels.contract import Config, Kernel, require_dtype
-from sparsify.kernels.csr.cpu import fallback
+from sparsify.kernels.csr.cpu import fallback, tiling
 from sparsify.kernels.csr.cpu.blocking import BlockedFilters
 from sparsify.kernels.csr.cpu.convolution import Convolution, why_not_native
 from sparsify.kernels.csr.cpu.tiling import Tiling
@@ -32,8 +33,16 @@ def configs(layer: Layer, mask: Tensor) -> list[Config]:
     return [_NARROW, _WIDE] if is_mostly_zero else [_NARROW]
 
 
+def validate(layer: Layer, saved: Any) -> Config:
+    if saved:
+        return tiling.validate("csr", layer, saved)
+    # It was chosen where the engine could not be built.
+    require_dtype("csr", layer, torch.float32, torch.bfloat16, torch.float16)
+    return fallback.SparseProduct(reason) if (reason := why_not_native(layer)) else _NARROW
+
+
 def pack(layer: Layer, config: Config, weight: Tensor, bias: Tensor | None) -> Packed:
-    if not isinstance(config, Tiling) or why_not_native(layer):
+    if not isinstance(config, Tiling):
         return partial(fallback.run, fallback.pack(layer, weight, bias))
     if int(torch.count_nonzero(weight)) <= _SPARSEST * weight.numel():
         config = replace(config, panel_percent=2 * config.panel_percent)
@@ -45,4 +54,6 @@ def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
     return packed(x, residual)
 
 
-KERNEL = Kernel("csr", "cpu", skips_zeros=True, configs=configs, pack=pack, run=run)
+KERNEL = Kernel(
+    "csr", "cpu", skips_zeros=True, configs=configs, validate=validate, pack=pack, run=run
+)

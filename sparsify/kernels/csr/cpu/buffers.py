@@ -16,6 +16,7 @@ from torch import Tensor
 _SMALLEST_POOLED = 64 * 1024  # bytes; malloc reuses anything smaller by itself
 _MOST_OVERSIZE = 3  # bounds the memory that a long-lived small tensor can pin
 _HUGE_PAGE = 2 * 1024 * 1024
+_LEAST_KEPT = 96 * 1024 * 1024  # bytes of idle buffers, which is room for any tape's scratch
 
 
 class _Loan(weakref.ref):
@@ -29,6 +30,12 @@ class Pool:
     def __init__(self) -> None:
         self._idle: dict[int, memoryview] = {}
         self._loans: dict[int, _Loan] = {}
+        self._reserved: dict[int, int] = {}
+
+    def reserve(self, owner: object, size: int) -> None:
+        """Lets `size` bytes of idle buffers stay, for as long as `owner` lives."""
+        self._reserved[id(owner)] = size
+        weakref.finalize(owner, self._end_reservation, id(owner))
 
     def take(self, floats: int, briefly: bool = False) -> Tensor:
         """Uninitialised fp32 memory, aligned to a cache line. A brief loan may be of any size."""
@@ -53,7 +60,15 @@ class Pool:
 
     def _end_loan(self, loan: _Loan) -> None:
         del self._loans[id(loan)]
+        allowed = max(_LEAST_KEPT, *self._reserved.copy().values(), 0)
         self._idle[id(loan.buffer)] = loan.buffer
+        # One unusually large call must not stay in the process's memory.
+        while self.idle_bytes > allowed and (idle := self._idle.copy()):
+            self._idle.pop(max(idle, key=lambda key: len(idle[key])), None)
+
+    def _end_reservation(self, key: int) -> None:
+        self._reserved.pop(key, None)
+        self.release()
 
     def _reuse(self, size: int, largest: int) -> memoryview | None:
         """The smallest idle buffer that fits; among equals the last used, which is warmest."""

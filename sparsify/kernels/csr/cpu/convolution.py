@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsify.errors import Refusal
+from sparsify.kernels.contract import require_dtype
 from sparsify.kernels.csr.cpu import abi, library, sweeps
 from sparsify.kernels.csr.cpu.blocking import MOST_TAPS
 from sparsify.kernels.csr.cpu.layout import CNHW, padded_strides, pooled
@@ -131,6 +133,12 @@ class Convolution:
             self._plans.clear()
         self._plans[x.shape, x.stride()] = plan
         return plan
+
+
+def require_engine(kernel: str, layer: Layer) -> None:
+    require_dtype(kernel, layer, torch.float32, torch.bfloat16, torch.float16)
+    if reason := why_not_native(layer):
+        raise Refusal(f"{kernel} needs the CPU engine, but {reason}")
 
 
 def why_not_native(layer: Layer) -> str | None:

@@ -17,12 +17,15 @@ from pathlib import Path
 
 import torch
 
+from sparsify import private
 from sparsify.errors import one_line
 from sparsify.files import default_cache, write_atomically
 from sparsify.kernels.csr.cpu import abi, host
 
 SOURCE = Path(__file__).with_name("source")
 _FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-fPIC", "-shared", "-fvisibility=hidden")
+# Or it would use all of this processor's instructions, and caches may be shared.
+_ZIG_ARGUMENTS = ("cc", "-mcpu=baseline", "-g0")
 _BUILD_SECONDS = 300
 _building = threading.Lock()
 
@@ -46,13 +49,25 @@ def why_unavailable() -> str | None:
 
 @functools.cache
 def _outcome() -> ctypes.CDLL | str:
+    if os.name != "posix":
+        return "the engine is written for Linux and macOS"
     try:
         with _building:
-            return open_library(build_command(find_compiler(), host.instruction_set()))
+            return _open(host.instruction_set())
     except BuildError as error:
         return str(error)
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         return f"the engine could not be built ({one_line(error)})"
+
+
+def _open(instructions: host.InstructionSet) -> ctypes.CDLL:
+    try:
+        return open_library(build_command(find_compiler(), instructions))
+    except (BuildError, OSError):
+        # As in an image that was built with a compiler, and is deployed without.
+        if (library := _cached(_source_key(build_command(["cc"], instructions)))) is None:
+            raise
+        return library
 
 
 def find_compiler() -> list[str]:
@@ -61,8 +76,7 @@ def find_compiler() -> list[str]:
         if path := shutil.which(name):
             return [path, *arguments]
     if not chosen and (zig := _zig_from_wheel()):
-        # Or it would use all of this processor's instructions, and caches may be shared.
-        return [zig, "cc", "-mcpu=baseline", "-g0"]
+        return [zig, *_ZIG_ARGUMENTS]
     missing = f"CC names {chosen[0]}, which was not found" if chosen else "no C compiler was found"
     raise BuildError(f"{missing}; install gcc or clang, or pip install ziglang")
 
@@ -89,18 +103,15 @@ def build(command: Sequence[str], output: Path) -> None:
     )
     if result.returncode:
         errors = [line for line in result.stderr.splitlines() if "error" in line]
-        detail = errors[0][-200:] if errors else f"exit status {result.returncode}"
+        detail = (errors or result.stderr.splitlines() or [f"status {result.returncode}"])[0][-200:]
         raise BuildError(f"{Path(command[0]).name} could not build the engine ({detail})")
 
 
 def open_library(command: Sequence[str]) -> ctypes.CDLL:
     """Loads what `command` builds, from the cache if an intact copy is there."""
-    key = _cache_key(command)
-    with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder
-        for path in default_cache().glob(f"cpu/{key}-*.so"):
-            # Loading a truncated library kills the process, so its name holds its checksum.
-            if path.name == _file_name(key, path):
-                return _connect(path)
+    key = _source_key(command) + _compiler_key(command)
+    if (library := _cached(key)) is not None:
+        return library
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         built = Path(scratch, "engine.so")
         build(command, built)
@@ -113,13 +124,28 @@ def open_library(command: Sequence[str]) -> ctypes.CDLL:
             return _connect(built)
 
 
-def _cache_key(command: Sequence[str]) -> str:
+def _cached(key: str) -> ctypes.CDLL | None:
+    """A library whose key starts with `key`."""
+    with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder
+        for path in sorted(default_cache().glob(f"cpu/{key}*-*.so")):
+            # Loading a truncated library kills the process, so its name holds its checksum.
+            with contextlib.suppress(OSError):
+                if path.name == _file_name(path.name.partition("-")[0], path):
+                    return _connect(path)
+    return None
+
+
+def _source_key(command: Sequence[str]) -> str:
+    flags = [flag for flag in command[1:] if flag not in _ZIG_ARGUMENTS]
+    sources = b"".join(path.read_bytes() for path in sorted(SOURCE.glob("*.c")))
+    return _digest(repr((flags, platform.system(), platform.machine())).encode() + sources)
+
+
+def _compiler_key(command: Sequence[str]) -> str:
     compiler = Path(command[0]).resolve()
     status = compiler.stat()
-    system = (platform.system(), platform.machine(), platform.libc_ver())
-    facts = (str(compiler), status.st_size, status.st_mtime_ns, list(command[1:]), system)
-    sources = b"".join(path.read_bytes() for path in sorted(SOURCE.glob("*.c")))
-    return _digest(repr(facts).encode() + sources)
+    facts = str(compiler), status.st_size, status.st_mtime_ns, platform.libc_ver()
+    return _digest(repr(facts).encode())
 
 
 def _file_name(key: str, library: Path) -> str:
@@ -140,6 +166,6 @@ def _connect(path: Path) -> ctypes.CDLL:
 def _torch_parallel_for() -> ctypes.c_void_p:
     """`at::parallel_for` by its stable C name: the engine links to no OpenMP of its own."""
     try:
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
+        return ctypes.cast(ctypes.CDLL(private.extension_path).torch_parallel_for, ctypes.c_void_p)
     except AttributeError:
         raise BuildError(f"torch {torch.__version__} does not export its thread pool") from None

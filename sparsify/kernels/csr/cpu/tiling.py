@@ -1,10 +1,12 @@
 """The config of a kernel that runs in the engine."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from sparsify.kernels.contract import Config
 from sparsify.kernels.csr.cpu import host
 from sparsify.kernels.csr.cpu.blocking import Blocking
+from sparsify.kernels.csr.cpu.convolution import require_engine
 from sparsify.kernels.csr.cpu.layout import CNHW
 from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import Layout
@@ -29,3 +31,8 @@ class Tiling(Config):
         panel_bytes = host.l1_bytes() * self.panel_percent // 100
         lanes = host.instruction_set().lanes
         return Blocking.of(layer, lanes, max(1, self.pixels // lanes), panel_bytes)
+
+
+def validate(kernel: str, layer: Layer, saved: Any) -> Tiling:
+    require_engine(kernel, layer)
+    return Tiling.from_dict(saved, pixels=range(1, 1025), panel_percent=range(1, 1025))

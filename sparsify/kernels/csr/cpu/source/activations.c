@@ -6,8 +6,6 @@ enum {
     GELU_TANH
 };
 
-INLINE vec magnitude(vec x) { return (vec)((bits)x & INT32_MAX); }
-
 /* e^r - 1 by its Taylor series, for |r| <= ln(2) / 2. */
 INLINE vec small_expm1(vec r) {
     vec series = r * (1.0f / 5040) + 1.0f / 720;

@@ -66,6 +66,20 @@ INLINE vec at_least(vec x, float low) { return choose(x < low, splat(low), x); }
 INLINE vec at_most(vec x, float high) { return choose(x > high, splat(high), x); }
 INLINE vec relu(vec x) { return (vec)(~(x < 0.0f) & (bits)x); }
 
+INLINE vec magnitude(vec x) { return (vec)((bits)x & INT32_MAX); }
+
+INLINE float total(vec x) {
+    typedef float four __attribute__((vector_size(16)));
+    union {
+        vec whole;
+        four parts[LANES / 4];
+    } lanes = {x};
+    four sums = lanes.parts[0];
+    UNROLLED for (int i = 1; i < LANES / 4; i++) sums += lanes.parts[i];
+    sums += SHUFFLE(quad, sums, sums, 2, 3, 0, 1);
+    return sums[0] + sums[1];
+}
+
 /* NaN if either is. */
 INLINE vec larger(vec a, vec b) { return choose((b > a) | (b != b), b, a); }
 

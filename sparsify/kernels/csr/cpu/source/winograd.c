@@ -4,6 +4,7 @@
  */
 
 #define SPAN_SQUARES 8
+#define MOST_CANCELLED 16.0f /* the points' size over a pixel's outputs', which is usually 1 to 4 */
 #define LINE_VECTORS ((SPAN_SQUARES * SQUARE + PATCH - SQUARE) * BUNDLE_VECTORS)
 
 /* Mirrors abi.py. */
@@ -77,48 +78,66 @@ NOINLINE void transform_patches(const Winograd *job, int64_t first, int64_t end,
     }
 }
 
-/* False if an output is not finite. */
-INLINE bool transform_sums(const vec *sums, int64_t pitch, int64_t squares,
+/* Writes square `s` of a span. False if rounding may have drowned one of its outputs.
+ *
+ * The transforms round in proportion to the largest input of the whole square, so a huge pixel
+ * would spoil outputs whose window does not hold it. NaN and Inf would spread likewise.
+ */
+INLINE bool transform_sums(const vec *sums, int64_t pitch, int64_t rows, int64_t columns, int64_t s,
                            vec lines[SQUARE][LINE_VECTORS]) {
-    bits spoiled = {0};
-    for (int64_t s = 0; s < squares; s++)
-        for (int v = 0; v < BUNDLE_VECTORS; v++, sums++) {
-            vec halfway[PATCH][SQUARE], column[SQUARE];
-            for (int r = 0; r < PATCH; r++)
-                transform_output(sums + r * PATCH * pitch, pitch, halfway[r], 1);
-            for (int c = 0; c < SQUARE; c++) {
-                transform_output(&halfway[0][c], SQUARE, column, 1);
-                UNROLLED for (int r = 0; r < SQUARE; r++) {
-                    spoiled |= (bits)(column[r] * 0.0f);
-                    lines[r][(s * SQUARE + c) * BUNDLE_VECTORS + v] = column[r] / OUTPUT_SCALE;
-                }
+    vec points = splat(0), outputs[SQUARE][SQUARE] = {0};
+    for (int v = 0; v < BUNDLE_VECTORS; v++, sums++) {
+        vec halfway[PATCH][SQUARE], column[SQUARE];
+        for (int r = 0; r < PATCH; r++) {
+            const vec *m = sums + r * PATCH * pitch;
+            transform_output(m, pitch, halfway[r], 1);
+            points += magnitude(m[0]) + magnitude(m[pitch]) + magnitude(m[2 * pitch]) +
+                      (magnitude(m[3 * pitch]) + magnitude(m[4 * pitch]) + magnitude(m[5 * pitch]));
+        }
+        for (int c = 0; c < SQUARE; c++) {
+            transform_output(&halfway[0][c], SQUARE, column, 1);
+            UNROLLED for (int r = 0; r < SQUARE; r++) {
+                outputs[r][c] += magnitude(column[r]);
+                lines[r][(s * SQUARE + c) * BUNDLE_VECTORS + v] = column[r] / OUTPUT_SCALE;
             }
         }
-    int32_t any = 0;
-    for (int lane = 0; lane < LANES; lane++) any |= spoiled[lane];
-    return !(any & INT32_MAX); /* zero times a finite number is a zero of either sign */
+    }
+    /* One output may be near zero by chance, but a pixel's outputs for a whole bundle are not. */
+    const float enough = total(points) / MOST_CANCELLED;
+    bool is_sound = true;
+    for (int r = 0; r < rows; r++)
+        for (int c = 0; c < columns; c++) {
+            float size = total(outputs[r][c]);
+            is_sound &= (size >= enough) & (size <= __FLT_MAX__);
+        }
+    return is_sound;
 }
 
-/* The transforms smear NaN and Inf over a square, and overflow early. This does neither. */
-NOINLINE void convolve_directly(const Winograd *job, Span span, const unaligned_vec *filters,
-                                vec lines[SQUARE][LINE_VECTORS]) {
+NOINLINE void convolve_directly(const Winograd *job, Span span, int64_t s,
+                                const unaligned_vec *filters, vec lines[SQUARE][LINE_VECTORS]) {
     vec patches[PATCH][LINE_VECTORS];
-    memset(lines, 0, SQUARE * sizeof *lines);
-    for (int64_t channel = 0; channel < job->sweep->channels; channel++) {
-        if (channel % BUNDLE == 0) read_patches(job, span, channel, patches);
-        const unaligned_vec *filter =
-            filters + (channel / DEPTH * TAPS * DEPTH + channel % DEPTH) * BUNDLE_VECTORS;
-        for (int r = 0; r < SQUARE; r++)
-            for (int64_t c = 0; c < span.squares * SQUARE; c++)
-                UNROLLED for (int v = 0; v < BUNDLE_VECTORS; v++) {
-                    vec sum = splat(0);
-                    UNROLLED for (int tap = 0; tap < TAPS; tap++) {
-                        const float *line = (const float *)patches[r + tap / 3];
-                        sum += line[(c + tap % 3) * BUNDLE + channel % BUNDLE] *
-                               filter[tap * DEPTH * BUNDLE_VECTORS + v];
-                    }
-                    lines[r][c * BUNDLE_VECTORS + v] += sum;
+    const Span square = {span.image, span.top, span.left + s * SQUARE, 1};
+    for (int r = 0; r < SQUARE; r++)
+        memset(lines[r] + s * SQUARE * BUNDLE_VECTORS, 0, SQUARE * BUNDLE_VECTORS * sizeof(vec));
+    for (int64_t first = 0; first < job->sweep->channels; first += BUNDLE) {
+        read_patches(job, square, first, patches);
+        for (int r = 0; r < SQUARE; r++) {
+            vec sums[SQUARE][BUNDLE_VECTORS] = {0};
+            for (int64_t i = 0; i < least(BUNDLE, job->sweep->channels - first); i++) {
+                const int64_t channel = first + i;
+                const unaligned_vec *filter =
+                    filters + (channel / DEPTH * TAPS * DEPTH + channel % DEPTH) * BUNDLE_VECTORS;
+                for (int tap = 0; tap < TAPS; tap++) {
+                    const float *line = (const float *)patches[r + tap / 3] + tap % 3 * BUNDLE + i;
+                    UNROLLED for (int c = 0; c < SQUARE; c++)
+                        UNROLLED for (int v = 0; v < BUNDLE_VECTORS; v++)
+                            sums[c][v] += line[c * BUNDLE] * filter[tap * DEPTH * BUNDLE_VECTORS + v];
                 }
+            }
+            for (int c = 0; c < SQUARE; c++)
+                for (int v = 0; v < BUNDLE_VECTORS; v++)
+                    lines[r][(s * SQUARE + c) * BUNDLE_VECTORS + v] += sums[c][v];
+        }
     }
 }
 
@@ -158,9 +177,13 @@ NOINLINE void convolve_bundle(const Winograd *job, int64_t first, int64_t end, i
     for (int64_t square = first; square < end;) {
         Span span = span_at(job, square, end);
         vec lines[SQUARE][LINE_VECTORS];
-        const vec *own = sums + (square - first) * BUNDLE_VECTORS;
-        if (!transform_sums(own, sum_pitch(squares), span.squares, lines))
-            convolve_directly(job, span, filters, lines);
+        const int64_t rows = least(SQUARE, job->sweep->y.out_size - span.top);
+        for (int64_t s = 0; s < span.squares; s++) {
+            const vec *own = sums + (square + s - first) * BUNDLE_VECTORS;
+            int64_t columns = least(SQUARE, job->sweep->x.out_size - span.left - s * SQUARE);
+            if (!transform_sums(own, sum_pitch(squares), rows, columns, s, lines))
+                convolve_directly(job, span, s, filters, lines);
+        }
         finish_span(job, span, bundle * BUNDLE, lines);
         square += span.squares;
     }
