@@ -1,5 +1,6 @@
 """The user's example call, which sparsify copies for every run and resizes to other batches."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from sparsify.errors import SparsifyError, one_line
 from sparsify.kernels.layouts import axis_order
+from sparsify.runtime.storages import version_of
 from sparsify.structure import cloned, map_tensors, tensors_in
 
 
@@ -60,6 +62,11 @@ class Example:
             ) from error
         return Example(args, kwargs, self.device)
 
+    def with_other_values(self) -> "Example":
+        """Different even for zeros and token ids, and about within the range of the example's."""
+        args, kwargs = map_tensors((self.args, self.kwargs), _other_values)
+        return Example(args, kwargs, self.device)
+
     def fresh(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return cloned((self.args, self.kwargs))
 
@@ -67,10 +74,23 @@ class Example:
         args, kwargs = self.fresh()
         return model(*args, **kwargs)
 
-    def try_on(self, model: nn.Module, fix: str | None = None) -> None:
+    def repeated(self, model: Callable[..., Any]) -> Callable[[], Any]:
+        """For timing. Runs the model once, to see whether each call needs fresh arguments."""
+        args, kwargs = self.fresh()
+        before = list(map(version_of, tensors_in((args, kwargs))))
+        model(*args, **kwargs)
+        if before != list(map(version_of, tensors_in((args, kwargs)))):
+            return functools.partial(self.run, model)
+        return functools.partial(model, *args, **kwargs)
+
+    def try_on(
+        self, model: nn.Module, fix: str | None = None, run: Callable[..., Any] | None = None
+    ) -> None:
         """Runs the model, and explains a failure."""
         try:
-            self.run(model)
+            self.run(run or model)
+        except SparsifyError:
+            raise
         except Exception as error:
             given = ", ".join(f"{tuple(t.shape)} {t.dtype} on {t.device}" for t in self.tensors)
             raise SparsifyError(
@@ -97,3 +117,16 @@ class Example:
                 "to compute in another dtype, add dtype=... or compile under torch.autocast"
             )
         return "pass an example with the shape and arguments that model(example) accepts"
+
+
+def _other_values(tensor: Tensor) -> Tensor:
+    other = tensor.detach().clone()
+    if not other.numel() or other.layout != torch.strided:
+        return other
+    if not other.dim():
+        return other.mul_(0.75).add_(0.125) if other.is_floating_point() else other
+    rolled = other.roll(1, -1)
+    if not other.is_floating_point():
+        return other.copy_(rolled)
+    ramp = torch.linspace(0.05, 0.25, other.shape[-1], device=other.device)
+    return other.copy_(0.75 * rolled + ramp)

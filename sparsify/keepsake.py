@@ -87,6 +87,10 @@ class Keepsake:
     def elements(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors)
 
+    @property
+    def is_made_up(self) -> bool:
+        return any(isinstance(tensor, Outline) for tensor in self.tensors)
+
     def example(self, device: torch.device) -> Example:
         values = (t.made_up() if isinstance(t, Outline) else t for t in self.tensors)
         tensors = [

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparsify.capture.copying import is_exported
 from sparsify.errors import SparsifyError
 from sparsify.example import Example
 from sparsify.files import default_cache
 from sparsify.kernels import KERNEL_NAMES, SPARSE_KERNEL_NAMES
-from sparsify.runtime.module import CompiledModule
+from sparsify.modes import foreign_mode
+from sparsify.stand_in import StandIn
 
 _COMPUTE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -52,12 +54,14 @@ def check_options(
 
 
 def check_weights(model: Any) -> None:
+    if isinstance(model, torch.export.ExportedProgram):
+        raise SparsifyError("model is an ExportedProgram; pass its .module()")
     if not isinstance(model, nn.Module):
         raise SparsifyError(
             f"model must be a torch.nn.Module, got a {type(model).__name__}; build the model "
             "and load its weights into it first"
         )
-    if any(isinstance(module, CompiledModule) for module in model.modules()):
+    if any(isinstance(module, StandIn) for module in model.modules()):
         raise SparsifyError("the model is already compiled by sparsify; pass the source model")
     if isinstance(model, torch.jit.ScriptModule):
         raise SparsifyError(
@@ -78,7 +82,11 @@ def check_weights(model: Any) -> None:
 def check_model(model: Any) -> torch.device | None:
     """The device that the model's weights are on, if it has any."""
     check_weights(model)
-    if model.training:
+    if (mode := foreign_mode()) is not None:
+        raise SparsifyError(
+            f"{type(mode).__name__} is active, and cannot see into kernels; do this outside it"
+        )
+    if model.training and not is_exported(model):
         raise SparsifyError(
             "the model is in training mode, where norms and dropout change on every call; "
             "call model.eval() first"

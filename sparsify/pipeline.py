@@ -1,7 +1,7 @@
 """`compile`: capture, passes, calibration, and a check of the whole."""
 
-import functools
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import fx, nn
 from sparsify import options as checks
 from sparsify.cache import Cache, Entries
 from sparsify.calibration.auditing import audit
+from sparsify.calibration.explaining import with_uncompiled
 from sparsify.calibration.identity import architecture_of, job_of, mask_names
 from sparsify.calibration.planning import plan_layers
 from sparsify.calibration.scheduling import plan_schedules
@@ -21,19 +22,23 @@ from sparsify.calibration.workers import keeping_the_worker
 from sparsify.capture.chain import capture
 from sparsify.capture.copying import baked_copy
 from sparsify.dynamo.reports import report_of
+from sparsify.errors import SparsifyWarning
 from sparsify.example import Example
 from sparsify.keepsake import Keepsake
 from sparsify.kernels.layer import Target
 from sparsify.kernels.layouts import axis_order
 from sparsify.log import stage
+from sparsify.modes import autocast_dtype, working_on
 from sparsify.options import Options
 from sparsify.passes import Context, rewrite
 from sparsify.recipe import Recipe
+from sparsify.rehearsal import Rehearsal
 from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport, Report
+from sparsify.reporting.summary import python_note
 from sparsify.runtime.compacting import compact_weights
-from sparsify.runtime.convention import autocast_dtype
-from sparsify.runtime.module import CompiledModule, compiled
-from sparsify.state import Snapshot, rehearsal, working_on
+from sparsify.runtime.layers import FusedLayer
+from sparsify.runtime.module import CompiledModule
+from sparsify.stand_in import StandIn, compiled
 
 
 def compile(
@@ -72,7 +77,23 @@ def compile(
         cache=cache,
         progress=progress,
     )
-    return build(model, example, options)
+    fast = build(model, example, options)
+    if not any(isinstance(r, FusedLayer) for part in fast._root.parts for _, r in part.regions()):
+        warnings.warn(_why_no_layer(model, report(fast)), SparsifyWarning, stacklevel=2)
+    return fast
+
+
+def _why_no_layer(model: nn.Module, found: Report) -> str:
+    start = "no layer was compiled, so the model runs no faster"
+    kinds = [type(value) for value in (*model.modules(), *model.parameters())]
+    if any("quantiz" in kind.__module__ or "torchao" in kind.__module__ for kind in kinds):
+        return f"{start}: its layers are quantised; compile the floating-point model instead"
+    if found.layers:
+        first = found.layers[0]
+        return f"{start}. For {first.name or 'the model'!r}, {first.reason}; see sparsify.report"
+    if found.python_parts:
+        return f"{start}. {python_note(found.python_parts[-1])} Move its layers into child modules"
+    return f"{start}: it calls no convolution or Linear; check the model and the example"
 
 
 def build(
@@ -81,14 +102,14 @@ def build(
     options: Options,
     known: Entries | None = None,
     is_trusted: bool = True,
-) -> CompiledModule:
+) -> StandIn:
     """Compiles, and measures only what is neither `known` nor in the cache."""
     with working_on(example.device):
         fast = _compile(
             model, example, options, Cache(options.cache, example.device, known), is_trusted
         )
-        fast.release_spare_memory()
-    return fast
+        fast.finish()
+    return StandIn(fast)
 
 
 def _compile(
@@ -104,12 +125,12 @@ def _compile(
         for part in fast.parts:
             rewrite(part, context)
 
-    rehearse = functools.partial(rehearsal, Snapshot(model), example.device)
+    rehearse = Rehearsal(model)
     examples = {size: example.at_batch_size(size) for size in options.batch_sizes}
-    surveys = {}
+    surveys, uncompiled = {}, {}
     for size, resized in examples.items():
         with rehearse():
-            surveys[size] = survey(fast, resized)
+            surveys[size], uncompiled[size] = survey(fast, resized)
 
     cache.mask_names = mask_names(fast, model)
     job = job_of(architecture, examples[options.batch_sizes[0]], surveys, options, cache)
@@ -140,7 +161,7 @@ def _compile(
     fast.report = Report(
         Target.of(example.device).name,
         str(torch.__version__),
-        layers,
+        with_uncompiled(layers, uncompiled, captured.python_parts),
         times,
         [PythonPartReport(*entry) for entry in captured.python_parts.items()],
     )
@@ -161,7 +182,7 @@ def report(fast: nn.Module) -> Report:
 
     It also takes a model that has run under `torch.compile(model, backend="sparsify")`.
     """
-    if not isinstance(fast, CompiledModule) and (merged := report_of(fast)) is not None:
+    if not isinstance(fast, StandIn) and (merged := report_of(fast)) is not None:
         return merged
     found = compiled(fast, "report").report
     assert found is not None

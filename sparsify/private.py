@@ -37,7 +37,7 @@ NAMES = {
     # CUDA
     "current_raw_stream": "torch._C._cuda_getCurrentRawStream",
     "clear_cublas_workspaces": "torch._C._cuda_clearCublasWorkspaces",
-    "begin_allocating_to_pool": "torch._C._cuda_beginAllocateCurrentStreamToPool",
+    "begin_allocating_to_pool": "torch._C._cuda_beginAllocateCurrentThreadToPool",
     "end_allocating_to_pool": "torch._C._cuda_endAllocateToPool",
     "release_pool": "torch._C._cuda_releasePool",
     "cuda_sleep": "torch.cuda._sleep",

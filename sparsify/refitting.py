@@ -9,22 +9,23 @@ import torch
 from torch import fx, nn
 
 from sparsify.calibration.identity import Architecture, architecture_of
-from sparsify.capture.copying import baked_copy
+from sparsify.capture.copying import baked_copy, has_any_hooks
 from sparsify.errors import Fault, Refusal, SparsifyError, one_line
 from sparsify.example import Example
 from sparsify.keepsake import MOST_ELEMENTS
+from sparsify.modes import working_on
 from sparsify.options import check_example, check_model
 from sparsify.pipeline import build
 from sparsify.recipe import SIGNS_OF_DAMAGE, Recipe
-from sparsify.runtime.module import compiled
-from sparsify.state import Snapshot, rehearsal, working_on
+from sparsify.rehearsal import Rehearsal
+from sparsify.stand_in import compiled
 
 _PASS_AN_EXAMPLE = "pass one, as in sparsify.refit(fast, model, example_input)"
 
 
 def refit(
     fast: nn.Module,
-    model: nn.Module,
+    model: nn.Module | None = None,
     example_input: Any = None,
     *,
     example_kwargs: Mapping[str, Any] | None = None,
@@ -35,7 +36,8 @@ def refit(
 
     Args:
         fast: What `compile`, `load` or `refit` returned.
-        model: The same architecture, in eval mode, on the same device.
+        model: The same architecture, in eval mode, on the same device. By default, the copy of
+            the source inside `fast`, with whatever has been changed in it.
         example_input: By default, the one that `fast` was compiled with. A file keeps only its
             shapes and range, so pass it if a loaded model needs meaningful values.
         example_kwargs: The example's keyword arguments.
@@ -47,6 +49,14 @@ def refit(
             "this model was saved without a record of how it was compiled; call sparsify.compile "
             "on the source model, and refit what that returns"
         )
+    architecture = None if model is None else recipe.architecture
+    if model is None:
+        if old.source is None and not (old.convention is None and old.source_model):
+            raise SparsifyError(
+                "this model has no source of its own; pass one, as sparsify.refit(fast, model)"
+            )
+        assert old.source_model is not None
+        model = old.source_model.expose()
     if (found := check_model(model) or device) != device:
         raise SparsifyError(
             f"the model is on {found}, and was compiled for {device}; call model.to('{device}'), "
@@ -54,7 +64,11 @@ def refit(
         )
     autocast = torch.autocast(device.type, recipe.autocast, enabled=recipe.autocast is not None)
     with working_on(device), autocast:
-        example = _check_model_and_example(recipe, model, example_input, example_kwargs, device)
+        twin = baked_copy(model)
+        if architecture is not None:
+            _require_same(architecture, architecture_of(twin))
+        example = _check_example(recipe, twin, example_input, example_kwargs, device)
+        del twin
         if not recipe.is_from_a_file:
             return build(model, example, recipe.options, recipe.measurements)
         with contextlib.suppress(Refusal, Fault, AssertionError, *SIGNS_OF_DAMAGE):
@@ -63,13 +77,16 @@ def refit(
         return build(model, example, recipe.options)
 
 
-def _check_model_and_example(
-    recipe: Recipe, model: nn.Module, example_input: Any, kwargs: Any, device: torch.device
+def _check_example(
+    recipe: Recipe, twin: nn.Module, example_input: Any, kwargs: Any, device: torch.device
 ) -> Example:
-    twin = baked_copy(model)
-    _require_same(recipe.architecture, architecture_of(twin))
     is_given = example_input is not None or kwargs is not None
     example = check_example(example_input, kwargs, device) if is_given else _kept(recipe, device)
+    if not is_given and recipe.example and recipe.example.is_made_up and has_any_hooks(twin):
+        raise SparsifyError(
+            "the file keeps no example's values, and the model's hooks must not see made-up ones; "
+            f"{_PASS_AN_EXAMPLE}"
+        )
     if recipe.is_from_a_file:
         growth = max(recipe.options.batch_sizes) // max(1, example.batch_size)
         if growth * sum(math.prod(t.shape) for t in example.tensors) > MOST_ELEMENTS:
@@ -77,7 +94,7 @@ def _check_model_and_example(
                 f"the file asks for batch sizes {list(recipe.options.batch_sizes)}, which are too "
                 "large to take on trust; call sparsify.compile on the source model instead"
             )
-        with rehearsal(Snapshot(twin), device):
+        with Rehearsal(twin)():
             example.try_on(twin, None if is_given else f"it was made up, so {_PASS_AN_EXAMPLE}")
     return example
 

@@ -1,23 +1,35 @@
-"""Lets a model be run for sparsify's own purposes without advancing anything."""
+"""Everything that a model holds, and how to put it back as it was."""
 
 import collections
-import contextlib
-import copy
+import enum
+import functools
+import itertools
+import operator
 import pickle
 import random
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-_MUTABLE = (list, dict, set, collections.deque)
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_INTERCEPTED = ("forward", "_compiled_call_impl")  # sparsify replaces these itself
+from sparsify import private
+from sparsify.runtime.guard import HOOK_TABLES, is_literal, is_same, own_attributes
+from sparsify.runtime.overrides import MISSING, Override, underlying
+from sparsify.runtime.storages import is_plain, same_tensor
+
+_COLLECTIONS = (list, set, collections.deque, tuple, frozenset)
+# A copy of a model shares these, or they are the handles of libraries.
+_NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, fx.Graph)
+_HANDLES = ("logging", "_io", "threading", "sparsify")
 # How to read and write the state of each kind of generator that a module may own.
-_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
-    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    torch.Generator: (
+        lambda own: own.get_state().numpy(),
+        lambda own, state: own.set_state(torch.from_numpy(state)),
+    ),
     random.Random: (random.Random.getstate, random.Random.setstate),
     np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
     np.random.Generator: (
@@ -25,135 +37,142 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
         lambda generator, state: setattr(generator.bit_generator, "state", state),
     ),
 }
+Contents = list[tuple[Any, Any]]
+
+
+def reachable(root: nn.Module, through_hooks: bool = False) -> Iterator[tuple[nn.Module, Any]]:
+    """Each object inside a model once, with the nearest module. Hooks belong to others."""
+    seen = {id(root)}
+    waiting = collections.deque[tuple[nn.Module, Any, bool]]([(root, root, False)])
+    while waiting:
+        owner, value, is_hook_table = waiting.popleft()
+        yield owner, value
+        if isinstance(value, Tensor) or (is_hook_table and not through_hooks):
+            continue
+        contents = _contents(value)
+        if isinstance(value, functools.partial):
+            contents += [(None, value.func), (None, value.args), (None, value.keywords)]
+        for key, item in contents:
+            item = item.__self__ if type(item) is types.MethodType else item
+            if id(item) not in seen and _is_state(item):
+                seen.add(id(item))
+                is_table = value is owner and key in HOOK_TABLES
+                waiting.append((item if isinstance(item, nn.Module) else owner, item, is_table))
+
+
+def _is_state(value: Any) -> bool:
+    if is_literal(value) or isinstance(value, _NOT_STATE):
+        return False
+    library = str(type(value).__module__).partition(".")[0]
+    return library not in _HANDLES or isinstance(value, Tensor | nn.Module)
 
 
 class Snapshot:
-    """The attributes, containers and tensors of some modules, as they are now."""
+    """The attributes, containers, tensors and generators of a model, as they are now."""
 
-    def __init__(self, root: nn.Module) -> None:
-        self._objects: list[tuple[nn.Module, Any, Any]] = []
-        self._tensors: list[tuple[nn.Module, Tensor, int, Tensor]] = []
-        self._generators: list[tuple[nn.Module, Any, Any]] = []
-        seen: set[int] = set()
-        for module in root.modules():
-            self._objects.append((module, module, _contents(module)))
-            for _, value in _contents(module):
-                self._remember(module, value, seen, depth=3)
+    def __init__(self, root: nn.Module | None) -> None:
+        held = () if root is None else reachable(root)
+        self._saved = [(owner, value, _save(value)) for owner, value in held]
 
-    def _remember(self, owner: nn.Module, value: Any, seen: set[int], depth: int) -> None:
-        if id(value) in seen or isinstance(value, nn.Module | type) or callable(value):
-            return
-        seen.add(id(value))
-        if isinstance(value, Tensor):
-            if not value.is_inference() and value.layout == torch.strided:
-                self._tensors.append((owner, value, value._version, value.detach().clone()))
-        elif type(value) in _GENERATORS:
-            self._generators.append((owner, value, _GENERATORS[type(value)][0](value)))
-        elif isinstance(value, np.ndarray):
-            self._objects.append((owner, value, value.copy()))
-        elif depth and (isinstance(value, (*_MUTABLE, tuple)) or _is_plain_object(value)):
-            contents = _contents(value)
-            self._objects.append((owner, value, contents))
-            for _, item in contents:
-                self._remember(owner, item, seen, depth - 1)
+    def changes(self) -> "Snapshot":
+        """Of only what has changed since, as it is now."""
+        changes = Snapshot(None)
+        changes._saved = [(owner, value, _save(value)) for owner, value, _ in self._changed()]
+        return changes
+
+    def differs_from(self, changes: "Snapshot") -> bool:
+        """Whether the model is now anything but this with `changes`. Equal values count as one."""
+        expected = {id(value): saved for _, value, saved in (*self._saved, *changes._saved)}
+        objects = {id(value): value for _, value, _ in (*self._saved, *changes._saved)}
+        with private.without_torch_function():
+            return not all(_is_unchanged(objects[k], expected[k], is_same) for k in expected)
 
     def restore(self) -> set[nn.Module]:
         """Undoes every change, and returns the modules that had any."""
-        changed = set()
-        for owner, value, contents in self._objects:
-            if not _unchanged(value, contents):
-                changed.add(owner)
-                _refill(value, contents)
-        for owner, generator, state in self._generators:
-            read, write = _GENERATORS[type(generator)]
-            if not _same_state(read(generator), state):
-                changed.add(owner)
-                write(generator, state)
-        for index, (owner, tensor, version, saved) in enumerate(self._tensors):
-            # Writes through `.data` leave no version.
-            if tensor._version != version or not _same_values(tensor, saved):
-                changed.add(owner)
-                if tensor.shape == saved.shape:
-                    tensor.data.copy_(saved)
-                else:
-                    tensor.data = saved.clone()
-                self._tensors[index] = (owner, tensor, tensor._version, saved)
-        return changed
+        changed = self._changed()
+        for _, value, saved in changed:
+            _put_back(value, saved)
+        return {owner for owner, _, _ in changed}
+
+    def _changed(self) -> list[tuple[nn.Module, Any, Any]]:
+        with private.without_torch_function():
+            return [entry for entry in self._saved if not _is_unchanged(*entry[1:])]
 
 
-@contextlib.contextmanager
-def rehearsal(snapshot: Snapshot, device: torch.device) -> Iterator[None]:
-    """Whatever runs inside leaves the modules and the random generators as it found them."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        snapshot.restore()
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+def _save(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        is_kept = is_plain(value) and not value.is_inference()
+        return value.detach().clone().requires_grad_(value.requires_grad) if is_kept else None
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return GENERATORS[type(value)][0](value) if type(value) in GENERATORS else _contents(value)
 
 
-@contextlib.contextmanager
-def working_on(device: torch.device) -> Iterator[None]:
-    """The modes that compiling and loading need, whichever the caller is in."""
-    current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-    with torch.inference_mode(False), torch.no_grad(), current:
-        yield
+def _is_unchanged(value: Any, saved: Any, are_alike: Any = operator.is_) -> bool:
+    if isinstance(value, Tensor):
+        return saved is None or same_tensor(value, saved)
+    if isinstance(value, np.ndarray):
+        return value.tobytes() == saved.tobytes()
+    if type(value) in GENERATORS:
+        return pickle.dumps(_save(value)) == pickle.dumps(saved)
+    now = _contents(value)
+    return len(now) == len(saved) and all(
+        (key is old_key or key == old_key) and are_alike(item, old)
+        for (key, item), (old_key, old) in zip(now, saved, strict=True)
+    )
 
 
-def _is_plain_object(value: Any) -> bool:
-    """Counters and caches, but not the handles of libraries, such as loggers and files."""
-    library = type(value).__module__.partition(".")[0]
-    return hasattr(value, "__dict__") and library not in ("builtins", "logging", "_io", "torch")
+def _put_back(value: Any, saved: Any) -> None:
+    if isinstance(value, Tensor):
+        if (value.shape, value.dtype, value.device) == (saved.shape, saved.dtype, saved.device):
+            value.data.copy_(saved.data)
+        else:
+            value.data = saved.data.clone()
+        if value.is_leaf:
+            value.requires_grad_(saved.requires_grad)
+    elif isinstance(value, np.ndarray):
+        value[...] = saved
+    elif type(value) in GENERATORS:
+        GENERATORS[type(value)][1](value, saved)
+    elif isinstance(value, dict):
+        base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+        base.clear(value)
+        for key, item in saved:
+            base.__setitem__(value, key, item)
+    elif isinstance(value, set | list | collections.deque):
+        value.clear()
+        (value.update if isinstance(value, set) else value.extend)(item for _, item in saved)
+    else:
+        _put_back_attributes(value, dict(saved))
 
 
-def _contents(value: Any) -> list[tuple[Any, Any]]:
+def _put_back_attributes(value: Any, saved: dict[str, Any]) -> None:
+    own, slots = own_attributes(value), _slots(type(value))
+    for name in {*dict(_contents(value)), *saved}:
+        if type(own.get(name)) is Override:
+            continue
+        if name not in slots:
+            own.update({name: saved[name]}) if name in saved else own.pop(name)
+        else:
+            slots[name].__set__(value, saved[name]) if name in saved else slots[name].__delete__(
+                value
+            )
+
+
+def _contents(value: Any) -> Contents:
     if isinstance(value, dict):
         return list(value.items())
-    if isinstance(value, (*_MUTABLE, tuple)):
-        return list(enumerate(value))
-    skipped = _INTERCEPTED if isinstance(value, nn.Module) else ()
-    return [(name, item) for name, item in vars(value).items() if name not in skipped]
+    if isinstance(value, _COLLECTIONS):
+        return list(enumerate(list(value)))
+    slots = ((name, getattr(value, name, MISSING)) for name in _slots(type(value)))
+    pairs = itertools.chain(list(own_attributes(value).items()), slots)
+    # Sorted, since putting an attribute back does not keep its place.
+    found = ((name, underlying(item)) for name, item in pairs if underlying(item) is not MISSING)
+    return sorted(found, key=lambda pair: str(pair[0]))
 
 
-def _unchanged(value: Any, contents: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.tobytes() == contents.tobytes()
-    now = _contents(value)
-    return len(now) == len(contents) and all(
-        key == old_key and item is old
-        for (key, item), (old_key, old) in zip(now, contents, strict=True)
-    )
-
-
-def _refill(value: Any, contents: Any) -> None:
-    if isinstance(value, np.ndarray):
-        value[...] = copy.copy(contents)
-    elif isinstance(value, dict):
-        value.clear()
-        value.update(contents)
-    elif isinstance(value, set):
-        value.clear()
-        value.update(item for _, item in contents)
-    elif isinstance(value, list | collections.deque):
-        value.clear()
-        value.extend(item for _, item in contents)
-    else:
-        for name, _ in _contents(value):
-            del vars(value)[name]
-        vars(value).update(contents)
-
-
-def _same_state(now: Any, then: Any) -> bool:
-    return (
-        torch.equal(now, then)
-        if isinstance(now, Tensor)
-        else pickle.dumps(now) == pickle.dumps(then)
-    )
-
-
-def _same_values(tensor: Tensor, saved: Tensor) -> bool:
-    if tensor.shape != saved.shape:
-        return False
-    return torch.equal(tensor, saved) or bool((tensor.eq(saved) | saved.ne(saved)).all())
+def _slots(kind: type) -> dict[str, Any]:
+    declared = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return {
+        n: d for own in declared for n, d in own.items() if type(d) is types.MemberDescriptorType
+    }

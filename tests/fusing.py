@@ -54,7 +54,7 @@ def compile_fused(model, example, saving=_greedy_saving, kernels=KERNELS, **opti
 
 
 def schedules(fast):
-    return [schedule for part in fast.parts for schedule in part.schedules.values()]
+    return [schedule for part in fast._root.parts for schedule in part.schedules.values()]
 
 
 def groups(fast):

@@ -1,7 +1,13 @@
+import contextlib
+from unittest import mock
+
 import torch
 from torch import nn
 
 import sparsify
+from sparsify.calibration import whole_model
+from sparsify.runtime.layers import FusedLayer
+from sparsify.runtime.module import CompiledModule
 from sparsify.structure import flatten, map_tensors
 
 
@@ -26,10 +32,39 @@ def assert_same(actual, expected, tolerance=2e-4):
 
 
 def compile_checked(model, example, **options):
-    """Compiles, and fails if the last check had to hand the work back to the source model."""
-    fast = sparsify.compile(model, example, **options)
-    assert all(time.compiled_microseconds for time in sparsify.report(fast).model_times)
+    """Compiles, and fails if the source model took over or a forced kernel was passed over."""
+    times = whole_model._times
+
+    def as_if_faster(*args):  # a tiny model's race is decided by noise
+        return sorted(times(*args), reverse=True)
+
+    with mock.patch.object(whole_model, "_times", as_if_faster):
+        fast = sparsify.compile(model, example, **options)
+    report = sparsify.report(fast)
+    assert all(time.compiled_microseconds and not time.note for time in report.model_times)
+    assert not any(fast._root.prefers_source.values())
+    forced = options.get("kernels")
+    forced = {forced} if isinstance(forced, str) else set(forced or ())
+    for layer in report.layers if forced - {"no_sparse"} else ():
+        if any(trial.kernel in forced and trial.microseconds for trial in layer.trials):
+            assert layer.kernel in forced
     return fast
+
+
+@contextlib.contextmanager
+def only_kernels():
+    """Inside, neither the source model nor torch's own operations may answer for a layer."""
+    with (
+        mock.patch.object(FusedLayer, "_plain") as plain,
+        mock.patch.object(CompiledModule, "_run_source") as source,
+        mock.patch.object(CompiledModule, "_run_preferred_source") as preferred,
+    ):
+        yield
+    assert not (plain.called or source.called or preferred.called)
+
+
+def regions(fast):
+    return [region for part in fast._root.parts for _, region in part.regions()]
 
 
 def module_of(forward, **attributes):
@@ -46,3 +81,8 @@ def python_parts(fast):
 
 def layer_named(fast, name):
     return next(layer for layer in sparsify.report(fast).layers if layer.name == name)
+
+
+def region_named(fast, name):
+    """The layer in the graph. `fast.get_submodule(name)` is the source's."""
+    return next(region for region in regions(fast) if region.name == name)

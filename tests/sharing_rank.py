@@ -61,7 +61,7 @@ def play(name, model, old=None, after_rank=None, times=(2.0, 1.0), **interruptio
         "layers": scene["layers"],
         "timings": scene["timings"],
         "report": sparsify.report(fast).to_dict(),
-        "prefers_source": any(fast.prefers_source.values()),
+        "prefers_source": any(fast._root.prefers_source.values()),
         "warnings": [str(w.message) for w in warned if w.category is sparsify.SparsifyWarning],
     }
     return fast

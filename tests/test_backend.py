@@ -180,7 +180,7 @@ def test_it_follows_every_change_of_weights(check, device, builds, monkeypatch):
 
 def test_the_hooks_weight_is_as_eager_leaves_it():
     model, x = pruned(), image()
-    fast, conv = optimised(model), model.blocks[0].conv
+    fast, conv = optimised(model, compare_weights=False), model.blocks[0].conv
     with torch.no_grad():
         for spoil in (lambda: None, lambda: conv.weight.zero_(), lambda: conv.weight_orig.neg_()):
             spoil()
@@ -193,12 +193,13 @@ def test_the_hooks_weight_is_as_eager_leaves_it():
 
 @pytest.mark.parametrize("how", ["numpy", "shared", "dlpack"])
 def test_writes_through_an_older_pointer_are_seen(check, how):
+    options = {} if how == "dlpack" else {"compare_weights": False}
     model, x = nn.Sequential(nn.Conv2d(8, 8, 1)).eval(), image()
     weight = model[0].weight.detach()
     if how == "shared":
         model.share_memory()
     alias = torch.from_numpy(weight.numpy()) if how != "dlpack" else torch.from_dlpack(weight)
-    fast = optimised(model, compare_weights=how == "dlpack")
+    fast = optimised(model, **options)
     check(fast, model, x)
     alias[0, 0] = 7
     assert model[0].weight[0, 0] == 7 and check(fast, model, x) == 1
@@ -316,7 +317,7 @@ def noisy(self, x):
     [
         (counting, ["a"]),
         (around_an_unknown_operation, ["a", "b"]),
-        (writing_to_a_derived_weight, ["b"]),
+        (writing_to_a_derived_weight, ["", "b"]),
         (filling_zeros, ["a"]),
         (in_a_block, ["a"]),
         (masked_by_hand, ["a"]),

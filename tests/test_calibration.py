@@ -104,7 +104,7 @@ def test_a_win_counts_only_after_the_conversions_that_it_forces(csr_times, chose
                 Candidate(csr.CUDA, Block(1, 1, 1, 1), time),
             ],
         )
-        for (node, region), time in zip(fast.regions(), csr_times, strict=True)
+        for (node, region), time in zip(fast._root.regions(), csr_times, strict=True)
     }
     price = 0 if 9.9 in csr_times else 3
     choices = choose(fast.graph, field, lambda layer, shape, old, new: price * (old != new))
@@ -203,7 +203,7 @@ def test_one_worker_serves_several_lists_and_outlives_a_crashed_compiler(monkeyp
 def test_ctrl_c_while_tracing_restores_python_and_torch():
     class Interrupted(nn.Conv2d):
         def forward(self, x):
-            if not torch.is_tensor(x) or x.__class__ is not torch.Tensor:
+            if sys.gettrace() is not None:
                 raise KeyboardInterrupt
             return super().forward(x)
 
@@ -211,6 +211,7 @@ def test_ctrl_c_while_tracing_restores_python_and_torch():
     with pytest.raises(KeyboardInterrupt):
         sparsify.compile(Interrupted(32, 4, 1).eval(), image())
     assert before == (isinstance, len, torch.zeros, dict(vars(nn.Module)), set(vars(torch.Tensor)))
+    assert sys.gettrace() is None
     compile_checked(block().eval(), image())
 
 

@@ -110,6 +110,7 @@ def test_every_way_of_holding_a_weight_reaches_a_sparse_kernel(build, agrees):
         (lambda: nn.Linear(8, 6), nn.BatchNorm1d, (), "csr"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:no layer was compiled.*has none for conv")
 def test_norms_fold_into_every_kind_of_layer(layer, norm, shape, kernel, agrees):
     inputs = [torch.randn(batch, 8, *(n + batch for n in shape)) for batch in (2, 3)]
     fast = agrees(lambda: nn.Sequential(thin(layer()), bn(6, norm)), inputs[0], inputs[1:])
@@ -224,7 +225,6 @@ TRAPS = {
     "own_call": lambda: OwnCall(block()),
     "hook_on_torch_compile": hooked_wrapper,
     "parent_sets_size": parent_sets_size,
-    "parent_sets_option_later": parent_sets_option_later,
     "parent_reads_size": parent_reads_size,
     "write_through_data": around_a_block(
         counts_through_data, level=lambda: nn.Parameter(torch.ones(1))
@@ -236,13 +236,11 @@ TRAPS = {
     "torch_random": around_a_block(lambda s, x: s.body(x) * (2 if torch.rand(()) < 2 else 1)),
     "python_random": around_a_block(lambda s, x: s.body(x) * random.random()),
     "shape_as_key": around_a_block(lambda s, x: s.body(x) * {"7": 2}.get(f"{x.shape[2]}", 1)),
-    "type_test": around_a_block(branches_on_type),
     "batch_loop": around_a_block(lambda s, x: [s.body(part) for part in x.chunk(2)]),
     "plain_tensor": around_a_block(
         lambda s, x: s.body(x) * s.gain * len(range(len(x))), gain=lambda: torch.rand(1)
     ),
     "unlisted_operation": around_a_block(lambda self, x: torch.special.i0(self.body(x))),
-    "same_padding": lambda: conv(cls=SamePadding),
 }
 
 
@@ -251,6 +249,23 @@ def test_what_a_graph_cannot_express_stays_python_around_compiled_layers(name, a
     fast = agrees(TRAPS[name])
     assert python_parts(fast)
     assert sparsify.report(fast).layers
+
+
+def test_a_test_for_a_tensor_is_traced(agrees):
+    assert not python_parts(agrees(around_a_block(branches_on_type)))
+
+
+def test_a_child_follows_an_option_that_its_parent_sets_later(agrees):
+    with pytest.warns(sparsify.SparsifyWarning, match="child.gain has changed"):
+        agrees(parent_sets_option_later)
+
+
+def test_a_layer_that_branches_on_a_size_is_compiled_for_the_examples_path(agrees):
+    build = functools.partial(conv, cls=SamePadding)
+    assert not python_parts(agrees(build, later=[torch.randn(3, 32, 8, 10)]))
+    fast, x = compile_checked(model := build().eval(), image()), torch.randn(1, 32, 7, 7)
+    with pytest.warns(sparsify.SparsifyWarning, match="takes another path"):
+        assert_same(fast(x), model(x))
 
 
 def squeezed(self, x):
@@ -352,5 +367,5 @@ def test_a_narrow_dtype_stops_before_arithmetic_that_needs_range():
 def test_a_pruned_weight_that_the_source_never_refreshes_is_pointed_out():
     model = module_of(lambda self, x: self.body.forward(x), body=conv())
     prune.identity(model.body, "weight").weight_orig.data.mul_(2)
-    with pytest.warns(sparsify.SparsifyWarning, match="never refreshes"):
+    with pytest.raises(sparsify.SparsifyError, match="never refreshes"):
         sparsify.compile(model, image())

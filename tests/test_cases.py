@@ -6,7 +6,7 @@ import torch
 import sparsify
 from sparsify.kernels import KERNELS
 from tests.cases import CASES, TAGS, later_calls
-from tests.helpers import assert_same, compile_checked, on
+from tests.helpers import assert_same, compile_checked, on, only_kernels
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
 
@@ -53,9 +53,12 @@ def test_case(name, kernel, device, tmp_path):
     is_narrow = kernel == "two_four" and "keep_dtype" not in TAGS[name]  # it refuses fp32
     dtype = torch.float16 if is_narrow else None
     fast = compile_checked(model, args, example_kwargs=kwargs, kernels=kernel, dtype=dtype)
-    assert sparsify.report(fast).layers
+    kernels = {layer.kernel for layer in sparsify.report(fast).layers}
+    assert kernels and (kernel not in ("csr", "tiled") or kernel in kernels)  # they take anything
     assert_same((args, kwargs), build(name, device)[1:], tolerance=0)
     sparsify.save(fast, tmp_path / "model")
     check(name, fast, device, is_narrow)
     check(name, sparsify.load(tmp_path / "model", model=build(name, device)[0]), device, is_narrow)
     check(name, model, device)
+    with only_kernels(), torch.no_grad():
+        fast(*args, **kwargs)

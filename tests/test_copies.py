@@ -20,7 +20,7 @@ import sparsify
 from sparsify.kernels import KERNELS
 from sparsify.storage import copies
 from tests.cases import CASES, Net, block, image
-from tests.helpers import assert_same, compile_checked, module_of, on
+from tests.helpers import assert_same, compile_checked, module_of, on, regions
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
 
@@ -48,7 +48,7 @@ def scaled(device="cpu"):
 
 
 def kernels(fast):
-    regions = [region for part in fast.parts for _, region in part.regions()]
+    regions = [region for part in fast._root.parts for _, region in part.regions()]
     return [(p.kernel.name, p.config) for r in regions for p in r.plans.values()]
 
 
@@ -101,7 +101,7 @@ def test_a_source_that_cannot_be_pickled_is_left_behind_unless_it_is_needed():
     assert_same(twin(x, 2), model(x, 2))
     with pytest.raises(sparsify.SparsifyError, match="needs the source model"):
         twin(x, 3)
-    fast.source.module.lock = threading.Lock()
+    fast._root.source.module.lock = threading.Lock()
     assert_same(copy.deepcopy(fast)(x, 2), model(x, 2))
 
     odd = module_of(lambda self, x: self.body(x) if x.sum() > -1e9 else x, body=block())
@@ -110,7 +110,7 @@ def test_a_source_that_cannot_be_pickled_is_left_behind_unless_it_is_needed():
     with pytest.raises(sparsify.SparsifyError, match="top level of a module"):
         pickle.dumps(fast)
     with pytest.raises(sparsify.SparsifyError, match="use the whole model"):
-        copy.deepcopy(fast.nested[0])
+        copy.deepcopy(fast._root.nested[0])
 
 
 def test_a_deep_copy_returns_the_very_same_local_classes():
@@ -131,7 +131,7 @@ def double(module, args, out):
 def test_hooks_and_attributes_come_along(way):
     model, fast = scaled()
     fast.register_forward_hook(double)
-    next(fast.children()).register_forward_hook(double)
+    regions(fast)[0].register_forward_hook(double)
     fast.labels = ["cat"]
     twin, x = way(fast), image()
     assert_same(twin(x), 4 * model(x))
@@ -141,9 +141,10 @@ def test_hooks_and_attributes_come_along(way):
 def test_a_weight_changed_since_compiling_is_not_mistaken_for_the_folded_one():
     odd = module_of(lambda self, x: self.body(x) if x.sum() > -1e9 else x, body=block())
     fast, x = sparsify.compile(odd.requires_grad_(False), image(), kernels=["csr"]), image()
-    for model in (odd, fast.python_model):
+    for model in (odd, fast._root.python_model):
         model.body[0].weight.mul_(2)
-    assert_same(copy.deepcopy(fast)(x), odd(x))
+    with pytest.warns(sparsify.SparsifyWarning, match="body.0.weight has changed"):
+        assert_same(copy.deepcopy(fast)(x), odd(x))
 
 
 def imported(folder, monkeypatch):
@@ -196,7 +197,7 @@ def test_the_folder_of_a_parent_graph(tmp_path, monkeypatch):
 
 def test_a_move_is_in_place_and_a_failed_one_loses_nothing(monkeypatch):
     model, fast = scaled()
-    x, report, old = image(), sparsify.report(fast), next(fast.children())
+    x, report, old = image(), sparsify.report(fast), regions(fast)[0]
     handles = [module.register_forward_hook(double) for module in (fast, old)]
 
     def out_of_memory(*_):
@@ -204,12 +205,12 @@ def test_a_move_is_in_place_and_a_failed_one_loses_nothing(monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
         patch.setattr(type(old), "adopt", out_of_memory)
-        copies.move(fast, fast.device)
-    assert next(fast.children()) is old
+        copies.move(fast, fast._root.device)
+    assert regions(fast)[0] is old
     assert_same(fast(x), 4 * model(x))
 
-    copies.move(fast, fast.device)
-    assert next(fast.children()) is not old and sparsify.report(fast) == report
+    copies.move(fast, fast._root.device)
+    assert regions(fast)[0] is not old and sparsify.report(fast) == report
     assert_same(fast(x), 4 * model(x))
     for handle in handles:
         handle.remove()
@@ -221,10 +222,10 @@ def test_a_model_that_comes_home_gets_its_kernels_back(monkeypatch):
     report, chosen = sparsify.report(fast), kernels(fast)
     with monkeypatch.context() as patch, pytest.warns(sparsify.SparsifyWarning, match="give way"):
         patch.setattr("sparsify.kernels.KERNELS", [k for k in KERNELS if k.name != "csr"])
-        copies.move(fast, fast.device)
+        copies.move(fast, fast._root.device)
     assert {name for name, _ in kernels(fast)} == {"dense"}
     fast = through_pickle(fast)
-    copies.move(fast, fast.device)
+    copies.move(fast, fast._root.device)
     assert (sparsify.report(fast), kernels(fast)) == (report, chosen)
 
 

@@ -38,9 +38,9 @@ def delete_and_add(module, name, value):
 @pytest.mark.parametrize("replace", [setattr, nn.Module.set_submodule, delete_and_add])
 def test_a_replaced_layer_runs(pair, replace):
     model, fast, x = pair
-    assert fast.twins
-    for side in (model, fast):
-        replace(side, "last", nn.ReLU())
+    assert fast._root.twins
+    replace(model, "last", nn.ReLU())
+    replace(fast, "last_layer", nn.ReLU())
     assert_same(fast(x), model(x))
 
 
@@ -57,14 +57,14 @@ def test_a_replaced_constant_is_read(pair, how):
 @pytest.mark.usefixtures("strict_fp32")
 def test_a_patched_forward_runs_for_as_long_as_it_is_there(pair):
     model, fast, x = pair
-    fast.last.forward = lambda x: x.new_ones(x.shape)
+    fast.last_layer.forward = lambda x: x.new_ones(x.shape)
     assert all(fast(x).eq(0.5).all() for _ in range(3))
-    del fast.last.forward
+    del fast.last_layer.forward
     assert_same(fast(x), model(x))
-    assert not any(fast._hooks)
+    assert not any(fast._root._hooks)
 
 
 def test_an_unrelated_attribute_costs_no_speed(pair):
     _, fast, _ = pair
     fast.labels, fast.extra = torch.arange(3), nn.Identity()
-    assert fast.twins
+    assert fast._root.twins

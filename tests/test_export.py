@@ -295,7 +295,7 @@ def test_a_branch_on_a_batch_of_one_is_never_taken_wrongly(exported, own):
 def test_where_the_source_is_only_faster_the_graph_is_exported(exported):
     model, x = block(), image()
     fast = forced(model, x)
-    fast.prefers_source = {(2,): True}
+    fast._root.prefers_source = {(2,): True}
     assert_same(exported(fast)(x), model(x))
 
 
@@ -304,7 +304,9 @@ def test_what_cannot_be_exported_says_why_and_leaves_the_old_file(tmp_path):
     path.write_bytes(b"old")
     plain = forced(module_of(lambda self, x, y: self.body(x) + y, body=block()), (x, -x))
     failed = forced(block(), x)
-    failed.report.model_times[0] = replace(failed.report.model_times[0], compiled_microseconds=None)
+    failed._root.report.model_times[0] = replace(
+        failed._root.report.model_times[0], compiled_microseconds=None
+    )
     for fast, example, message in [
         (forced(CASES["stateful_buffer"]()[0], x), x, "RunningMean.*keeps state"),
         (forced(CASES["data_dependent_branch"]()[0], x + 1), x + 1, "branches on a tensor's value"),

@@ -199,7 +199,7 @@ def test_a_group_that_fits_only_one_batch_is_exported_as_its_nodes(exported):
         vector=nn.Parameter(torch.randn(8, 1, 1)),
     )
     fast = compile_fused(model, x[:1], cuda_graphs=False)
-    assert len(fast.schedules[1, 128].groups[0][1].fusion.inputs) == 2
+    assert len(fast._root.schedules[1, 128].groups[0][1].fusion.inputs) == 2
     program = exported(fast)
     assert not group_calls(program, x)
     assert_same(program(x), model(x))

@@ -156,7 +156,7 @@ def test_max_bytes_moves_the_limit(file, tmp_path, monkeypatch):
         sparsify.load(path, max_bytes="1GB")
     layer(file[0])["plans"] = plans_at([1, 20_000, 20_000])
     monkeypatch.setattr(FusedLayer, "adopt", lambda *_: None)
-    assert sparsify.load(write(path, *file), max_bytes=2**40).report.layers
+    assert sparsify.report(sparsify.load(write(path, *file), max_bytes=2**40)).layers
 
 
 def test_save_refuses_what_load_would(tmp_path, monkeypatch):
@@ -173,7 +173,7 @@ def test_save_names_the_max_bytes_that_load_will_need(tmp_path, monkeypatch):
     with pytest.warns(sparsify.SparsifyWarning, match="max_bytes=") as warned:
         sparsify.save(fast, tmp_path / "model")
     needed = int(str(warned[0].message).rpartition("=")[2])
-    assert sparsify.load(tmp_path / "model", max_bytes=needed).report == fast.report
+    assert sparsify.load(tmp_path / "model", max_bytes=needed)._root.report == fast._root.report
 
 
 ODD_VALUES = [None, True, -1, 0, 1, 3, 0.5, 1e300, "", "x", "\0", [], {}, [[]], {"node": 0}]
@@ -261,7 +261,7 @@ def test_every_mutant_loads_or_is_refused(file, tmp_path, monkeypatch, kind):
         hidden.append(error)
         return repr(error)
 
-    monkeypatch.setattr("sparsify.errors.one_line", note)
+    monkeypatch.setattr("sparsify.storage.regions.why_failed", lambda _, error: note(error))
     monkeypatch.setattr("sparsify.storage.container.one_line", note)
     refused = 0
     with at_most_2_gib_more():

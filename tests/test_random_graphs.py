@@ -109,7 +109,7 @@ def assert_later_calls_match(fast, model, example, seed, tolerance=1e-3):
     later = [torch.randn(3, WIDTH, 4, 7).to(example), torch.randn_like(example)]
     later.append(example.contiguous(memory_format=torch.channels_last))
     # A shape's second call is the one that plays a tape or a CUDA graph.
-    later += [x.clone() for x in later] if fast.twins and not fast.schedules else []
+    later += [x.clone() for x in later] if fast._root.twins and not fast._root.schedules else []
     ours, theirs = copy.deepcopy(later), copy.deepcopy(later)
     try:
         results = [fast(x) for x in ours], [model(x) for x in theirs]

@@ -158,17 +158,17 @@ def test_python_parts_keywords_and_autocast_carry_over(tmp_path):
     with torch.autocast("cpu"):
         fast = compiled(model, ids, example_kwargs={"scale": 2.0})
     model.head.weight.data.neg_()
-    for recipe in (fast.recipe, pickle.loads(pickle.dumps(fast.recipe))):
-        fast.recipe = recipe
+    for recipe in (fast._root.recipe, pickle.loads(pickle.dumps(fast._root.recipe))):
+        fast._root.recipe = recipe
         new = refit(fast, model)
         with torch.autocast("cpu"), torch.no_grad():
             assert_same(new(ids, scale=2.0), model(ids, scale=2.0), 3e-2)
-        assert new.parts[0].convention.autocast == torch.bfloat16
+        assert new._root.parts[0].convention.autocast == torch.bfloat16
 
 
 def test_the_example_is_a_copy_on_the_host_and_no_value_or_path_reaches_a_file(device, tmp_path):
     x = image(device).contiguous(memory_format=torch.channels_last)
-    recipe = compiled(network(device), x, cache=tmp_path).recipe
+    recipe = compiled(network(device), x, cache=tmp_path)._root.recipe
     (kept,) = recipe.example.tensors
     assert kept.is_cpu and kept.data_ptr() != x.data_ptr()
     text = json.dumps(recipe.to_dict())
@@ -217,7 +217,7 @@ def places(value):
 def test_a_damaged_recipe_gives_the_right_answer_or_a_clear_error(field):
     model, x = nn.Sequential(nn.Linear(8, 8)).eval(), torch.randn(2, 8)
     fast, choose = compiled(model, x), random.Random(0).choice
-    text = json.dumps(fast.recipe.to_dict())
+    text = json.dumps(fast._root.recipe.to_dict())
     junk = [
         None,
         -1,
@@ -240,7 +240,7 @@ def test_a_damaged_recipe_gives_the_right_answer_or_a_clear_error(field):
         holder, key = choose(list(places(data[field] if field else data)))
         holder[key] = choose(junk)
         try:
-            fast.recipe = Recipe.from_dict(data)
+            fast._root.recipe = Recipe.from_dict(data)
             new = refit(fast, model)
         except sparsify.SparsifyError:
             assert field is None
@@ -285,7 +285,7 @@ def test_what_refit_cannot_take_is_named():
             refit(fast, model)
     with pytest.raises(sparsify.SparsifyError, match="compile the model first"):
         refit(network(), network())
-    fast.recipe = None
+    fast._root.recipe = None
     with pytest.raises(sparsify.SparsifyError, match="without a record"):
         refit(fast, network())
 
@@ -304,7 +304,7 @@ def test_a_graph_that_raises_does_not_pass_the_check_by_falling_back(monkeypatch
     model, x = network(), image()
     with pytest.warns(sparsify.SparsifyWarning, match="could not be computed.*launch failed"):
         fast = sparsify.compile(model, x, kernels=["csr"])
-    assert fast.forgives_errors
+    assert fast._root.forgives_errors
     assert_same(fast(x), model(x).detach())
 
 

@@ -1,5 +1,6 @@
 """CUDA graphs: used where they are safe, and never seen from outside."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -8,11 +9,12 @@ import torch
 from torch import nn
 
 import sparsify
+from sparsify.runtime.cuda_graphs import Graph
 from sparsify.runtime.partition import with_replays
 from sparsify.runtime.replay import MOST_GRAPHS, Pool, Replayed, lane_of
 from sparsify.runtime.workspaces import release_workspaces
 from tests.cases import block, image
-from tests.helpers import assert_same, compile_checked, module_of
+from tests.helpers import assert_same, compile_checked, module_of, regions
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
 
@@ -24,10 +26,7 @@ def pair():
 
 
 def count_replays(function):
-    replay = torch.cuda.CUDAGraph.replay
-    with mock.patch.object(
-        torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay
-    ) as spy:
+    with mock.patch.object(Graph, "replay", autospec=True, side_effect=Graph.replay) as spy:
         function()
     return spy.call_count
 
@@ -40,7 +39,7 @@ def test_runs_end_at_python_parts_and_at_operations_that_wait():
     model = module_of(forward, first=block(), hooked=nn.Tanh(), second=block(), third=block())
     model.hooked.register_forward_hook(lambda *_: None)
     fast = sparsify.compile(model, image())
-    twin = with_replays(fast, torch.device("cpu"), Pool())
+    twin = with_replays(fast._root, torch.device("cpu"), Pool())
     runs = [child for child in twin.children() if isinstance(child, Replayed)]
     assert len(runs) == 3
     x = image()
@@ -141,7 +140,7 @@ def test_other_streams_keep_their_workspaces():
 def test_a_hook_added_to_a_compiled_layer_fires(pair):
     _, fast = pair
     seen = []
-    next(fast.children()).register_forward_hook(lambda *_: seen.append(1))
+    regions(fast)[0].register_forward_hook(lambda *_: seen.append(1))
     fast(image().cuda())
     assert seen == [1]
 
@@ -154,3 +153,66 @@ def test_forbidding_tf32_after_compiling_is_obeyed(monkeypatch):
     assert_same(fast(x), model(x).detach(), 1e-2)
     torch.backends.cudnn.allow_tf32 = False
     assert_same(fast(x), model(x).detach(), 2e-5)
+
+
+def replayed(interruption):
+    """A run that calls `interruption` in the middle of each capture."""
+
+    def body(x):
+        y = x + 1
+        if torch.cuda.is_current_stream_capturing():
+            interruption()
+        return (y * 2,)
+
+    run, x = Replayed(body, torch.device("cuda", 0), Pool()), torch.ones(4, device="cuda")
+    replays = count_replays(lambda: [assert_same(run(x)[0], 4 * x) for _ in range(3)])
+    assert torch.randn(4, device="cuda").isfinite().all()
+    return replays
+
+
+def in_another_thread(function):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("where", [lambda function: function(), in_another_thread])
+def test_the_collector_may_free_models_and_graphs_during_a_capture(where):
+    x, graph = image().cuda(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x.relu()
+    old = [compile_checked(block().eval().cuda(), x, kernels=["tiled"]), graph]
+    del graph
+    assert replayed(lambda: where(lambda: (old.clear(), gc.collect()))) == 2 and not old
+
+
+@pytest.mark.gpu
+def test_the_collector_may_free_a_model_during_the_callers_own_capture():
+    x, graph = image().cuda(), torch.cuda.CUDAGraph()
+    old = [compile_checked(block().eval().cuda(), x, kernels=["tiled"])]
+    with torch.cuda.graph(graph):
+        out = x.relu()
+        old.clear()
+        gc.collect()
+    graph.replay()
+    assert torch.equal(out, x.relu())
+
+
+@pytest.mark.gpu
+def test_other_threads_draw_and_use_torchs_streams_during_a_capture():
+    drawn = []
+
+    def work():
+        for priority in (0, -1) * 32:  # all that torch's pool has
+            with torch.cuda.stream(torch.cuda.Stream(priority=priority)):
+                drawn.append(torch.randn(()).item() + torch.randn((), device="cuda").item())
+
+    assert replayed(lambda: in_another_thread(work)) == 2 and len(set(drawn)) == 64
+
+
+@pytest.mark.gpu
+def test_a_spoilt_capture_is_tried_again_and_warns_if_it_stays_so():
+    once = [torch.cuda.synchronize]
+    assert replayed(lambda: once and once.pop()()) == 2
+    with pytest.warns(sparsify.SparsifyWarning, match="could not be recorded"):
+        assert replayed(torch.cuda.synchronize) == 0

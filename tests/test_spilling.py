@@ -25,7 +25,7 @@ def test_a_compiled_model_holds_only_its_packed_weights(monkeypatch):
         nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64), nn.Flatten(), nn.Linear(64, 512)
     ).eval()
     sparsify.prune(model, 0.9)
-    release, memories = module.CompiledModule.release_spare_memory, []
+    release, memories = module.CompiledModule.finish, []
 
     def watched(fast):
         weights = [region.weight for _, region in fast.regions()]
@@ -33,7 +33,7 @@ def test_a_compiled_model_holds_only_its_packed_weights(monkeypatch):
         memories.extend(StorageWeakRef(weight.untyped_storage()) for weight in weights)
         release(fast)
 
-    monkeypatch.setattr(module.CompiledModule, "release_spare_memory", watched)
+    monkeypatch.setattr(module.CompiledModule, "finish", watched)
     fast = sparsify.compile(model, torch.randn(1, 64, 3, 3), kernels=["csr"], cache=False)
     gc.collect()
-    assert fast.source is not None and [memory.expired() for memory in memories] == [True] * 4
+    assert fast._root.source is not None and [memory.expired() for memory in memories] == [True] * 4

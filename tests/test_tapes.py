@@ -64,7 +64,7 @@ def test_a_resnet_is_one_tape_up_to_its_classifier(kernels):
     if kernels[0] == "winograd":
         assert "winograd" in {layer.kernel for layer in sparsify.report(fast).layers}
     result, calls = played(fast, x)
-    assert calls == 1 and torch.equal(result, fast.run_graph(x))
+    assert calls == 1 and torch.equal(result, fast._root.run_graph(x))
     assert_same(result, model(x))
 
 
@@ -74,7 +74,7 @@ def test_any_size_and_strides_get_their_own_tape(pair, layout):
     for x in (images(), images(3, (5, 4)), images(1, (1, 1))):
         x = restride(x, layout)
         result, calls = played(fast, x)
-        assert calls == 0 and torch.equal(result, fast.run_graph(x))
+        assert calls == 0 and torch.equal(result, fast._root.run_graph(x))
         torch.testing.assert_close(result, model(x), atol=1e-4, rtol=1e-4)
 
 
@@ -91,7 +91,7 @@ def test_a_border_map_is_played_at_its_own_size():
     model[0].weight.data[::2] = 0
     model[1].bias.data.fill_(2)
     fast = compile_checked(model, images(), kernels=["csr", "panel"])
-    assert any(region.border is not None for _, region in fast.regions())
+    assert any(region.border is not None for _, region in fast._root.regions())
     for x, expected in ((images(), 0), (images(3), 2), (images(2, (4, 5)), 2)):
         result, calls = played(fast, x)
         assert calls == expected
@@ -113,8 +113,8 @@ def test_each_batch_size_tapes_the_layers_that_its_own_kernels_allow():
     model = block_model()
     fast = compile_checked(model, images(), batch_sizes=[1, 8], kernels=["csr"])
     dense = compile_checked(model, images(8), kernels=["dense"])
-    fast.last.plans.update(dense.last.plans)
-    fast.last._routes.clear()
+    fast.last_layer.plans.update(dense.last_layer.plans)
+    fast.last_layer._routes.clear()
     loaded = copy.deepcopy(fast)
     for x, expected in ((images(1), 0), (images(8), 1)):
         result, calls = played(loaded, x)
@@ -136,7 +136,7 @@ def test_gradients_hooks_and_errors_go_past_the_tape(pair):
         x.requires_grad_()
         assert_same(*(torch.autograd.grad(side(x).sum(), x) for side in (fast, model)))
     seen = []
-    with fast.middle.register_forward_hook(lambda *_: seen.append(1)):
+    with fast.middle_layer.register_forward_hook(lambda *_: seen.append(1)):
         fast(images())
     assert seen == [1]
     for _ in range(3):
@@ -152,6 +152,6 @@ def test_large_layers_are_left_off_tapes(pair, monkeypatch):
 def test_ever_new_shapes_do_not_pile_up(pair):
     for width in range(1, 2 * taping._MOST_TAPES):
         played(pair[1], images(1, (2, width)))
-    (twin,) = pair[1].twins.values()
+    (twin,) = pair[1]._root.twins.values()
     (run,) = (child for child in twin.__self__.children() if isinstance(child, taping.Taped))
     assert len(run._runners) <= taping._MOST_TAPES

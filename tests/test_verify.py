@@ -167,7 +167,7 @@ def test_functional_layers_and_calls_that_fusion_reorders():
 def test_the_whole_model_is_compared_without_hooks():
     model = residual()
     fast = compiled(model, image())
-    region = regions_of(fast)[1]
+    region = regions_of(fast._root)[1]
     region.forward = lambda x, run=region.forward: run(x) * (1 if region._forward_hooks else 2)
     result = failure(model, fast, image())
     assert not differing(result) and "although each layer agrees" in result.problem
@@ -192,14 +192,16 @@ def test_nothing_is_changed(function, device, tmp_path):
         assert [layer.name for layer in function(model, candidate, x).layers] == ["body.0"]
         after = model.state_dict(), x, torch.get_rng_state()
         torch.testing.assert_close(after, before, rtol=0, atol=0)
-        assert model.calls == candidate.python_model.calls == 0
-        assert not any(module._forward_hooks for module in (*model.modules(), *regions_of(fast)))
+        assert model.calls == candidate._root.python_model.calls == 0
+        assert not any(
+            module._forward_hooks for module in (*model.modules(), *regions_of(fast._root))
+        )
 
 
 def test_it_says_when_the_source_model_answers():
     model = residual()
     fast = compiled(model, image())
-    fast.prefers_source = {(2,): True}
+    fast._root.prefers_source = {(2,): True}
     assert "source model answers" in verify(model, fast, image()).notes[0]
 
 
@@ -234,6 +236,7 @@ def test_benchmark_times_each_layer_and_the_whole(device):
     assert f"{result.speedup:.2f}x the speed" in str(result)
 
 
+@pytest.mark.filterwarnings("ignore:this call ran the source")
 def test_a_source_layer_is_timed_with_what_was_fused(monkeypatch):
     class Counter(torch.overrides.TorchFunctionMode):
         count = 0
@@ -276,7 +279,7 @@ def test_nvtx_ranges_close_after_an_error(monkeypatch):
     fast, seen = compiled(residual(), image()), []
     monkeypatch.setattr(torch.cuda.nvtx, "range_push", seen.append)
     monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: seen.append(None))
-    monkeypatch.setattr(fast, "device", torch.device("cuda"))
+    monkeypatch.setattr(fast._root, "device", torch.device("cuda"))
     with layer_ranges(fast), pytest.raises(RuntimeError):
-        regions_of(fast)[0](image(3))
+        regions_of(fast._root)[0](image(3))
     assert seen == ["stem.0", None]

@@ -26,7 +26,7 @@ def test_compiles_pruned_and_matches_at_another_size(name, device, tmp_path):
 
     sparsify.save(fast, tmp_path / "model")
     loaded = sparsify.load(tmp_path / "model", model=model if report.python_parts else None)
-    for part in (*fast.parts, *loaded.parts):
+    for part in (*fast._root.parts, *loaded._root.parts):
         part.prefers_source = {}  # the graphs are under test, even where the source is faster
     other = make_input(name, 3, 96, 70, device)
     with torch.no_grad():

@@ -1,5 +1,6 @@
 """Turns a layer's measurements and plan into its entry in the report."""
 
+import collections
 import math
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from sparsify.calibration.choice import NOISE
 from sparsify.calibration.floors import Ceilings, Floor
 from sparsify.calibration.measuring import Outcome
-from sparsify.calibration.survey import Call
+from sparsify.calibration.survey import Call, Uncompiled
 from sparsify.kernels import KERNEL_NAMES, SPARSE_KERNEL_NAMES
 from sparsify.kernels.contract import Config
 from sparsify.kernels.layer import Layer
@@ -80,6 +81,43 @@ def describe_call(
     kept = 1 - is_sparse * region.sparsity
     report = with_floor(report, ceilings.floor([(layer, kept)], moved * layer.dtype.itemsize))
     return with_tiling(report, plan.config, layer, region.weight)
+
+
+def with_uncompiled(
+    layers: list[LayerReport], others: dict[int, list[Uncompiled]], python_parts: dict[str, str]
+) -> list[LayerReport]:
+    """Adds the convolutions that no region stands for, each in its place."""
+    merged = []
+    for batch_size, calls in others.items():
+        own = [layer for layer in layers if layer.batch_size == batch_size]
+        counts = collections.Counter(layer.name for layer in own)
+        for added, call in enumerate(calls):
+            cause = call.cause or "the source's own code calls it"
+            if call.cause is None and call.name in python_parts:
+                cause = f"its module stays Python: it {python_parts[call.name]}"
+            trials = [Trial(name, None, f"torch runs it, because {cause}") for name in KERNEL_NAMES]
+            known = (call.name, counts[call.name], batch_size, call.form, call.input_shape)
+            entry = LayerReport(
+                *known,
+                weight_shape=call.weight_shape,
+                sparsity=call.sparsity,
+                fused_with=(),
+                fused_operations=(),
+                removed_channels=0,
+                removed_filters=0,
+                is_reordered=False,
+                kernel="dense",
+                config="",
+                microseconds=None,
+                sparsity_gain=1.0,
+                reason=f"torch's own kernel runs it, because {cause}",
+                faster_pattern=None,
+                trials=tuple(trials),
+            )
+            own.insert(call.position + added, entry)
+            counts[call.name] += 1
+        merged += own
+    return merged
 
 
 def with_floor(report: LayerReport, floor: Floor | None) -> LayerReport:

@@ -10,8 +10,8 @@ from sparsify.cache import Cache
 from sparsify.calibration.survey import Call
 from sparsify.example import Example
 from sparsify.kernels.layer import Target, mask_digest
+from sparsify.modes import autocast_dtype
 from sparsify.options import Options
-from sparsify.runtime.convention import autocast_dtype
 from sparsify.runtime.layers import FusedLayer, Region
 from sparsify.runtime.module import CompiledModule
 

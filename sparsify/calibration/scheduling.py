@@ -192,15 +192,15 @@ def _race(
 ) -> float:
     """How many times as fast the model is with the new schedules; 0 if it fails with them."""
     timer = Timer(root.device)
-    args, kwargs = example.fresh()
 
     def sampler(schedules: Schedules) -> Sampler:
         _install(root, schedules)
         with root.warming_up(options.cuda_graphs, 1):
-            for _ in range(3):
-                root(*args, **kwargs)
+            run = example.repeated(root)
+            for _ in range(2):
+                run()
         twins = [(part, part.twins) for part in root.parts]
-        sample = timer.sampler(lambda: root(*args, **kwargs), _SAMPLE_MICROSECONDS)
+        sample = timer.sampler(run, _SAMPLE_MICROSECONDS)
 
         def sample_with_twins() -> float:
             for part, own in twins:

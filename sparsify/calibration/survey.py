@@ -1,14 +1,23 @@
 """Runs the model to see which layers it calls, in what order and at what sizes."""
 
 import collections
-import contextlib
+import functools
+import re
+import sys
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from sparsify.example import Example
+from sparsify.kernels.layer import DTYPE_NAMES
+from sparsify.modes import Dispatched
 from sparsify.runtime.layers import FusedLayer, Region, Size
 from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.storages import is_plain
+
+_CONVOLUTIONS = re.compile(r"(aten|quantized)::(mkldnn_|_)?conv(olution$|(_transpose)?\dd)")
 
 
 @dataclass(frozen=True)
@@ -21,21 +30,96 @@ class Call:
     repeat: int  # how often Python code had already called this part
 
 
-def survey(root: CompiledModule, example: Example) -> list[Call]:
-    calls: list[Call] = []
-    places = {region: (part, node) for part in root.parts for node, region in part.regions()}
-    counts: collections.Counter[Region] = collections.Counter()
+@dataclass(frozen=True)
+class Uncompiled:
+    """A convolution that ran outside any region."""
 
-    def note(region: Region, args: tuple[Tensor, ...]) -> None:
-        x, size = args[0], None
+    name: str
+    form: str
+    input_shape: tuple[int, ...]
+    weight_shape: tuple[int, ...]
+    sparsity: float
+    cause: str | None  # None if Python code called it
+    position: int  # how many regions had run
+
+
+def survey(root: CompiledModule, example: Example) -> tuple[list[Call], list[Uncompiled]]:
+    found = _Survey(root)
+    try:
+        for part in root.parts:
+            part.twins = {(1, 1): functools.partial(_Runner.run_once, part, found)}
+        with Dispatched(found.on_operator):
+            fix = f"it may not take batch {example.batch_size}, so change batch_sizes"
+            example.try_on(root, fix)
+    finally:
+        for part in root.parts:
+            part.twins = {}
+    return found.calls, found.uncompiled
+
+
+class _Survey:
+    def __init__(self, root: CompiledModule) -> None:
+        self.calls: list[Call] = []
+        self.uncompiled: list[Uncompiled] = []
+        self._counts: collections.Counter[Region] = collections.Counter()
+        modules = root.source_model.model.named_modules() if root.source_model else ()
+        self._paths = {id(module): path for path, module in modules}
+
+    def on_region(self, part: CompiledModule, node: fx.Node, region: Region, x: Tensor) -> None:
+        size = None
         if isinstance(region, FusedLayer) and x.numel():
             batch, _, height, width = region.as_images(x).shape
             size = (batch, height, width)
-        calls.append(Call(*places[region], region, tuple(x.shape), size, counts[region]))
-        counts[region] += 1
+        self.calls.append(Call(part, node, region, tuple(x.shape), size, self._counts[region]))
+        self._counts[region] += 1
 
-    with contextlib.ExitStack() as stack:
-        for region in places:
-            stack.enter_context(region.register_forward_pre_hook(note))
-        example.try_on(root, f"it may not take batch {example.batch_size}, so change batch_sizes")
-    return calls
+    def on_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        if _CONVOLUTIONS.match(func.name()) and (caller := self._caller()) is not None:
+            (name, cause), (x, weight) = caller, args[:2]
+            if not isinstance(weight, Tensor):
+                weight, cause = weight.unpack()[0].dequantize(), "it is quantised"
+            elif cause and x.dtype not in DTYPE_NAMES:
+                cause = f"no kernel takes {x.dtype}"
+            is_transposed = "transpose" in func.name() or args[6:7] == (True,)
+            form = f"conv{'_transpose' if is_transposed else ''}{weight.dim() - 2}d"
+            if weight.numel():
+                kept = int(torch.count_nonzero(weight)) / weight.numel() if is_plain(weight) else 1
+                shapes = tuple(x.shape), tuple(weight.shape)
+                entry = Uncompiled(name, form, *shapes, 1.0 - kept, cause, len(self.calls))
+                self.uncompiled.append(entry)
+        return result
+
+    def _caller(self) -> tuple[str, str | None] | None:
+        """The innermost module, and why no region stands for its call. None inside a region."""
+        frame: Any = sys._getframe()
+        while frame := frame.f_back:
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, Region):
+                return None
+            if isinstance(owner, _Runner):
+                cause = "its weight, bias or settings are computed from the input"
+                on_device = owner.node.meta["on_device"]
+                return owner.node.meta["module"], cause if on_device else "it is on another device"
+            if id(owner) in self._paths:
+                return self._paths[id(owner)], None
+        return "", None
+
+
+class _Runner(fx.Interpreter):
+    node: fx.Node
+
+    def __init__(self, part: CompiledModule, found: _Survey) -> None:
+        super().__init__(part)
+        self.extra_traceback = False
+        self._part, self._found, self._regions = part, found, dict(part.regions())
+
+    @staticmethod
+    def run_once(part: CompiledModule, found: _Survey, *tensors: Tensor) -> Any:
+        return _Runner(part, found).run(*tensors)
+
+    def run_node(self, node: fx.Node) -> Any:
+        self.node = node
+        if node in self._regions:
+            self._found.on_region(self._part, node, self._regions[node], self.env[node.args[0]])  # type: ignore[index]
+        return super().run_node(node)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from sparsify import private
-from sparsify.runtime.replay import Pool, lane_of
+from sparsify.runtime.cuda_graphs import Graph, Pool, has_graphs
+from sparsify.runtime.replay import lane_of
 
 Sampler = Callable[[], float]  # microseconds for one call
 _HEAD_START_CYCLES = 300_000
@@ -23,7 +24,7 @@ class Timer:
 
     def __init__(self, device: torch.device, replayed: bool = False) -> None:
         self.device = device
-        self.replayed = replayed and device.type == "cuda"
+        self.replayed = replayed and has_graphs(device)
         self._pool = Pool()
 
     def sampler(self, work: Callable[[], Any], microseconds: float = 500) -> Sampler:
@@ -39,10 +40,11 @@ class Timer:
             for _ in range(repeats):
                 work()
 
-        with lane_of(self.device).aside():
+        lane = lane_of(self.device)
+        with lane.aside():
             work()
             repeats = max(2, _repeats(microseconds / _device_time(work)))
-            graph, _ = self._pool.capture(repeated)
+            graph, _ = self._pool.capture(repeated, lane.streams)
             graph.replay()  # the first replay also uploads the graph
         # The graph reads memory that `work` owns.
         return functools.partial(self._replay, graph, repeats, keep_alive=work)
@@ -63,7 +65,7 @@ class Timer:
         self._synchronize()
         return (time.perf_counter() - start) * 1e6 / repeats
 
-    def _replay(self, graph: torch.cuda.CUDAGraph, repeats: int, keep_alive: object) -> float:
+    def _replay(self, graph: Graph, repeats: int, keep_alive: object) -> float:
         with lane_of(self.device).aside():
             return _device_time(graph.replay) / repeats
 

@@ -14,11 +14,12 @@ from sparsify.calibration.timer import Timer
 from sparsify.comparison import mismatch, model_tolerance
 from sparsify.errors import SparsifyWarning, one_line
 from sparsify.example import Example
+from sparsify.modes import has_global_hooks
 from sparsify.passes.nodes import example as value_of
 from sparsify.reporting.data import ModelTime
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.module import CompiledModule, leading_size
-from sparsify.structure import cloned
+from sparsify.structure import cloned, map_tensors
 
 _SAMPLE_MICROSECONDS = 10_000
 _SLOWER = 1.03
@@ -47,6 +48,9 @@ def check_whole_model(
     with rehearse(), _unforgiving(root):
         problem = _difference(lambda: _outcome(root, example), expected, _tolerance(root))
     del expected
+    # A user's code sees only the user's data. Capture has tried other values without running it.
+    if not (problem or root.calls_python or has_global_hooks()):
+        problem = _differs_on_other_values(root, example.with_other_values(), rehearse)
     with rehearse():
         sizes = _leading_sizes(root, example)
     if problem and root.convention is None:
@@ -68,6 +72,24 @@ def check_whole_model(
     for part, size in sizes:
         part.prefers_source[size] = note is not None
     return ModelTime(example.batch_size, before, after, note)
+
+
+def _differs_on_other_values(
+    root: CompiledModule, other: Example, rehearse: Rehearse
+) -> str | None:
+    def outcome() -> Any:
+        """Without indices, which a tie in made-up values could turn either way."""
+        found = _outcome(root, other)
+        return map_tensors(found, lambda t: t if t.is_floating_point() else t.new_zeros(()))
+
+    try:
+        with rehearse(), _all_source(root):
+            expected = outcome()
+    except Exception:  # it may insist on meaningful values
+        return None
+    with rehearse(), _unforgiving(root):
+        problem = _difference(outcome, expected, _tolerance(root))
+    return problem and f"on a second input {problem}"
 
 
 def _are_times(entry: Any) -> bool:
@@ -185,8 +207,7 @@ def _parts_differ(root: CompiledModule, example: Example, rehearse: Rehearse) ->
 
 def _times(root: CompiledModule, example: Example) -> list[float]:
     timer = Timer(example.device)
-    args, kwargs = example.fresh()
-    run = functools.partial(root, *args, **kwargs)
+    run = example.repeated(root)
     with _all_source(root):
         if example.device.type != "cpu":
             run()  # so that its allocations do not set the number of repeats

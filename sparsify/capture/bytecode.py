@@ -1,10 +1,48 @@
-"""Questions about the Python code that is being traced, which values alone cannot answer."""
+"""Reads the code that is being traced.
+
+The guesses here decide only what is worth tracing. Whether a graph is right never rests on them.
+"""
 
 import dis
 import functools
-import itertools
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any
+
+
+@functools.lru_cache(maxsize=1024)
+def named_steps(code: CodeType) -> dict[int, tuple[str, str, bool]]:
+    """By offset, what the observer stops at: its kind, its name, and whether it assigns."""
+    steps: dict[int, tuple[str, str, bool]] = {}
+    prefixes: list[int] = []  # some versions report only the start of a long instruction
+    for step in dis.get_instructions(code):
+        prefixes.append(step.offset)
+        if step.opname == "EXTENDED_ARG":
+            continue
+        if step.opcode in dis.hasname:
+            kind = (
+                "global" if step.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS")) else "attribute"
+            )
+            stores = step.opname.startswith(("STORE", "DELETE"))
+            named = "import" if step.opname == "IMPORT_NAME" else kind, step.argval, stores
+            steps |= dict.fromkeys(prefixes, named)
+        elif "CALL" in step.opname:
+            steps |= dict.fromkeys(prefixes, ("call", "", False))
+        prefixes = []
+    return steps
+
+
+def constants(code: CodeType) -> Iterator[Any]:
+    for constant in code.co_consts:
+        yield from constant if isinstance(constant, tuple | frozenset) else (constant,)
+
+
+def names_in(code: CodeType) -> set[str]:
+    """With those of the functions and comprehensions inside it."""
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*inner)
 
 
 @functools.lru_cache(maxsize=512)
@@ -17,6 +55,23 @@ def _from_offset(code: CodeType, offset: int) -> list[dis.Instruction]:
     return [step for step in _instructions(code) if step.offset >= offset]
 
 
+def models_frame() -> FrameType:
+    """The innermost one that is neither sparsify's nor part of torch's dispatch."""
+    frame = sys._getframe(1)
+    plumbing = (
+        "sparsify.capture.",
+        "sparsify.modes",
+        "torch.overrides",
+        "torch._tensor",
+        "torch._ops",
+    )
+    while frame.f_back and (name := str(frame.f_globals.get("__name__"))).startswith(plumbing) | (
+        name == "torch"
+    ):
+        frame = frame.f_back
+    return frame
+
+
 def place_of(frame: FrameType) -> str:
     return f"at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
 
@@ -26,16 +81,18 @@ def is_unpacking(frame: FrameType) -> bool:
     return _from_offset(frame.f_code, frame.f_lasti)[0].opname == "UNPACK_SEQUENCE"
 
 
-def other_branch_raises(frame: FrameType, outcome: bool) -> bool:
-    """Whether the test that `frame` is making is an assertion, which `outcome` passes."""
+def is_checking(frame: FrameType) -> bool:
+    """Whether the test that `frame` is making only decides if it raises."""
     steps = _from_offset(frame.f_code, frame.f_lasti)
-    if steps[0].opname in ("TO_BOOL", "COMPARE_OP"):
+    while steps[0].opname in ("TO_BOOL", "COMPARE_OP", "CONTAINS_OP"):
         steps = steps[1:]
-    jump = steps[0]
-    if not jump.opname.startswith("POP_JUMP") or not jump.opname.endswith(("TRUE", "FALSE")):
-        return False
-    jumps = jump.opname.endswith("TRUE") == outcome
-    for step in steps[1:] if jumps else _from_offset(frame.f_code, jump.argval):
+    if not steps[0].opname.startswith("POP_JUMP"):
+        return "_assert" in frame.f_code.co_names
+    return _raises(steps[1:]) or _raises(_from_offset(frame.f_code, steps[0].argval))
+
+
+def _raises(steps: list[dis.Instruction]) -> bool:
+    for step in steps:
         if step.opname == "RAISE_VARARGS":
             return True
         if "JUMP" in step.opname or step.opname.startswith(("RETURN", "FOR_ITER", "YIELD")):
@@ -43,25 +100,9 @@ def other_branch_raises(frame: FrameType, outcome: bool) -> bool:
     return False
 
 
-def tests_own_value_for_none(code: CodeType) -> bool:
-    """Whether `code` asks if something that it computed `is None`, which no tracer can see."""
-    steps = _instructions(code)
-    assigned = {step.argval for step in steps if step.opname == "STORE_FAST"}
-    return any(
-        "LOAD_FAST" in load.opname
-        and (load.argval in assigned or isinstance(load.argval, tuple))
-        and (test.opname.endswith("_NONE") and "JUMP" in test.opname)
-        for load, test in itertools.pairwise(steps)
-    )
-
-
-def asks_for_a_type(code: CodeType) -> bool:
-    """Whether `code` calls `type` on one of its variables, which would see the stand-in."""
-    steps = _instructions(code)
-    return any(
-        (load.opname, load.argval) == ("LOAD_GLOBAL", "type")
-        and "LOAD_FAST" in value.opname
-        and value.argval != "self"
-        and call.opname in ("PRECALL", "CALL")
-        for load, value, call in zip(steps, steps[1:], steps[2:], strict=False)
+def assigns_globals(code: CodeType) -> bool:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    steps = named_steps(code).values()
+    return any(kind == "global" and stores for kind, _, stores in steps) or any(
+        map(assigns_globals, inner)
     )

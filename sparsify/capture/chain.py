@@ -1,40 +1,38 @@
 """Finds the largest parts of a model that graphs reproduce.
 
-The model runs once. Whenever Python code calls a module, that module is traced with the arguments
-at hand. A child that cannot be traced becomes one node of the graph, and when that node runs,
-its own children get the same chance.
+The model runs on the example. Whenever Python code calls a module, that module is traced with the
+arguments at hand. A child that cannot be traced becomes one node of the graph, and when that node
+runs, its own children get the same chance.
 """
 
 import contextlib
 import functools
-import random
-import threading
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from sparsify.capture.attributes import watching_writes
 from sparsify.capture.copying import has_hooks, stale_weights
-from sparsify.capture.proxy import Untraceable
-from sparsify.capture.tracer import Tracer
+from sparsify.capture.first_run import STATEFUL, first_run
+from sparsify.capture.sizes import Untraceable
+from sparsify.capture.tracer import StartAgain, Subject, Tracer
 from sparsify.comparison import mismatch, rounding
-from sparsify.errors import SparsifyError, SparsifyWarning, one_line
+from sparsify.errors import SparsifyError, one_line
 from sparsify.example import Example
+from sparsify.log import logger
+from sparsify.rehearsal import Rehearsal
 from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.naming import free_name, names_of
 from sparsify.runtime.operations import LAYER_OPERATIONS, operation
-from sparsify.runtime.python_part import PythonPart
-from sparsify.runtime.source import Source
-from sparsify.state import Snapshot, rehearsal
-from sparsify.structure import cloned, map_tensors, tensors_in
+from sparsify.runtime.overrides import Override
+from sparsify.runtime.python_part import Call, PythonPart, call_or_replay, replaying
+from sparsify.runtime.source import SourceModel
+from sparsify.state import Snapshot
+from sparsify.structure import build, cloned, tensors_in
 
 HAS_HOOKS = "has hooks"
-_STATEFUL = "changes its own state when it runs"
-_tracing = threading.Lock()  # tracing replaces builtins, and two threads would restore each other's
 
 
 @dataclass(frozen=True)
@@ -44,207 +42,219 @@ class Captured:
 
 
 def capture(model: nn.Module, example: Example, original: nn.Module) -> Captured:
-    """`model` is the copy of `original`. Traced parts inside Python code replace its forwards."""
-    snapshot, untouched = Snapshot(model), Snapshot(original)
-    with _tracing:
-        with rehearsal(snapshot, example.device), watching_writes() as written:
-            try:
-                example.try_on(model)
-            finally:
-                reaches_original = untouched.restore()
-            stateful = snapshot.restore() | written
-        if reaches_original:
-            raise SparsifyError(
-                "sparsify works on a copy of the model, but running the copy changed the model "
-                "itself, as a hook that names it by a global does; make the hook a method"
-            )
-        del untouched
-        chain = _Chain(model, example.device, stateful)
-        with rehearsal(snapshot, example.device), chain.intercepting():
-            example.run(model)
-    if stale := stale_weights(original) & chain.bypassed_modules():
-        warnings.warn(
-            f"{min(stale)!r} is used without being called, so the source model never refreshes its "
-            "pruned weight, while the compiled one uses weight_orig * weight_mask; call "
-            "torch.nn.utils.prune.remove on it to make them agree",
-            SparsifyWarning,
-            stacklevel=4,
+    """`model` is the copy of `original`. Traced parts replace the forwards of its modules."""
+    paths, rehearse = {m: path for path, m in model.named_modules()}, Rehearsal(model)
+    effects, shared = first_run(paths, example, rehearse, original)
+    forwards = {module: module.forward for module in paths}
+    chain = _Chain(Subject(paths, forwards, effects, shared, example.device, names_of(model)))
+    with rehearse(), chain.intercepting():
+        example.run(model)
+    captured = chain.assemble()
+    reads = (r for part in captured.root.parts if part.guard for r in part.guard.private_tensors)
+    bypassed = {
+        paths[r.owner]
+        for r in reads
+        if isinstance(r.owner, nn.Module) and r.owner not in effects.called
+    }
+    if stale := stale_weights(original) & bypassed:
+        raise SparsifyError(
+            f"{min(stale)!r} is used without being called, so the model never refreshes its pruned "
+            "weight, which is no longer weight_orig * weight_mask; call "
+            "torch.nn.utils.prune.remove on that module"
         )
-    return chain.assemble()
+    return captured
 
 
 class _Chain:
-    def __init__(self, model: nn.Module, device: torch.device, stateful: set[nn.Module]) -> None:
-        self._model = model
-        self._device = device
-        self._paths = {module: path for path, module in model.named_modules()}
-        self._forwards: dict[nn.Module, Callable[..., Any]] = {m: m.forward for m in self._paths}
-        # A hooked module stays Python anyway, and its hook, not its forward, may be what writes.
-        self._untraceable = {module: _STATEFUL for module in stateful if not has_hooks(module)}
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._model = next(iter(subject.paths))
+        self._untraceable = subject.effects.untraceable
+        self._has_effects = set(self._untraceable)  # no shape makes these traceable
         self._parts: dict[nn.Module, CompiledModule | None] = {}
+        self._inlined: dict[nn.Module, set[nn.Module]] = {}
+        self._covered: set[nn.Module] = set()  # by the graph that the running code stands for
         self._called: dict[nn.Module, None] = {}
-        self._hooks_ran: set[nn.Module] = set()
+        self._settled: list[Snapshot] = []
         self._is_busy = False
         self._tracer: Tracer | None = None
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
         """Catches each module's call before its hooks, and its forward after them."""
-        own_forwards = {m: vars(m)["forward"] for m in self._paths if "forward" in vars(m)}
-        for module, forward in self._forwards.items():
-            vars(module)["_compiled_call_impl"] = functools.partial(self._on_call, module)
-            on_forward = functools.partial(self._on_forward, module)
-            vars(module)["forward"] = functools.update_wrapper(on_forward, forward, updated=())
-        try:
+        with contextlib.ExitStack() as stack:
+            for module in self._subject.paths:
+                for name, catch in (
+                    ("_compiled_call_impl", self._on_call),
+                    ("forward", self._on_forward),
+                ):
+                    stack.callback(
+                        Override.install(module, name, functools.partial(catch, module)).remove
+                    )
             yield
-        finally:
-            for module in self._paths:
-                del vars(module)["_compiled_call_impl"], vars(module)["forward"]
-            for module, forward in own_forwards.items():
-                vars(module)["forward"] = forward
 
     def _on_call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        self._hooks_ran.add(module)
         if self._tracer is not None and self._tracer.is_recording:
             return self._tracer.call_module(module, args, kwargs)
-        return module._call_impl(*args, **kwargs)
+        return call_or_replay(module, args, kwargs)
 
     def _on_forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_busy:
-            return self._forwards[module](*args, **kwargs)
+        forward = self._subject.forwards[module]
+        if self._tracer is not None and self._tracer.is_recording:
+            return self._tracer.call_forward(module, args, kwargs)
+        if self._is_busy or module in self._covered:
+            return forward(*args, **kwargs)
         self._called[module] = None
         if module not in self._parts:
-            self._parts[module] = self._attempt(module, args, kwargs)
+            self._parts[module] = self._attempt(module, Example(args, kwargs, self._subject.device))
         part = self._parts[module]
-        if part is not None and part.convention is not None:
-            if not isinstance(part.convention.match(args, kwargs), str):
-                return part(*args, **kwargs)
-            self._parts[module] = None
+        if part and part.convention and isinstance(part.convention.match(args, kwargs), str):
+            part = self._parts[module] = None
             self._untraceable[module] = "is called with arguments of more than one kind"
-        return self._forwards[module](*args, **kwargs)
+        outer, self._covered = self._covered, self._inlined[module] if part else set()
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._covered = outer
 
-    def _attempt(self, module: nn.Module, args: Any, kwargs: Any) -> CompiledModule | None:
+    def _attempt(self, module: nn.Module, call: Example) -> CompiledModule | None:
         is_root = module is self._model
-        if self._untraceable.get(module) == _STATEFUL or not (is_root or _may_hold_a_layer(module)):
+        if module in self._has_effects or not (is_root or _may_hold_a_layer(module)):
             return None
-        # A lone layer that depends on shapes (TensorFlow's "same" padding) has no children to
-        # compile instead, so it gets a graph for shapes like the example's.
+        # A lone layer that depends on shapes (TensorFlow's "same" padding, a cache for each size)
+        # has no children to compile instead, so it gets a graph for shapes like the example's.
         is_lone = not any(map(_may_hold_a_layer, module.children()))
         for may_specialise in [False] * (module not in self._untraceable) + [True] * is_lone:
             self._is_busy = True
             try:
                 with torch.no_grad():
-                    snapshot = Snapshot(module)
-                    part = self._trace(module, snapshot, (args, kwargs), may_specialise)
-                    self._verify(part, module, snapshot, (args, kwargs))
+                    part, settled = self._trace(module, call, may_specialise)
             except Untraceable as cause:
+                logger.debug("%r cannot be traced: it %s", self._subject.paths[module], cause)
                 self._untraceable.setdefault(module, str(cause))
                 continue
             finally:
                 self._is_busy = False
             has_layer = any(operation(node) in LAYER_OPERATIONS for node in part.graph.nodes)
-            part.source = Source(module, self._forwards[module])
-            return part if has_layer or (is_root and not may_specialise) else None
+            if not (has_layer or (is_root and not may_specialise)):
+                return None
+            settled.restore()
+            self._settled.append(settled)
+            return part
         return None
 
     def _trace(
-        self, module: nn.Module, snapshot: Snapshot, call: Any, may_specialise: bool
-    ) -> CompiledModule:
-        known = (self._paths, self._forwards, self._untraceable)
-        self._tracer = Tracer(*known, self._device, may_specialise)
+        self, module: nn.Module, call: Example, may_specialise: bool
+    ) -> tuple[CompiledModule, Snapshot]:
+        """The graph, and the state that it needs: what one call of the module leaves."""
+        rehearse, forward = Rehearsal(module), self._subject.forwards[module]
+        while True:
+            with contextlib.suppress(StartAgain):
+                settled = Snapshot(None)
+                with rehearse():
+                    part, first = self._run_tracer(module, call, may_specialise, is_warm=False)
+                last = first
+                if first.settles:
+                    with rehearse(), replaying(first.calls, copies=True):
+                        call.run(forward)
+                        settled = rehearse.snapshot.changes()
+                    with rehearse():
+                        settled.restore()
+                        part, last = self._run_tracer(module, call, may_specialise, is_warm=True)
+                if first.stores_sizes and not last.reasons_to_specialise:
+                    raise Untraceable(STATEFUL)  # it keeps the first size that it ever sees
+                _verify(part, forward, call, last.calls, rehearse, settled)
+                self._inlined[module] = set(last.inlined) - {module}
+                return part, settled
+
+    def _run_tracer(
+        self, module: nn.Module, call: Example, may_specialise: bool, is_warm: bool
+    ) -> tuple[CompiledModule, Tracer]:
+        self._tracer = tracer = Tracer(self._subject, may_specialise, is_warm)
         try:
-            with rehearsal(snapshot, self._device):
-                return self._tracer.trace(module, *cloned(call))
+            return tracer.trace(module, *call.fresh()), tracer
         finally:
             self._tracer = None
 
-    def _verify(
-        self, part: CompiledModule, module: nn.Module, snapshot: Snapshot, call: Any
-    ) -> None:
-        """Two calls in a row, with different values, must do what they do in eager."""
-
-        def outcome(forward: Callable[..., Any]) -> tuple[Any, Any, set[nn.Module]]:
-            calls = [cloned(call), map_tensors(call, _other_values)]
-            with rehearsal(snapshot, self._device):
-                results = [cloned(forward(*args, **kwargs)) for args, kwargs in calls]
-                return (results, calls), _generators(self._device), snapshot.restore()
-
-        try:
-            actual, drawn, changed = outcome(part)
-            expected, should_draw, should_change = outcome(self._forwards[module])
-        except Exception as error:
-            raise Untraceable(f"could not be checked once traced ({one_line(error)})") from None
-        if drawn != should_draw:
-            raise Untraceable("draws random numbers that do not depend on its input")
-        if changed != should_change:
-            raise Untraceable("changes a module's state when it runs")
-        dtypes = [tensor.dtype for tensor in tensors_in(expected)]
-        tolerance = 4 * max((rounding(dtype) for dtype in dtypes), default=0.0)
-        if problem := mismatch(actual, expected, tolerance):
-            raise Untraceable(f"behaves differently when traced: the result {problem}")
-
-    def bypassed_modules(self) -> set[str]:
-        """Those whose weights a graph reads, although nothing calls them."""
-        guards = [part.guard for part in self._parts.values() if part and part.guard]
-        read = {module for guard in guards for module, _, _ in guard.reads}
-        return {self._paths[module] for module in read - self._hooks_ran}
-
     def assemble(self) -> Captured:
+        for settled in self._settled:
+            settled.restore()
         parts = {module: part for module, part in self._parts.items() if part is not None}
-        model = self._model
+        model, paths = self._model, self._subject.paths
         if type(model).__call__ is not nn.Module.__call__ and not isinstance(model, fx.GraphModule):
             self._untraceable.setdefault(model, "has its own __call__")
         root = None if has_hooks(model) or model in self._untraceable else parts.pop(model, None)
         if root is None:
-            root = CompiledModule.around(self._model)
-            root.device = self._device
+            root = CompiledModule.around(
+                model, free_name("model", lambda _: False, self._subject.taken_names)
+            )
+            root.device = self._subject.device
         root.nested = tuple(parts.values())
-        if root.calls_python:
-            root.keep_python_model(model)
-        else:
-            root.guard = None  # no Python runs that could change anything
-        for module, part in parts.items():
-            install(part, module)
+        guards = [part.guard for part in root.parts if part.guard]
+        root.assumed_names = frozenset(
+            read.key
+            for guard in guards
+            for read in guard.reads
+            if read.how == "attribute" and isinstance(read.owner, nn.Module)
+        )
+        for part in root.parts:
+            part.is_compiling = True
+        root.adopt(SourceModel(model))
         opaque = [m.module for p in root.parts for m in p.children() if isinstance(m, PythonPart)]
         causes = {
-            self._paths[module]: HAS_HOOKS if has_hooks(module) else self._untraceable[module]
+            paths[module]: HAS_HOOKS if has_hooks(module) else self._untraceable[module]
             for module in dict.fromkeys([*self._called, *opaque])
             if module in self._untraceable or has_hooks(module)
         }
         return Captured(root, causes)
 
 
-def install(part: CompiledModule, module: nn.Module) -> None:
-    """The module keeps its class, attributes and hooks, which Python code may rely on."""
-    vars(module)["forward"] = part.forward
+def _verify(
+    part: CompiledModule,
+    forward: Callable[..., Any],
+    call: Example,
+    python_calls: list[Call],
+    rehearse: Rehearsal,
+    settled: Snapshot,
+) -> None:
+    """Two calls in a row, with different values, must do what they do in eager.
+
+    Python parts do not run, since their hooks must see nothing but the user's own data.
+    """
+    convention = part.convention
+    assert convention is not None
+
+    def graph(*args: Any, **kwargs: Any) -> Any:
+        result = part.run_graph(*convention.match(args, kwargs))
+        return build(convention.result, result if type(result) is tuple else (result,))
+
+    def outcome(run: Callable[..., Any], examples: list[Example]) -> tuple[Any, ...]:
+        calls = [example.fresh() for example in examples]
+        with rehearse(), replaying(python_calls * len(calls), copies=True):
+            if run is graph:
+                settled.restore()
+            results = [cloned(run(*args, **kwargs)) for args, kwargs in calls]
+            return (results, calls), rehearse.drawn(), rehearse.snapshot.differs_from(settled)
+
+    examples = [call.with_other_values(), call]
+    try:
+        try:
+            expected, should_draw, is_stateful = outcome(forward, examples)
+        except Exception:  # it may insist on meaningful values
+            expected, should_draw, is_stateful = outcome(forward, examples := [call, call])
+        actual, drawn, _ = outcome(graph, examples)
+    except Exception as error:
+        raise Untraceable(f"could not be checked once traced ({one_line(error)})") from None
+    if drawn != should_draw:
+        raise Untraceable("draws random numbers that do not depend on its input")
+    if is_stateful:
+        raise Untraceable(STATEFUL)
+    dtypes = [tensor.dtype for tensor in tensors_in(expected)]
+    tolerance = 4 * max((rounding(dtype) for dtype in dtypes), default=0.0)
+    if problem := mismatch(actual, expected, tolerance):
+        raise Untraceable(f"behaves differently when traced: the result {problem}")
 
 
 def _may_hold_a_layer(module: nn.Module) -> bool:
     plain = (v for m in module.modules() for v in vars(m).values() if isinstance(v, Tensor))
     return any(t.dim() >= 2 for t in (*module.parameters(), *module.buffers(), *plain))
-
-
-def _other_values(tensor: Tensor) -> Tensor:
-    """Different even for zeros and token ids, and within the range that the example shows."""
-    other = tensor.detach().clone()
-    if not other.dim() or not other.numel() or other.layout != torch.strided:
-        return other
-    rolled = other.roll(1, -1)
-    if not other.is_floating_point():
-        return other.copy_(rolled)
-    ramp = torch.linspace(0, 0.25, other.shape[-1], device=other.device)
-    return other.copy_(0.75 * rolled + ramp)
-
-
-def _generators(device: torch.device) -> tuple[Any, ...]:
-    _, key, position, *_ = np.random.get_state()
-    states = [
-        torch.get_rng_state(),
-        *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else []),
-    ]
-    return (
-        random.getstate(),
-        np.asarray(key).tobytes(),
-        position,
-        [s.numpy().tobytes() for s in states],
-    )

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from sparsify.state import HOOK_TABLES
+from sparsify.runtime.guard import HOOK_TABLES
 
 
 def rebind_closures(twin: nn.Module, copies: dict[int, Any]) -> None:

@@ -7,16 +7,19 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import TorchFunctionMode
 
 from sparsify.capture.closures import rebind_closures
 from sparsify.errors import SparsifyError, one_line
-from sparsify.state import HOOK_TABLES
-from sparsify.structure import flatten
+from sparsify.modes import has_global_hooks, without_autocast
+from sparsify.runtime.guard import HOOK_TABLES
+from sparsify.runtime.overrides import MISSING, Override
+from sparsify.state import reachable
 
 # Each hook that recomputes a weight: where it keeps the name, and the suffixes of its inputs.
 _WEIGHT_HOOKS = (
@@ -24,21 +27,21 @@ _WEIGHT_HOOKS = (
     (WeightNorm, "name", ("_g", "_v")),
     (SpectralNorm, "name", ("_orig", "_u", "_v")),
 )
+_HOOK_TYPES = tuple(kind for kind, _, _ in _WEIGHT_HOOKS)
 
 
 def baked_copy(model: nn.Module) -> nn.Module:
     model = unwrapped(model)
-    memo = _shared_and_detached(model)
     try:
-        twin = _copy_without_torch_compile(model, memo)
+        twin = deep_copy(model)
     except Exception as error:
         raise SparsifyError(
             f"sparsify works on a copy of the model, and copy.deepcopy failed ({one_line(error)}); "
             "remove the attribute that cannot be copied, or give its class a __deepcopy__"
         ) from error
-    rebind_closures(twin, memo)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), _without_gpu_autocast():
+    with torch.no_grad(), without_autocast():
         for module in list(twin.modules()):
+            _take_from_export(module)
             _bake_hooks(module)
             _bake_parametrizations(module)
     for parameter in twin.parameters():
@@ -73,42 +76,54 @@ def _is_torch_compiled(module: nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule" and "_orig_mod" in module._modules
 
 
-def _copy_without_torch_compile(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+def deep_copy(model: nn.Module) -> nn.Module:
+    """Without torch.compile's wrappers or our overrides. Hooks' outside owners are shared."""
+    inside = {id(value) for _, value in reachable(model)}
+    hooks = [hook for module in model.modules() for hook in hooks_of(module)]
+    owners = (o for hook in hooks if not isinstance(hook, _HOOK_TYPES) for o in _owners(hook))
+    memo: dict[int, Any] = {id(owner): owner for owner in owners if id(owner) not in inside}
     wrappers = {module: _Uncompiled() for module in model.modules() if _is_torch_compiled(module)}
     memo.update({id(wrapper): plain for wrapper, plain in wrappers.items()})
-    for wrapper, plain in wrappers.items():
-        for name in vars(plain):
-            vars(plain)[name] = copy.deepcopy(getattr(wrapper, name), memo)
-    return copy.deepcopy(model, memo)
+    with _Detaching():
+        for wrapper, plain in wrappers.items():
+            for name in vars(plain):
+                vars(plain)[name] = copy.deepcopy(getattr(wrapper, name), memo)
+        twin = copy.deepcopy(model, memo)
+    for module, copied in zip(model.modules(), twin.modules(), strict=False):
+        for name, value in list(vars(module).items()):
+            if type(value) is Override and value.replaced is MISSING:
+                vars(copied).pop(name, None)
+    rebind_closures(twin, memo)
+    return twin
 
 
-def _without_gpu_autocast() -> torch.autocast:
-    return torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False)
+class _Detaching(TorchFunctionMode):
+    """`deepcopy` refuses a tensor with a history, which a pruned weight is after each call."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
 
 
-def _shared_and_detached(model: nn.Module) -> dict[int, Any]:
-    """A memo for `deepcopy`, which refuses non-leaf tensors and would copy the owners of hooks."""
-    memo: dict[int, Any] = {}
-    inside, visited = set(), {id(model)}
-    waiting = [model]
-    while waiting:  # also through the modules that plain lists hold
-        module = waiting.pop()
-        inside.add(id(module))
-        inside.update(map(id, vars(module).values()))
-        for held in flatten(list(vars(module).values()), (Tensor, nn.Module), strict=False)[1]:
-            if isinstance(held, nn.Module) and id(held) not in visited:
-                visited.add(id(held))
-                waiting.append(held)
-            elif isinstance(held, Tensor) and not held.is_leaf:
-                memo[id(held)] = held.detach().clone()
-            inside.add(id(held))
-    for module in model.modules():
-        for hook in hooks_of(module):
-            if not isinstance(hook, tuple(kind for kind, _, _ in _WEIGHT_HOOKS)):
-                memo.update(
-                    {id(owner): owner for owner in _owners(hook) if id(owner) not in inside}
-                )
-    return memo
+def is_exported(module: nn.Module) -> bool:
+    """From `torch.export`, which leaves `training` set and forbids changing it."""
+    return (
+        isinstance(module, fx.GraphModule) and "_in_spec" in vars(module) and "eval" in vars(module)
+    )
+
+
+def _take_from_export(module: nn.Module) -> None:
+    if not is_exported(module):
+        return
+    for inner in module.modules():
+        inner.training = False
+    del vars(module)["eval"], vars(module)["train"]
+    if "_guards_fn" in module._modules:  # then its hooks only repeat the graph's checks
+        for table in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in list(table.items()):
+                if str(getattr(hook, "__module__", "")).startswith("torch.export"):
+                    del table[key]
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
@@ -120,7 +135,7 @@ def stale_weights(model: nn.Module) -> set[str]:
     return {
         path
         for path, module in model.named_modules()
-        for hook in module._forward_pre_hooks.values()
+        for hook in list(module._forward_pre_hooks.values())
         if isinstance(hook, BasePruningMethod)
         and not torch.equal(hook.apply_mask(module).cpu(), getattr(module, hook._tensor_name).cpu())
     }
@@ -128,6 +143,10 @@ def stale_weights(model: nn.Module) -> set[str]:
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(hooks_of(module))
+
+
+def has_any_hooks(model: nn.Module) -> bool:
+    return has_global_hooks() or any(map(has_hooks, model.modules()))
 
 
 def _owners(hook: Any) -> Iterator[Any]:

@@ -1,363 +1,490 @@
-"""Records one call of a module as an fx graph of torch functions.
+"""Records one call of a module as a graph, with a guard for all that it took as constant."""
 
-Weights stay real tensors, so whatever a layer computes from them alone (masks, standardisation,
-a frozen norm's scale) reaches the graph as a constant, whichever class the layer has.
-"""
-
+import contextlib
 import gc
-import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.node import map_aggregate
-from torch.fx.proxy import TracerBase
 
-from sparsify.capture import bytecode
-from sparsify.capture.attributes import watching_reads
+from sparsify.capture.builtins import SizeAware
 from sparsify.capture.copying import has_hooks
-from sparsify.capture.functions import value_aware_functions
-from sparsify.capture.proxy import Untraceable, Value
+from sparsify.capture.first_run import CHANGES_OUTSIDE, STATEFUL, Effects, written_by
+from sparsify.capture.observer import Key, Observer, Scope
+from sparsify.capture.recording import Recording, leaves
+from sparsify.capture.sizes import LOOKS_UP, Number, Pieces, Untraceable
 from sparsify.errors import one_line
-from sparsify.runtime.convention import Convention, Parameters, autocast_dtype, kind_of
-from sparsify.runtime.guard import Guard, Read
+from sparsify.kernels.layer import tf32_allowed
+from sparsify.modes import Dispatched, autocast_dtype, has_global_hooks
+from sparsify.rehearsal import is_draw
+from sparsify.runtime.convention import Convention, Parameters, kind_of
+from sparsify.runtime.guard import Guard, Read, is_same
 from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.naming import free_name
-from sparsify.runtime.operations import is_in_place, is_shape_query, operation, unlisted
-from sparsify.runtime.python_part import PythonPart
-from sparsify.structure import UnknownObject, build, flatten, tensors_in
+from sparsify.runtime.python_part import Call, PythonPart, noted_call
+from sparsify.runtime.storages import is_plain, same_tensor, version_of
+from sparsify.structure import Container as Nest
+from sparsify.structure import Frozen, Structure, UnknownObject, build, cloned, flatten, tensors_in
 
-_LITERALS = (
-    *(type(None), bool, int, float, str, type(...)),
-    *(torch.dtype, torch.device, torch.memory_format, torch.layout),
-)
+_HOST = torch.device("cpu")
+_STAND_INS = (Tensor, Number, Pieces)
+_ALIASES = ("aten::view", "aten::alias", "aten::detach", "aten::lift_fresh")
 
 
-class Tracer(TracerBase):
-    """Leaves on each node's meta:
+class StartAgain(BaseException):
+    """A child that turned out untraceable has overwritten values that its parent still needs."""
 
-    module       the path of the innermost module that made it
-    example      a meta tensor like its value, or None if that is no tensor
-    on_device    whether its value is a tensor on the model's device
-    from_shapes  whether its value follows from tensors' sizes alone
-    is_squeezed  whether its rank may vary with the sizes, as after `squeeze()`
-    writes_all   whether it changed an argument that its name does not announce
+
+@dataclass(frozen=True)
+class Subject:
+    """What every trace of one model shares."""
+
+    paths: dict[nn.Module, str]
+    forwards: dict[nn.Module, Callable[..., Any]]
+    effects: Effects  # a trace adds to its `untraceable`
+    shared: Container[int]
+    device: torch.device
+    taken_names: Container[str]
+
+
+class Tracer(Recording):
+    """A trace may `settle` the model's state, as by applying a mask in place or filling a cache.
+
+    It then has to be repeated from that state, `is_warm`, where it must change nothing more.
     """
 
-    def __init__(
-        self,
-        paths: dict[nn.Module, str],
-        forwards: dict[nn.Module, Callable[..., Any]],
-        untraceable: dict[nn.Module, str],
-        device: torch.device,
-        may_specialise: bool,
-    ) -> None:
-        super().__init__()
+    def __init__(self, subject: Subject, may_specialise: bool, is_warm: bool) -> None:
+        super().__init__(subject.device)
+        self.settles = False
+        self.stores_sizes = False
+        self.reasons_to_specialise: list[str] = []
+        self.calls: list[Call] = []  # of Python parts
+        self.inlined: list[nn.Module] = []
+        self._subject = subject
         self._may_specialise = may_specialise
-        self._is_specialised = False
-        self._reads: list[Read] = []
-        self._inlined: dict[nn.Module, None] = {}
-        self._python_calls = 0
-        self._python: set[nn.Module] = set()
-        self.graph = fx.Graph()
-        self.is_recording = False
-        self.fixes_dtypes = False
-        self.hides_grad_mode = False
-        self._paths = paths
-        self._forwards = forwards
-        self._untraceable = untraceable
-        self._device = device
-        self._autocast = self._autocast_state()
+        self._is_warm = is_warm
+        self._observer = Observer(subject.paths, subject.shared)
+        self._aware = SizeAware(self, lambda v: isinstance(v, Tensor) and self.is_traced(v))
+        self._modes = self._modes_now()
         self._stack: list[nn.Module] = []
+        self._open: list[Scope] = []
+        self._scopes: list[Scope] = []
         self._attributes: dict[str, Any] = {}
-        self._constants: dict[int, tuple[str, int]] = {}
-        self._values: list[weakref.ref[Value]] = []
-        self._rebound: list[tuple[weakref.ref[Value], fx.Node]] = []
+        self._constants: dict[int, tuple[str, Tensor]] = {}
+        self._used: dict[torch.UntypedStorage, None] = {}  # by a constant of the graph
+        self._noted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._fresh: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._aliases: dict[Any, fx.Node] = {}
+        self._overwritten: dict[int, tuple[Tensor, Tensor, nn.Module]] = {}
 
-    def trace(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> CompiledModule:
-        """Raises `Untraceable`. The arguments may be written to."""
-        parameters = Parameters.of(self._forwards[module])
-        self._stack.append(module)
-        versions = [_version(tensor) for tensor in tensors_in((args, kwargs))]
+    def trace(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> CompiledModule:
+        """Raises `Untraceable` or `StartAgain`. The arguments may be written to."""
+        subject, parameters = self._subject, Parameters.of(self._subject.forwards[module])
         try:
             arguments, tensors = flatten(parameters.bind(args, kwargs))
+            versions = list(map(version_of, tensors))
             result = self._record(module, args, kwargs, tensors)
         except UnknownObject as error:
             raise Untraceable(f"takes or returns {error}") from None
         except Exception as error:
             raise Untraceable(f"cannot be traced ({one_line(error)})") from None
-        self._reject_hidden_effects()
-        self._reject_blind_spots(module, 0, 0)
-        is_pure = versions == [_version(tensor) for tensor in tensors_in((args, kwargs))]
-        if self._is_specialised and (self._python or not is_pure):
+        self._judge_weights(module)
+        self._reject_kept_values()
+        if self.reasons_to_specialise and (
+            self.calls or versions != list(map(version_of, tensors))
+        ):
             raise Untraceable("depends on its input's shape, and has effects that cannot be undone")
+        self.drop_unused_items()
         part = CompiledModule(self._attributes, self.graph)
-        part.path, part.device = self._paths[module], self._device
-        reads = {(owner, name): value for owner, name, value in self._reads}
-        part.guard = Guard([(*key, value) for key, value in reads.items()], self._inlined)
+        part.path, part.device, part.guard = subject.paths[module], subject.device, self._guard()
         part.convention = Convention(
             parameters,
             arguments,
             tuple(kind_of(tensor) for tensor in tensors),
             result,
-            self._device,
-            autocast_dtype(self._device),
+            subject.device,
+            autocast_dtype(subject.device),
             self.fixes_dtypes,
             self.hides_grad_mode,
         )
         return part
 
     def _record(
-        self, module: nn.Module, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
-    ) -> Any:
-        inputs = {
-            id(tensor): self._wrap(self.graph.placeholder(f"input_{index}"), tensor, [])
-            for index, tensor in enumerate(tensors)
-        }
+        self, module: nn.Module, args: Any, kwargs: Any, tensors: list[Tensor]
+    ) -> Structure:
+        self._stack.append(module)
+        inputs = {}
+        for index, tensor in enumerate(tensors):
+            self.annotate(node := self.graph.placeholder(f"input_{index}"), tensor)
+            inputs[id(tensor)] = self.follow(node, tensor)
         call, given = flatten((args, kwargs))
         args, kwargs = build(call, [inputs[id(tensor)] for tensor in given])
         # With gradients on, a `no_grad` block or a custom autograd function shows as a change.
         with (
-            value_aware_functions(lambda: self.is_recording),
-            watching_reads(self._on_read),
+            self._aware.methods_of(module.modules()),
             torch.enable_grad(),
+            self,
+            Dispatched(self._on_operator),
+            self._observer.observing(),
         ):
             self.is_recording = True
             try:
-                result = self._forwards[module](*args, **kwargs)
+                result = self._inline(module, args, kwargs)
             finally:
                 self.is_recording = False
-        if flatten((args, kwargs), Value, strict=False)[0] != call:
+        if flatten((args, kwargs), _STAND_INS, strict=False)[0] != call:
             raise Untraceable("changes a container that it was given")
-        structure, outputs = flatten(result, (Value, Tensor))
-        held = {_memory(t) for t in self._attributes.values() if isinstance(t, Tensor)}
-        for output in outputs:
-            if isinstance(output, Tensor) or _memory(output.example) in held:
+        structure, outputs = flatten(result, _STAND_INS)
+        for output in (output for output in outputs if isinstance(output, Tensor)):
+            if not self.is_traced(output) or output.untyped_storage() in self._used:
                 raise Untraceable("returns a constant, which a caller could change")
-        nodes = tuple(output.node for output in outputs)
-        is_bare = len(nodes) == 1 and outputs[0].has_fixed_type and nodes[0].meta["on_device"]
-        self.graph.output(nodes[0] if is_bare else nodes)
+        nodes = tuple(map(self._argument, outputs))
+        self.graph.output(nodes[0] if len(nodes) == 1 and nodes[0].meta["on_device"] else nodes)
         return structure
 
-    def _reject_hidden_effects(self) -> None:
-        for name, version in self._constants.values():
-            if self._attributes[name]._version != version:
-                raise Untraceable("changes a constant after using it")
-        if any(value() is not None for value in self._values):
-            gc.collect()
-        if any(value() is not None for value in self._values):
-            raise Untraceable("keeps a tensor after it returns")
-
-    def _on_read(self, owner: nn.Module, name: str, value: Any) -> None:
-        if self.is_recording and owner in self._paths:
-            self._reads.append((owner, name, value))
-
-    def _reject_blind_spots(self, module: nn.Module, reads: int, python_calls: int) -> None:
-        """Looks at what `module` has done since there were so many reads and Python calls."""
-        code = getattr(inspect.unwrap(self._forwards[module]), "__code__", None)
-        is_torch = type(module).__module__.startswith("torch.")
-        if code and not is_torch and bytecode.asks_for_a_type(code):
-            raise Untraceable("asks for a value's type()")
-        if self._python_calls > python_calls and code and bytecode.tests_own_value_for_none(code):
-            raise Untraceable("may test a Python part's result for None")
-        # A guard runs before the graph, and Python parts may change their state during it.
-        for owner, name, value in self._reads[reads:]:
-            is_python = owner in self._python or owner in self._untraceable
-            is_own = owner in self._inlined or owner in self._stack
-            if is_python and not is_own and not isinstance(value, nn.Parameter):
-                raise Untraceable(f"reads .{name} of {self._paths[owner]!r}, a Python part")
-
-    def specialise(self, reason: str) -> None:
-        """The graph is about to hold for the example's shapes alone."""
-        if not (self._may_specialise and len(self._stack) == 1):
-            raise Untraceable(reason)
-        self._is_specialised = True
+    # ------------------------------------------------------------------------------- modules
 
     def call_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """Traces through `module`, or else records a call to it."""
         self._check_modes()
-        call = flatten((args, kwargs), (Value, Tensor), strict=False)[0]
-        if module not in self._untraceable and not has_hooks(module):
-            last_node, rebound = self._last_node(), len(self._rebound)
-            reads, inlined, python_calls = len(self._reads), len(self._inlined), self._python_calls
+        effects = self._subject.effects
+        only_masks = module in effects.maskers and not has_global_hooks()
+        if module not in effects.untraceable and (only_masks or not has_hooks(module)):
+            with self._aside():
+                call = flatten((args, kwargs), _STAND_INS, strict=False)[0]
+            last = next(iter(reversed(self.graph.nodes)))
+            histories: tuple[list[Any], ...] = (
+                self.written,
+                self.calls,
+                self.inlined,
+                self._scopes,
+            )
+            lengths = list(map(len, histories))
             self._stack.append(module)
             try:
-                result = self._forwards[module](*args, **kwargs)
-                self._reject_blind_spots(module, reads, python_calls)
-                self._inlined[module] = None
-                return result
+                return self._inline(module, args, kwargs, only_masks)
             except Untraceable as cause:
-                self._untraceable[module] = str(cause)
+                effects.untraceable[module] = str(cause)
             except Exception as error:
-                self._untraceable[module] = f"cannot be traced ({one_line(error)})"
+                effects.untraceable[module] = f"cannot be traced ({one_line(error)})"
             finally:
                 self._stack.pop()
-            self._roll_back(last_node, rebound)
-            del self._reads[reads:]
-            while len(self._inlined) > inlined:
-                self._inlined.popitem()
-            if flatten((args, kwargs), (Value, Tensor), strict=False)[0] != call:
-                raise Untraceable("shares a container with a Python part")
+            if len(self.calls) > lengths[1] or any(
+                node <= last for node in self.written[lengths[0] :]
+            ):
+                raise StartAgain
+            for history, length in zip(histories, lengths, strict=True):
+                del history[length:]
+            while (node := next(iter(reversed(self.graph.nodes)))) is not last:
+                self.graph.erase_node(node)
+            with self._aside():
+                if flatten((args, kwargs), _STAND_INS, strict=False)[0] != call:
+                    raise Untraceable("shares a container with a Python part")
         return self._call_python(module, args, kwargs)
 
-    def _last_node(self) -> Any:
-        return next(iter(reversed(self.graph.nodes)), None)
+    def call_forward(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        """For code that calls a child's forward itself, and so none of its hooks."""
+        return self._aware.adapted(self._subject.forwards[module])(*args, **kwargs)
 
-    def _roll_back(self, last_node: fx.Node | None, rebound: int) -> None:
-        while len(self._rebound) > rebound:
-            reference, node = self._rebound.pop()
-            if (value := reference()) is not None:
-                vars(value)["node"] = node
-        while (node := self._last_node()) is not last_node:
-            self.graph.erase_node(node)
+    def _inline(self, module: nn.Module, args: Any, kwargs: Any, runs_hooks: bool = False) -> Any:
+        entries = ("forward", "_forward_pre_hooks") if runs_hooks else ("forward",)
+        with self._observer.scope(module, *entries) as scope:
+            self._open.append(scope)
+            try:
+                if len(self._stack) > 1:  # the outermost one's hooks have run by now
+                    self._observer.note(self._observer.known[id(module)], "hooks", None)
+                for hook in module._forward_pre_hooks.values() if runs_hooks else ():
+                    nodes = len(self.graph.nodes)
+                    if hook(module, args) is not None or len(self.graph.nodes) > nodes:
+                        raise Untraceable("has hooks")
+                result = self.call_forward(module, args, kwargs)
+            finally:
+                self._open.pop()
+        self._scopes.append(scope)
+        self.inlined.append(module)
+        self._judge(scope)
+        return result
+
+    def _judge(self, scope: Scope) -> None:
+        """Of what a module's own code has done to Python state."""
+        if scope.refusal:
+            raise Untraceable(scope.refusal)
+        with self._aside():
+            written = [
+                (key, read, now, flatten(now, _STAND_INS, strict=False)[1])
+                for key, read, now in scope.written()
+            ]
+        for _, read, now, held in written:
+            nodes = [self._argument(value) for value in held if self.is_traced(value)]
+            if any(node.meta["from_values"] for node in nodes):
+                raise Untraceable(STATEFUL)
+            if nodes:
+                self.specialise(STATEFUL)
+                self.stores_sizes = True
+            numbers = [value for value in held if isinstance(value, Number)]
+            for number in numbers:
+                number.settled()
+            self.stand_ins = [r for r in self.stand_ins if not any(r() is value for value in held)]
+            with self._aside():
+                plain = (
+                    build(
+                        flatten(now, _STAND_INS, strict=False)[0],
+                        [getattr(v, "example", v) for v in held],
+                    )
+                    if numbers
+                    else now
+                )
+                has_changed = not is_same(plain, read.value)
+            if has_changed and (read.is_shared or self._is_warm):
+                raise Untraceable(CHANGES_OUTSIDE if read.is_shared else STATEFUL)
+            self.settles |= has_changed
+        volatile = self._subject.effects.volatile
+        for key in scope.reads.keys() & volatile.keys():
+            is_ours = volatile[key] in self.inlined or volatile[key] in self._stack
+            if not is_ours and not (self._may_specialise and len(self._stack) == 1):
+                raise Untraceable(f"reads {scope.reads[key]}, which Python code sets on each call")
 
     def _call_python(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        self._python_calls += 1
-        self._python.update(module.modules())
-        try:
-            structure, values = flatten((args, kwargs), (Value, Tensor))
-        except UnknownObject as error:
-            raise Untraceable(f"passes {error} to a Python part") from None
-        part = PythonPart(self._paths[module], module, structure)
+        with self._aside():
+            try:
+                structure, values = flatten((args, kwargs), _STAND_INS)
+            except UnknownObject as error:
+                raise Untraceable(f"passes {error} to a Python part") from None
+            if self._is_warm and any(self._has_changed(scope) for scope in self._open):
+                raise Untraceable("changes its state for as long as a Python part runs")
+        part = PythonPart(self._subject.paths[module], module, structure, None)
 
         def run(*examples: Any) -> Any:
-            call = build(structure, examples)
-            before = flatten(call, strict=False)[0]
-            result = module(*call[0], **call[1])
-            if flatten(call, strict=False)[0] != before:
+            # It may keep what it is given, and what the graph follows must not outlive the trace.
+            given = build(structure, [v.detach() if isinstance(v, Tensor) else v for v in examples])
+            before = flatten(given, strict=False)[0]
+            with self._aside():
+                call = noted_call(module, *given)
+            if call.error is not None:
+                raise call.error
+            if flatten(given, strict=False)[0] != before:
                 raise Untraceable("shares a container with a Python part")
-            if result is None:
-                raise Untraceable("calls a Python part that returns None")
+            result, tensors = flatten(call.result, strict=False)
+            if not _is_steady(result):
+                raise Untraceable("calls a Python part that returns a list, a number or an object")
+            part.result = result, tuple(map(kind_of, tensors))
+            self.calls.append(replace(call, **_copies_of(call)))
+            return tensors[0] if len(tensors) == 1 else tuple(tensors)
+
+        with self._inside():
+            self._before(
+                "", [v for v in values if isinstance(v, Tensor) and not self.is_traced(v)], (), {}
+            )
+        flat = self.emit("call_module", self._hold(part.path, part), run, values, {})
+        self._observer.epoch = len(self.calls)
+        assert part.result is not None
+        return build(part.result[0], (flat,) if isinstance(flat, Tensor) else flat)
+
+    def _has_changed(self, scope: Scope) -> bool:
+        return not all(is_same(now, read.value) for _, read, now in scope.written())
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Runs code that is no part of the graph."""
+        was = self.is_recording, self._observer.is_paused
+        self.is_recording, self._observer.is_paused = False, True
+        try:
+            yield
+        finally:
+            self.is_recording, self._observer.is_paused = was
+
+    def specialise(self, reason: str) -> None:
+        if not (self._may_specialise and len(self._stack) == 1):
+            raise Untraceable(reason)
+        self.reasons_to_specialise.append(reason)
+
+    # ----------------------------------------------------------------------------- constants
+
+    def _before(self, name: str, constants: list[Tensor], args: Any, kwargs: Any) -> None:
+        self._check_modes()
+        for tensor in constants:
+            if not is_plain(tensor):
+                raise Untraceable("has a sparse or quantised weight, or one of a subclass")
+            storage = tensor.untyped_storage()
+            if (node := self._aliases.get(_place_of(tensor))) is not None:
+                self.nodes[tensor] = node
+            elif storage in self.memories:
+                raise Untraceable("hands a tensor to code that cannot be traced")
+            elif storage not in self._fresh and (
+                storage not in self._noted or id(tensor) in self._observer.known
+            ):
+                self._observer.note_tensor(tensor)
+                self._noted.add(storage)
+        tensors = [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
+        self.hides_grad_mode |= len(tensors) > len(constants) and not torch.is_grad_enabled()
+        if name == "data" and len(args) == 2 and constants:  # an assignment
+            self._before_write(args[0])
+        if (
+            not tensors
+            and callable(getattr(torch, name, None))
+            and name[0] != "_"
+            and name != "device"
+        ):
+            for option in {"dtype", "device"} - {k for k, v in kwargs.items() if v is not None}:
+                self._observer.note_mode(f"default {option}")
+
+    def _on_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self.is_recording:
+            return func(*args, **kwargs)
+        was_inside = self.is_inside
+        with self._inside():
+            given = [t for t in leaves((args, kwargs)) if isinstance(t, Tensor) and is_plain(t)]
+            memories = [tensor.untyped_storage() for tensor in given]
+            is_constant = self.memories.isdisjoint(memories)
+            if not was_inside and func.name() not in _ALIASES:
+                raise Untraceable("runs native code or TorchScript, which cannot be traced")
+            if is_draw(func, args, kwargs) and is_constant and not self.is_emitting:
+                raise Untraceable("draws random numbers that do not depend on its input")
+            written = [
+                t
+                for t in written_by(func, args, kwargs)
+                if t.untyped_storage() not in self.memories
+            ]
+            if self.is_emitting:  # a torch function may fill a tensor that it has just made
+                written = [t for t in written if t.untyped_storage() not in self._fresh]
+            if written and not is_constant:
+                raise Untraceable("writes to a tensor that is no function of its inputs")
+            before = [(tensor, self._before_write(tensor)) for tensor in written]
+            result = func(*args, **kwargs)
+            if any(old is not None and not same_tensor(new, old) for new, old in before):
+                raise Untraceable("changes a constant after using it")
+            for tensor in (t for t in tensors_in(result) if is_plain(t)):
+                if tensor.untyped_storage() not in memories or func.name() == "aten::lift_fresh":
+                    self._fresh.add(tensor.untyped_storage())
+                if (
+                    is_constant
+                    and tensor.is_floating_point()
+                    and given
+                    and not any(t.is_floating_point() for t in given)
+                ):
+                    self._observer.note_mode("default dtype")
+            if not was_inside and given and given[0] in self.nodes:
+                # An autograd function has returned its input.
+                self._aliases[_place_of(given[0])] = self.nodes[given[0]]
             return result
 
-        return self._emit("call_module", self._hold(part.path, part), run, tuple(values), {})
+    def _before_write(self, tensor: Tensor) -> Tensor | None:
+        """Its values, if the graph holds them."""
+        storage = tensor.untyped_storage()
+        if storage not in self._fresh and id(tensor) not in self._overwritten:
+            if any(
+                read.how == "content" and read.owner.untyped_storage() is storage
+                for read in self._shared_tensors()
+            ):
+                raise Untraceable(CHANGES_OUTSIDE)
+            if not any(
+                t.untyped_storage() is storage and _place_of(t) == _place_of(tensor)
+                for t, _, _ in self._overwritten.values()
+            ):
+                self._overwritten[id(tensor)] = tensor, tensor.clone(), self._stack[-1]
+        return tensor.clone() if storage in self._used else None
 
-    def create_proxy(
-        self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
-    ) -> Any:
-        def call_method(owner: Any, *rest: Any, **named: Any) -> Any:
-            return getattr(owner, target)(*rest, **named)
+    def _shared_tensors(self) -> Iterator[Read]:
+        reads = (read for scope in (*self._open, *self._scopes) for read in scope.reads.values())
+        return (read for read in reads if isinstance(read.owner, Tensor))
 
-        return self._emit(kind, target, target if callable(target) else call_method, args, kwargs)
+    def _judge_weights(self, root: nn.Module) -> None:
+        writers = [
+            m for tensor, old, m in self._overwritten.values() if not same_tensor(tensor, old)
+        ]
+        self.settles |= bool(writers)
+        if writers and self._is_warm:
+            self._subject.effects.untraceable |= {m: STATEFUL for m in writers if m is not root}
+            raise Untraceable(STATEFUL) if root in writers else StartAgain
 
-    def _emit(self, kind: str, target: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._check_modes()
-        self.is_recording = False
-        try:
-            operands: list[Any] = []
-            map_aggregate((args, kwargs), operands.append)
-            recorded: Any = map_aggregate((tuple(args), kwargs), self._argument)
-            examples = [_example(operand) for operand in operands]
-            versions = [_version(example) for example in examples]
-            args, kwargs = _examples_in(args), _examples_in(kwargs)
-            result = run(*args, **kwargs)
-            written = [
-                operand
-                for operand, example, version in zip(operands, examples, versions, strict=True)
-                if _version(example) != version
-            ]
-            if any(isinstance(operand, Tensor) for operand in written):
-                raise Untraceable("writes to a tensor that is no function of its inputs")
-            node = self.graph.create_node(kind, target, *recorded)
-            if kind != "call_module" and (name := unlisted(node, bool(self._python))):
-                raise Untraceable(f"uses {name}, which a saved graph cannot hold")
-            value = self._wrap(node, result, [v for v in operands if isinstance(v, Value)])
-            node.meta["writes_all"] = bool(written) and not is_in_place(node)
-            if written and is_in_place(node) and written[0].example is result:
-                # Later readers then depend on the write, as they would on a pure operation.
-                self._rebound.append((weakref.ref(written[0]), written[0].node))
-                vars(written[0]).update(node=node, has_fixed_rank=value.has_fixed_rank)
-                return written[0]
-            return value
-        finally:
-            self.is_recording = True
-
-    def _wrap(self, node: fx.Node, example: Any, operands: list[Value]) -> Value:
-        self._annotate(node, example)
-        name, is_python = operation(node), node.op == "call_module"
-        node.meta["from_shapes"] = is_shape_query(node) or (
-            bool(operands)
-            and not (is_python or isinstance(example, Tensor))
-            and all(operand.node.meta["from_shapes"] for operand in operands)
-        )
-        squeezes = name == "squeeze"
-        node.meta["is_squeezed"] = squeezes or any(v.node.meta["is_squeezed"] for v in operands)
-        keeps_rank = all(operand.has_fixed_rank for operand in operands) and not squeezes
-        unpacks = name in ("getitem", "getattr") and not isinstance(operands[0].example, Tensor)
-        fixed_type = not is_python and (not unpacks or operands[0].has_fixed_type)
-        fixed_rank = name.startswith("conv") or (keeps_rank and not is_python)
-        value = Value(node, self, example, fixed_rank, fixed_type)
-        self._values.append(weakref.ref(value))
-        return value
-
-    def _annotate(self, node: fx.Node, example: Any) -> None:
-        node.meta.update(module=self._paths[self._stack[-1]], example=None, on_device=False)
-        node.meta.update(from_shapes=False, is_squeezed=False, writes_all=False)
-        if (
-            isinstance(example, Tensor)
-            and example.layout == torch.strided
-            and not example.is_quantized
-        ):
-            node.meta["example"] = torch.empty_strided(
-                example.shape, example.stride(), dtype=example.dtype, device="meta"
-            )
-            node.meta["on_device"] = example.device == self._device
-
-    def _argument(self, value: Any) -> Any:
-        if isinstance(value, Value):
-            return value.node
-        if isinstance(value, Tensor):
-            if id(value) not in self._constants:
-                name = self._hold(f"{self._paths[self._stack[-1]]}_constant", value)
-                self._constants[id(value)] = name, value._version
-            node = self.graph.get_attr(self._constants[id(value)][0])
-            self._annotate(node, value)
-            return node
-        if isinstance(value, np.generic):
-            return value.item()
-        if type(value) not in _LITERALS:
-            raise Untraceable(f"passes a {type(value).__name__} to a tensor operation")
-        return value
+    def _constant(self, tensor: Tensor) -> fx.Node:
+        held = self._constants.get(id(tensor))
+        if held is None or _place_of(self._attributes[held[0]]) != _place_of(tensor):
+            # An alias, since the source's own tensor may be watched later.
+            name = self._hold(f"{self._subject.paths[self._stack[-1]]}_constant", tensor.detach())
+            held = self._constants[id(tensor)] = name, tensor
+            self._used[tensor.untyped_storage()] = None
+        node = self.graph.get_attr(held[0])
+        self.annotate(node, tensor)
+        node.meta["origin"] = id(tensor)
+        return node
 
     def _hold(self, wish: str, value: Any) -> str:
-        name = free_name(wish, self._attributes.__contains__)
+        name = free_name(wish, self._attributes.__contains__, self._subject.taken_names)
         self._attributes[name] = value
         return name
 
-    def _autocast_state(self) -> tuple[Any, ...]:
-        return autocast_dtype(self._device), autocast_dtype(torch.device("cpu"))
+    def _annotations(self) -> dict[str, Any]:
+        return {"module": self._subject.paths[self._stack[-1]]}
+
+    # -------------------------------------------------------------------------------- the end
+
+    def _reject_kept_values(self) -> None:
+        if any(value() is not None for value in self.stand_ins):
+            gc.collect()
+        if any(value() is not None for value in self.stand_ins):
+            raise Untraceable("keeps a tensor or a size after it returns")
+
+    def _guard(self) -> Guard:
+        merged: dict[Key, Read] = {}
+        is_cache = any(reason.startswith(LOOKS_UP) for reason in self.reasons_to_specialise)
+
+        def add(read: Read) -> Read:
+            key = id(read.value if read.how == "object" else read.owner), read.how, read.key
+            if key not in merged:
+                merged[key] = replace(read, parent=read.parent and add(read.parent))
+            own = merged[key]
+            own.first, own.last = min(own.first, read.first), max(own.last, read.last)
+            return own
+
+        reads = (read for scope in self._scopes for read in scope.reads.values())
+        for read in sorted(reads, key=lambda read: read.first):
+            # Other shapes may add to a cache, as long as this one's entry stays.
+            if not (
+                is_cache and read.how == "length" and isinstance(read.owner, dict) and read.value
+            ):
+                add(read)
+        return Guard(merged.values())
+
+    def _modes_now(self) -> tuple[Any, ...]:
+        autocast = autocast_dtype(self._device), autocast_dtype(_HOST)
+        attention = torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.math_sdp_enabled()
+        return autocast, (
+            tf32_allowed(False),
+            tf32_allowed(True),
+            torch.get_default_dtype(),
+            attention,
+        )
 
     def _check_modes(self) -> None:
-        if self._autocast_state() != self._autocast:
-            raise Untraceable("changes autocast inside forward")
-        self.hides_grad_mode |= not torch.is_grad_enabled()
+        now = self._modes_now()
+        if now != self._modes:
+            what = "autocast" if now[0] != self._modes[0] else "torch's settings"
+            raise Untraceable(f"changes {what} inside forward")
 
 
-def _example(value: Any) -> Any:
-    return value.example if isinstance(value, Value) else value
+def _place_of(tensor: Tensor) -> tuple[Any, ...]:
+    return (
+        tensor.untyped_storage(),
+        tensor.storage_offset(),
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+    )
 
 
-def _examples_in(value: Any) -> Any:
-    """Unlike fx's `map_aggregate`, keeps lists and dicts as the plain types that torch expects."""
-    if isinstance(value, dict):
-        return {key: _examples_in(item) for key, item in value.items()}
-    if isinstance(value, slice):
-        return slice(*_examples_in((value.start, value.stop, value.step)))
-    if isinstance(value, list | tuple):
-        items = [_examples_in(item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return _example(value)
+def _is_steady(result: Structure) -> bool:
+    """Whether a Python part is likely to return the same kind of thing at any size."""
+    if isinstance(result, Nest):
+        inner = (*result.items, *(value for _, value in result.attributes))
+        return result.kind is not list and all(map(_is_steady, inner))
+    return not isinstance(result, Frozen) or result.value is None
 
 
-def _version(value: Any) -> int:
-    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
-
-
-def _memory(value: Any) -> int | None:
-    is_dense = isinstance(value, Tensor) and value.layout == torch.strided and value.numel()
-    return value.untyped_storage().data_ptr() if is_dense else -id(value)
+def _copies_of(call: Call) -> dict[str, Any]:
+    """The model's later operations may overwrite both."""
+    arguments, result = cloned((list(call.arguments), call.result))
+    return {"arguments": arguments, "result": result}

@@ -12,7 +12,7 @@ from sparsify.calibration.timer import Timer
 from sparsify.checking.pairing import WARM_CALLS, Pair, RegionCall, check_models
 from sparsify.checking.results import Benchmark, LayerTime
 from sparsify.kernels.layer import Target
-from sparsify.state import working_on
+from sparsify.modes import working_on
 
 _CLOSE_ENOUGH = 0.01  # to take a call of the source as a layer's own without looking further
 _SAMPLE_MICROSECONDS = 20_000
@@ -40,7 +40,7 @@ def benchmark(
     """
     root = check_models(model, fast, "benchmark")
     with working_on(root.device):
-        return measure(Pair.of(model, root, example_input, example_kwargs))
+        return measure(Pair.of(model, fast, example_input, example_kwargs))
 
 
 def measure(pair: Pair) -> Benchmark:
@@ -56,8 +56,7 @@ def measure(pair: Pair) -> Benchmark:
         runs = []
         for side in filter(None, (pair.fast, pair.source)):
             stack.enter_context(side.rehearsing())
-            args, kwargs = pair.example.fresh()
-            runs.append(functools.partial(side.model, *args, **kwargs))
+            runs.append(pair.example.repeated(side.model))
         after, before = _times(Timer(root.device), runs, _SAMPLE_MICROSECONDS, 25, seconds=1.0)
     note = _GPU_NOTE if root.device.type == "cuda" else _CPU_NOTE
     device = Target.of(root.device).name

@@ -16,11 +16,12 @@ from sparsify.checking.ranges import regions_of
 from sparsify.comparison import errors
 from sparsify.errors import SparsifyError
 from sparsify.example import Example
-from sparsify.runtime.convention import autocast_dtype
+from sparsify.modes import autocast_dtype
+from sparsify.rehearsal import Rehearsal
 from sparsify.runtime.layers import FusedLayer, Region, nearest
-from sparsify.runtime.module import CompiledModule, compiled
+from sparsify.runtime.module import CompiledModule, Observer
 from sparsify.runtime.storages import laid_over
-from sparsify.state import Snapshot, rehearsal
+from sparsify.stand_in import StandIn, compiled
 from sparsify.structure import map_tensors
 
 WARM_CALLS = 2  # the second records the CUDA graphs, and the next replays them
@@ -60,10 +61,7 @@ class Side:
     def __init__(self, model: nn.Module, stateful: nn.Module | None, example: Example) -> None:
         self.model = model
         self._example = example
-        self._snapshot = Snapshot(nn.Module() if stateful is None else stateful)
-
-    def rehearsing(self) -> contextlib.AbstractContextManager[None]:
-        return rehearsal(self._snapshot, self._example.device)
+        self.rehearsing = Rehearsal(stateful)
 
     def outcome(self) -> Any:
         """The result, and the arguments as the call leaves them."""
@@ -83,10 +81,11 @@ class Pair:
     @staticmethod
     def of(
         model: nn.Module | None,
-        root: CompiledModule,
+        fast: nn.Module,
         example_input: Any,
         example_kwargs: Mapping[str, Any] | None,
     ) -> "Pair":
+        root = compiled(fast, "verify")
         example = checks.check_example(example_input, example_kwargs, root.device)
         source = None
         if model is not None:
@@ -94,7 +93,9 @@ class Pair:
             source = Side(twin, twin, example)
             with source.rehearsing():
                 example.try_on(twin)
-        return Pair(root, example, Side(root, root.python_model, example), source)
+        whole = root.source_model
+        stateful = whole.model if whole is not None and whole.is_exposed else None
+        return Pair(root, example, Side(fast, stateful, example), source)
 
     def note_on(self, layers: Sequence[object]) -> list[str]:
         """What a reader of the layers' table has to know."""
@@ -124,12 +125,12 @@ class Pair:
 
         with contextlib.ExitStack() as stack, self.fast.rehearsing():
             for region in regions:
-                stack.enter_context(region.register_forward_hook(on_region))
+                stack.enter_context(region.register_forward_hook(Observer(on_region)))
             self.example.run(self.root)
 
 
 def check_models(model: nn.Module, fast: nn.Module, function: str) -> CompiledModule:
-    if isinstance(model, CompiledModule) and not isinstance(fast, CompiledModule):
+    if isinstance(model, StandIn) and not isinstance(fast, StandIn):
         raise SparsifyError(f"the source model comes first: sparsify.{function}(model, fast, x)")
     root, device = compiled(fast, function), checks.check_model(model)
     if device not in (None, root.device):

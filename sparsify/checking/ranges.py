@@ -10,7 +10,8 @@ from torch import nn
 
 from sparsify.reporting.text import call_name, printable
 from sparsify.runtime.layers import Region
-from sparsify.runtime.module import CompiledModule, compiled
+from sparsify.runtime.module import CompiledModule, Observer
+from sparsify.stand_in import compiled
 
 
 def regions_of(root: CompiledModule) -> list[Region]:
@@ -40,6 +41,6 @@ def layer_ranges(fast: nn.Module) -> Iterator[None]:
 
     with contextlib.ExitStack() as hooks:
         for region in regions_of(root):
-            hooks.enter_context(region.register_forward_pre_hook(enter))
-            hooks.enter_context(region.register_forward_hook(leave, always_call=True))
+            hooks.enter_context(region.register_forward_pre_hook(Observer(enter)))
+            hooks.enter_context(region.register_forward_hook(Observer(leave), always_call=True))
         yield

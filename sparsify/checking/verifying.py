@@ -14,10 +14,9 @@ from sparsify.checking.results import LayerError, Verification, VerificationErro
 from sparsify.comparison import errors, mismatch, model_tolerance, tensor_mismatch
 from sparsify.errors import SparsifyError, one_line
 from sparsify.kernels.layer import tf32_allowed
+from sparsify.modes import autocast_dtype, working_on
 from sparsify.reporting.text import call_name
-from sparsify.runtime.convention import autocast_dtype
 from sparsify.runtime.module import CompiledModule
-from sparsify.state import working_on
 from sparsify.storage.python_parts import source_digest
 from sparsify.structure import tensors_in
 
@@ -49,7 +48,7 @@ def verify(
     if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
         raise SparsifyError(f"tolerance must be a number from 0, such as 1e-3, got {tolerance!r}")
     with working_on(root.device):
-        result = _compare(Pair.of(model, root, example_input, example_kwargs), tolerance)
+        result = _compare(Pair.of(model, fast, example_input, example_kwargs), tolerance)
     if result.problem:
         error = VerificationError(result.problem)
         error.verification = result

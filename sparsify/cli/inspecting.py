@@ -22,12 +22,12 @@ from sparsify.cli.targets import HOPPER, offers
 from sparsify.example import Example
 from sparsify.kernels import KERNEL_NAMES
 from sparsify.kernels.layer import Target
+from sparsify.modes import working_on
 from sparsify.passes import Context, rewrite
 from sparsify.reporting import summary
 from sparsify.reporting.data import PythonPartReport, percent, plain
 from sparsify.reporting.text import call_name, page, shape, table, wrapped
 from sparsify.runtime.layers import FusedLayer
-from sparsify.state import working_on
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _entries(
         rewrite(part, context)
     modules = dict(twin.named_modules())
     entries, seen = [], collections.Counter[str]()
-    for call in survey(captured.root, example):
+    for call in survey(captured.root, example)[0]:
         name = call.region.name
         entries.append(_entry(call, seen[name], modules.get(name), target))
         seen[name] += 1

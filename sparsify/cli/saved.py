@@ -21,10 +21,10 @@ from sparsify.cli.models import ModelRequest
 from sparsify.cli.options import option
 from sparsify.cli.output import Output, say
 from sparsify.errors import SparsifyError, one_line
+from sparsify.modes import working_on
 from sparsify.reporting.data import Report
 from sparsify.reporting.text import page
-from sparsify.runtime.module import CompiledModule, compiled
-from sparsify.state import working_on
+from sparsify.stand_in import StandIn
 from sparsify.storage import container
 
 _PROFILED_CALLS = 5
@@ -121,9 +121,9 @@ def bench(
     example = Inputs(inputs)
     trace = trace and options.destination(trace, file, weights, *example.files)
     source, fast, calls = _open(file, request, example, device)
-    if nvtx and fast.device.type != "cuda":
+    if nvtx and fast._root.device.type != "cuda":
         raise SparsifyError("NVTX needs a CUDA GPU, and the model is not on one; use --trace FILE")
-    with working_on(fast.device), _as_compiled(fast):
+    with working_on(fast._root.device), _as_compiled(fast):
         results = [measure(Pair.of(source, fast, *call)) for call in calls]
         if nvtx or trace:
             _profile(fast, calls, trace)
@@ -151,30 +151,31 @@ def _read_report(path: Path) -> Report:
 
 def _open(
     file: Path, request: ModelRequest | None, inputs: Inputs, device: str | None
-) -> tuple[nn.Module | None, CompiledModule, list[Call]]:
+) -> tuple[nn.Module | None, StandIn, list[Call]]:
     place = None if device is None else options.device(device)
     parts = _read_report(file.expanduser()).python_parts
     if request is None and parts:
         name = parts[0].name or "the top-level forward"
         raise options.misused("MODEL", f"it is needed, because {name} stayed Python")
     source = None if request is None else request.build(torch.device("cpu"))
-    fast = compiled(sparsify.load(file, model=source, device=place), "load")
-    source = None if source is None else source.to(fast.device)
-    return source, fast, calls_for(fast, inputs, source)
+    fast = sparsify.load(file, model=source, device=place)
+    assert isinstance(fast, StandIn)
+    source = None if source is None else source.to(fast._root.device)
+    return source, fast, calls_for(fast._root, inputs, source)
 
 
-def _as_compiled(fast: CompiledModule) -> torch.autocast:
-    dtype = None if fast.convention is None else fast.convention.autocast
-    return torch.autocast(fast.device.type, dtype, enabled=dtype is not None)
+def _as_compiled(fast: StandIn) -> torch.autocast:
+    dtype = None if fast._root.convention is None else fast._root.convention.autocast
+    return torch.autocast(fast._root.device.type, dtype, enabled=dtype is not None)
 
 
-def _profile(fast: CompiledModule, calls: list[Call], trace: Path | None) -> None:
+def _profile(fast: StandIn, calls: list[Call], trace: Path | None) -> None:
     profiler = torch.profiler.profile(acc_events=True) if trace else None
     with profiler or contextlib.nullcontext(), layer_ranges(fast):
         for args, kwargs in calls * _PROFILED_CALLS:
             fast(*args, **kwargs)
-        if fast.device.type == "cuda":
-            torch.cuda.synchronize(fast.device)
+        if fast._root.device.type == "cuda":
+            torch.cuda.synchronize(fast._root.device)
     if profiler is not None:
         profiler.export_chrome_trace(str(trace))
         say("note", f"wrote {trace}")

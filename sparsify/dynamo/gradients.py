@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsify.runtime.convention import autocast_dtype
+from sparsify.modes import autocast_dtype
 
 Function = Callable[..., tuple[Any, ...]]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import inspect
 import itertools
 import types
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from sparsify.runtime.convention import signature_of
 from sparsify.runtime.operations import VIEWS, is_in_place, operation, unlisted
 
 _RANDOM = frozenset(
@@ -144,7 +144,7 @@ def _written_by(node: fx.Node) -> list[fx.Node]:
 def _argument(node: fx.Node, name: str) -> Any:
     if isinstance(node.target, types.FunctionType):
         with contextlib.suppress(TypeError, ValueError):
-            call = inspect.signature(node.target).bind(*node.args, **node.kwargs)
+            call = signature_of(node.target).bind(*node.args, **node.kwargs)
             call.apply_defaults()
             return call.arguments.get(name)
     return node.kwargs.get(name)

@@ -24,10 +24,10 @@ from sparsify.dynamo.roles import Role, value_of
 from sparsify.dynamo.watching import Marks, Watch
 from sparsify.errors import SparsifyError, SparsifyWarning
 from sparsify.example import Example
+from sparsify.modes import autocast_dtype, is_being_transformed
 from sparsify.options import check_model, check_options
 from sparsify.pipeline import build
 from sparsify.reporting.data import Report
-from sparsify.runtime.convention import _is_being_transformed, autocast_dtype
 from sparsify.runtime.module import CompiledModule
 from sparsify.structure import cloned, flatten, tensors_in
 
@@ -104,7 +104,7 @@ class Segment:
             self._hasty_refits += 1
         setting = flatten(inputs, strict=False)[0], autocast_dtype(weights[0].device)
         if setting not in variant.compiled and len(variant.compiled) < _MOST_SETTINGS:
-            variant.watch.settle(weights, may_mark=not self._options.get(COMPARE_WEIGHTS))
+            variant.watch.settle(weights, may_mark=not self._options.get(COMPARE_WEIGHTS, True))
             variant.compiled[setting] = self._compile(variant, weights, inputs)
         return variant.compiled.get(setting)
 
@@ -125,7 +125,7 @@ class Segment:
             named.pop("batch_sizes", None)  # the graph holds for this batch alone
         try:
             example = Example(tuple(inputs), {}, check_model(model) or weights[0].device)
-            fast = build(model, example, check_options(example, **named), self._measurements)
+            fast = build(model, example, check_options(example, **named), self._measurements)._root
         except SparsifyError as error:
             self._dense(*weights, *cloned(inputs))  # a bad input raises here, and is forgotten
             message = f"a part of the model runs as it is, because {error}"
@@ -149,7 +149,7 @@ class MaskedWeights:
 
     def __init__(self, piece: Piece, options: Mapping[str, Any]) -> None:
         self._dense = piece.as_function()
-        self._uses_marks = not options.get(COMPARE_WEIGHTS)
+        self._uses_marks = not options.get(COMPARE_WEIGHTS, True)
         self._known = WeakIdKeyDictionary()
 
     def __call__(self, *weights: Tensor) -> tuple[Tensor, ...]:
@@ -165,7 +165,7 @@ class MaskedWeights:
 
 
 def _may_use_kernels(tensors: Sequence[Tensor]) -> bool:
-    if not _PLAIN.issuperset(map(type, tensors)) or _is_being_transformed() or _is_in_training():
+    if not _PLAIN.issuperset(map(type, tensors)) or is_being_transformed() or _is_in_training():
         return False
     # The caller's CUDA graph would go on replaying today's weights.
     return not (tensors[0].is_cuda and torch.cuda.is_current_stream_capturing())

@@ -1,10 +1,10 @@
 """Notices writes to tensors, also those that leave no version: `.data`, fused optimisers.
 
-On a CPU, comparing every weight on every call would cost more than sparsity saves. But torch marks
-memory that it may share copy-on-write, and clears the mark whenever anything asks for a pointer to
-write through. With the sharer gone at once, nothing is ever copied, and the mark is a dirty bit.
+The values are compared. On a CPU that can cost as much as sparsity saves, so users may ask for
+marks instead: torch marks memory that it may share copy-on-write, and clears the mark whenever
+anything asks for a pointer to write through. Marks miss a write through an earlier pointer.
 
-A GPU's foreach and fused kernels write without asking, so there the values are compared.
+A GPU's foreach and fused kernels write without asking, so there the values are always compared.
 """
 
 import collections
@@ -18,8 +18,8 @@ from torch import Tensor
 
 from sparsify import private
 from sparsify.runtime.spilling import spill
+from sparsify.runtime.storages import as_bits, same_tensor
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Each marking has a token, or one watcher's fresh mark would hide a write from another.
 _tokens: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
 _marking = threading.Lock()
@@ -92,7 +92,7 @@ class Contents:
 def _span(tensor: Tensor) -> Tensor:
     """A flat view of the memory from its first element to its last."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return _bits(tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,)))
+    return as_bits(tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,)))
 
 
 class Watch:
@@ -129,14 +129,4 @@ class Watch:
 
 
 def _same_bits(tensor: Tensor, copy: Tensor) -> bool:
-    if (tensor.shape, tensor.dtype) != (copy.shape, copy.dtype):
-        return False
-    pair = [_bits(tensor.detach()), _bits(copy.to(tensor.device))]
-    if all(t.is_contiguous() and t.nbytes % 8 == t.storage_offset() == 0 for t in pair):
-        pair = [t.view(-1).view(torch.int64) for t in pair]  # torch compares one at a time
-    return torch.equal(*pair)
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    """So that NaN equals itself."""
-    return tensor.view(_BITS.get(tensor.itemsize, tensor.dtype))
+    return same_tensor(tensor.detach(), copy.to(tensor.device))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsify.capture.copying import has_any_hooks
 from sparsify.errors import SparsifyError
 from sparsify.example import Example
 from sparsify.runtime.convention import Convention
@@ -19,6 +20,12 @@ _MOST_ELEMENTS = 2**31  # of an example that a file asks for
 def compiled_example(root: CompiledModule) -> Example:
     """The call that was compiled, or one like it."""
     kept = getattr(root.recipe, "example", None)
+    is_made_up = kept is None or kept.is_made_up
+    if is_made_up and root.python_model is not None and has_any_hooks(root.python_model):
+        raise SparsifyError(
+            "the file keeps no example's values, and the model's hooks must not see made-up ones; "
+            "pass an example, as sparsify.export(fast, path, example_input)"
+        )
     if kept is not None and kept.elements <= _MOST_ELEMENTS:
         args, kwargs = kept.example(root.device).fresh()
         return Example(args, kwargs, root.device)

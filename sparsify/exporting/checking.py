@@ -10,21 +10,21 @@ from sparsify.comparison import mismatch, model_tolerance
 from sparsify.errors import SparsifyError
 from sparsify.example import Example
 from sparsify.exporting.traceable import compiled_autocast
+from sparsify.rehearsal import Rehearsal
 from sparsify.runtime.module import CompiledModule
-from sparsify.state import Snapshot, rehearsal
 from sparsify.structure import map_tensors
 
 
 def expected_outcome(root: CompiledModule, example: Example) -> Any:
     """What the compiled model does with two calls in a row. It is left as it was."""
-    snapshot = Snapshot(nn.Module() if root.python_model is None else root.python_model)
-    has_warned, root._has_warned = root._has_warned, True
+    rehearse, has_warned = Rehearsal(root.python_model), list(root.has_warned)
+    root.has_warned.append(True)
     try:
-        with rehearsal(snapshot, root.device), compiled_autocast(root):
+        with rehearse(), compiled_autocast(root):
             outcome = _outcome(root, example)
-            changed = snapshot.restore()
+            changed = rehearse.snapshot.restore()
     finally:
-        root._has_warned = has_warned
+        root.has_warned[:] = has_warned
     if changed:
         raise SparsifyError(
             f"this model's {min(type(module).__name__ for module in changed)} keeps state "
@@ -35,7 +35,7 @@ def expected_outcome(root: CompiledModule, example: Example) -> Any:
 
 def difference(root: CompiledModule, program: nn.Module, example: Example, expected: Any) -> Any:
     """How the program's outcome differs, if it does. Raises if the program refuses the call."""
-    with rehearsal(Snapshot(nn.Module()), root.device):
+    with Rehearsal(None)():
         actual = _outcome(program, example)
     dtypes = [region.dtype for part in root.parts for _, region in part.regions()]
     return mismatch(actual, expected, model_tolerance(dtypes, root.device.type == "cuda"))

@@ -19,10 +19,10 @@ from sparsify.exporting.strides import Promise
 from sparsify.kernels.fusions import Misfit
 from sparsify.kernels.layer import tf32_allowed
 from sparsify.kernels.layouts import NHWC
+from sparsify.modes import working_on
 from sparsify.runtime.groups import GroupPlan
 from sparsify.runtime.layers import nearest
 from sparsify.runtime.spilling import spill
-from sparsify.state import working_on
 
 IMAGES, _ROWS = Promise(NHWC.order), Promise()
 _MOST_ROUTES = 64

@@ -122,7 +122,7 @@ def _stand_in(original: Any, python_model: nn.Module | None) -> Any:
     if isinstance(original, PythonPart):
         assert python_model is not None
         module = python_model.get_submodule(original.path)
-        return PythonPart(original.path, module, original.arguments)
+        return PythonPart(original.path, module, original.arguments, original.result)
     if isinstance(original, PlainConvolution):
         plain = PlainConvolution(original.name, original.form, original.dtype, original.options)
         plain.set_weights(original.weight.clone(), _own(original.bias))
@@ -171,6 +171,10 @@ def _is_channels_last(x: Tensor) -> bool:
         return functions.is_channels_last(torch.empty_strided(shape, strides, device="meta"))
 
 
+def _reaches(x: Tensor, height: int, width: int) -> bool:
+    return _hint(x.shape[-2]) >= height or _hint(x.shape[-1]) >= width
+
+
 def _hint(size: Any) -> int:
     hint = size.node.hint if isinstance(size, torch.SymInt) else size
     return 2 if hint is None else int(hint)
@@ -195,7 +199,7 @@ def _assume(condition: Any, expected: bool, place: str) -> None:
     elif isinstance(condition, torch.SymBool):
         holds: Any = condition if expected else torch.sym_not(condition)
         if not holds.node.hint and holds.node.hint is not None:
-            raise functions.AssumptionFailed(place)
+            functions.assume(not expected, expected, place)
         private.assert_scalar(holds, _FAILED.format(place))
     else:
         functions.assume(condition, expected, place)
@@ -210,6 +214,7 @@ _FAILED = "the model checks or branches on a shape {}, and was exported for the 
 _TRACEABLE: dict[Any, Any] = {
     functions.assume: _assume,
     functions.is_channels_last: _is_channels_last,
+    functions.reaches: _reaches,
     functions.max_pool: _max_pool,
     functions.restore: _restore,
     len: _length,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from sparsify import private
-from sparsify.state import working_on
+from sparsify.modes import working_on
 
 _Packed = TypeVar("_Packed")
 

@@ -17,11 +17,12 @@ from sparsify.exporting import calls, ops
 from sparsify.exporting.checking import difference, expected_outcome
 from sparsify.exporting.traceable import traceable
 from sparsify.files import user_path, write_for_user
+from sparsify.modes import working_on
 from sparsify.options import check_example
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.module import CompiledModule, compiled, input_size
-from sparsify.state import Snapshot, rehearsal, working_on
-from sparsify.storage.saving import failed_its_check
+from sparsify.runtime.module import CompiledModule, input_size
+from sparsify.stand_in import compiled
+from sparsify.storage.saving import failed_its_check, require_as_compiled
 
 _OTHER_FORMATS = {
     **dict.fromkeys((".onnx", ".ort"), "an ONNX model"),
@@ -58,6 +59,7 @@ def export(
             f"export writes torch's .pt2 format, and {target.name} is named like "
             f"{_OTHER_FORMATS[target.suffix.lower()]}; end the name with .pt2"
         )
+    require_as_compiled(fast, "export")
     if failed_its_check(root):
         raise SparsifyError(
             "this model runs its source, because the compiled graph failed its check; call "
@@ -151,7 +153,7 @@ def _trace(
     shapes = torch.export.ShapesCollection()
     for position in dynamic:
         shapes[example.tensors[position]] = {0: torch.export.Dim.AUTO}
-    with rehearsal(Snapshot(nn.Module()), root.device), _one_tf32_setting():
+    with _one_tf32_setting():
         return torch.export.export(
             model,
             example.args,

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparsify.capture.copying import deep_copy
 from sparsify.errors import SparsifyError
 from sparsify.exporting.lowering import lower
 from sparsify.exporting.results import portable
-from sparsify.runtime.convention import Convention, Parameters, autocast_dtype, kind_of
+from sparsify.modes import autocast_dtype
+from sparsify.runtime.convention import Convention, Parameters, kind_of
 from sparsify.runtime.guard import Guard, is_literal
 from sparsify.runtime.module import CompiledModule
-from sparsify.storage.python_parts import read_guard, write_guard
-from sparsify.storage.source_copy import copy_source
+from sparsify.storage.guards import read_guard, write_guard
 from sparsify.structure import UnknownObject, build, flatten
 
 
@@ -24,13 +25,13 @@ def traceable(
     root: CompiledModule, positional: int, keywords: list[str], size: tuple[int, int]
 ) -> nn.Module:
     """Shares no state with `root`. Its signature names the inputs; `size` picks the groups."""
-    python_model = None if root.python_model is None else copy_source(root)
+    python_model = None if root.python_model is None else deep_copy(root.python_model)
     graphs = {part: lower(part, python_model, size) for part in root.parts}
     for part in root.nested:
         assert python_model is not None and root.python_model is not None
-        if part.guard is None or part.guard.holds():
+        if part.guard is None or not part.guard.changes():
             module = python_model.get_submodule(part.path)
-            guard = _literal_guard(part, root.python_model, python_model)
+            guard = _literal_guard(part, python_model)
             lowered = functools.partial(_run_part, part, graphs[part], guard, module.forward)
             vars(module)["forward"] = lowered
 
@@ -39,7 +40,7 @@ def traceable(
         names, run = Parameters.of(python_model.forward).positional, python_model.__call__
     else:
         names = root.convention.parameters.positional
-        guard = _literal_guard(root, root.python_model, python_model)
+        guard = _literal_guard(root, python_model)
         run = functools.partial(_run_part, root, graphs[root], guard, _refuse)
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +76,7 @@ def _run_part(
     """`CompiledModule._dispatch`, for a call whose tensors are stand-ins."""
     assert part.convention is not None
     tensors = _match(part.convention, args, kwargs)
-    if tensors is None or not (guard is None or guard.holds()):
+    if tensors is None or (guard is not None and guard.changes()):
         return source(*args, **kwargs)
     result = nn.Module.__call__(graph, *tensors)  # fx's own call would print each failure
     return build(part.convention.result, result if type(result) is tuple else (result,))
@@ -100,13 +101,14 @@ def _refuse(*args: Any, **kwargs: Any) -> Any:
     )
 
 
-def _literal_guard(part: CompiledModule, old: nn.Module | None, new: nn.Module | None) -> Any:
-    """The part's guard over the copy, less its tensors, which tracing replaces."""
-    if part.guard is None or old is None or new is None:
+def _literal_guard(part: CompiledModule, model: nn.Module | None) -> Guard | None:
+    """The part's guard over the copy, less the objects, which tracing may replace."""
+    if model is None:
         return None
-    guard = read_guard(write_guard(part.guard, old, part.device), new, part.device)
-    assert guard is not None
-    return Guard([read for read in guard.reads if is_literal(read[2])], guard.inlined)
+    reads = read_guard(write_guard(part.guard), model).reads
+    guard = Guard(read for read in reads if is_literal(read.value) and not read.is_shared)
+    guard.expose({}, set())
+    return guard
 
 
 def _signature(names: tuple[str, ...], positional: int, keywords: list[str]) -> inspect.Signature:

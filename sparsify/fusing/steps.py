@@ -55,7 +55,7 @@ def _steps(part: CompiledModule, value: fx.Node, node: fx.Node, rank: int) -> St
         return ((Step("activation", activation), _ONE),)
     if name == "neg":
         return ((Step("scale"), -_ONE),)
-    is_norm = name == "batch_norm" and is_first and part.guard is None
+    is_norm = name == "batch_norm" and is_first
     if is_norm and (affine := batch_norm_affine(part, node)):
         return (Step("scale"), affine[0]), (Step("shift"), affine[1])
     if name in ("clamp", "clip", "clamp_min", "clamp_max") and is_first:
@@ -68,7 +68,7 @@ def _steps(part: CompiledModule, value: fx.Node, node: fx.Node, rank: int) -> St
     if len(node.args) != 2 or node.kwargs:
         return None
     other = node.args[1 if is_first else 0]
-    if name == "prelu" and is_first and (slopes := _frozen(part, other)) is not None:
+    if name == "prelu" and is_first and (slopes := constant(part, other)) is not None:
         return ((Step("slope"), _as_vector(slopes)),)
     if (vector := per_channel(part, other, rank)) is None:
         return None
@@ -114,16 +114,11 @@ def per_channel(part: CompiledModule, value: Any, rank: int) -> Tensor | None:
     """A number, or a constant that varies only along the channels, as a float64 vector."""
     if type(value) in (int, float):
         return value * _ONE
-    tensor = _frozen(part, value)
+    tensor = constant(part, value)
     if tensor is None or tensor.dim() > rank or tensor.is_complex():
         return None
     channels = ((1,) * (rank - tensor.dim()) + tensor.shape)[1]
     return _as_vector(tensor) if tensor.numel() == channels else None
-
-
-def _frozen(part: CompiledModule, value: Any) -> Tensor | None:
-    """A step keeps a copy, and Python code could write to the original without a guard seeing."""
-    return constant(part, value) if part.guard is None else None
 
 
 def _as_vector(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Graph rewrites, one to a file. Each asks `aliasing.Aliasing` what it may move or merge."""
 
 from sparsify.log import logger
+from sparsify.passes.ambiguous_layouts import mark_ambiguous_layouts
 from sparsify.passes.context import Context
 from sparsify.passes.drop_identities import drop_identities
 from sparsify.passes.find_layers import find_layers
@@ -15,6 +16,7 @@ from sparsify.runtime.module import CompiledModule
 
 PASSES = (
     drop_identities,
+    mark_ambiguous_layouts,
     find_layers,
     fold_norms,
     fuse_epilogues,

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from torch import fx
 
+from sparsify.passes.ambiguous_layouts import NEEDS_PIXELS, NEVER_LAST
 from sparsify.passes.nodes import region_of
 from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.operations import FRESH, VIEWS, is_in_place, is_shape_query, operation
@@ -88,6 +89,7 @@ class Aliasing:
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:
         """Gives `new` all of `old`'s readers, and with them its writes, and erases `old`."""
+        new.meta |= {key: True for key in (NEVER_LAST, NEEDS_PIXELS) if old.meta.get(key)}
         old.replace_all_uses_with(new)
         old.graph.erase_node(old)
         if new not in self.position:

@@ -8,20 +8,31 @@ from torch import nn
 from sparsify.cache import Cache
 from sparsify.kernels.layer import Target
 from sparsify.options import Options
+from sparsify.runtime.naming import names_of
 
 
 @dataclass(frozen=True)
 class Context:
     dtype: torch.dtype | None  # to compute in, if not the model's own
     kernels: tuple[str, ...]
+    device: torch.device
     target: Target
     cache: Cache
-    weight_owners: dict[int, list[str]]  # by a weight's id, the modules that hold it
+    weight_owners: dict[int | None, list[str]]  # by a weight's id, the modules that hold it
+    source_names: frozenset[str]
 
     @staticmethod
     def of(model: nn.Module, device: torch.device, options: Options, cache: Cache) -> "Context":
-        owners: dict[int, list[str]] = {}
+        owners: dict[int | None, list[str]] = {}
         for path, module in model.named_modules():
             for weight in module.parameters(recurse=False):
                 owners.setdefault(id(weight), []).append(path)
-        return Context(options.dtype, options.kernels, Target.of(device), cache, owners)
+        return Context(
+            options.dtype,
+            options.kernels,
+            device,
+            Target.of(device),
+            cache,
+            owners,
+            names_of(model),
+        )

@@ -31,13 +31,14 @@ def find_layers(part: CompiledModule, context: Context) -> None:
         if call is None or out is None or out.dtype not in DTYPE_NAMES:
             continue
         x, weight, bias = (call.pop(name) for name in _OPERANDS)
+        origin = weight.meta.get("origin") if isinstance(weight, fx.Node) else None
         weight, has_bias, bias = constant(part, weight), bias is not None, constant(part, bias)
         if weight is None or not weight.numel() or example(x) is None:
             continue
         if has_bias and (bias is None or bias.dim() != 1):
             continue
         key = (id(weight), id(bias), form)
-        owners = context.weight_owners.get(id(weight), [])
+        owners = context.weight_owners.get(origin, [])
         name = node.meta["module"] if node.meta["module"] in owners or not owners else owners[0]
         if form in ("mm", "matmul", "addmm"):
             form, weight = "linear", weight.T if weight.dim() == 2 else weight
@@ -50,10 +51,12 @@ def find_layers(part: CompiledModule, context: Context) -> None:
         twin = twins.setdefault(key, region)
         region.set_weights(*((weight, bias) if twin is region else (twin.weight, twin.bias)))
         region.sparsity = 1 - int(torch.count_nonzero(weight)) / weight.numel()
-        target = free_name(name, lambda taken: hasattr(part, taken))
+        target = free_name(name, lambda taken: hasattr(part, taken), context.source_names)
         part.add_module(target, region)
         with part.graph.inserting_before(node):
-            new = part.graph.call_module(target, (x,))
+            new = part.graph.create_node(
+                "call_module", target, (x,), name=free_name(name, lambda _: False)
+            )
         forces_channels_last = weight.dim() == 4 and is_channels_last(weight)
         new.meta = {**node.meta, "weights": (weight, bias), "channels_last": forces_channels_last}
         aliasing.replace(node, new)

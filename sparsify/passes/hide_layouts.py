@@ -3,18 +3,20 @@
 A value is *free* if it comes from a layer through operations that give the same numbers for any
 strides. Wherever anything else reads a free value, it first gets the source model's strides and
 dtype back. Those strides depend on the caller's: torch's convolutions answer channels-last input
-in channels-last. So each free value lists the tensors whose layouts decide its own.
+in channels-last. So each free value lists the conditions under which it is channels-last.
 """
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from sparsify.passes.aliasing import Aliasing
+from sparsify.passes.ambiguous_layouts import NEEDS_PIXELS, NEVER_LAST, changes_size, least_size
 from sparsify.passes.context import Context
 from sparsify.passes.nodes import example, region_of
-from sparsify.runtime.functions import is_channels_last, restore
+from sparsify.runtime.functions import is_channels_last, reaches, restore
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.operations import (
@@ -27,8 +29,6 @@ from sparsify.runtime.operations import (
 )
 
 FREE = "free"  # the key in a node's meta
-# The source's value is channels-last if all of these are; None if it never is.
-Deciders = frozenset[fx.Node] | None
 # These overflow or underflow too readily to inherit a layer's narrow dtype.
 _NEED_RANGE = frozenset(
     ("div", "truediv", "true_divide", "pow", "square", "sqrt", "rsqrt", "reciprocal", "exp", "log")
@@ -36,10 +36,29 @@ _NEED_RANGE = frozenset(
 _FOLLOW_THEIR_INPUT = POOLING | {"batch_norm", "interpolate", "pad", "mean"}
 
 
+class _Condition(NamedTuple):
+    """That `tensor` is channels-last or, with a `size`, that it `reaches` that."""
+
+    tensor: fx.Node
+    size: tuple[int, ...] = ()
+
+    @property
+    def holds_in_example(self) -> bool:
+        x = example(self.tensor)
+        return x is not None and (reaches(x, *self.size) if self.size else is_channels_last(x))
+
+
+# The source's value is channels-last if all of these hold; None if it never is.
+Deciders = frozenset[_Condition] | None
+_Descent = tuple[fx.Node, tuple[fx.Node, ...]]  # a tensor that is not free, and what resized it
+
+
 def hide_layouts(part: CompiledModule, context: Context) -> None:
     aliasing = Aliasing(part)
     free: dict[fx.Node, Deciders] = {}
-    flags: dict[fx.Node, fx.Node] = {}
+    descents: dict[fx.Node, _Descent] = {}
+    flags: dict[_Condition, fx.Node] = {}
+    least = functools.cache(functools.partial(least_size, part))
     nodes = list(part.graph.nodes)
     flexible: set[fx.Node] = set()
     from_layers: set[fx.Node] = set()
@@ -53,7 +72,14 @@ def hide_layouts(part: CompiledModule, context: Context) -> None:
         is_layer = isinstance(region_of(part, node), FusedLayer)
         if not is_layer and not (node in flexible and any(n in free for n in node.all_input_nodes)):
             continue
-        deciders = _deciders(part, node, free)
+        main = _leader(node) if operation(node) in ELEMENTWISE else node.all_input_nodes[0]
+        assert main is not None
+        origin, path = descents[main] if main in free else (main, ())
+        descents[node] = origin, path = origin, (*path, node) if changes_size(part, node) else path
+        deciders = None if node.meta.get(NEVER_LAST) else _inherited(part, node, main, free)
+        if deciders is not None and node.meta.get(NEEDS_PIXELS):
+            deciders = _with_size(deciders, origin, least(path))
+        deciders = _as_in_example(node, deciders)
         strict = [user for user in node.users if user not in flexible and not is_shape_query(user)]
         # Two copies of a value would drift apart at the next write, so then there is only one.
         is_shared = bool(strict) and aliasing.is_written(node, after=node)
@@ -101,27 +127,40 @@ def _takes_any_layout(
     return name in _FOLLOW_THEIR_INPUT or (name in JOINS and is_list)
 
 
-def _deciders(part: CompiledModule, node: fx.Node, free: dict[fx.Node, Deciders]) -> Deciders:
+def _inherited(
+    part: CompiledModule, node: fx.Node, main: fx.Node, free: dict[fx.Node, Deciders]
+) -> Deciders:
     def of(value: Any) -> Deciders:
-        return free.get(value, frozenset([value]))
+        return free.get(value, frozenset([_Condition(value)]))
 
-    layer, out = region_of(part, node), example(node)
-    assert out is not None
-    deciders: Deciders
-    if layer is not None and layer.form != "conv2d":
-        return None
-    if layer is not None and node.meta.get("follows_residual"):
-        deciders = of(node.args[1])
-    elif layer is not None:
-        deciders = frozenset() if node.meta["channels_last"] else of(node.args[0])
-    elif operation(node) in JOINS:
+    if (layer := region_of(part, node)) is not None:
+        if layer.form != "conv2d":
+            return None
+        if node.meta.get("follows_residual"):
+            return of(node.args[1])
+        return frozenset() if node.meta["channels_last"] else of(main)
+    if operation(node) in JOINS:
         each = [of(value) for value in node.all_input_nodes if example(value) is not None]
-        deciders = None if None in each else frozenset().union(*each)  # type: ignore[arg-type]
-    else:
-        deciders = of(_leader(node) if operation(node) in ELEMENTWISE else node.all_input_nodes[0])
-    # Where the example shows that torch does not follow the rule, the example is right.
-    expects_last = deciders is not None and all(_is_last(example(value)) for value in deciders)
-    if out.dim() == 4 and out.is_contiguous() and expects_last and not _is_last(out):
+        return None if None in each else frozenset().union(*each)  # type: ignore[arg-type]
+    return of(main)
+
+
+def _with_size(
+    deciders: frozenset[_Condition], tensor: fx.Node, size: tuple[int, ...] | None
+) -> Deciders:
+    if size is None:
+        return None
+    earlier = {c for c in deciders if c.tensor is tensor and c.size}
+    largest = tuple(map(max, zip(size, *(c.size for c in earlier), strict=True)))
+    return deciders - earlier | {_Condition(tensor, largest)}
+
+
+def _as_in_example(node: fx.Node, deciders: Deciders) -> Deciders:
+    """Where the example shows that torch does not follow the rule, the example is right."""
+    out = example(node)
+    assert out is not None
+    expects_last = deciders is not None and all(c.holds_in_example for c in deciders)
+    if out.dim() == 4 and out.is_contiguous() and expects_last and not is_channels_last(out):
         return None  # one pixel or one channel, where only the strides themselves tell
     if out.is_contiguous() == _is_dense_last(out) or expects_last == _is_dense_last(out):
         return deciders
@@ -142,28 +181,27 @@ def _insert_restore(
     node: fx.Node,
     deciders: Deciders,
     readers: list[fx.Node],
-    flags: dict[fx.Node, fx.Node],
+    flags: dict[_Condition, fx.Node],
     casts: bool,
 ) -> None:
     graph, out = node.graph, example(node)
     assert out is not None
-    for value in sorted(deciders or ()):
-        if value not in flags:
-            # Asked at once, so that the tensor itself need not be kept.
-            anchor = graph.find_nodes(op="placeholder")[-1] if value.op == "placeholder" else value
-            with graph.inserting_after(anchor):
-                flags[value] = graph.call_function(is_channels_last, (value,))
-            flags[value].meta.update(from_shapes=True)
+    if out.shape[2:] == (1, 1) and all(operation(reader) == "flatten" for reader in readers):
+        deciders = deciders and frozenset(c for c in deciders if not c.size)
+    for condition in sorted(set(deciders or ()) - flags.keys()):
+        # Asked at once, so that the tensor itself need not be kept.
+        value, size = condition
+        anchor = graph.find_nodes(op="placeholder")[-1] if value.op == "placeholder" else value
+        with graph.inserting_after(anchor):
+            flag = graph.call_function(reaches if size else is_channels_last, (value, *size))
+        flag.meta.update(from_shapes=True)
+        flags[condition] = flag
     conditions = [False] if deciders is None else [flags[value] for value in sorted(deciders)]
     with graph.inserting_after(node):
         restored = graph.call_function(restore, (node, conditions, out.dtype if casts else None))
     restored.meta.update(example=out, on_device=node.meta["on_device"], module=node.meta["module"])
     for reader in readers:
         reader.replace_input_with(node, restored)
-
-
-def _is_last(tensor: Tensor | None) -> bool:
-    return tensor is not None and is_channels_last(tensor)
 
 
 def _is_dense_last(tensor: Tensor) -> bool:

@@ -16,6 +16,12 @@ from sparsify.runtime.partition import CAPTURABLE
 def mark_effects(part: CompiledModule, context: Context) -> None:
     aliasing = Aliasing(part)
     part.is_pure = not aliasing.has_outside_effects()
+    writers = (
+        n
+        for n in part.graph.nodes
+        if n.op != "call_module" and (is_in_place(n) or n.meta.get("writes_all"))
+    )
+    part.may_restart = not any(map(aliasing.is_outside, writers))
     for node in part.graph.nodes:
         # A replay works on copies of its inputs, so it cannot write to them.
         is_capturable = region_of(part, node) is not None or _is_capturable(node)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparsify.runtime.cuda_graphs import has_graphs
 from sparsify.runtime.replay import lane_of
 
 
@@ -23,7 +24,7 @@ class SideBySide(nn.Module):
         self._device = device
 
     def forward(self, *values: Any) -> list[Any]:
-        lane = lane_of(self._device) if self._device.type == "cuda" else None
+        lane = lane_of(self._device) if has_graphs(self._device) else None
         if lane is None or not lane.is_aside():
             return [branch(*values)[0] for branch in self._branches]
         main, sides = lane.capture_stream, lane.side_streams[: len(self._branches)]

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from sparsify.runtime.cuda_graphs import has_graphs
 from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.replay import lane_of, unpin_cached_blocks
 from sparsify.runtime.storages import laid_over, memory_of, with_bases
@@ -18,7 +19,7 @@ from sparsify.structure import tensors_in
 
 def compact_weights(root: CompiledModule) -> None:
     """Call before recording any graph. What the source shares stays, or there would be two."""
-    if root.device.type != "cuda":
+    if not has_graphs(root.device):
         return
     sources = [part.source.module for part in root.parts if part.source is not None]
     shared = {_address(t) for source in sources for t in (*source.parameters(), *source.buffers())}

@@ -2,32 +2,27 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
+from sparsify.modes import is_being_transformed
+from sparsify.runtime.watched import Watched
 from sparsify.structure import Structure, UnknownObject, flatten
 
 TensorKind = tuple[int, torch.dtype, torch.device]
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    kind = device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):  # it would evaluate annotations, whose names may not exist
+        import annotationlib
 
-
-def _is_being_transformed() -> bool:
-    """These follow torch's operations, and cannot see into a kernel."""
-    return (
-        forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.compiler.is_compiling()
-    )
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def kind_of(tensor: Tensor) -> TensorKind:
@@ -45,7 +40,7 @@ class Parameters:
     @staticmethod
     def of(function: Callable[..., Any]) -> "Parameters":
         try:
-            declared = inspect.signature(function).parameters.values()
+            declared = signature_of(function).parameters.values()
         except ValueError:
             return Parameters((), (), {})
         simple = (type(None), bool, int, float, str)
@@ -93,8 +88,8 @@ class Convention:
 
     def match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | str:
         """The graph's inputs, or what differs from the call that was traced."""
-        if _is_being_transformed():
-            return "it runs under a tracer or a function transform"
+        if is_being_transformed():
+            return "it runs under a tracer, a function transform or a mode of torch's"
         if self._takes_one_tensor and len(args) == 1 and type(args[0]) is Tensor and not kwargs:
             tensors = [args[0]]
         else:
@@ -108,7 +103,7 @@ class Convention:
             if kind_of(tensor) != kind or tensor.layout != torch.strided:
                 wanted, found = ("{}-D {} on {}".format(*k) for k in (kind, kind_of(tensor)))
                 return f"an input is {found}, where the example's was {wanted}"
-            if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
+            if type(tensor) not in (Tensor, nn.Parameter) and not isinstance(tensor, Watched):
                 return f"an input is a {type(tensor).__name__}, and not a plain tensor"
             if self.hides_grad_mode and tensor.requires_grad and torch.is_grad_enabled():
                 return "an input requires grad, and forward controls gradients itself"

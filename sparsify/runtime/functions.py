@@ -15,7 +15,7 @@ class AssumptionFailed(Exception):
 
 def assume(condition: object, expected: bool, place: str) -> None:
     if bool(condition) != expected:
-        raise AssumptionFailed(place)
+        raise AssumptionFailed(f"the input's shape takes another path {place}")
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -35,21 +35,30 @@ def is_channels_last(x: Tensor) -> bool:
     return True
 
 
+def reaches(x: Tensor, height: int, width: int) -> bool:
+    return x.shape[-2] >= height or x.shape[-1] >= width
+
+
 def restore(x: Tensor, channels_last: Sequence[bool], dtype: torch.dtype | None) -> Tensor:
     """Gives a value the layout and dtype that it has in the source model."""
     if x.dim() == 3 and all(channels_last):
         return restore(x.unsqueeze(0), channels_last, dtype).squeeze(0)
     if x.dim() != 4:
         return x.to(dtype or x.dtype).contiguous()
+    is_last = all(channels_last)
     if x.requires_grad:
-        layout = torch.channels_last if all(channels_last) else torch.contiguous_format
-        return x.to(dtype or x.dtype).contiguous(memory_format=layout)
-    if all(channels_last):
-        return NHWC.convert(x, dtype)
-    x = NCHW.convert(x, dtype)
-    # torch reads even the strides of axes of one element, and would go on in channels-last.
+        layout = torch.channels_last if is_last else torch.contiguous_format
+        return strided_as(x.to(dtype or x.dtype).contiguous(memory_format=layout), is_last)
+    return strided_as((NHWC if is_last else NCHW).convert(x, dtype), is_last)
+
+
+def strided_as(x: Tensor, channels_last: bool) -> Tensor:
+    """torch reads even the strides of axes of one element, to choose its result's layout."""
     _, channels, height, width = x.shape
-    strides = (channels * height * width, height * width, width, 1)
+    size = channels * height * width
+    strides = (size, height * width, width, 1)
+    if channels_last:
+        strides = (size, 1, width * channels, channels)
     return x if x.stride() == strides or not x.numel() else x.as_strided(x.shape, strides)
 
 

@@ -3,25 +3,26 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from torch.nn.modules import module as torch_module
 
+from sparsify import private
 from sparsify.errors import SparsifyError
 from sparsify.kernels.activations import Activation
 from sparsify.kernels.contract import Config, Kernel
 from sparsify.kernels.layer import Geometry, Layer, Target, tf32_allowed
 from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.reference import convolve, in_float64
-from sparsify.runtime.convention import autocast_dtype
+from sparsify.modes import autocast_dtype, foreign_mode, refuse_torch_export
 from sparsify.runtime.joins import Slot
+from sparsify.runtime.watched import ReadOnly
 
 Size = tuple[int, int, int]  # batch, height, width
 _MOST_ROUTES = 64
 _LARGEST_WHOLE_BORDER_MAP = 2**23  # elements; a larger one is broadcast on each call
+_SOURCES_SETTINGS = ("stride", "padding", "dilation", "groups", "padding_mode", "kernel_size")
 PLAIN_FORMS = ("conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 
 
@@ -51,9 +52,36 @@ class Region(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "forward":
             self.overrides[name] = value
+        self._refuse_if_sealed(name, value)
         super().__setattr__(name, value)
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        self._refuse_if_sealed(name, tensor)
+        super().register_buffer(name, tensor, persistent)
+
+    def seal(self, assumed: Iterable[str]) -> None:
+        """From now on, what could not take effect raises. `assumed` are the source's names."""
+        for name, tensor in self._buffers.items():
+            if tensor is not None:
+                self._buffers[name] = ReadOnly(f"the {name} of {self.name!r}").view_of(tensor)
+        own = [*self._buffers, *(name for name in vars(self) if not name.startswith("_"))]
+        self._sealed = frozenset([*own, *_SOURCES_SETTINGS, *assumed])
+
+    def _refuse_if_sealed(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_sealed", ()) and getattr(self, name, self) is not value:
+            raise SparsifyError(
+                f"{self.name!r} is folded and packed, so setting its {name} could not take effect; "
+                "change the source model instead, and compile or refit it"
+            )
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        like = torch.empty(0, dtype=self.dtype, device=self.weight.device)
+        if (fn(like).dtype, fn(like).device) != (like.dtype, like.device):
+            self._refuse_if_sealed("weight", None)
+        return self
+
     def __delattr__(self, name: str) -> None:
+        self._refuse_if_sealed(name, self)
         super().__delattr__(name)
         self.overrides.pop(name, None)
 
@@ -163,8 +191,9 @@ class FusedLayer(Region):
     def forward(
         self, x: Tensor, residual: Tensor | None = None, into: Slot | None = None
     ) -> Tensor:
-        if isinstance(x, FakeTensor) and self.plans:
-            raise SparsifyError("torch.export cannot see into the kernels; use sparsify.export")
+        if private.dispatch_mode_count() and foreign_mode():
+            refuse_torch_export()
+            return self._plain(x.to(self.dtype), residual)  # it could not see into a kernel
         route = self._routes.get(x.shape) or self.route(x)
         if autocast_dtype(self.device) != self.autocast:
             return self._plain(x, residual)
@@ -271,8 +300,8 @@ class FusedLayer(Region):
 def hook_tables(regions: Iterable[Region]) -> list[dict[Any, Any]]:
     """Live tables. While any has an entry, someone expects each layer's own, whole call."""
     tables: list[dict[Any, Any]] = [
-        torch_module._global_forward_hooks,
-        torch_module._global_forward_pre_hooks,
+        private.global_hooks,
+        private.global_pre_hooks,
     ]
     for region in regions:
         tables += [region._forward_hooks, region._forward_pre_hooks, region.overrides]

@@ -71,7 +71,7 @@ VIEWS = _names(
     type byte short char moveaxis swapdims ravel view_as_real view_as_complex conj atleast_2d
     atleast_3d broadcast_tensors"""
 )
-_BOOKKEEPING = _names("assume is_channels_last is_contiguous stride")
+_BOOKKEEPING = _names("assume is_channels_last reaches is_contiguous stride")
 # These may wait for the device, draw random numbers or make tensors on the host.
 _UNCAPTURABLE = _names(
     """where nonzero masked_select unique item tolist cpu repeat_interleave one_hot scatter
@@ -96,7 +96,7 @@ _NAMESPACES: dict[str, tuple[Any, frozenset[str]]] = {
     "operator": (operator, _KNOWN | AUGMENTED),
     "math": (math, _names("ceil floor trunc sqrt")),
     "builtins": (builtins, _names("getattr len max min round")),
-    "sparsify": (functions, _names("assume is_channels_last restore max_pool")),
+    "sparsify": (functions, _names("assume is_channels_last reaches restore max_pool")),
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     f"{prefix}.{name}": function

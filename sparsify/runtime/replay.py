@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,9 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsify import private
+from sparsify.errors import SparsifyWarning
 from sparsify.kernels.layer import tf32_allowed
+from sparsify.runtime import cuda_graphs
+from sparsify.runtime.cuda_graphs import CaptureFailed, Graph, own_stream
 from sparsify.runtime.storages import laid_over, memory_of
-from sparsify.runtime.workspaces import release_workspaces
 from sparsify.structure import Structure, UnknownObject, build, flatten
 
 MOST_GRAPHS = 8  # for each run, besides the calibrated sizes; further shapes launch one by one
@@ -31,9 +35,8 @@ class Lane:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.lock = threading.RLock()
-        self.capture_stream = torch.cuda.Stream(device)
-        # From another of torch's pools than the one that hands the same streams to users.
-        self.side_streams = [torch.cuda.Stream(device, priority=-1) for _ in range(_SIDE_STREAMS)]
+        self.streams = [own_stream(device) for _ in range(1 + _SIDE_STREAMS)]
+        self.capture_stream, *self.side_streams = self.streams
         self._done = torch.cuda.Event()
         self._default_stream = torch.cuda.default_stream(device)
         self._default_is_last = False
@@ -72,7 +75,7 @@ class Lane:
             self._done.record(torch.cuda.current_stream(self.device))
 
     def _is_on_default_stream(self) -> bool:
-        return torch._C._cuda_getCurrentRawStream(self.device.index) == 0
+        return not private.current_raw_stream(self.device.index)
 
 
 @functools.cache
@@ -100,37 +103,17 @@ def is_only_thread() -> bool:
     return workers == [threading.current_thread()]
 
 
-class Pool:
-    """Memory that some graphs share. It lives as long as the first of them."""
-
-    def __init__(self) -> None:
-        self._first: torch.cuda.CUDAGraph | None = None
-        self.is_warming_up = True  # until `compile` or `load` returns
+class Pool(cuda_graphs.Pool):
+    is_warming_up = True  # until `compile` or `load` returns
 
     def may_grow(self) -> bool:
-        """A capture makes other threads' random draws and device-wide waits fail meanwhile."""
+        """CUDA refuses other threads' waits for the whole device during a capture."""
         return self.is_warming_up or is_only_thread()
-
-    def capture(self, work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
-        """Call inside `Lane.aside`, after `work` has run there once."""
-        graph = torch.cuda.CUDAGraph()
-        shared = None if self._first is None else self._first.pool()
-        lane = lane_of(torch.cuda.current_stream().device)
-        streams = [lane.capture_stream, *lane.side_streams]
-        release_workspaces(streams)
-        graph.capture_begin(pool=shared, capture_error_mode="thread_local")
-        try:
-            result = work()
-        finally:
-            graph.capture_end()
-            release_workspaces(streams)  # back into this pool, before anything else uses them
-        self._first = self._first or graph
-        return graph, result
 
 
 @dataclass(frozen=True)
 class _Recording:
-    graph: torch.cuda.CUDAGraph
+    graph: Graph
     inputs: list[Tensor]
     outputs: list[Tensor]
     structure: Structure | None  # None if the result is just the outputs, in order
@@ -199,12 +182,20 @@ class Replayed(nn.Module):
         here = torch.cuda.device(self._device)
         try:
             with torch.inference_mode(False), torch.no_grad(), uncached, here, lane.aside():
-                self._recordings[key] = self._record(values)
-        except (RuntimeError, UnknownObject):
+                self._recordings[key] = self._record(values, lane)
+        except CaptureFailed as error:
+            self._recordings[key] = None
+            warnings.warn(
+                f"a CUDA graph could not be recorded ({error}), so calls like this one launch "
+                "their kernels one by one; compile while no other thread waits for the whole GPU",
+                SparsifyWarning,
+                stacklevel=2,
+            )
+        except (RuntimeError, UnknownObject):  # the call itself raises it again, if it lasts
             self._recordings[key] = None
         return self._recordings[key]
 
-    def _record(self, values: tuple[Any, ...]) -> _Recording | None:
+    def _record(self, values: tuple[Any, ...], lane: Lane) -> _Recording | None:
         stand_ins = [v.detach().clone() if isinstance(v, Tensor) else v for v in values]
         pairs = [(v, s) for v, s in zip(values, stand_ins, strict=True) if isinstance(v, Tensor)]
         inputs = [stand_in for _, stand_in in pairs]
@@ -221,7 +212,7 @@ class Replayed(nn.Module):
         ):
             return None
         del trial
-        graph, result = self._pool.capture(lambda: self.body(*stand_ins))
+        graph, result = self._pool.capture(lambda: self.body(*stand_ins), lane.streams)
         structure, outputs = flatten(result)
         overlapping = len({memory_of(tensor) for tensor in outputs}) < len(outputs) or any(
             tensor.untyped_storage().nbytes() != tensor.nbytes for tensor in outputs

@@ -16,14 +16,16 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from sparsify.capture.copying import deep_copy
 from sparsify.errors import SparsifyError, SparsifyWarning, one_line
 from sparsify.kernels.layer import Target
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.source import SourceModel
+from sparsify.stand_in import StandIn
 from sparsify.storage import container
 from sparsify.storage.attachments import attach, attachments, hand_over
 from sparsify.storage.loading import assemble
+from sparsify.storage.python_parts import source_digest
 from sparsify.storage.saving import describe_model
-from sparsify.storage.source_copy import copy_source
 from sparsify.storage.values import sharing_classes
 
 
@@ -31,57 +33,74 @@ from sparsify.storage.values import sharing_classes
 class _Parcel:
     text: str
     stored: dict[str, Tensor]
-    classes: dict[str, type]
-    source: nn.Module | None
-    needs_source: bool  # parts stayed Python
+    classes: dict[str, Any]  # and, within a process, other objects that a copy shares
+    source: SourceModel | None
+    needs_source: bool  # it has Python parts, or has been changed since compiling
     device: torch.device
 
 
-def copied(root: CompiledModule, memo: dict[int, Any] | None) -> CompiledModule:
+def copied(fast: StandIn, memo: dict[int, Any] | None) -> StandIn:
     """Without `deepcopy`'s memo, the copy shares the user's hooks and attributes."""
-    parcel = _wrap(root, "copied")
-    twin = _open(parcel, root.device, Target.of(root.device).name)
-    extras = attachments(root)
+    root = fast._root
+    twin = _open(
+        _with_a_copied_source(_wrap(fast), "copied"), root.device, Target.of(root.device).name
+    )
+    extras = attachments(fast)
     if memo is not None:
-        memo[id(root)] = twin
+        memo[id(fast)] = twin
         extras = copy.deepcopy(extras, memo)
     attach(twin, extras)
-    twin.origin = root.origin
+    twin._root.origin = root.origin
     return twin
 
 
-def move(root: CompiledModule, device: torch.device) -> None:
-    """Changes `root` only once its replacement stands ready."""
-    parcel = _wrap(root, "moved")
+def move(fast: StandIn, device: torch.device) -> None:
+    """The source's modules move in place, as a user who holds one would expect."""
+    _refuse_meta(device)
+    root, parcel = fast._root, _wrap(fast)
     # A model that comes home gets back the choices that could not run while it was away.
     origin = root.origin or (parcel.text, _contents(parcel))
     if origin[1] == _contents(parcel):
         parcel = replace(parcel, text=origin[0])
-    moved = _open(parcel, device, Target.of(root.device).name)
-    moved.origin = origin
-    hand_over(root, moved)
-    # fx keeps the graph's code in the class.
-    root.__class__, root.__dict__ = type(moved), vars(moved)
-    root.graph.owning_module = root
+
+    def go_to(place: torch.device) -> None:
+        if parcel.source is not None:
+            parcel.source.release()
+            parcel.source.guards = []
+        moved = _open(parcel, place, Target.of(root.device).name)
+        if was_exposed and parcel.source is not None:
+            parcel.source.expose()
+        moved._root.origin = origin
+        hand_over(fast, moved)
+        fast._stand_for(moved._root)
+
+    was_exposed = parcel.source is not None and parcel.source.is_exposed
+    try:
+        go_to(device)
+    except Exception:
+        parcel = replace(parcel, device=device)
+        go_to(root.device)
+        raise
 
 
-def reduced(root: CompiledModule) -> tuple[Any, ...]:
-    parcel = _wrap(root, "pickled")
+def reduced(fast: StandIn) -> tuple[Any, ...]:
+    root, parcel = fast._root, _with_a_copied_source(_wrap(fast), "pickled")
     source = None
     if parcel.source is not None:
         try:
-            torch.save(parcel.source, buffer := io.BytesIO())
+            torch.save(parcel.source.model, buffer := io.BytesIO())
             source = _Bytes(buffer.getvalue())
         except Exception as error:
             if parcel.needs_source:
                 raise SparsifyError(
-                    f"parts of this model stayed Python and cannot be pickled ({one_line(error)}); "
-                    "define their classes and hooks at the top level of a module, or use "
+                    f"this model needs its source, which cannot be pickled ({one_line(error)}); "
+                    "define its classes and hooks at the top level of a module, or use "
                     "sparsify.save"
                 ) from error
     # Pickle imports the classes. It could not find a local one; a named tuple gets a stand-in.
-    classes = {name: kind for name, kind in parcel.classes.items() if _is_importable(kind)}
-    for name in parcel.classes.keys() - classes.keys():
+    kinds = {name: kind for name, kind in parcel.classes.items() if not name.startswith("object ")}
+    classes = {name: kind for name, kind in kinds.items() if _is_importable(kind)}
+    for name in kinds.keys() - classes.keys():
         if not hasattr(parcel.classes[name], "_fields"):
             raise SparsifyError(
                 f"the model takes or returns a {parcel.classes[name].__qualname__}, which pickle "
@@ -93,28 +112,42 @@ def reduced(root: CompiledModule) -> tuple[Any, ...]:
         "classes": classes,
         "source": source,
         "needs_source": parcel.needs_source,
+        "has_weights": parcel.source is not None and parcel.source.has_weights,
+        "settings": list(parcel.source.changed_settings()) if parcel.source else [],
         "device": str(root.device),
         "target": Target.of(root.device).name,
         "destination": torch.empty(0, device=root.device),  # map_location moves this
         "origin": root.origin,
     }
-    return unpickle, (container.VERSION, contents), attachments(root), None, None, attach
+    return unpickle, (container.VERSION, contents), attachments(fast), None, None, attach
 
 
-def unpickle(version: int, contents: dict[str, Any]) -> CompiledModule:
+def unpickle(version: int, contents: dict[str, Any]) -> StandIn:
     """Pickles name this function and `attach`, so both keep their names and their homes."""
     container.check_version(version, container.VERSION, "this pickle")
     home, device = torch.device(contents["device"]), contents["destination"].device
     source = None
     if contents["source"] is not None:
-        source = _unpickle_source(contents, {str(home): str(device)})
+        model = _unpickle_source(contents, {str(home): str(device)})
+        source = model if model is None else _source_of(model, contents)
     stored = safetensors.torch.load(_as_bytes(contents["tensors"]))
     parcel = _Parcel(
         contents["document"], stored, contents["classes"], source, contents["needs_source"], home
     )
-    root = _open(parcel, device, contents["target"])
-    root.origin = contents["origin"]
-    return root
+    fast = _open(parcel, device, contents["target"])
+    fast._root.origin = contents["origin"]
+    return fast
+
+
+def _source_of(model: nn.Module, contents: dict[str, Any]) -> SourceModel:
+    has_weights = contents.get("has_weights")
+    if has_weights is None:  # before version 3
+        document = json.loads(contents["document"])
+        paths = [entry["path"] for entry in document["python_parts"]]
+        has_weights = "" in paths or source_digest(model, paths) == document["source_digest"]
+    source = SourceModel(model, has_weights)
+    source.inherit_settings(contents.get("settings", ()))
+    return source
 
 
 def _unpickle_source(contents: dict[str, Any], places: dict[str, str]) -> nn.Module | None:
@@ -128,54 +161,63 @@ def _unpickle_source(contents: dict[str, Any], places: dict[str, str]) -> nn.Mod
         if not contents["needs_source"]:
             return None
         raise SparsifyError(
-            f"parts of this model stayed Python, and their code is missing ({one_line(error)}); "
+            f"this model needs its source, whose code is missing ({one_line(error)}); "
             "make the source model's classes importable"
         ) from error
     return source
 
 
-def _wrap(root: CompiledModule, action: str) -> _Parcel:
-    if root.report is None:
-        raise SparsifyError(
-            f"a part of a compiled model cannot be {action} by itself; use the whole model that "
-            "sparsify.compile returned"
-        )
-    classes: dict[str, type] = {}
+def _wrap(fast: StandIn) -> _Parcel:
+    root, classes = fast._root, dict[str, Any]()
     with sharing_classes(classes):
         document, stored = describe_model(root, with_python_state=False)
-    needs_source = bool(document["python_parts"])
+    changes = root.guard.changes() if root.guard else []
+    needs_source = bool(document["python_parts"]) or any(read.how != "mode" for read in changes)
+    text = container.to_text(document)
+    return _Parcel(text, stored, classes, root.source_model, needs_source, root.device)
+
+
+def _with_a_copied_source(parcel: _Parcel, action: str) -> _Parcel:
+    if parcel.source is None:
+        return parcel
     try:
-        source = copy_source(root)
+        with torch.inference_mode(False):
+            source = SourceModel(deep_copy(parcel.source.model), parcel.source.has_weights)
     except Exception as error:
-        if needs_source or isinstance(error, torch.OutOfMemoryError):
+        if parcel.needs_source or isinstance(error, torch.OutOfMemoryError):
             raise SparsifyError(
                 f"this model cannot be {action}, because copying its source failed "
                 f"({one_line(error)}); use sparsify.save and sparsify.load"
             ) from error
-        source = None
-    return _Parcel(container.to_text(document), stored, classes, source, needs_source, root.device)
+        return replace(parcel, source=None)
+    source.inherit_settings(parcel.source.changed_settings())
+    return replace(parcel, source=source)
 
 
-def _open(parcel: _Parcel, device: torch.device, last_target: str) -> CompiledModule:
+def _refuse_meta(device: torch.device) -> None:
     if device.type == "meta":
         raise SparsifyError(
             "a compiled model cannot go to the meta device, which holds no weights; move the "
             "source model there, and compile again once it has weights"
         )
+
+
+def _open(parcel: _Parcel, device: torch.device, last_target: str) -> StandIn:
+    _refuse_meta(device)
     source = parcel.source
     # Python parts may keep tensors on the host on purpose; a source alone was only parked there.
     if source is not None and (device != parcel.device or not parcel.needs_source):
         with torch.inference_mode(False):
-            source.to(device)
+            source.model.to(device)
     with sharing_classes(parcel.classes):
-        root, notes = assemble(
-            json.loads(parcel.text), parcel.stored, source, device, "the model", twin_has_state=True
+        fast, notes = assemble(
+            json.loads(parcel.text), parcel.stored, source, device, "the model", is_a_copy=True
         )
     is_news = Target.of(device).name != last_target
     for note in notes:
         if is_news or "give way" in note:
             warnings.warn(note, SparsifyWarning, stacklevel=5)
-    return root
+    return fast
 
 
 def _contents(parcel: _Parcel) -> str:

@@ -8,7 +8,7 @@ import torch
 
 from sparsify.errors import SparsifyError
 from sparsify.files import user_path, write_for_user
-from sparsify.runtime.module import CompiledModule
+from sparsify.stand_in import StandIn
 
 _MODULE = '''"""A model compiled by sparsify. Its graph and weights are in compiled.pt."""
 
@@ -33,19 +33,19 @@ class {name}(_torch.nn.Module):
 '''
 
 
-def write_folder(root: CompiledModule, folder: str | os.PathLike[str], module_name: str) -> None:
+def write_folder(fast: StandIn, folder: str | os.PathLike[str], module_name: str) -> None:
     target = user_path(folder)
     is_name = isinstance(module_name, str) and module_name.isidentifier()
     if not is_name or keyword.iskeyword(module_name) or module_name in ("_pathlib", "_torch"):
         raise SparsifyError(f"module_name must be a name for a Python class, got {module_name!r}")
-    torch.save(root, pickled := io.BytesIO())
+    torch.save(fast, pickled := io.BytesIO())
     try:
         target.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SparsifyError(
             f"cannot make the folder {target}: {error.strerror}; choose a writable place"
         ) from error
-    graph = "\n".join(f"# {line}".rstrip() for line in root.code.strip().splitlines())
+    graph = "\n".join(f"# {line}".rstrip() for line in fast.code.strip().splitlines())
     write_for_user(target / "compiled.pt", pickled.getvalue())
     write_for_user(target / "module.py", _MODULE.format(name=module_name, graph=graph).encode())
     write_for_user(target / "__init__.py", f"from .module import {module_name}\n".encode())

@@ -1,7 +1,7 @@
 """A traced part to and from the file, over the allow-list of operations."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -47,6 +47,8 @@ def write_part(part: CompiledModule, tensors: TensorWriter) -> dict[str, Any]:
         "path": part.path,
         "convention": _write_convention(part.convention),
         "is_pure": part.is_pure,
+        "may_restart": part.may_restart,
+        "is_edited": part.is_edited,
         "prefers_source": [[size, choice] for (size,), choice in part.prefers_source.items()],
         "nodes": nodes,
     }
@@ -67,7 +69,15 @@ def _write_target(part: CompiledModule, node: fx.Node, tensors: TensorWriter) ->
         return {"op": "layer", **write_region(held, tensors)}
     if not isinstance(held, PythonPart):
         raise SparsifyError(f"cannot save the {type(held).__name__} added to the graph; remove it")
-    return {"op": "python", "path": held.path, "call": write_structure(held.arguments, part.device)}
+    entry = {
+        "op": "python",
+        "path": held.path,
+        "call": write_structure(held.arguments, part.device),
+    }
+    if held.result is not None:
+        structure, kinds = held.result
+        entry["result"] = [write_structure(structure, part.device), write_value(kinds, part.device)]
+    return entry
 
 
 def _forbidden(entry: dict[str, Any], args: Any, kwargs: Any, has_python: bool) -> str | None:
@@ -85,6 +95,7 @@ def read_part(
     tensors: list[Tensor],
     device: torch.device,
     python_module: Callable[[str], nn.Module],
+    taken_names: Container[str],
     problems: list[str],
 ) -> CompiledModule:
     convention = _read_convention(data["convention"], device)
@@ -102,10 +113,10 @@ def read_part(
 
     def hold(wish: str, value: Any) -> str:
         # Numbered here, since searching for a free number each time would take quadratic time.
-        stem = free_name(wish, lambda name: False)
+        stem = free_name(wish, lambda name: False, taken_names)
         count = namesakes[stem]
         namesakes[stem] += 1
-        name = free_name(f"{stem}_{count}" if count else stem, held.__contains__)
+        name = free_name(f"{stem}_{count}" if count else stem, held.__contains__, taken_names)
         held[name] = value
         return name
 
@@ -142,13 +153,18 @@ def read_part(
                 call = read_structure(entry["call"], device)
                 fits = slots_in(call) == set(range(len(args)))
                 require(fits, "a Python part's arguments do not fit its call")
-                python = PythonPart(entry["path"], python_module(entry["path"]), call)
+                returns = None
+                if "result" in entry:
+                    structure, tensor_kinds = entry["result"]
+                    returns = read_structure(structure, device), read_value(tensor_kinds, device)
+                python = PythonPart(entry["path"], python_module(entry["path"]), call, returns)
                 node = graph.call_module(hold(python.path, python), args)
         node.meta[CAPTURABLE] = bool(entry["capturable"]) and entry["op"] != "python"
         nodes.append(node)
     part = CompiledModule(held, graph)
     part.path, part.device, part.convention = data["path"], device, convention
-    part.is_pure = bool(data["is_pure"])
+    part.is_pure, part.is_edited = bool(data["is_pure"]), bool(data.get("is_edited"))
+    part.may_restart = bool(data.get("may_restart", part.is_pure))
     require(are_whole([size for size, _ in data["prefers_source"]], 1), "a batch size is bad")
     part.prefers_source = {(size,): bool(flag) for size, flag in data["prefers_source"]}
     return part

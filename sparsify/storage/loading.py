@@ -10,27 +10,30 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from sparsify.capture.chain import install
 from sparsify.capture.copying import baked_copy
 from sparsify.errors import SparsifyError, SparsifyWarning, one_line
 from sparsify.files import user_path
 from sparsify.kernels.layer import Target
+from sparsify.modes import working_on
 from sparsify.options import check_model
 from sparsify.recipe import Recipe
 from sparsify.reporting.data import Report
 from sparsify.runtime.compacting import compact_weights
 from sparsify.runtime.functions import AssumptionFailed
+from sparsify.runtime.guard import Guard
 from sparsify.runtime.module import CompiledModule
-from sparsify.runtime.source import Source
-from sparsify.state import working_on
+from sparsify.runtime.naming import free_name, names_of
+from sparsify.runtime.source import SourceModel
+from sparsify.stand_in import StandIn
 from sparsify.storage import container, limits
 from sparsify.storage.container import require
 from sparsify.storage.graphs import read_part
+from sparsify.storage.guards import read_guard, rows_before_version_3
 from sparsify.storage.python_parts import (
     describe,
-    read_guard,
     require_hooks,
     restore_python_part,
+    restore_settings,
     source_digest,
 )
 from sparsify.storage.schedules import fused_layers, read_schedules
@@ -69,8 +72,8 @@ def load(
                 "code; pass the source model as sparsify.load(path, model=...)"
             )
         with working_on(target):
-            twin = None if model is None else baked_copy(model).to(target)
-        fast, notes = assemble(document, stored, twin, target, source.name, spare_bytes=allowed)
+            whole = None if model is None else SourceModel(baked_copy(model).to(target))
+        fast, notes = assemble(document, stored, whole, target, source.name, spare_bytes=allowed)
     for note in notes:
         warnings.warn(note, SparsifyWarning, stacklevel=2)
     return fast
@@ -93,17 +96,17 @@ def _device(wanted: torch.device | str | None, saved_kind: str) -> torch.device:
 def assemble(
     document: dict[str, Any],
     stored: dict[str, Tensor],
-    twin: nn.Module | None,
+    whole: SourceModel | None,
     device: torch.device,
     name: str,
     *,
-    twin_has_state: bool = False,
+    is_a_copy: bool = False,
     spare_bytes: float = math.inf,
-) -> tuple[CompiledModule, list[str]]:
-    """The model, ready to run, and what to warn of. It takes `twin`, a copy of the source, over."""
+) -> tuple[StandIn, list[str]]:
+    """The model, ready to run, and what to warn of. In a copy, `whole` has its state already."""
     with working_on(device), torch.autocast(device.type, enabled=False):
         problems: list[str] = []
-        root = _read_model(document, stored, twin, device, twin_has_state, problems)
+        root = _read_model(document, stored, whole, device, is_a_copy, problems)
         assert root.report is not None
         notes = []
         if (here := Target.of(device).name) != root.report.device:
@@ -122,16 +125,16 @@ def assemble(
         with root.warming_up(bool(document["cuda_graphs"]), len(root.report.model_times)):
             if root.uses_cuda_graphs and device.type == "cuda":
                 _record_graphs(root, spare_bytes)
-        root.release_spare_memory()
-    return root, notes
+        root.finish()
+    return StandIn(root), notes
 
 
 def _read_model(
     document: dict[str, Any],
     stored: dict[str, Tensor],
-    model: nn.Module | None,
+    whole: SourceModel | None,
     device: torch.device,
-    has_state: bool,
+    is_a_copy: bool,
     problems: list[str],
 ) -> CompiledModule:
     report = Report.from_dict(document["report"])
@@ -141,35 +144,44 @@ def _read_model(
     is_sound = all(type(path) is str for path in paths) and len(set(paths)) == len(paths)
     require(has_root and is_sound and (python_paths or len(paths) == 1), "its parts make no model")
     tensors = read_tensors(document["tensors"], stored, device)
-    twin = nn.Module() if model is None else model
-    for entry in () if has_state else document["python_parts"]:
-        restore_python_part(entry, twin, tensors)
+    model = None if whole is None else whole.model
+    if model is not None and not is_a_copy:
+        for entry in document["python_parts"]:
+            restore_python_part(entry, model, tensors)
+        restore_settings(document.get("settings", ()), model, device)
+        require_hooks(report, model) if python_paths else None
 
     def python_module(path: str) -> nn.Module:
         require(python_paths, "a graph calls a Python part that it does not list")
-        return twin.get_submodule(path)
+        assert model is not None
+        return model.get_submodule(path)
 
-    parts = [read_part(p, tensors, device, python_module, problems) for p in document["parts"]]
+    assumed = frozenset(map(str, document.get("assumed_names", ())))
+    taken = assumed if model is None else names_of(model)
+    parts = [
+        read_part(p, tensors, device, python_module, taken, problems) for p in document["parts"]
+    ]
     for part, data in zip(parts, document["parts"], strict=True):
-        part.guard = read_guard(data["guard"], twin, device)
+        rows = data["guard"]
+        if not isinstance(rows, list):
+            rows = rows_before_version_3(rows, model if rows or not python_paths else None)
+        part.guard = read_guard(rows, model)
         read_schedules(part, data.get("schedules", []), problems)
-    root = parts.pop(0) if is_traced else CompiledModule.around(twin)
+    name = free_name("model", lambda _: False, taken)
+    root = parts.pop(0) if is_traced else CompiledModule.around(python_module(""), name)
     root.device, root.nested, root.source_digest = device, tuple(parts), document["source_digest"]
-    # With other weights, the model would answer some calls as a different network.
-    if model is not None and is_traced and source_digest(twin, python_paths) == root.source_digest:
-        root.source = Source(twin, twin.forward)
-    for part in parts:
-        module = twin.get_submodule(part.path)
-        part.source = Source(module, module.forward)
-        install(part, module)
-
-    root.report = report
+    root.report, root.assumed_names = report, assumed
+    if whole is not None:
+        if is_traced and not is_a_copy:
+            # With other weights or settings, it would answer some calls as a different network.
+            whole.has_weights = source_digest(whole.model, python_paths) == root.source_digest
+            whole.has_weights &= bool(python_paths) or not (root.guard and root.guard.is_unmatched)
+        if whole.has_weights or python_paths:
+            root.adopt(whole)
+        elif root.guard is not None:
+            root.guard = Guard(read for read in root.guard.reads if read.how == "mode")
     if document.get("recipe"):
         root.recipe = Recipe.from_dict(document["recipe"])
-    if python_paths:
-        if not has_state:
-            require_hooks(report, twin)
-        root.keep_python_model(twin)
     root.tuned_inputs = document["tuned_inputs"]
     ranks = [rank for rank, _, _ in root.convention.tensors] if root.convention else None
     for inputs in root.tuned_inputs:

@@ -10,8 +10,10 @@ from sparsify.capture.chain import HAS_HOOKS
 from sparsify.capture.copying import has_hooks
 from sparsify.errors import SparsifyError
 from sparsify.reporting.data import Report
-from sparsify.runtime.guard import Guard, is_literal, table_of
-from sparsify.storage.container import digest
+from sparsify.runtime.guard import is_literal, table_of
+from sparsify.runtime.overrides import MISSING
+from sparsify.runtime.source import SourceModel
+from sparsify.storage.container import digest, require
 from sparsify.storage.tensors import TensorWriter, held_at
 from sparsify.storage.values import read_value, write_value
 
@@ -67,45 +69,31 @@ def require_hooks(report: Report, model: nn.Module) -> None:
             )
 
 
-def write_guard(guard: Guard | None, model: nn.Module, device: torch.device) -> Any:
-    """Literals are saved, since the model that `load` is given may be in another state."""
-    if guard is None:
-        return None
-    paths = {module: path for path, module in model.named_modules()}
-    # A graph that folded a weight's old value must not be trusted again with the new one.
-    unsaved = [] if _objects_are_unchanged(guard) else ["changed since it was compiled"]
-    return {
-        "inlined": [paths[module] for module in guard.inlined if module in paths],
-        "reads": [
-            [paths[module], name, *([write_value(value, device)] if is_literal(value) else unsaved)]
-            for module, name, value in guard.reads
-            if module in paths
-        ],
-    }
+def write_settings(whole: SourceModel | None, paths: list[str], device: torch.device) -> Any:
+    """What has been set in the Python parts since compiling, which `model=` would lack."""
+    settings = []
+    for (path, name), value in whole.changed_settings().items() if whole else ():
+        if any(outer == path or holds(outer, path) for outer in paths):
+            if value is MISSING or not is_literal(value):
+                raise SparsifyError(
+                    f"{f'{path}.{name}'.lstrip('.')} has changed since compiling, and a file holds "
+                    "no code; undo that, use torch.save, or save what sparsify.refit(fast) returns "
+                    "and load it with a model that has the change"
+                )
+            settings.append([path, name, write_value(value, device)])
+    return settings
 
 
-def _objects_are_unchanged(guard: Guard) -> bool:
-    return guard._stamp() == guard._stamps and all(
-        is_literal(value) or table_of(module, name).get(name) is value
-        for module, name, value in guard.reads
-    )
+def restore_settings(settings: Any, model: nn.Module, device: torch.device) -> None:
+    for path, name, data in settings:
+        owner, value = model.get_submodule(path), read_value(data, device)
+        is_setting = is_literal(getattr(owner, name, None)) and not name.startswith("__")
+        require(is_setting and is_literal(value), f"{name!r} is no setting of a module")
+        vars(owner)[name] = value
 
 
-def read_guard(data: Any, model: nn.Module, device: torch.device) -> Guard | None:
-    if data is None:
-        return None
-    try:
-        inlined = [model.get_submodule(path) for path in data["inlined"]]
-        owners = [model.get_submodule(path) for path, *_ in data["reads"]]
-    except AttributeError as error:
-        raise SparsifyError(
-            f"in model=, {error}; pass a model built like the compiled one"
-        ) from None
-    reads = [
-        (owner, name, read_value(saved[0], device) if saved else table_of(owner, name).get(name))
-        for owner, (_, name, *saved) in zip(owners, data["reads"], strict=True)
-    ]
-    return Guard(reads, inlined)
+def holds(outer: str, inner: str) -> bool:
+    return outer != inner and (not outer or inner.startswith(f"{outer}."))
 
 
 def source_digest(model: nn.Module, python_paths: list[str]) -> str:

@@ -8,11 +8,14 @@ from torch import Tensor, nn
 
 from sparsify.errors import SparsifyError, SparsifyWarning
 from sparsify.files import user_path
-from sparsify.runtime.module import CompiledModule, compiled
+from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.python_part import PythonPart, WholeModel
+from sparsify.stand_in import compiled
 from sparsify.storage import container, limits
+from sparsify.storage.attachments import require_none
 from sparsify.storage.graphs import write_part
-from sparsify.storage.python_parts import source_digest, write_guard, write_python_part
+from sparsify.storage.guards import write_guard
+from sparsify.storage.python_parts import holds, source_digest, write_python_part, write_settings
 from sparsify.storage.schedules import write_schedules
 from sparsify.storage.tensors import TensorWriter
 
@@ -20,6 +23,7 @@ from sparsify.storage.tensors import TensorWriter
 def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes a compiled model to one file. An existing file is replaced only by a whole one."""
     root, target = compiled(fast, "save"), user_path(path)
+    require_as_compiled(fast, "save")
     document, stored = describe_model(root)
     try:
         asked = limits.check_document(container.from_text(container.to_text(document)), stored)
@@ -32,6 +36,17 @@ def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
             f"with max_bytes={asked}",
             SparsifyWarning,
             stacklevel=2,
+        )
+
+
+def require_as_compiled(fast: Any, function: str) -> None:
+    """A file must answer as the model does now."""
+    require_none(fast, function)
+    root = fast._root
+    if root.guard is not None and (changed := root.guard.changes()):
+        raise SparsifyError(
+            f"{changed[0]} has changed since compiling, and sparsify.{function} would write the "
+            "model as it was; undo the change, or pass what sparsify.refit(fast) returns"
         )
 
 
@@ -55,13 +70,12 @@ def describe_model(
     if failed_its_check(root):
         # Graphs that failed their check must never run without the source to stand in for them.
         parts, python = (), {"": python[""] if root.source is None else root.source.module}
-    outermost = [path for path in python if not any(_holds(other, path) for other in python)]
+    outermost = [path for path in python if not any(holds(other, path) for other in python)]
     is_traced = "" not in python
     digest = root.source_digest
     if is_traced and root.source is not None:
         digest = source_digest(root.source.module, outermost)
 
-    model = nn.Module() if root.python_model is None else root.python_model
     tensors = TensorWriter(root.device)
     document = {
         "device": root.device.type,
@@ -71,7 +85,7 @@ def describe_model(
         "parts": [
             {
                 **write_part(part, tensors),
-                "guard": write_guard(part.guard, model, root.device),
+                "guard": write_guard(part.guard),
                 "schedules": write_schedules(part),
             }
             for part in parts
@@ -80,13 +94,13 @@ def describe_model(
             write_python_part(path, python[path], tensors if with_python_state else None)
             for path in outermost
         ],
+        "settings": write_settings(root.source_model, outermost, root.device)
+        if with_python_state
+        else [],
+        "assumed_names": sorted(root.assumed_names),
         "source_digest": digest,
         "tensors": tensors.index,
         "report": root.report.to_dict(),
         "recipe": root.recipe and root.recipe.to_dict(),
     }
     return document, tensors.stored
-
-
-def _holds(outer: str, inner: str) -> bool:
-    return outer != inner and (not outer or inner.startswith(f"{outer}."))

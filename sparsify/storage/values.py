@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from sparsify.errors import SparsifyError
+from sparsify.runtime.overrides import MISSING
 from sparsify.storage.container import Damaged, require
 from sparsify.structure import Container, Frozen, Slot, Structure, is_container
 
@@ -22,17 +23,25 @@ _TORCH_CONSTANTS = {
     if type(value) in (torch.dtype, torch.memory_format, torch.layout)
 }
 _MOST_FIELDS = 1024  # of a named tuple that has to be made up
-_classes: ContextVar[dict[str, type] | None] = ContextVar("classes", default=None)
+_classes: ContextVar[dict[str, Any] | None] = ContextVar("classes", default=None)
 
 
 @contextlib.contextmanager
-def sharing_classes(classes: dict[str, type]) -> Iterator[None]:
+def sharing_classes(classes: dict[str, Any]) -> Iterator[None]:
     """For copies: writing collects each class here and reading finds it, even a local one."""
     token = _classes.set(classes)
     try:
         yield
     finally:
         _classes.reset(token)
+
+
+def shared_object(value: Any) -> Any:
+    """For copies, a value that reads as this very object. A file cannot have one."""
+    if (shared := _classes.get()) is None:
+        return None
+    shared[name := f"object {id(value)}"] = value
+    return {"object": name}
 
 
 def write_value(
@@ -85,6 +94,8 @@ def read_value(data: Any, device: torch.device, nodes: Sequence[fx.Node] = ()) -
             return device if which == "model" else torch.device("cpu")
         case [("constant", str(name))]:
             return ... if name == "Ellipsis" else _TORCH_CONSTANTS[name]
+        case [("object", str(name))] if not nodes:
+            return (_classes.get() or {}).get(name, MISSING)
         case [("enum", [str(kind), str(member)])] if not nodes:
             found = _imported_class(kind)
             require(issubclass(found, enum.Enum), f"{kind!r} is no enum")

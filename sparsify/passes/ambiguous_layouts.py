@@ -1,0 +1,116 @@
+"""Where the source model leaves channels-last because a tensor has one channel or one pixel.
+
+Such a tensor is contiguous in both layouts. Only its strides tell torch which is meant, and some
+operations do not hand them on. Which ones depends on the device and the version, so they are tried.
+"""
+
+import bisect
+import contextlib
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from sparsify.passes.context import Context
+from sparsify.passes.nodes import constant, example, region_of
+from sparsify.runtime.functions import is_channels_last, strided_as
+from sparsify.runtime.layers import FusedLayer
+from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.operations import ELEMENTWISE, JOINS, POOLING, operation
+
+# Keys in a node's meta. A layer inherits them from what it absorbs.
+NEVER_LAST = "never_last"
+NEEDS_PIXELS = "needs_pixels"  # it is channels-last only if it has more than one
+_POINTWISE = ELEMENTWISE | {"batch_norm", "prelu", "max", "min"}
+_RESIZING = POOLING | {"interpolate", "pad", "mean"}
+_LARGEST_SIDE = 1024  # what has one pixel even then is taken for a global pool's
+
+
+def mark_ambiguous_layouts(part: CompiledModule, context: Context) -> None:
+    for node in part.graph.nodes:
+        name, out = operation(node), example(node)
+        if out is None or out.dim() != 4 or not out.numel():
+            continue
+        operands = (x for x in map(example, node.all_input_nodes[:1]) if x is not None)
+        is_thin = node.meta[NEEDS_PIXELS] = out.shape[1] == 1
+        if name in _POINTWISE:
+            if not _stays_last(part, node, context, (2, 2) if is_thin else (1, 1)):
+                node.meta[NEVER_LAST if is_thin else NEEDS_PIXELS] = True
+        elif name in _RESIZING | JOINS | {"conv2d"} and any(map(_is_ambiguous, (out, *operands))):
+            node.meta[NEVER_LAST] = not _stays_last(part, node, context, None)
+
+
+def _is_ambiguous(x: Tensor) -> bool:
+    return x.dim() == 4 and (x.shape[1] == 1 or x.shape[2:] == (1, 1))
+
+
+def _is_point(x: Tensor) -> bool:
+    """One pixel of one channel, which has the same strides in both layouts."""
+    return x.shape[1:].numel() == 1
+
+
+def _stays_last(
+    part: CompiledModule, node: fx.Node, context: Context, size: tuple[int, int] | None
+) -> bool:
+    """True also if it cannot be tried by itself."""
+
+    def operand(value: fx.Node) -> Tensor:
+        held, like = constant(part, value), example(value)
+        if held is not None and (size is None or held.shape[-2:].numel() == 1 or held.dim() == 1):
+            return held.clone()
+        if like is None or like.dim() != 4 or not like.numel():
+            raise LookupError
+        shape = (2, like.shape[1], *(size or ((2, 2) if _is_point(like) else like.shape[2:])))
+        return strided_as(torch.ones(shape, dtype=like.dtype, device=context.device), True)
+
+    with contextlib.suppress(LookupError, RuntimeError, ValueError):
+        result = _call(node, operand)
+        return is_channels_last(result) or _is_point(result)
+    return True
+
+
+def _call(node: fx.Node, operand: Any) -> Tensor:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
+    if isinstance(node.target, str):
+        return getattr(args[0], node.target)(*args[1:], **kwargs)  # type: ignore[no-any-return]
+    return node.target(*args, **kwargs)  # type: ignore[no-any-return]
+
+
+def changes_size(part: CompiledModule, node: fx.Node) -> bool:
+    if isinstance(layer := region_of(part, node), FusedLayer):
+        return layer.geometry.output_size(_LARGEST_SIDE, _LARGEST_SIDE) != (_LARGEST_SIDE,) * 2
+    return operation(node) in _RESIZING
+
+
+def least_size(part: CompiledModule, path: tuple[fx.Node, ...]) -> tuple[int, int] | None:
+    """The height, and the width, from which an image keeps more than one pixel along `path`.
+
+    None if it never does.
+    """
+
+    @functools.cache
+    def size_after(side: int) -> tuple[int, ...]:
+        size: tuple[int, ...] = (side, side)
+        for node in path:
+            size = _size_after(part, node, size)
+        return size
+
+    def least(axis: int) -> int | None:
+        sides = (2**power for power in range(_LARGEST_SIDE.bit_length()))
+        enough = next((side for side in sides if size_after(side)[axis] > 1), None)
+        return enough and bisect.bisect(range(enough), 1, 1, key=lambda s: size_after(s)[axis])
+
+    height, width = least(0), least(1)
+    return (height or 2**31, width or 2**31) if height or width else None
+
+
+def _size_after(part: CompiledModule, node: fx.Node, size: tuple[int, ...]) -> tuple[int, ...]:
+    if isinstance(layer := region_of(part, node), FusedLayer):
+        return layer.geometry.output_size(*size)
+    if len(node.all_input_nodes) > 1:  # resized to another tensor's size
+        return (_LARGEST_SIDE, _LARGEST_SIDE)
+    try:
+        return _call(node, lambda _: torch.zeros(1, 1, *size, device="cpu")).shape[2:]
+    except (RuntimeError, ValueError):  # too small for the window
+        return (0, 0)
