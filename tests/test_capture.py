@@ -262,7 +262,9 @@ def test_a_child_follows_an_option_that_its_parent_sets_later(agrees):
 
 def test_a_layer_that_branches_on_a_size_is_compiled_for_the_examples_path(agrees):
     build = functools.partial(conv, cls=SamePadding)
-    assert not python_parts(agrees(build, later=[torch.randn(3, 32, 8, 10)]))
+    assert (
+        sparsify.report(agrees(build, later=[torch.randn(3, 32, 8, 10)])).layers[0].kernel == "csr"
+    )
     fast, x = compile_checked(model := build().eval(), image()), torch.randn(1, 32, 7, 7)
     with pytest.warns(sparsify.SparsifyWarning, match="takes another path"):
         assert_same(fast(x), model(x))
