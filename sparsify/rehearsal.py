@@ -102,7 +102,12 @@ def _rewinding_if_alone() -> Iterator[None]:
             (not torch.equal(torch.get_rng_state(), host), torch.set_rng_state, host),
         ]
         for has_moved, rewind, state in undo:
-            if has_moved and activity is not None and activity == _activity_of_other_threads():
+            # If those threads all slept, any newer one is this run's own.
+            if (
+                has_moved
+                and activity is not None
+                and activity.items() <= (_activity_of_other_threads() or {}).items()
+            ):
                 rewind(state)  # type: ignore[operator]
 
 

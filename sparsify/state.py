@@ -102,7 +102,9 @@ class Snapshot:
 def _save(value: Any) -> Any:
     if isinstance(value, Tensor):
         is_kept = is_plain(value) and not value.is_inference()
-        return value.detach().clone().requires_grad_(value.requires_grad) if is_kept else None
+        if not is_kept:
+            return None
+        return value.detach().clone().requires_grad_(value.requires_grad), value.data
     if isinstance(value, np.ndarray):
         return value.copy()
     return GENERATORS[type(value)][0](value) if type(value) in GENERATORS else _contents(value)
@@ -110,7 +112,7 @@ def _save(value: Any) -> Any:
 
 def _is_unchanged(value: Any, saved: Any, are_alike: Any = operator.is_) -> bool:
     if isinstance(value, Tensor):
-        return saved is None or same_tensor(value, saved)
+        return saved is None or same_tensor(value, saved[0])
     if isinstance(value, np.ndarray):
         return value.tobytes() == saved.tobytes()
     if type(value) in GENERATORS:
@@ -124,12 +126,15 @@ def _is_unchanged(value: Any, saved: Any, are_alike: Any = operator.is_) -> bool
 
 def _put_back(value: Any, saved: Any) -> None:
     if isinstance(value, Tensor):
-        if (value.shape, value.dtype, value.device) == (saved.shape, saved.dtype, saved.device):
-            value.data.copy_(saved.data)
-        else:
-            value.data = saved.data.clone()
+        values, memory = saved
+        # A graph may hold what `forward` has assigned to `.data`, so that is not written to.
+        if (value.dtype, value.device) != (memory.dtype, memory.device) or not value.is_set_to(
+            memory
+        ):
+            value.data = memory
+        value.data.copy_(values.data)
         if value.is_leaf:
-            value.requires_grad_(saved.requires_grad)
+            value.requires_grad_(values.requires_grad)
     elif isinstance(value, np.ndarray):
         value[...] = saved
     elif type(value) in GENERATORS:

@@ -1,5 +1,6 @@
 """What `compile` promises of any model."""
 
+import random
 import subprocess
 import sys
 import warnings
@@ -219,3 +220,29 @@ def test_imports_and_compiles_without_triton():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout.startswith("tiled needs"), result.stderr
+
+
+@pytest.mark.parametrize("seed", range(25))
+@torch.no_grad()
+def test_strides_are_the_sources_past_one_channel_or_one_pixel(seed, device):
+    """torch's operations differ in whether they keep channels-last for such a tensor."""
+    choose = random.Random(seed).choice
+    layers, width = [nn.Conv2d(8, 8, 1)], 8
+    for _ in range(5):
+        filters = choose([1, 8])
+        others = [nn.ReLU(), nn.ReLU(True), nn.ReLU6(), nn.BatchNorm2d(filters), nn.Identity()]
+        others += [nn.Upsample(scale_factor=2), nn.AdaptiveAvgPool2d(1), nn.MaxPool2d(1, 2)]
+        layers += [nn.Conv2d(width, filters, 3, choose([1, 2]), 1), choose(others)]
+        width = filters
+    model = nn.Sequential(*layers[: choose([3, 5, 11])]).eval()
+    ending = nn.Conv2d(model(torch.ones(2, 8, 4, 4)).shape[1], 8, 1), nn.Upsample(scale_factor=2)
+    model = model.extend(ending).eval().to(device)
+
+    def images(side, is_last):
+        x = torch.randn(2, side, side, 8, device=device).permute(0, 3, 1, 2)
+        return x if is_last else x.contiguous()
+
+    example = images(choose([2, 16]), choose([False, True]))
+    fast = compile_checked(model, example, kernels=["dense"])
+    for x in (images(side, is_last) for side in (2, 4, 16) for is_last in (False, True)):
+        assert_same(fast(x), model(x), 2e-2)

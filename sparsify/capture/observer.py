@@ -240,6 +240,8 @@ class _Reach:
             return
         if isinstance(value, types.ModuleType):
             observer.origin_of(value)
+        elif read.how in ("field", "item") and callable(value):  # it is called without its name
+            self._note_use(value, is_by_torch=False)
         origin = observer.known.setdefault(id(value), read)
         if isinstance(value, Tensor) or id(value) in self.objects:
             return
@@ -254,6 +256,12 @@ class _Reach:
             self._take_cached(value)
         for name in next((names for kind, names in _HELD.items() if isinstance(value, kind)), ()):
             self.take(observer.note(origin, "field", name))
+
+    def _note_use(self, value: Any, is_by_torch: bool) -> None:
+        if reason := outside.effect_of(value, is_by_torch):
+            self.observer.refuse(reason)
+        elif mode := outside.mode_read_by(value):
+            self.observer.note_mode(mode)
 
     def _take_contents(self, origin: Read) -> None:
         value, note = origin.value, self.observer.note
@@ -273,7 +281,7 @@ class _Reach:
         for table in (held for held in gc.get_referents(function) if type(held) is dict):
             if table is not vars(function):
                 for result in (*gc.get_referents(function), *list(table.values())):
-                    if own_attributes(result) and not callable(result):
+                    if type(result).__flags__ & _HEAP_TYPE and not callable(result):
                         self.take(self.observer.origin_of(result))
 
     def find_in(self, values: Iterable[Any], depth: int = 4) -> None:
@@ -321,9 +329,8 @@ class _Reach:
                 self.observer.known.setdefault(id(kind.value), kind), "class attribute", name
             )
         is_there = GETTERS["attribute"](owner, name) is not MISSING
-        if is_there or (
-            type(owner).__dictoffset__ and (even_if_absent or inherited is not MISSING)
-        ):
+        may_be_added = type(owner).__dictoffset__ or isinstance(owner, threading.local)
+        if is_there or (may_be_added and (even_if_absent or inherited is not MISSING)):
             yield note(origin, "attribute", name)
 
     def look_up_all(self, by_text: bool) -> None:
@@ -409,10 +416,7 @@ class _Frame(_Reach):
         elif name in _ALL_CHILDREN:
             self.look_up("_modules")
         for value in () if stores else found:
-            if reason := outside.effect_of(value, self._is_torch):
-                observer.refuse(reason)
-            elif mode := outside.mode_read_by(value):
-                observer.note_mode(mode)
+            self._note_use(value, self._is_torch)
 
     def _resolve_computed_names(self) -> None:
         """Before each call, since that may be the one that takes the name."""

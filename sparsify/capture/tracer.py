@@ -413,7 +413,8 @@ class Tracer(Recording):
         return node
 
     def _hold(self, wish: str, value: Any) -> str:
-        name = free_name(wish, self._attributes.__contains__, self._subject.taken_names)
+        with self._aside():
+            name = free_name(wish, self._attributes.__contains__, self._subject.taken_names)
         self._attributes[name] = value
         return name
 

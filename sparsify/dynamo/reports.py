@@ -87,7 +87,8 @@ class _Names:
         for name, module in self._modules.items():
             path = itertools.takewhile("parametrizations".__ne__, filter(None, name.split(".")))
             owner = tuple(path)
-            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            plain = (value for value in vars(module).values() if isinstance(value, Tensor))
+            for tensor in (*module.parameters(False), *module.buffers(False), *plain):
                 self._owners[id(tensor)].append(owner)
 
     def owns(self, entry: Entry) -> bool:
@@ -122,7 +123,9 @@ class _Names:
         return replace(entry.report, layers=list(layers), python_parts=list(parts))
 
     def _owner(self, entry: Entry, origin: Origin) -> Path | None:
-        paths = [p for i in origin.weights for p in self._owners.get(id(entry.weights[i]()), ())]
+        weights = [entry.weights[index]() for index in origin.weights]
+        weights.sort(key=lambda weight: not isinstance(weight, nn.Parameter))
+        paths = next(filter(None, (self._owners.get(id(weight)) for weight in weights)), [])
         # A tied weight has several owners.
         return min(paths, key=lambda path: path[-1:] != origin.scope[-1:], default=None)
 

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import itertools
+import re
 import types
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from sparsify.runtime.convention import signature_of
-from sparsify.runtime.operations import VIEWS, is_in_place, operation, unlisted
+from sparsify.runtime.operations import FRESH, VIEWS, is_in_place, operation, unlisted
 
 _RANDOM = frozenset(
     "rand randn rand_like randn_like randint randperm bernoulli multinomial rrelu".split()  # noqa: SIM905
@@ -67,11 +68,23 @@ def _constants_from_another_mode(roles: dict[fx.Node, Role]) -> list[fx.Node]:
 
 def _roles(graph: fx.Graph, variable: set[fx.Node]) -> dict[fx.Node, Role]:
     roles: dict[fx.Node, Role] = {}
+    # A layer's weight that is written to, as by a mask in place, and all that may share its memory.
+    # A piece compares its weights when it is called, so the writes need only stay outside it.
+    rewritten: set[fx.Node] = set()
     for node in graph.nodes:
         inputs = node.all_input_nodes
         if node.op == "placeholder":
-            is_weight = node not in variable and (_is_registered(node) or _is_plain_mask(node))
-            roles[node] = Role.CONSTANT if is_weight else Role.GIVEN
+            is_weight = _is_registered(node) or _is_plain_attribute(node)
+            if is_weight and node in variable and any(_weighs(node, user) for user in node.users):
+                rewritten.add(node)
+            is_constant = is_weight and (node not in variable or node in rewritten)
+            roles[node] = Role.CONSTANT if is_constant else Role.GIVEN
+        elif not rewritten.isdisjoint(inputs) and not (
+            _is_traceable(node) and all(_weighs(n, node) for n in rewritten.intersection(inputs))
+        ):
+            roles[node] = Role.BARRIER
+            if _written_by(node) or not _is_traceable(node) or operation(node) not in FRESH:
+                rewritten.add(node)
         elif _reads_a_python_float(node):
             roles[node] = Role.GIVEN
         elif not _is_traceable(node):
@@ -79,7 +92,7 @@ def _roles(graph: fx.Graph, variable: set[fx.Node]) -> dict[fx.Node, Role]:
         elif not inputs:
             roles[node] = Role.GIVEN
         elif all(roles[value] is Role.CONSTANT for value in inputs) and not _written_by(node):
-            roles[node] = Role.CONSTANT
+            roles[node] = Role.CONSTANT if rewritten.isdisjoint(inputs) else Role.BARRIER
         else:
             roles[node] = Role.STEP
     return roles
@@ -104,12 +117,20 @@ def _is_registered(node: fx.Node) -> bool:
     value = value_of(node)
     is_static = "_dynamo_static_input_type" in node.meta.get("tensor_dict", {})
     source = str(getattr(getattr(node, "_dynamo_source", None), "name", ""))
-    is_owned = isinstance(value, nn.Parameter) or (is_static and "._buffers[" in source)
+    is_owned = isinstance(value, nn.Parameter) or (
+        is_static and bool(re.search(r"\._(buffers|parameters)\[[^][]*\]$", source))
+    )
     return is_owned and value.layout == torch.strided and not value.is_quantized
 
 
-def _is_plain_mask(node: fx.Node) -> bool:
-    """As in `self.weight * self.mask`, where the mask is an attribute and not a buffer."""
+def _weighs(node: fx.Node, user: fx.Node) -> bool:
+    """Whether `user` is a convolution or Linear, and `node` its weight or bias."""
+    is_layer = operation(user) == "linear" or operation(user).startswith("conv")
+    return is_layer and user.all_input_nodes[0] is not node
+
+
+def _is_plain_attribute(node: fx.Node) -> bool:
+    """A layer's weight, or the mask in `self.weight * self.mask`, that is not registered."""
 
     def masks_a_weight(user: fx.Node) -> bool:
         others = [value for value in user.all_input_nodes if value is not node]
@@ -117,8 +138,9 @@ def _is_plain_mask(node: fx.Node) -> bool:
         return is_product and others[0].op == "placeholder" and _is_registered(others[0])
 
     is_attribute = "Attr" in type(getattr(node, "_dynamo_source", None)).__name__
-    is_matrix = isinstance(value := value_of(node), Tensor) and value.dim() > 1
-    return is_attribute and is_matrix and all(map(masks_a_weight, node.users))
+    if not (is_attribute and isinstance(value := value_of(node), Tensor)):
+        return False
+    return all(_weighs(node, u) or (value.dim() > 1 and masks_a_weight(u)) for u in node.users)
 
 
 def _reads_a_python_float(node: fx.Node) -> bool:

@@ -46,6 +46,7 @@ _FIXED = (
     classmethod,
 )
 PLUMBING = frozenset(vars(nn.Module())) - {"training"} | {"forward", "_compiled_call_impl"}
+UNNAMED = "unnamed"  # how a file stands for a read that has no path; it never holds
 LAST = 2**31  # an epoch after all others
 
 # torch's settings that a model may read. Those under `torch.backends` go by their own names.
@@ -91,6 +92,8 @@ class Read:
         return underlying(GETTERS[self.how](self.owner, self.key))
 
     def __str__(self) -> str:
+        if self.how == UNNAMED:
+            return "perhaps a cached object outside the model"
         if self.parent is None or self.how == "mode":
             return f"torch's {self.key}" if self.how == "mode" else str(self.key or "")
         if self.how == "item":
@@ -247,6 +250,7 @@ GETTERS: dict[str, Callable[[Any, Any], Any]] = {
     "referent": _referent,
     "environment": lambda _, name: os.environ.get(name),
     "mode": _mode,
+    UNNAMED: lambda *_: MISSING,
 }
 ANCHORS: dict[str, Callable[[Any, str], Any]] = {
     "module": _submodule,

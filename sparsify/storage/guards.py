@@ -14,6 +14,7 @@ from sparsify.runtime.guard import (
     GETTERS,
     LAST,
     PLUMBING,
+    UNNAMED,
     Digest,
     Guard,
     Read,
@@ -49,6 +50,8 @@ def write_guard(guard: Guard | None) -> list[Any]:
             numbers[read] = len(rows)
             row = [numbers[read.parent], read.how, key, digest, read.is_shared]
             rows.append([*row, read.first, read.last])
+        elif read.may_change and not (rows and rows[-1][1] == UNNAMED):
+            rows.append([None, UNNAMED, None, _CHANGED, True, 0, LAST])
     return rows
 
 

@@ -40,8 +40,9 @@ def pack(layer: Layer, weight: Tensor, bias: Tensor | None) -> Packed:
     geometry = layer.geometry
     filters = SparseFilters.of(weight.float(), geometry)
     shape = (geometry.out_channels, geometry.groups * geometry.filter_length)
-    with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors a beta
-        matrix = torch.sparse_csr_tensor(filters.row_starts, filters.columns, filters.values, shape)
+    # For this module alone. `catch_warnings` would reach every thread.
+    warnings.filterwarnings("ignore", "Sparse (CSR tensor|invariant)", module=__name__)
+    matrix = torch.sparse_csr_tensor(filters.row_starts, filters.columns, filters.values, shape)
     return Packed(layer, matrix, bias)
 
 
