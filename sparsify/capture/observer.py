@@ -365,7 +365,9 @@ class _Frame(_Reach):
 
     def __init__(self, observer: Observer, frame: types.FrameType) -> None:
         super().__init__(observer)
+        frame.f_trace = self  # first, or newer Pythons send no instructions on a first call
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
+        self._has_stepped = False
         code, variables = frame.f_code, dict(frame.f_locals)
         self._steps = bytecode.named_steps(code)
         self._is_torch = str(frame.f_globals.get("__name__")).startswith("torch.")
@@ -388,7 +390,10 @@ class _Frame(_Reach):
                 self.take(read)
 
     def __call__(self, frame: types.FrameType, event: str, result: Any) -> Any:
+        self._has_stepped |= event in ("opcode", "exception")
         if event == "return":
+            if not self._has_stepped:
+                self.observer.refuse("runs code that this Python does not let sparsify follow")
             self._resolve_computed_names()
             _hand_result_to_caller(frame, event, result)
         elif event == "opcode" and frame.f_lasti in self._steps and not self.observer.is_paused:
