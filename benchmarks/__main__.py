@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import chart, cpu, layers, resnet50, sparsity, unpruned
 from benchmarks.models import percent_zero
-from sparsify.kernels.layer import Target
+from sparsify.ir.layer import Target
 
 TABLES = {
     "cuda": ("resnet50", "unpruned", "families", "workloads", "layers", "sparsity", "chart"),

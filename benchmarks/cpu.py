@@ -14,7 +14,7 @@ import torch
 import sparsify
 from benchmarks.models import pruned_resnet50
 from benchmarks.timing import in_new_process, print_table, wall_times
-from sparsify.runtime.spilling import return_freed_memory
+from sparsify.support.spilling import return_freed_memory
 
 PERCENTS = (0, 80, 90, 95)
 

@@ -5,9 +5,10 @@ from sparsify.checking.ranges import layer_ranges
 from sparsify.checking.verifying import verify
 from sparsify.errors import SparsifyError, SparsifyWarning
 from sparsify.exporting import export
-from sparsify.pipeline import compile, report
+from sparsify.pipeline import compile
 from sparsify.pruning import prune
 from sparsify.refitting import refit
+from sparsify.reports import report
 from sparsify.storage.loading import load
 from sparsify.storage.saving import save
 

@@ -11,8 +11,8 @@ from sparsify.dynamo.roles import is_training, roles_of
 from sparsify.dynamo.segments import COMPARE_WEIGHTS, MaskedWeights, Segment
 from sparsify.dynamo.splitting import is_layer, split
 from sparsify.errors import SparsifyError
-from sparsify.example import Example
 from sparsify.options import check_options
+from sparsify.support.example import Example
 
 
 def backend(

@@ -13,11 +13,11 @@ from torch import nn
 
 from sparsify.capture.copying import is_exported
 from sparsify.errors import SparsifyError
-from sparsify.example import Example
-from sparsify.files import default_cache
 from sparsify.kernels import KERNEL_NAMES, SPARSE_KERNEL_NAMES
-from sparsify.modes import foreign_mode
-from sparsify.stand_in import StandIn
+from sparsify.runtime.stand_in import StandIn
+from sparsify.support.example import Example
+from sparsify.support.files import default_cache
+from sparsify.support.modes import foreign_mode
 
 _COMPUTE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

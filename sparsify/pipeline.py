@@ -9,11 +9,9 @@ import torch
 from torch import fx, nn
 
 from sparsify import options as checks
-from sparsify.cache import Cache, Entries
-from sparsify.calibration.auditing import audit
 from sparsify.calibration.explaining import with_uncompiled
 from sparsify.calibration.identity import architecture_of, job_of, mask_names
-from sparsify.calibration.planning import plan_layers
+from sparsify.calibration.planning import audit, plan_layers
 from sparsify.calibration.scheduling import plan_schedules
 from sparsify.calibration.sharing import shared_among_ranks
 from sparsify.calibration.survey import survey
@@ -21,24 +19,26 @@ from sparsify.calibration.whole_model import check_whole_model
 from sparsify.calibration.workers import keeping_the_worker
 from sparsify.capture.chain import capture
 from sparsify.capture.copying import baked_copy
-from sparsify.dynamo.reports import report_of
 from sparsify.errors import SparsifyWarning
-from sparsify.example import Example
-from sparsify.keepsake import Keepsake
-from sparsify.kernels.layer import Target
-from sparsify.kernels.layouts import axis_order
-from sparsify.log import stage
-from sparsify.modes import autocast_dtype, working_on
+from sparsify.ir.layer import Target
 from sparsify.options import Options
 from sparsify.passes import Context, rewrite
-from sparsify.recipe import Recipe
-from sparsify.rehearsal import Rehearsal
-from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport, Report
+from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport
+from sparsify.reporting.report import Report
 from sparsify.reporting.summary import python_note
 from sparsify.runtime.compacting import compact_weights
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.module import CompiledModule
-from sparsify.stand_in import StandIn, compiled
+from sparsify.runtime.part import TracedPart
+from sparsify.runtime.rehearsal import Rehearsal
+from sparsify.runtime.stand_in import StandIn
+from sparsify.storage.copies import CompiledModel
+from sparsify.storage.recipe import Recipe
+from sparsify.storage.saved_example import SavedExample
+from sparsify.support.cache import Cache, Entries
+from sparsify.support.example import Example
+from sparsify.support.log import stage
+from sparsify.support.modes import autocast_dtype, working_on
+from sparsify.support.storages import axis_order
 
 
 def compile(
@@ -78,12 +78,13 @@ def compile(
         progress=progress,
     )
     fast = build(model, example, options)
-    if not any(isinstance(r, FusedLayer) for part in fast._root.parts for _, r in part.regions()):
-        warnings.warn(_why_no_layer(model, report(fast)), SparsifyWarning, stacklevel=2)
+    if not any(isinstance(r, FusedLayer) for part in fast._root.parts for _, r in part.layers()):
+        warnings.warn(_why_no_layer(model, fast._root.report), SparsifyWarning, stacklevel=2)
     return fast
 
 
-def _why_no_layer(model: nn.Module, found: Report) -> str:
+def _why_no_layer(model: nn.Module, found: Report | None) -> str:
+    assert found is not None
     start = "no layer was compiled, so the model runs no faster"
     kinds = [type(value) for value in (*model.modules(), *model.parameters())]
     if any("quantiz" in kind.__module__ or "torchao" in kind.__module__ for kind in kinds):
@@ -109,12 +110,12 @@ def build(
             model, example, options, Cache(options.cache, example.device, known), is_trusted
         )
         fast.finish()
-    return StandIn(fast)
+    return CompiledModel(fast)
 
 
 def _compile(
     original: nn.Module, example: Example, options: Options, cache: Cache, is_trusted: bool
-) -> CompiledModule:
+) -> TracedPart:
     with stage("Capture"):
         model = baked_copy(original)
         architecture = architecture_of(model)
@@ -166,7 +167,7 @@ def _compile(
         [PythonPartReport(*entry) for entry in captured.python_parts.items()],
     )
     autocast = autocast_dtype(example.device)
-    fast.recipe = Recipe(options, autocast, architecture, Keepsake.of(example), cache.used)
+    fast.recipe = Recipe(options, autocast, architecture, SavedExample.of(example), cache.used)
     return fast
 
 
@@ -175,15 +176,3 @@ def _as_finally_run(layers: list[LayerReport], times: list[ModelTime]) -> list[L
     return [
         layer.run_by_dense(note) if (note := notes[layer.batch_size]) else layer for layer in layers
     ]
-
-
-def report(fast: nn.Module) -> Report:
-    """What calibration measured and chose for each layer of a compiled model.
-
-    It also takes a model that has run under `torch.compile(model, backend="sparsify")`.
-    """
-    if not isinstance(fast, StandIn) and (merged := report_of(fast)) is not None:
-        return merged
-    found = compiled(fast, "report").report
-    assert found is not None
-    return found

@@ -11,14 +11,14 @@ from torch import fx, nn
 from sparsify.calibration.identity import Architecture, architecture_of
 from sparsify.capture.copying import baked_copy, has_any_hooks
 from sparsify.errors import Fault, Refusal, SparsifyError, one_line
-from sparsify.example import Example
-from sparsify.keepsake import MOST_ELEMENTS
-from sparsify.modes import working_on
 from sparsify.options import check_example, check_model
 from sparsify.pipeline import build
-from sparsify.recipe import SIGNS_OF_DAMAGE, Recipe
-from sparsify.rehearsal import Rehearsal
-from sparsify.stand_in import compiled
+from sparsify.runtime.rehearsal import Rehearsal
+from sparsify.runtime.stand_in import compiled
+from sparsify.storage.recipe import SIGNS_OF_DAMAGE, Recipe
+from sparsify.storage.saved_example import MOST_ELEMENTS
+from sparsify.support.example import Example
+from sparsify.support.modes import working_on
 
 _PASS_AN_EXAMPLE = "pass one, as in sparsify.refit(fast, model, example_input)"
 

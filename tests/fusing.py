@@ -8,7 +8,7 @@ import sparsify
 from sparsify.calibration import contests, measuring, scheduling
 from sparsify.calibration.grouping import Verdict
 from sparsify.calibration.timer import Timer
-from sparsify.kernels.layer import Target
+from sparsify.ir.layer import Target
 from tests.kernels.harness import HAS_GPU, HOPPER, triton_helpers
 
 KERNELS = ["dense", "tiled", "depthwise"]

@@ -7,8 +7,8 @@ from torch import nn
 import sparsify
 from sparsify.calibration import whole_model
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.module import CompiledModule
-from sparsify.structure import flatten, map_tensors
+from sparsify.runtime.part import TracedPart
+from sparsify.support.structure import flatten, map_tensors
 
 
 def on(device, value):
@@ -56,15 +56,15 @@ def only_kernels():
     """Inside, neither the source model nor torch's own operations may answer for a layer."""
     with (
         mock.patch.object(FusedLayer, "_plain") as plain,
-        mock.patch.object(CompiledModule, "_run_source") as source,
-        mock.patch.object(CompiledModule, "_run_preferred_source") as preferred,
+        mock.patch.object(TracedPart, "_run_source") as source,
+        mock.patch.object(TracedPart, "_run_preferred_source") as preferred,
     ):
         yield
     assert not (plain.called or source.called or preferred.called)
 
 
-def regions(fast):
-    return [region for part in fast._root.parts for _, region in part.regions()]
+def compiled_layers(fast):
+    return [layer for part in fast._root.parts for _, layer in part.layers()]
 
 
 def module_of(forward, **attributes):
@@ -83,6 +83,6 @@ def layer_named(fast, name):
     return next(layer for layer in sparsify.report(fast).layers if layer.name == name)
 
 
-def region_named(fast, name):
+def compiled_layer(fast, name):
     """The layer in the graph. `fast.get_submodule(name)` is the source's."""
-    return next(region for region in regions(fast) if region.name == name)
+    return next(layer for layer in compiled_layers(fast) if layer.name == name)

@@ -12,7 +12,7 @@ import sparsify
 from sparsify.backend import backend
 from sparsify.calibration import whole_model
 from sparsify.dynamo import segments
-from sparsify.kernels.csr.cpu.tape import Tape
+from sparsify.kernels.cpu.tape import Tape
 from sparsify.runtime.layers import FusedLayer
 from tests.fusing import KERNELS, as_on_a_gpu, compile_fused
 from tests.helpers import assert_same, module_of

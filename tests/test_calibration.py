@@ -12,15 +12,18 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock
 
 import sparsify
-from sparsify import comparison, kernels
+from sparsify import kernels
 from sparsify.calibration import whole_model, workers
 from sparsify.calibration.choice import choose
 from sparsify.calibration.measuring import Candidate
 from sparsify.calibration.timer import Timer
-from sparsify.kernels import csr, dense
-from sparsify.kernels.csr.cuda import Block
-from sparsify.kernels.dense.portable import Call
-from sparsify.kernels.gpu.launch import Program
+from sparsify.kernels.cpu import csr as cpu_csr
+from sparsify.kernels.triton import csr as triton_csr
+from sparsify.kernels.triton.csr import Block
+from sparsify.kernels.triton.launch import Program
+from sparsify.kernels.vendor import onednn
+from sparsify.kernels.vendor.portable import Call
+from sparsify.support import comparison
 from tests.cases import block, image
 from tests.helpers import assert_same, compile_checked
 
@@ -61,7 +64,7 @@ def test_a_bad_candidate_is_a_fault_that_warns_every_time(monkeypatch, tmp_path,
 
 
 def spoil_csr(monkeypatch, spoil):
-    spoiled = replace(csr.CPU, run=lambda *operands: spoil(csr.CPU.run(*operands)))
+    spoiled = replace(cpu_csr.KERNEL, run=lambda *operands: spoil(cpu_csr.KERNEL.run(*operands)))
     monkeypatch.setattr(kernels, "KERNELS", (spoiled, *kernels.KERNELS))
 
 
@@ -98,13 +101,13 @@ def test_a_win_counts_only_after_the_conversions_that_it_forces(csr_times, chose
     fast = sparsify.compile(model, image().contiguous(memory_format=torch.channels_last))
     field = {
         node: (
-            region.describe((2, 10, 8)),
+            module.describe((2, 10, 8)),
             [
-                Candidate(dense.CPU, Call("convolution"), 10),
-                Candidate(csr.CUDA, Block(1, 1, 1, 1), time),
+                Candidate(onednn.KERNEL, Call("convolution"), 10),
+                Candidate(triton_csr.KERNEL, Block(1, 1, 1, 1), time),
             ],
         )
-        for (node, region), time in zip(fast._root.regions(), csr_times, strict=True)
+        for (node, module), time in zip(fast._root.layers(), csr_times, strict=True)
     }
     price = 0 if 9.9 in csr_times else 3
     choices = choose(fast.graph, field, lambda layer, shape, old, new: price * (old != new))

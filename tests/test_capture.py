@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, prune
 
 import sparsify
-from sparsify.structure import cloned
+from sparsify.support.structure import cloned
 from tests.cases import block, bn, conv, image, thin
 from tests.helpers import assert_same, compile_checked, layer_named, module_of, python_parts
 

@@ -5,6 +5,7 @@ import torch
 
 import sparsify
 from sparsify.kernels import KERNELS
+from sparsify.support.structure import cloned
 from tests.cases import CASES, TAGS, later_calls
 from tests.helpers import assert_same, compile_checked, on, only_kernels
 
@@ -25,10 +26,7 @@ def build(name, device):
 def calls(name, device):
     example = build(name, "cpu")[1:]
     # The example comes three times, so that a CUDA graph is recorded and then replayed.
-    return [
-        on(device, call)
-        for call in (*map(sparsify.structure.cloned, [example] * 3), *later_calls(name))
-    ]
+    return [on(device, call) for call in (*map(cloned, [example] * 3), *later_calls(name))]
 
 
 def check(name, fast, device, is_narrow=False):

@@ -10,7 +10,7 @@ from torch import nn
 
 import sparsify
 from sparsify import pipeline
-from sparsify.kernels import two_four
+from sparsify.kernels.cuda.sm90 import two_four
 from tests.cases import block, bn, conv, image
 from tests.helpers import assert_same, compile_checked, layer_named, module_of
 from tests.kernels.harness import HOPPER

@@ -18,9 +18,11 @@ from sparsify.cli import main
 from sparsify.cli.patterns import pattern_of
 from sparsify.cli.racing import Race
 from sparsify.cli.targets import HOPPER
-from sparsify.kernels import KERNEL_NAMES, dense, tiled
-from sparsify.kernels.layer import Geometry, Layer, Target
-from sparsify.kernels.tiled.space import Tile
+from sparsify.ir.layer import Geometry, Layer, Target
+from sparsify.kernels import KERNEL_NAMES
+from sparsify.kernels.triton import tiled
+from sparsify.kernels.triton.tiled.space import Tile
+from sparsify.kernels.vendor import portable
 
 NETS = """
 import torch
@@ -267,7 +269,7 @@ def test_layer_accounts_for_every_kernel(cli, device, sizes, operation, output_s
 
 
 def test_layer_fails_on_a_wrong_kernel(cli, monkeypatch):
-    wrong = replace(dense.PORTABLE, run=lambda *args: dense.PORTABLE.run(*args) * 1.01)
+    wrong = replace(portable.KERNEL, run=lambda *args: portable.KERNEL.run(*args) * 1.01)
     monkeypatch.setattr("sparsify.kernels.KERNELS", (wrong,))
     assert "dense gave a wrong result" in cli("layer -C 8 -K 8 --device cpu", 1)
 

@@ -15,9 +15,9 @@ from torch.nn.utils import prune
 import sparsify
 from sparsify.calibration import whole_model
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.module import Observer
+from sparsify.runtime.part import Observer
 from tests.cases import block, conv, image
-from tests.helpers import assert_same, compile_checked, module_of, regions
+from tests.helpers import assert_same, compile_checked, compiled_layers, module_of
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
 
@@ -61,7 +61,7 @@ def test_a_dense_linear_is_one_product_and_not_one_for_each_row(device, shape, b
 
 def test_each_batch_size_runs_its_own_plan():
     fast = sparsify.compile(block().eval(), image(), batch_sizes=[1, 16], kernels=["csr"])
-    (layer,) = regions(fast)
+    (layer,) = compiled_layers(fast)
     used = []
     for size, plan in layer.plans.items():
 
@@ -80,7 +80,7 @@ def test_each_batch_size_runs_its_own_plan():
 def test_dtype_computes_narrow_and_returns_the_models_own(device, dtype):
     model, x = small(device), image().to(device)
     fast = compile_checked(model, x, dtype=dtype, kernels=["csr"])
-    assert {layer.weight.dtype for layer in regions(fast)} == {dtype}
+    assert {layer.weight.dtype for layer in compiled_layers(fast)} == {dtype}
     assert_same(fast(x), model(x).detach(), 5e-2)
     assert not torch.equal(fast(x), model(x))
 
@@ -146,7 +146,7 @@ def test_a_slower_model_gives_way_unless_forced(monkeypatch, kernels, gives_way)
     model, x = small(), image()
     fast = sparsify.compile(model, x, kernels=kernels)
     calls = []
-    regions(fast)[0].register_forward_hook(Observer(lambda *_: calls.append(1)))
+    compiled_layers(fast)[0].register_forward_hook(Observer(lambda *_: calls.append(1)))
     assert_same(fast(x), model(x).detach())
     assert bool(calls) != gives_way
     assert sparsify.report(fast).model_times[0].compiled_microseconds == (100 if gives_way else 200)
@@ -184,7 +184,7 @@ def test_autocast_may_change_between_calls(device, compiled_under_autocast):
     with torch.autocast(device.type, torch.bfloat16, compiled_under_autocast):
         fast = compile_checked(model, x, kernels=["csr"])
     wanted = torch.bfloat16 if compiled_under_autocast else torch.float32
-    assert {layer.weight.dtype for layer in regions(fast)} == {wanted}
+    assert {layer.weight.dtype for layer in compiled_layers(fast)} == {wanted}
     for enabled in (True, True, True, False, True):
         with torch.autocast(device.type, torch.bfloat16, enabled):
             assert_same(fast(x), model(x), 8e-2 if enabled else 2e-4)

@@ -20,7 +20,7 @@ import sparsify
 from sparsify.kernels import KERNELS
 from sparsify.storage import copies
 from tests.cases import CASES, Net, block, image
-from tests.helpers import assert_same, compile_checked, module_of, on, regions
+from tests.helpers import assert_same, compile_checked, compiled_layers, module_of, on
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
 
@@ -48,8 +48,8 @@ def scaled(device="cpu"):
 
 
 def kernels(fast):
-    regions = [region for part in fast._root.parts for _, region in part.regions()]
-    return [(p.kernel.name, p.config) for r in regions for p in r.plans.values()]
+    layers = [layer for part in fast._root.parts for _, layer in part.layers()]
+    return [(p.kernel.name, p.config) for r in layers for p in r.plans.values()]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def double(module, args, out):
 def test_hooks_and_attributes_come_along(way):
     model, fast = scaled()
     fast.register_forward_hook(double)
-    regions(fast)[0].register_forward_hook(double)
+    compiled_layers(fast)[0].register_forward_hook(double)
     fast.labels = ["cat"]
     twin, x = way(fast), image()
     assert_same(twin(x), 4 * model(x))
@@ -197,7 +197,7 @@ def test_the_folder_of_a_parent_graph(tmp_path, monkeypatch):
 
 def test_a_move_is_in_place_and_a_failed_one_loses_nothing(monkeypatch):
     model, fast = scaled()
-    x, report, old = image(), sparsify.report(fast), regions(fast)[0]
+    x, report, old = image(), sparsify.report(fast), compiled_layers(fast)[0]
     handles = [module.register_forward_hook(double) for module in (fast, old)]
 
     def out_of_memory(*_):
@@ -206,11 +206,11 @@ def test_a_move_is_in_place_and_a_failed_one_loses_nothing(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
         patch.setattr(type(old), "adopt", out_of_memory)
         copies.move(fast, fast._root.device)
-    assert regions(fast)[0] is old
+    assert compiled_layers(fast)[0] is old
     assert_same(fast(x), 4 * model(x))
 
     copies.move(fast, fast._root.device)
-    assert regions(fast)[0] is not old and sparsify.report(fast) == report
+    assert compiled_layers(fast)[0] is not old and sparsify.report(fast) == report
     assert_same(fast(x), 4 * model(x))
     for handle in handles:
         handle.remove()

@@ -17,7 +17,7 @@ import sparsify
 from sparsify import export
 from sparsify.exporting import ops
 from sparsify.runtime.layers import FusedLayer
-from sparsify.structure import cloned
+from sparsify.support.structure import cloned
 from tests.cases import CASES, block, conv, image, thin
 from tests.fixtures.make import every_kind_of_node
 from tests.helpers import assert_same, compile_checked, module_of, on

@@ -100,18 +100,18 @@ MODELS = {
     "finishes": lambda: (
         finishes,
         {"a": conv(), "fc": nn.Linear(8, 5), "vector": nn.Parameter(torch.randn(8, 1, 1))},
-        [("Finished", "a"), ("Finished", "fc")],
+        [("ConvEpilogue", "a"), ("ConvEpilogue", "fc")],
     ),
     "stacks": lambda: (
         stacks,
         {"head": conv(), "body": conv(), "shortcut": conv(bias=False), "tail": conv()},
-        [("Stacked", "head", "body", "shortcut", "tail")],
+        [("ConvChain", "head", "body", "shortcut", "tail")],
     ),
     "excites": lambda: (
         excites,
         {"a": conv(size=3, groups=8), "se": SqueezeExcitation(8, 3), "b": conv()}
         | {"fc": nn.Linear(8, 5)},
-        [("Excited", "a", "se.fc1", "se.fc2", "b"), ("Averaged", "fc")],
+        [("SqueezeExcite", "a", "se.fc1", "se.fc2", "b"), ("GlobalPool", "fc")],
     ),
 }
 
@@ -158,7 +158,7 @@ def test_under_autocast_the_stem_reads_its_input_as_it_is(exported):
     )
     with torch.autocast(x.device.type, torch.float16):
         fast, expected = compile_fused(model, x[:1], cuda_graphs=False), model(x)
-    assert groups(fast) == [("Finished", "a")]
+    assert groups(fast) == [("ConvEpilogue", "a")]
     program = exported(fast)
     with fused_only(), mock.patch.object(FusedLayer, "forward", side_effect=AssertionError):
         assert_same(program(x), expected, 1e-2)
@@ -173,7 +173,7 @@ def test_the_example_picks_the_groups_and_each_batch_its_plan(exported):
     x = images(16)
     model = frozen(lambda m, x: m.fc(x.mean((2, 3))), x, fc=nn.Linear(8, 5))
     fast = compile_fused(model, x[:1], batch_sizes=[1, 2, 16], cuda_graphs=False)
-    assert groups(fast) == [("Averaged", "fc"), ("Averaged", "fc"), ("Averaged",)]
+    assert groups(fast) == [("GlobalPool", "fc"), ("GlobalPool", "fc"), ("GlobalPool",)]
     program, used, plan_for = exported(fast), [], group_op._Packed.plan_for
 
     def watched(self, inputs):

@@ -61,9 +61,9 @@ def test_a_pipe_is_written_to_and_stays(fast, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="others have no nameless files")
 def test_a_kill_leaves_only_the_old_file(tmp_path):
     (path := tmp_path / "model").write_bytes(b"old")
-    script = """import os, pathlib, sys, sparsify.files
+    script = """import os, pathlib, sys, sparsify.support.files
 os.fsync = lambda _: os.kill(os.getpid(), 9)
-sparsify.files.write_atomically(pathlib.Path(sys.argv[1]), b"new")"""
+sparsify.support.files.write_atomically(pathlib.Path(sys.argv[1]), b"new")"""
     assert subprocess.run([sys.executable, "-c", script, path]).returncode == -signal.SIGKILL
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == {path: b"old"}
 

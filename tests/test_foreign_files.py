@@ -128,7 +128,7 @@ EXCESSES = {
 @pytest.mark.parametrize("message", EXCESSES)
 def test_a_file_past_the_limits_is_refused_before_any_work(file, tmp_path, monkeypatch, message):
     EXCESSES[message](file[0])
-    monkeypatch.setattr("sparsify.storage.loading.read_tensors", None)
+    monkeypatch.setattr("sparsify.storage.assembling.read_tensors", None)
     wanted = f"past the format's limits: .*{message.partition('|')[0]}"
     with pytest.raises(sparsify.SparsifyError, match=wanted):
         sparsify.load(write(tmp_path / "model", *file))
@@ -261,7 +261,7 @@ def test_every_mutant_loads_or_is_refused(file, tmp_path, monkeypatch, kind):
         hidden.append(error)
         return repr(error)
 
-    monkeypatch.setattr("sparsify.storage.regions.why_failed", lambda _, error: note(error))
+    monkeypatch.setattr("sparsify.storage.layers.why_failed", lambda _, error: note(error))
     monkeypatch.setattr("sparsify.storage.container.one_line", note)
     refused = 0
     with at_most_2_gib_more():

@@ -12,13 +12,13 @@ from torchvision.ops import SqueezeExcitation
 
 import sparsify
 from examples.threshold_pool import ThresholdPool
-from sparsify.fusing.schedule import Schedule
+from sparsify.fusion.schedule import Schedule
 from sparsify.runtime.branches import SideBySide
 from sparsify.runtime.groups import Group
 from sparsify.runtime.joins import Assembly
 from sparsify.storage import container
 from tests.fusing import as_on_a_gpu, compile_fused, groups, schedules
-from tests.helpers import assert_same, module_of, regions
+from tests.helpers import assert_same, compiled_layers, module_of
 from tests.kernels.harness import GPU_OR_INTERPRETER
 
 pytestmark = pytest.mark.usefixtures("strict_fp32", "gpu_or_pretence")
@@ -90,7 +90,7 @@ def chain_model(chain, first=None):
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_whole_epilogue_joins_its_layer(name):
     fast = fused(chain_model(CHAINS[name]), images())
-    assert groups(fast) == [("Finished", "a")]
+    assert groups(fast) == [("ConvEpilogue", "a")]
     ((proposal, _),) = schedules(fast)[0].groups
     computing = [node for node in fast.graph.nodes if node.op.startswith("call")]
     assert {n.name for n in set(computing) - proposal.nodes} <= {
@@ -102,13 +102,13 @@ def test_a_whole_epilogue_joins_its_layer(name):
 
 def test_a_depthwise_layer_takes_an_epilogue():
     model = chain_model(CHAINS["norm after activation"], conv(size=3, groups=8))
-    assert groups(fused(model, images(), kernels=["depthwise"])) == [("Finished", "a")]
+    assert groups(fused(model, images(), kernels=["depthwise"])) == [("ConvEpilogue", "a")]
 
 
 def test_a_linear_layer_takes_an_epilogue():
     model = nn.Sequential(nn.Linear(8, 5), nn.ReLU(), nn.BatchNorm1d(5), nn.Linear(5, 2))
     model = module_of(lambda m, x: m.b(m.a(x).relu().clamp(max=0.5)), a=model[0], b=model[3])
-    assert groups(fused(model, images()[:, :, 0, 0])) == [("Finished", "a")]
+    assert groups(fused(model, images()[:, :, 0, 0])) == [("ConvEpilogue", "a")]
 
 
 def test_an_epilogue_follows_a_sparse_kernel_as_one_pass():
@@ -116,7 +116,7 @@ def test_an_epilogue_follows_a_sparse_kernel_as_one_pass():
     sparsify.prune(model, 0.9)
     fast = fused(model, images(), kernels=["csr"])
     (layer,) = sparsify.report(fast).layers
-    assert (layer.kernel, groups(fast)) == ("csr", [("Finished",)])
+    assert (layer.kernel, groups(fast)) == ("csr", [("ConvEpilogue",)])
     assert "then one pass runs maximum + max_pool" in layer.fusion
 
 
@@ -156,8 +156,8 @@ def bottlenecks():
 def test_bottlenecks_stack_and_the_report_shares_their_time():
     fast = fused(bottlenecks(), images(dtype=torch.float16))
     assert groups(fast) == [
-        ("Stacked", "0.conv2", "0.conv3", "0.downsample.0", "1.conv1"),
-        ("Stacked", "1.conv2", "1.conv3"),
+        ("ConvChain", "0.conv2", "0.conv3", "0.downsample.0", "1.conv1"),
+        ("ConvChain", "1.conv2", "1.conv3"),
     ]
     last = sparsify.report(fast).layers[-2:]
     assert sum(layer.microseconds for layer in last) == pytest.approx(1)
@@ -169,7 +169,7 @@ def test_a_shortcut_merges_into_any_layer():
     model = module_of(
         lambda m, x: (m.a(x) + m.b(x)).relu(), a=conv(size=3, stride=2), b=conv(stride=2)
     )
-    assert groups(fused(model, images())) == [("Stacked", "a", "b")]
+    assert groups(fused(model, images())) == [("ConvChain", "a", "b")]
 
 
 def test_calibration_may_turn_every_fusion_down():
@@ -206,7 +206,7 @@ def test_squeeze_and_excite_fuses_with_its_neighbours(gate, names):
         expand=nn.Linear(3, 8),
         b=conv(),
     )
-    assert groups(fused(model, images())) == [("Excited", *names)]
+    assert groups(fused(model, images())) == [("SqueezeExcite", *names)]
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_squeeze_and_excite_fuses_with_its_neighbours(gate, names):
 )
 def test_the_global_pool_goes_into_the_classifier(pool):
     model = module_of(lambda m, x: m.fc(pool(m.a(x))), a=conv(), fc=nn.Linear(8, 5))
-    assert groups(fused(model, images())) == [("Averaged", "fc")]
+    assert groups(fused(model, images())) == [("GlobalPool", "fc")]
 
 
 def test_branches_write_into_their_concatenation_side_by_side():
@@ -308,7 +308,7 @@ def test_what_must_not_fuse_stays_right(forward):
 def test_one_pixel_comes_back_with_the_sources_very_strides():
     model, x = module_of(lambda m, x: F.adaptive_avg_pool2d(m.a(x), 1), a=conv()), images()
     fast = compile_fused(model.to(x), x)
-    assert groups(fast) == [("Averaged",)] and fast(x).stride() == model(x).stride()
+    assert groups(fast) == [("GlobalPool",)] and fast(x).stride() == model(x).stride()
 
 
 def test_a_view_by_some_other_size_raises_as_in_the_source():
@@ -317,7 +317,7 @@ def test_a_view_by_some_other_size_raises_as_in_the_source():
 
     model, x = module_of(forward, a=conv(), fc=nn.Linear(8, 3)), images()[:, None]
     fast = compile_fused(model.to(x), x)
-    assert groups(fast) == [("Averaged", "fc")]
+    assert groups(fast) == [("GlobalPool", "fc")]
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         fast(torch.cat([x, x], 1))
 
@@ -341,14 +341,14 @@ def test_a_sum_in_place_after_any_node_is_one_pass():
         y += x
         return y.relu_()
 
-    assert groups(fused(module_of(forward, a=conv(), b=conv()), images())) == [("Finished",)]
+    assert groups(fused(module_of(forward, a=conv(), b=conv()), images())) == [("ConvEpilogue",)]
 
 
 def test_calls_that_a_kernel_was_not_made_for_run_apart():
     model = module_of(lambda m, x, z: (m.a(x).relu() + z).tanh(), a=conv()).requires_grad_(False)
     x = images()
     fast = compile_fused(model.to(x), (x, images()))
-    assert groups(fast) == [("Finished", "a")]
+    assert groups(fast) == [("ConvEpilogue", "a")]
     z = images(1, 8, 1, 7)
     assert_same(fast(x, z), model(x, z))
     z = images().requires_grad_()
@@ -359,7 +359,7 @@ def test_calls_that_a_kernel_was_not_made_for_run_apart():
 def test_each_batch_size_has_its_own_schedule():
     model = module_of(lambda m, x: m.fc(m.a(x).mean((2, 3))), a=conv(), fc=nn.Linear(8, 5))
     fast = compile_fused(model.to(images()), images(), batch_sizes=[1, 16])
-    assert groups(fast) == [("Averaged", "fc"), ("Averaged",)]
+    assert groups(fast) == [("GlobalPool", "fc"), ("GlobalPool",)]
     for x in map(images, (1, 3, 9, 16)):
         assert_same(fast(x), model(x).detach())
 
@@ -387,7 +387,12 @@ def outline(fast):
 
 def test_files_and_copies_keep_their_schedules(saved):
     fast, x, path = saved
-    assert {kind for kind, *_ in groups(fast)} == {"Finished", "Stacked", "Excited", "Averaged"}
+    assert {kind for kind, *_ in groups(fast)} == {
+        "ConvEpilogue",
+        "ConvChain",
+        "SqueezeExcite",
+        "GlobalPool",
+    }
     assert outline(fast) == [(True, [((8, 8), (0, 1))])]
     for twin in (sparsify.load(path), copy.deepcopy(fast)):
         assert (groups(twin), outline(twin)) == (groups(fast), outline(fast))
@@ -413,7 +418,7 @@ def test_a_group_that_cannot_run_gives_way_to_its_nodes(saved):
 
 def test_a_hook_on_a_fused_layer_fires():
     fast, seen = fused(chain_model(CHAINS["threshold"]), images()), []
-    regions(fast)[0].register_forward_hook(lambda *_: seen.append(1))
+    compiled_layers(fast)[0].register_forward_hook(lambda *_: seen.append(1))
     fast(images())
     assert seen == [1]
 

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import sparsify
-from sparsify import private
+from sparsify.support import private
 from tests.cases import block, conv, image
 from tests.helpers import assert_same, compile_checked, module_of, python_parts
 
@@ -187,7 +187,7 @@ def missing(name):
 pkgutil.resolve_name = missing
 import sparsify
 with pytest.raises(sparsify.SparsifyError, match="torch._lazy_clone"):
-    sparsify.private.lazy_clone"""
+    sparsify.support.private.lazy_clone"""
     )
 
 

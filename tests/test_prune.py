@@ -3,8 +3,9 @@ import torch
 from torch import nn
 
 import sparsify
-from sparsify.kernels import block_sparse, two_four
-from sparsify.kernels.layer import Geometry, Layer
+from sparsify.ir.layer import Geometry, Layer
+from sparsify.kernels.cuda.sm90 import two_four
+from sparsify.kernels.triton import block_sparse
 from tests.kernels.harness import HOPPER
 
 

@@ -9,14 +9,15 @@ from torch import nn
 from torch.nn.utils import prune
 
 import sparsify
-from sparsify import cache, kernels, refit
+from sparsify import kernels, refit
 from sparsify.calibration.bench import Bench
 from sparsify.calibration.measuring import Measurer
 from sparsify.calibration.timer import Timer
-from sparsify.kernels import csr
-from sparsify.recipe import Recipe
+from sparsify.kernels.cpu import csr as cpu_csr
 from sparsify.runtime.layers import FusedLayer
 from sparsify.storage import container
+from sparsify.storage.recipe import Recipe
+from sparsify.support import cache
 from tests.fusing import as_on_a_gpu, compile_fused, groups
 from tests.helpers import assert_same, compile_checked, layer_named, module_of
 from tests.kernels.harness import GPU_OR_INTERPRETER
@@ -254,8 +255,8 @@ def test_a_damaged_recipe_gives_the_right_answer_or_a_clear_error(field):
 def test_a_file_cannot_vouch_for_a_kernel_that_fails_its_check(monkeypatch, tmp_path):
     model, x = network(), image()
     loaded = through_a_file(compiled(model, x), tmp_path)
-    run = csr.CPU.run
-    spoiled = copy.copy(csr.CPU)
+    run = cpu_csr.KERNEL.run
+    spoiled = copy.copy(cpu_csr.KERNEL)
     object.__setattr__(spoiled, "run", lambda *operands: run(*operands).nan_to_num())
     monkeypatch.setattr(kernels, "KERNELS", (spoiled, *kernels.KERNELS))
     with pytest.warns(sparsify.SparsifyWarning, match="drops NaN"):
@@ -310,7 +311,7 @@ def test_a_graph_that_raises_does_not_pass_the_check_by_falling_back(monkeypatch
 
 def test_a_changed_cuda_header_changes_every_key(monkeypatch, tmp_path):
     (tmp_path / "kernels").mkdir()
-    monkeypatch.setattr(cache, "__file__", str(tmp_path / "cache.py"))
+    monkeypatch.setattr(cache, "__file__", str(tmp_path / "support" / "cache.py"))
     hashes = set()
     for text in ("a", "b"):
         (tmp_path / "kernels" / "shared.cuh").write_text(text)

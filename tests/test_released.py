@@ -10,9 +10,9 @@ import torch
 
 import sparsify
 from sparsify import kernels
-from sparsify.kernels.layer import Layer
+from sparsify.ir.layer import Layer
 from sparsify.storage import container, group_hints
-from sparsify.storage.regions import read_geometry
+from sparsify.storage.layers import read_geometry
 from tests.helpers import assert_same
 from tests.kernels.harness import HAS_HOPPER, HOPPER
 

@@ -9,12 +9,11 @@ import torch
 from torch import nn
 
 import sparsify
-from sparsify.runtime.cuda_graphs import Graph
+from sparsify.runtime.cuda_graphs import Graph, release_workspaces
 from sparsify.runtime.partition import with_replays
 from sparsify.runtime.replay import MOST_GRAPHS, Pool, Replayed, lane_of
-from sparsify.runtime.workspaces import release_workspaces
 from tests.cases import block, image
-from tests.helpers import assert_same, compile_checked, module_of, regions
+from tests.helpers import assert_same, compile_checked, compiled_layers, module_of
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
 
@@ -140,7 +139,7 @@ def test_other_streams_keep_their_workspaces():
 def test_a_hook_added_to_a_compiled_layer_fires(pair):
     _, fast = pair
     seen = []
-    regions(fast)[0].register_forward_hook(lambda *_: seen.append(1))
+    compiled_layers(fast)[0].register_forward_hook(lambda *_: seen.append(1))
     fast(image().cuda())
     assert seen == [1]
 

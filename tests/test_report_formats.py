@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from sparsify import SparsifyError
 from sparsify.reporting import masks
-from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport, Report, Trial
+from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport, Trial
+from sparsify.reporting.report import Report
 
 SUFFIXES = (".html", ".json", ".csv", ".md", ".txt")
 MARKUP = '</style></iframe><img src=x onerror="window.hit=1">{{7*7}}[b]&amp;'
@@ -158,7 +159,7 @@ def test_whatever_is_accepted_can_be_shown(choices):
     except SparsifyError as error:
         assert str(error).startswith("report")
     else:
-        assert all(report._render(suffix) for suffix in SUFFIXES)
+        assert all(FORMATS[suffix](report) for suffix in SUFFIXES)
 
 
 def test_a_notebook_gets_one_frame_and_nothing_else(tmp_path):

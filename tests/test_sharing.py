@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 import sparsify
+from sparsify.support import private
 from tests.cases import block, image
 from tests.helpers import assert_same
 from tests.ranks import run_ranks
@@ -68,7 +69,7 @@ def test_a_store_that_is_gone_only_warns(monkeypatch):
 
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_world_size", lambda: 2)
-    monkeypatch.setattr(dist.distributed_c10d, "_get_default_store", lambda gone=Gone(): gone)  # noqa: B008
+    monkeypatch.setattr(private, "default_store", lambda gone=Gone(): gone)  # noqa: B008
     model, x = block().eval(), image()
     with pytest.warns(sparsify.SparsifyWarning, match="cannot be reached"), torch.no_grad():
         assert_same(sparsify.compile(model, x)(x), model(x))

@@ -8,8 +8,8 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import sparsify
-from sparsify.runtime import module
-from sparsify.runtime.spilling import spill
+from sparsify.runtime import part
+from sparsify.support.spilling import spill
 
 
 @pytest.mark.parametrize("view", [lambda t: t, lambda t: t.view(-1, 64).t()], ids=["own", "view"])
@@ -25,15 +25,15 @@ def test_a_compiled_model_holds_only_its_packed_weights(monkeypatch):
         nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64), nn.Flatten(), nn.Linear(64, 512)
     ).eval()
     sparsify.prune(model, 0.9)
-    release, memories = module.CompiledModule.finish, []
+    release, memories = part.TracedPart.finish, []
 
     def watched(fast):
-        weights = [region.weight for _, region in fast.regions()]
+        weights = [layer.weight for _, layer in fast.layers()]
         weights += [fast.source.module[index].weight for index in (0, 3)]
         memories.extend(StorageWeakRef(weight.untyped_storage()) for weight in weights)
         release(fast)
 
-    monkeypatch.setattr(module.CompiledModule, "finish", watched)
+    monkeypatch.setattr(part.TracedPart, "finish", watched)
     fast = sparsify.compile(model, torch.randn(1, 64, 3, 3), kernels=["csr"], cache=False)
     gc.collect()
     assert fast._root.source is not None and [memory.expired() for memory in memories] == [True] * 4

@@ -11,7 +11,7 @@ import torchvision
 from torch import nn
 
 import sparsify
-from sparsify.kernels.csr.cpu import library, tape
+from sparsify.kernels.cpu import library, tape
 from sparsify.runtime import taping
 from sparsify.runtime.layers import FusedLayer
 from tests.cases import bn, conv
@@ -91,7 +91,7 @@ def test_a_border_map_is_played_at_its_own_size():
     model[0].weight.data[::2] = 0
     model[1].bias.data.fill_(2)
     fast = compile_checked(model, images(), kernels=["csr", "panel"])
-    assert any(region.border is not None for _, region in fast._root.regions())
+    assert any(layer.border is not None for _, layer in fast._root.layers())
     for x, expected in ((images(), 0), (images(3), 2), (images(2, (4, 5)), 2)):
         result, calls = played(fast, x)
         assert calls == expected

@@ -12,8 +12,8 @@ from torch import nn
 import sparsify
 from sparsify import SparsifyError, benchmark, layer_ranges, verify
 from sparsify.calibration.timer import Timer
-from sparsify.checking.ranges import regions_of
-from sparsify.kernels.layer import Target
+from sparsify.checking.ranges import layers_of
+from sparsify.ir.layer import Target
 from sparsify.passes import Context
 from tests.cases import CASES, Net, block, bn, conv, image, thin
 from tests.helpers import module_of, on
@@ -167,8 +167,8 @@ def test_functional_layers_and_calls_that_fusion_reorders():
 def test_the_whole_model_is_compared_without_hooks():
     model = residual()
     fast = compiled(model, image())
-    region = regions_of(fast._root)[1]
-    region.forward = lambda x, run=region.forward: run(x) * (1 if region._forward_hooks else 2)
+    layer = layers_of(fast._root)[1]
+    layer.forward = lambda x, run=layer.forward: run(x) * (1 if layer._forward_hooks else 2)
     result = failure(model, fast, image())
     assert not differing(result) and "although each layer agrees" in result.problem
     assert result.rms_error > 0.01
@@ -194,7 +194,7 @@ def test_nothing_is_changed(function, device, tmp_path):
         torch.testing.assert_close(after, before, rtol=0, atol=0)
         assert model.calls == candidate._root.python_model.calls == 0
         assert not any(
-            module._forward_hooks for module in (*model.modules(), *regions_of(fast._root))
+            module._forward_hooks for module in (*model.modules(), *layers_of(fast._root))
         )
 
 
@@ -281,5 +281,5 @@ def test_nvtx_ranges_close_after_an_error(monkeypatch):
     monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: seen.append(None))
     monkeypatch.setattr(fast._root, "device", torch.device("cuda"))
     with layer_ranges(fast), pytest.raises(RuntimeError):
-        regions_of(fast._root)[0](image(3))
+        layers_of(fast._root)[0](image(3))
     assert seen == ["stem.0", None]

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import sparsify
+from sparsify.support.structure import cloned
 from tests.helpers import assert_same, compile_checked
 from tests.zoo import MODELS, QUICK, build_pruned, make_input
 
@@ -31,6 +32,4 @@ def test_compiles_pruned_and_matches_at_another_size(name, device, tmp_path):
     other = make_input(name, 3, 96, 70, device)
     with torch.no_grad():
         expected = model(other)
-        assert_same(
-            [fast(other), loaded(other)], [expected, sparsify.structure.cloned(expected)], 5e-3
-        )
+        assert_same([fast(other), loaded(other)], [expected, cloned(expected)], 5e-3)

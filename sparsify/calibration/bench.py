@@ -6,13 +6,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sparsify.comparison import rounding, tensor_mismatch
 from sparsify.errors import Fault
+from sparsify.ir.layer import Layer
+from sparsify.ir.reference import convolve, in_float64, reference
 from sparsify.kernels.building import Buildable, dry_run
 from sparsify.kernels.contract import Config, Kernel
-from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import Layout, poisoned_allocations
-from sparsify.kernels.reference import convolve, in_float64, reference
+from sparsify.support.comparison import rounding, tensor_mismatch
 
 ROUNDINGS_ALLOWED = 3
 _PIXELS_CHECKED = 1024  # in whole images; the rest are only searched for unwritten elements

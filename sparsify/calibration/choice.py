@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from sparsify.calibration.measuring import Candidate
-from sparsify.kernels.layer import Layer
+from sparsify.ir.layer import Layer
 from sparsify.kernels.layouts import NCHW, NHWC, Layout
 from sparsify.passes.hide_layouts import FREE
 from sparsify.passes.nodes import example

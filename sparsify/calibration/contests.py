@@ -10,20 +10,20 @@ from torch import Tensor
 
 from sparsify.calibration.bench import ROUNDINGS_ALLOWED, require_right, sampled_images
 from sparsify.calibration.measuring import Measurer, Offer, Outcome, shortlisted
-from sparsify.comparison import rounding
 from sparsify.errors import Fault
+from sparsify.ir.regions import Constants, Region
 from sparsify.kernels import FUSED_KERNELS
 from sparsify.kernels.building import Buildable, dry_run
 from sparsify.kernels.contract import Config, FusedKernel
-from sparsify.kernels.fusions import Constants, Fusion
-from sparsify.kernels.layouts import NHWC, Layout, poisoned_allocations
+from sparsify.kernels.layouts import LAYOUTS, NHWC, Layout, poisoned_allocations
+from sparsify.support.comparison import rounding
 
 
 @dataclass(frozen=True)
 class Contest:
     """All that the outcome depends on, and so the cache's key."""
 
-    fusion: Fusion
+    fusion: Region
     apart: str  # what the nodes do, and by which kernels
     layouts: tuple[Layout, ...] = ()  # in which the nodes leave the results, and readers want them
 
@@ -49,7 +49,7 @@ class AsItIs(Config):
 
 APART = FusedKernel(
     "apart",
-    Fusion,
+    Region,
     skips_zeros=True,  # its layers may, so its time is never shared between masks
     configs=lambda fusion, masks: [AsItIs()],
     validate=lambda fusion, saved: AsItIs(),
@@ -118,7 +118,7 @@ class FusionBench:
 
     def _empty_inputs(self) -> list[Tensor]:
         like = torch.empty(0, device=self._entry.device)
-        return [o.layout.empty(o.shape, like, o.dtype) for o in self._fusion.inputs]
+        return [LAYOUTS[o.layout].empty(o.shape, like, o.dtype) for o in self._fusion.inputs]
 
     @functools.cached_property
     def _inputs(self) -> list[Tensor]:
@@ -148,7 +148,7 @@ class FusionBench:
 
 
 def fused_offers(
-    fusion: Fusion, constants: Constants, names: Sequence[str], outcome: Outcome
+    fusion: Region, constants: Constants, names: Sequence[str], outcome: Outcome
 ) -> list[Offer]:
     """A pass that takes over no layer is nobody's kernel, so `names` do not bind it."""
     masks = [weight != 0 for weight, _ in constants.weights]

@@ -10,9 +10,9 @@ from sparsify.calibration.choice import NOISE
 from sparsify.calibration.floors import Ceilings, Floor
 from sparsify.calibration.measuring import Outcome
 from sparsify.calibration.survey import Call, Uncompiled
+from sparsify.ir.layer import Layer
 from sparsify.kernels import KERNEL_NAMES, SPARSE_KERNEL_NAMES
 from sparsify.kernels.contract import Config
-from sparsify.kernels.layer import Layer
 from sparsify.options import Options
 from sparsify.reporting.data import LayerReport, Trial, percent
 from sparsify.reporting.masks import thumbnail
@@ -32,11 +32,11 @@ def describe_call(
     options: Options,
     ceilings: Ceilings,
 ) -> LayerReport:
-    region = call.region
-    plan = region.plans[call.size] if isinstance(region, FusedLayer) and call.size else None
+    module = call.layer
+    plan = module.plans[call.size] if isinstance(module, FusedLayer) and call.size else None
     kernel, pattern = "dense" if plan is None else plan.kernel.name, None
     if plan is None or outcome is None:
-        cause = "an empty input" if isinstance(region, FusedLayer) else region.form
+        cause = "an empty input" if isinstance(module, FusedLayer) else module.form
         trials = [Trial(name, None, f"no kernel is measured on {cause}") for name in KERNEL_NAMES]
         reason = f"torch's own kernel runs it: sparsify has none for {cause}"
     else:
@@ -45,26 +45,26 @@ def describe_call(
         reason += "".join(f"; {fault}" for fault in outcome.faults if fault not in reason)
         competes = not options.is_forced and SPARSE_KERNEL_NAMES & set(options.kernels)
         if competes and kernel not in SPARSE_KERNEL_NAMES:
-            pattern = _faster_pattern(plan.layer, region.sparsity)
-            reason += _remedy(kernel, trials, region.sparsity, pattern)
+            pattern = _faster_pattern(plan.layer, module.sparsity)
+            reason += _remedy(kernel, trials, module.sparsity, pattern)
     times = {trial.kernel: trial.microseconds for trial in trials}
     without_skipping = [t for name, t in times.items() if t and name not in SPARSE_KERNEL_NAMES]
     baseline, time = min(without_skipping, default=None), times[kernel]
     is_sparse = kernel in SPARSE_KERNEL_NAMES
-    shape = tuple(region.weight.shape)
+    shape = tuple(module.weight.shape)
     report = LayerReport(
-        name=region.name,
+        name=module.name,
         call_index=call_index,
         batch_size=batch_size,
-        operation=region.form,
+        operation=module.form,
         input_shape=call.input_shape,
-        weight_shape={"linear": shape[:2], "conv1d": shape[:2] + shape[3:]}.get(region.form, shape),
-        sparsity=region.sparsity,
-        fused_with=tuple(region.fused_with),
-        fused_operations=tuple(region.fused_operations),
-        removed_channels=region.removed_channels,
-        removed_filters=region.removed_filters,
-        is_reordered=region.is_reordered,
+        weight_shape={"linear": shape[:2], "conv1d": shape[:2] + shape[3:]}.get(module.form, shape),
+        sparsity=module.sparsity,
+        fused_with=tuple(module.fused_with),
+        fused_operations=tuple(module.fused_operations),
+        removed_channels=module.removed_channels,
+        removed_filters=module.removed_filters,
+        is_reordered=module.is_reordered,
         kernel=kernel,
         config="" if plan is None else str(plan.config),
         microseconds=time,
@@ -72,21 +72,21 @@ def describe_call(
         reason=reason,
         faster_pattern=pattern,
         trials=tuple(trials),
-        mask_picture=thumbnail(region.weight),
+        mask_picture=thumbnail(module.weight),
     )
     if plan is None or time is None:
         return report
     layer = plan.layer
     moved = math.prod(layer.input_shape) + math.prod(layer.output_shape) * (1 + layer.has_residual)
-    kept = 1 - is_sparse * region.sparsity
+    kept = 1 - is_sparse * module.sparsity
     report = with_floor(report, ceilings.floor([(layer, kept)], moved * layer.dtype.itemsize))
-    return with_tiling(report, plan.config, layer, region.weight)
+    return with_tiling(report, plan.config, layer, module.weight)
 
 
 def with_uncompiled(
     layers: list[LayerReport], others: dict[int, list[Uncompiled]], python_parts: dict[str, str]
 ) -> list[LayerReport]:
-    """Adds the convolutions that no region stands for, each in its place."""
+    """Adds the convolutions that no module stands for, each in its place."""
     merged = []
     for batch_size, calls in others.items():
         own = [layer for layer in layers if layer.batch_size == batch_size]

@@ -9,9 +9,9 @@ from torch import fx
 from sparsify.calibration.explaining import with_floor, with_tiling
 from sparsify.calibration.floors import Ceilings, Floor
 from sparsify.calibration.grouping import Verdict
-from sparsify.fusing.joins import joined
-from sparsify.fusing.schedule import Schedule
-from sparsify.passes.nodes import region_of
+from sparsify.fusion.joins import joined
+from sparsify.fusion.schedule import Schedule
+from sparsify.passes.nodes import layer_of
 from sparsify.reporting.data import LayerReport, Trial
 from sparsify.runtime.operations import operation
 
@@ -54,9 +54,9 @@ def _verdict(verdict: Verdict, node: fx.Node) -> str:
     assert verdict.best and verdict.apart
     proposal, names = verdict.bid.proposal, []
     for member in sorted(proposal.nodes):
-        region = region_of(proposal.part, member)
-        if region is not None:
-            names.append("this layer" if member is node else region.name)
+        layer = layer_of(proposal.part, member)
+        if layer is not None:
+            names.append("this layer" if member is node else layer.name)
         elif operation(member) not in _UNREMARKABLE:
             names.append(operation(member))
     runner = verdict.best.kernel.name if proposal.layers else "one pass"
@@ -71,17 +71,17 @@ def _fused(report: LayerReport, node: fx.Node, verdict: Verdict, ceilings: Ceili
     assert verdict.best and verdict.apart
     best, proposal, fusion = verdict.best, verdict.bid.proposal, verdict.bid.contest.fusion
     layers = dict(zip(proposal.layers, fusion.layers, strict=True))
-    region = next(layer for layer in layers if layer is region_of(proposal.part, node))
+    called = next(layer for layer in layers if layer is layer_of(proposal.part, node))
     work = {k: math.prod(v.geometry.weight_shape) * v.output_pixels for k, v in layers.items()}
-    share = work[region] / sum(work.values())
+    share = work[called] / sum(work.values())
     time, name = share * best.microseconds, best.kernel.name
 
-    others = [layer for layer in layers if layer is not region]
-    plain = [n for n in sorted(proposal.nodes) if region_of(proposal.part, n) is None]
+    others = [layer for layer in layers if layer is not called]
+    plain = [n for n in sorted(proposal.nodes) if layer_of(proposal.part, n) is None]
     plain = [n for n in plain if operation(n) not in _UNREMARKABLE]
     modules = [module for layer in others for module in (layer.name, *layer.fused_with)]
     for module in (n.meta["module"] for n in plain):
-        if module and not f"{region.name}.".startswith(f"{module}."):
+        if module and not f"{called.name}.".startswith(f"{module}."):
             modules.append(module)
     dense = [c.microseconds for c in verdict.outcome.candidates if not c.kernel.skips_zeros]
     is_sparse = best.kernel.skips_zeros
@@ -105,4 +105,4 @@ def _fused(report: LayerReport, node: fx.Node, verdict: Verdict, ceilings: Ceili
     moved += sum(math.prod(operand.shape) * operand.dtype.itemsize for operand in fusion.inputs)
     floor = ceilings.floor([(v, 1 - is_sparse * k.sparsity) for k, v in layers.items()], moved)
     report = with_floor(report, floor and Floor(share * floor.microseconds, floor.limit))
-    return with_tiling(report, best.config, layers[region], region.weight)
+    return with_tiling(report, best.config, layers[called], called.weight)

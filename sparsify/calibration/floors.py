@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from sparsify.cache import Cache
 from sparsify.calibration.timer import Timer
-from sparsify.kernels.layer import Layer, Target
+from sparsify.ir.layer import Layer, Target
+from sparsify.support.cache import Cache
 
 # For a GPU and for a CPU: well past the caches, and enough work to keep every core busy.
 _COPIED_BYTES = {True: 2**28, False: 2**25}

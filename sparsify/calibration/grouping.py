@@ -12,10 +12,11 @@ from sparsify.calibration.choice import NOISE
 from sparsify.calibration.contests import APART, Contest, Entry
 from sparsify.calibration.measuring import Candidate, Outcome
 from sparsify.calibration.witness import Run
-from sparsify.fusing.proposal import Proposal
-from sparsify.fusing.schedule import in_order
-from sparsify.kernels.fusions import Misfit, Operand
-from sparsify.passes.nodes import region_of
+from sparsify.fusion.proposal import Proposal
+from sparsify.fusion.schedule import in_order
+from sparsify.ir.regions import ShapeMismatch, TensorType
+from sparsify.kernels.layouts import LAYOUTS
+from sparsify.passes.nodes import layer_of
 from sparsify.runtime.groups import GroupPlan
 from sparsify.runtime.layers import FusedLayer, Plan
 from sparsify.runtime.operations import is_in_place, operation
@@ -71,7 +72,9 @@ def make_bid(proposal: Proposal, run: Run) -> Bid | None:
     values = [run.values[node] for node in proposal.arguments]
     inputs, extras = values[:count], values[count:]
     results = [run.values[node] for node in proposal.outputs]
-    if [isinstance(value, Operand) for value in values] != [True] * count + [False] * len(extras):
+    if [isinstance(value, TensorType) for value in values] != [True] * count + [False] * len(
+        extras
+    ):
         return None
     if not all(o.dtype.is_floating_point for o in inputs + results):
         return None
@@ -79,7 +82,7 @@ def make_bid(proposal: Proposal, run: Run) -> Bid | None:
         inputs = [replace(operand, shape=(*operand.shape, 1, 1)) for operand in inputs]
     try:
         fusion, constants = proposal.describe(tuple(inputs), results[0].dtype)
-    except Misfit:
+    except ShapeMismatch:
         return None
     plans = {
         layer: layer.plans.get(described.input_size)
@@ -100,13 +103,15 @@ def make_bid(proposal: Proposal, run: Run) -> Bid | None:
 
     steps = "; ".join(_doing(proposal, node, known) for node in sorted(proposal.nodes))
     sources = [proposal.inputs.index(node) for node in proposal.inputs]
-    contest = Contest(fusion, f"{steps} of {sources}", tuple(result.layout for result in results))
+    contest = Contest(
+        fusion, f"{steps} of {sources}", tuple(LAYOUTS[result.layout] for result in results)
+    )
     overwrites = any(map(is_in_place, proposal.nodes))
     return Bid(proposal, contest, Entry(constants, part.device, apart, sources, overwrites), known)
 
 
 def _doing(proposal: Proposal, node: fx.Node, plans: dict[FusedLayer, Plan]) -> str:
-    layer = region_of(proposal.part, node)
+    layer = layer_of(proposal.part, node)
     if isinstance(layer, FusedLayer):
         return f"{plans[layer].kernel.name} {plans[layer].config!r}"
     return operation(node)

@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from sparsify.cache import Cache
 from sparsify.calibration.survey import Call
-from sparsify.example import Example
-from sparsify.kernels.layer import Target, mask_digest
-from sparsify.modes import autocast_dtype
+from sparsify.ir.layer import Target, mask_digest
 from sparsify.options import Options
-from sparsify.runtime.layers import FusedLayer, Region
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.layers import CompiledLayer, FusedLayer
+from sparsify.runtime.part import TracedPart
+from sparsify.support.cache import Cache
+from sparsify.support.example import Example
+from sparsify.support.modes import autocast_dtype
 
 Architecture = dict[str, str]  # a description of each module, by its path
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "groups")
@@ -32,23 +32,23 @@ def architecture_of(model: nn.Module) -> Architecture:
     return {path: describe(module) for path, module in model.named_modules()}
 
 
-def mask_names(root: CompiledModule, model: nn.Module) -> dict[str, str]:
+def mask_names(root: TracedPart, model: nn.Module) -> dict[str, str]:
     """Names each folded mask after the source's.
 
     Folding and rounding to fp16 turn a few weights into zeros, and other ones after training. That
     is no reason to measure again: kernels are packed from the weights as they are.
     """
     modules, names = dict(model.named_modules()), {}
-    for region in (region for part in root.parts for _, region in part.regions()):
-        density = round(int(torch.count_nonzero(region.weight)) / region.weight.numel(), 2)
+    for layer in (layer for part in root.parts for _, layer in part.layers()):
+        density = round(int(torch.count_nonzero(layer.weight)) / layer.weight.numel(), 2)
         if density == 1:
-            names[mask_digest(region.weight)] = "full"
-        elif (source := _source_mask(modules[region.name], region)) is not None:
-            names[mask_digest(region.weight)] = f"{source} {density} {region.is_reordered}"
+            names[mask_digest(layer.weight)] = "full"
+        elif (source := _source_mask(modules[layer.name], layer)) is not None:
+            names[mask_digest(layer.weight)] = f"{source} {density} {layer.is_reordered}"
     return names
 
 
-def _source_mask(module: nn.Module, region: Region) -> str | None:
+def _source_mask(module: nn.Module, layer: CompiledLayer) -> str | None:
     """None unless the module's own tensors account for all of the layer's zeros."""
     weights = [weight for weight in module.parameters(recurse=False) if weight.dim() > 1]
     if len(weights) != 1 or weights[0].layout != torch.strided or not weights[0].numel():
@@ -61,7 +61,7 @@ def _source_mask(module: nn.Module, region: Region) -> str | None:
     ]
     mask = functools.reduce(torch.logical_and, masks, weights[0] != 0)
     sparsity = 1 - int(torch.count_nonzero(mask)) / mask.numel()
-    return mask_digest(mask) if sparsity == region.sparsity else None
+    return mask_digest(mask) if sparsity == layer.sparsity else None
 
 
 def job_of(
@@ -72,12 +72,12 @@ def job_of(
     cache: Cache,
 ) -> str:
     """Equal for two compiles that need the same measurements, on one kind of device."""
-    digest = functools.cache(lambda region: mask_digest(region.weight))
+    digest = functools.cache(lambda layer: mask_digest(layer.weight))
     layers = [
-        call.region.describe(call.size, digest(call.region))
+        call.layer.describe(call.size, digest(call.layer))
         for calls in surveys.values()
         for call in calls
-        if call.size and isinstance(call.region, FusedLayer)
+        if call.size and isinstance(call.layer, FusedLayer)
     ]
     inputs = [(tensor.shape, tensor.dtype) for tensor in example.tensors]
     settings = replace(options, cache=None, progress=None), autocast_dtype(example.device)

@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from sparsify.cache import Cache
 from sparsify.calibration.bench import Bench
 from sparsify.calibration.progress import progress_bar
 from sparsify.calibration.timer import Sampler, Timer
 from sparsify.calibration.workers import build_all
 from sparsify.errors import Fault, Refusal, is_out_of_memory, why_failed
+from sparsify.ir.layer import Layer
 from sparsify.kernels import SPARSE_KERNEL_NAMES, find_kernel
 from sparsify.kernels.building import Buildable
 from sparsify.kernels.contract import Config, FusedKernel, Kernel
-from sparsify.kernels.layer import Layer
 from sparsify.kernels.layouts import Layout
-from sparsify.log import logger, warn_of_fault
+from sparsify.support.cache import Cache
+from sparsify.support.log import logger, warn_of_fault
 
 _CLOSE = 1.08  # a runner-up within this of its kernel's best goes to the final too
 _HOPELESS = 2.5  # a kernel this far behind the best keeps its screening time

@@ -5,7 +5,7 @@ import warnings
 
 from torch import fx
 
-from sparsify.cache import Cache
+from sparsify.calibration.bench import Bench
 from sparsify.calibration.choice import choose
 from sparsify.calibration.explaining import describe_call
 from sparsify.calibration.floors import Ceilings
@@ -18,33 +18,34 @@ from sparsify.calibration.measuring import (
 )
 from sparsify.calibration.survey import Call
 from sparsify.calibration.timer import Timer
-from sparsify.errors import SparsifyWarning
-from sparsify.kernels import dense
-from sparsify.kernels.csr.cpu.library import why_unavailable
-from sparsify.kernels.layer import Layer, mask_digest
+from sparsify.errors import Refusal, SparsifyWarning
+from sparsify.ir.layer import Layer, mask_digest
+from sparsify.kernels.cpu.library import why_unavailable
+from sparsify.kernels.vendor import portable
 from sparsify.options import Options
 from sparsify.reporting.data import LayerReport
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.part import TracedPart
 from sparsify.runtime.replay import unpin_cached_blocks
+from sparsify.support.cache import Cache
 
 
 def plan_layers(
-    root: CompiledModule, surveys: dict[int, list[Call]], options: Options, cache: Cache
+    root: TracedPart, surveys: dict[int, list[Call]], options: Options, cache: Cache
 ) -> list[LayerReport]:
-    regions = {call.region: None for calls in surveys.values() for call in calls if call.size}
+    modules = {call.layer: None for calls in surveys.values() for call in calls if call.size}
     # Rounding leaves a few zeros in any layer. Without a digest, layers of one shape are one.
     digests = {
-        region: mask_digest(region.weight)
-        if options.is_forced or region.sparsity >= LEAST_SPARSITY
+        module: mask_digest(module.weight)
+        if options.is_forced or module.sparsity >= LEAST_SPARSITY
         else ""
-        for region in regions
+        for module in modules
     }
     layers = {
-        call: call.region.describe(call.size, digests[call.region])
+        call: call.layer.describe(call.size, digests[call.layer])
         for calls in surveys.values()
         for call in calls
-        if call.size and isinstance(call.region, FusedLayer)
+        if call.size and isinstance(call.layer, FusedLayer)
     }
     # `dense` is always timed: it is the baseline, and runs what no other kernel accepts.
     kernels = tuple(dict.fromkeys(("dense", *options.kernels)))
@@ -57,12 +58,12 @@ def plan_layers(
         )
     timer = Timer(root.device, replayed=options.cuda_graphs)
     measurer = Measurer(kernels, timer, cache, options.progress)
-    weights = {layer: (call.region.weight, call.region.bias) for call, layer in layers.items()}
+    weights = {layer: (call.layer.weight, call.layer.bias) for call, layer in layers.items()}
     outcomes = measurer.measure(weights)
 
     reports, ceilings = [], Ceilings(root.device, cache)
     for batch_size, calls in surveys.items():
-        runs: dict[tuple[CompiledModule, int], dict[fx.Node, Call]] = collections.defaultdict(dict)
+        runs: dict[tuple[TracedPart, int], dict[fx.Node, Call]] = collections.defaultdict(dict)
         for call in filter(layers.__contains__, calls):
             runs[call.part, call.repeat][call.node] = call
         for (part, _), run in runs.items():
@@ -76,16 +77,16 @@ def plan_layers(
             choices = choose(part.graph, field, measurer.conversion)
             unpin_cached_blocks(root.device)
             for node, choice in choices.items():
-                region = run[node].region
-                if isinstance(region, FusedLayer) and run[node].size not in region.plans:
-                    region.adopt(choice.kernel, choice.config, field[node][0])
+                module = run[node].layer
+                if isinstance(module, FusedLayer) and run[node].size not in module.plans:
+                    module.adopt(choice.kernel, choice.config, field[node][0])
         seen: collections.Counter[str] = collections.Counter()
         for call in calls:
             outcome = outcomes[layers[call]] if call in layers else None
             reports.append(
-                describe_call(call, seen[call.region.name], batch_size, outcome, options, ceilings)
+                describe_call(call, seen[call.layer.name], batch_size, outcome, options, ceilings)
             )
-            seen[call.region.name] += 1
+            seen[call.layer.name] += 1
     return reports
 
 
@@ -93,5 +94,16 @@ def _competing(call: Call, layer: Layer, outcome: Outcome, options: Options) -> 
     if allowed := [c for c in outcome.candidates if c.kernel.name in options.kernels]:
         return allowed
     # If even the vendor's library could not be measured, make the call that the source makes.
-    plain = dense.PORTABLE.configs(layer, call.region.weight != 0)[0]
-    return outcome.candidates or [Candidate(dense.PORTABLE, plain, UNAFFORDABLE)]
+    plain = portable.KERNEL.configs(layer, call.layer.weight != 0)[0]
+    return outcome.candidates or [Candidate(portable.KERNEL, plain, UNAFFORDABLE)]
+
+
+def audit(root: TracedPart, layers: list[LayerReport]) -> None:
+    """Raises, unless each chosen kernel passes the check that comes before timing."""
+    for trial in (trial for layer in layers for trial in layer.trials):
+        is_timed = isinstance(trial.microseconds, float) and trial.microseconds > 0
+        if not (is_timed or (trial.microseconds is None and isinstance(trial.rejected, str))):
+            raise Refusal(f"{trial.kernel} has neither a time nor a refusal")
+    for module in (module for part in root.parts for _, module in part.layers()):
+        for plan in module.plans.values() if isinstance(module, FusedLayer) else ():
+            Bench(plan.layer, module.weight, module.bias).checked(plan.kernel, plan.config)

@@ -9,7 +9,6 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from sparsify.cache import Cache
 from sparsify.calibration.contests import FusionMeasurer
 from sparsify.calibration.explaining_groups import with_groups
 from sparsify.calibration.floors import Ceilings
@@ -19,21 +18,22 @@ from sparsify.calibration.timer import Sampler, Timer
 from sparsify.calibration.whole_model import Rehearse
 from sparsify.calibration.witness import Run, witness
 from sparsify.errors import is_out_of_memory, why_failed
-from sparsify.example import Example
-from sparsify.fusing import propose
-from sparsify.fusing.joins import find_joins
-from sparsify.fusing.safety import is_safe
-from sparsify.fusing.schedule import Schedule
-from sparsify.kernels.fusions import Operand
-from sparsify.kernels.gpu.launch import can_launch_on
-from sparsify.log import logger, warn_of_fault
+from sparsify.fusion import propose
+from sparsify.fusion.joins import find_joins
+from sparsify.fusion.safety import is_safe
+from sparsify.fusion.schedule import Schedule
+from sparsify.ir.regions import TensorType
+from sparsify.kernels.triton.launch import can_launch_on
 from sparsify.options import Options
-from sparsify.passes.nodes import region_of
+from sparsify.passes.nodes import layer_of
 from sparsify.reporting.data import LayerReport
 from sparsify.runtime.branches import SideBySide
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.part import TracedPart
 from sparsify.runtime.replay import unpin_cached_blocks
+from sparsify.support.cache import Cache
+from sparsify.support.example import Example
+from sparsify.support.log import logger, warn_of_fault
 
 _WORTH_IT = 1.01
 _SAMPLE_MICROSECONDS = 5000
@@ -41,12 +41,12 @@ _SAMPLE_MICROSECONDS = 5000
 _LARGEST_SIDE_BY_SIDE = 2**24
 _LEAST_COPIED = 2**22  # less than this costs a replay less than launching one by one would
 
-Place = tuple[CompiledModule, tuple[int, int]]
+Place = tuple[TracedPart, tuple[int, int]]
 Schedules = dict[Place, Schedule]
 
 
 def plan_schedules(
-    root: CompiledModule,
+    root: TracedPart,
     examples: dict[int, Example],
     surveys: dict[int, list[Call]],
     layers: list[LayerReport],
@@ -134,12 +134,12 @@ def _refined(
     return schedules
 
 
-def _with_joins(part: CompiledModule, schedule: Schedule, run: Run) -> Schedule:
+def _with_joins(part: TracedPart, schedule: Schedule, run: Run) -> Schedule:
     members = {node for proposal, _ in schedule.groups for node in proposal.nodes}
     firsts = {proposal.outputs[0] for proposal, _ in schedule.groups}
 
     def can_write(node: fx.Node) -> bool:
-        layer = region_of(part, node)
+        layer = layer_of(part, node)
         if node in members or not isinstance(layer, FusedLayer):
             return node in firsts
         return any(plan.takes_out for plan in layer.plans.values())
@@ -148,7 +148,7 @@ def _with_joins(part: CompiledModule, schedule: Schedule, run: Run) -> Schedule:
     return replace(schedule, joins=joins) if joins else schedule
 
 
-def _with_branches(part: CompiledModule, schedule: Schedule, run: Run) -> Schedule:
+def _with_branches(part: TracedPart, schedule: Schedule, run: Run) -> Schedule:
     made = [value for node, value in run.values.items() if node.op != "get_attr"]
     # A loaded graph does not know these writes, and finds its branches again by itself.
     hides_writes = any(node.meta.get("writes_all") for node in part.graph.nodes)
@@ -159,14 +159,14 @@ def _with_branches(part: CompiledModule, schedule: Schedule, run: Run) -> Schedu
     return changed if has_any else schedule
 
 
-def _without_replay(part: CompiledModule, schedule: Schedule, run: Run) -> Schedule:
+def _without_replay(part: TracedPart, schedule: Schedule, run: Run) -> Schedule:
     ends = [*part.graph.find_nodes(op="placeholder"), *part.graph.output_node().all_input_nodes]
     copied = sum(_bytes(run.values.get(node)) for node in ends)
     return schedule if copied < _LEAST_COPIED else replace(schedule, is_replayed=False)
 
 
 def _bytes(value: object) -> int:
-    return math.prod(value.shape) * value.dtype.itemsize if isinstance(value, Operand) else 0
+    return math.prod(value.shape) * value.dtype.itemsize if isinstance(value, TensorType) else 0
 
 
 def _outline(schedules: Schedules, runs: dict[Place, Run]) -> list[object]:
@@ -174,11 +174,11 @@ def _outline(schedules: Schedules, runs: dict[Place, Run]) -> list[object]:
     return [
         (
             part.code,
-            [value for value in runs[part, size].values.values() if isinstance(value, Operand)],
+            [value for value in runs[part, size].values.values() if isinstance(value, TensorType)],
             [
                 (plan.layer.without_mask(), plan.kernel.name, plan.config)
-                for _, region in part.regions()
-                for plan in getattr(region, "plans", {}).values()
+                for _, layer in part.layers()
+                for plan in getattr(layer, "plans", {}).values()
             ],
             [(plan.fusion.without_mask(), plan.config) for _, plan in schedule.groups],
             (schedule.joins, schedule.side_by_side),
@@ -188,7 +188,7 @@ def _outline(schedules: Schedules, runs: dict[Place, Run]) -> list[object]:
 
 
 def _race(
-    root: CompiledModule, example: Example, options: Options, old: Schedules, new: Schedules
+    root: TracedPart, example: Example, options: Options, old: Schedules, new: Schedules
 ) -> float:
     """How many times as fast the model is with the new schedules; 0 if it fails with them."""
     timer = Timer(root.device)
@@ -221,7 +221,7 @@ def _race(
     return before / after
 
 
-def _install(root: CompiledModule, schedules: Schedules) -> None:
+def _install(root: TracedPart, schedules: Schedules) -> None:
     for part in root.parts:
         own = {size: schedule for (owner, size), schedule in schedules.items() if owner is part}
         part.schedules = {} if all(s == Schedule() for s in own.values()) else dict(own)

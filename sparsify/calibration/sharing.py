@@ -16,9 +16,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from sparsify import private
-from sparsify.cache import Cache
 from sparsify.errors import SparsifyWarning, one_line
+from sparsify.support import private
+from sparsify.support.cache import Cache
 
 _BEAT_SECONDS = 1.0
 _POLL_SECONDS = 0.05

@@ -10,21 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sparsify.example import Example
-from sparsify.kernels.layer import DTYPE_NAMES
-from sparsify.modes import Dispatched
-from sparsify.runtime.layers import FusedLayer, Region, Size
-from sparsify.runtime.module import CompiledModule
-from sparsify.runtime.storages import is_plain
+from sparsify.ir.layer import DTYPE_NAMES
+from sparsify.runtime.layers import CompiledLayer, FusedLayer, Size
+from sparsify.runtime.part import TracedPart
+from sparsify.support.example import Example
+from sparsify.support.modes import Dispatched
+from sparsify.support.storages import is_plain
 
 _CONVOLUTIONS = re.compile(r"(aten|quantized)::(mkldnn_|_)?conv(olution$|(_transpose)?\dd)")
 
 
 @dataclass(frozen=True)
 class Call:
-    part: CompiledModule
+    part: TracedPart
     node: fx.Node
-    region: Region
+    layer: CompiledLayer
     input_shape: tuple[int, ...]
     size: Size | None  # as a kernel sees the input; None if no kernel can take it
     repeat: int  # how often Python code had already called this part
@@ -32,7 +32,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Uncompiled:
-    """A convolution that ran outside any region."""
+    """A convolution that ran outside any layer."""
 
     name: str
     form: str
@@ -40,10 +40,10 @@ class Uncompiled:
     weight_shape: tuple[int, ...]
     sparsity: float
     cause: str | None  # None if Python code called it
-    position: int  # how many regions had run
+    position: int  # how many layers had run
 
 
-def survey(root: CompiledModule, example: Example) -> tuple[list[Call], list[Uncompiled]]:
+def survey(root: TracedPart, example: Example) -> tuple[list[Call], list[Uncompiled]]:
     found = _Survey(root)
     try:
         for part in root.parts:
@@ -58,20 +58,20 @@ def survey(root: CompiledModule, example: Example) -> tuple[list[Call], list[Unc
 
 
 class _Survey:
-    def __init__(self, root: CompiledModule) -> None:
+    def __init__(self, root: TracedPart) -> None:
         self.calls: list[Call] = []
         self.uncompiled: list[Uncompiled] = []
-        self._counts: collections.Counter[Region] = collections.Counter()
+        self._counts: collections.Counter[CompiledLayer] = collections.Counter()
         modules = root.source_model.model.named_modules() if root.source_model else ()
         self._paths = {id(module): path for path, module in modules}
 
-    def on_region(self, part: CompiledModule, node: fx.Node, region: Region, x: Tensor) -> None:
+    def on_region(self, part: TracedPart, node: fx.Node, layer: CompiledLayer, x: Tensor) -> None:
         size = None
-        if isinstance(region, FusedLayer) and x.numel():
-            batch, _, height, width = region.as_images(x).shape
+        if isinstance(layer, FusedLayer) and x.numel():
+            batch, _, height, width = layer.as_images(x).shape
             size = (batch, height, width)
-        self.calls.append(Call(part, node, region, tuple(x.shape), size, self._counts[region]))
-        self._counts[region] += 1
+        self.calls.append(Call(part, node, layer, tuple(x.shape), size, self._counts[layer]))
+        self._counts[layer] += 1
 
     def on_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
@@ -91,11 +91,11 @@ class _Survey:
         return result
 
     def _caller(self) -> tuple[str, str | None] | None:
-        """The innermost module, and why no region stands for its call. None inside a region."""
+        """The innermost module, and why no layer stands for its call. None inside a layer."""
         frame: Any = sys._getframe()
         while frame := frame.f_back:
             owner = frame.f_locals.get("self")
-            if isinstance(owner, Region):
+            if isinstance(owner, CompiledLayer):
                 return None
             if isinstance(owner, _Runner):
                 cause = "its weight, bias or settings are computed from the input"
@@ -109,13 +109,13 @@ class _Survey:
 class _Runner(fx.Interpreter):
     node: fx.Node
 
-    def __init__(self, part: CompiledModule, found: _Survey) -> None:
+    def __init__(self, part: TracedPart, found: _Survey) -> None:
         super().__init__(part)
         self.extra_traceback = False
-        self._part, self._found, self._regions = part, found, dict(part.regions())
+        self._part, self._found, self._regions = part, found, dict(part.layers())
 
     @staticmethod
-    def run_once(part: CompiledModule, found: _Survey, *tensors: Tensor) -> Any:
+    def run_once(part: TracedPart, found: _Survey, *tensors: Tensor) -> Any:
         return _Runner(part, found).run(*tensors)
 
     def run_node(self, node: fx.Node) -> Any:

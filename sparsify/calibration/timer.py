@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from sparsify import private
 from sparsify.runtime.cuda_graphs import Graph, Pool, has_graphs
 from sparsify.runtime.replay import lane_of
+from sparsify.support import private
 
 Sampler = Callable[[], float]  # microseconds for one call
 _HEAD_START_CYCLES = 300_000

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsify.cache import Cache
 from sparsify.calibration.timer import Timer
-from sparsify.comparison import mismatch, model_tolerance
 from sparsify.errors import SparsifyWarning, one_line
-from sparsify.example import Example
-from sparsify.modes import has_global_hooks
 from sparsify.passes.nodes import example as value_of
 from sparsify.reporting.data import ModelTime
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.module import CompiledModule, leading_size
-from sparsify.structure import cloned, map_tensors
+from sparsify.runtime.part import TracedPart, leading_size
+from sparsify.support.cache import Cache
+from sparsify.support.comparison import mismatch, model_tolerance
+from sparsify.support.example import Example
+from sparsify.support.modes import has_global_hooks
+from sparsify.support.structure import cloned, map_tensors
 
 _SAMPLE_MICROSECONDS = 10_000
 _SLOWER = 1.03
@@ -29,7 +29,7 @@ Rehearse = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def check_whole_model(
-    root: CompiledModule,
+    root: TracedPart,
     example: Example,
     rehearse: Rehearse,
     is_forced: bool,
@@ -74,9 +74,7 @@ def check_whole_model(
     return ModelTime(example.batch_size, before, after, note)
 
 
-def _differs_on_other_values(
-    root: CompiledModule, other: Example, rehearse: Rehearse
-) -> str | None:
+def _differs_on_other_values(root: TracedPart, other: Example, rehearse: Rehearse) -> str | None:
     def outcome() -> Any:
         """Without indices, which a tie in made-up values could turn either way."""
         found = _outcome(root, other)
@@ -111,17 +109,17 @@ def _difference(run: Callable[[], Any], expected: Any, tolerance: float) -> str 
     return mismatch(actual, expected, tolerance)
 
 
-def _tolerance(root: CompiledModule) -> float:
-    regions = [region for part in root.parts for _, region in part.regions()]
-    plans = [p for r in regions if isinstance(r, FusedLayer) for p in r.plans.values()]
+def _tolerance(root: TracedPart) -> float:
+    layers = [layer for part in root.parts for _, layer in part.layers()]
+    plans = [p for r in layers if isinstance(r, FusedLayer) for p in r.plans.values()]
     tf32 = any(plan.layer.allow_tf32 for plan in plans)
-    values = [value_of(node) for part in root.parts for node, _ in part.regions()]
-    dtypes = [region.dtype for region in regions] + [v.dtype for v in values if v is not None]
+    values = [value_of(node) for part in root.parts for node, _ in part.layers()]
+    dtypes = [layer.dtype for layer in layers] + [v.dtype for v in values if v is not None]
     return model_tolerance(dtypes, tf32)
 
 
 @contextlib.contextmanager
-def _unforgiving(root: CompiledModule) -> Iterator[None]:
+def _unforgiving(root: TracedPart) -> Iterator[None]:
     """Otherwise the source would answer for a graph that raises, and pass the check for it."""
     for part in root.parts:
         part.forgives_errors = False
@@ -133,7 +131,7 @@ def _unforgiving(root: CompiledModule) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _all_source(root: CompiledModule) -> Iterator[None]:
+def _all_source(root: TracedPart) -> Iterator[None]:
     saved = [(part, part.prefers_source) for part in root.parts]
     for part in root.parts:
         part.prefers_source = {(1,): True}
@@ -145,12 +143,10 @@ def _all_source(root: CompiledModule) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _watching(root: CompiledModule, watch: Callable[..., None]) -> Iterator[None]:
+def _watching(root: TracedPart, watch: Callable[..., None]) -> Iterator[None]:
     """Runs the source, and shows `watch` each part with the arguments that it is called with."""
 
-    def watched(
-        part: CompiledModule, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def watched(part: TracedPart, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         watch(part, args, kwargs)
         return forward(*args, **kwargs)
 
@@ -165,12 +161,10 @@ def _watching(root: CompiledModule, watch: Callable[..., None]) -> Iterator[None
             source.forward = forward
 
 
-def _leading_sizes(
-    root: CompiledModule, example: Example
-) -> list[tuple[CompiledModule, tuple[int]]]:
+def _leading_sizes(root: TracedPart, example: Example) -> list[tuple[TracedPart, tuple[int]]]:
     sizes = []
 
-    def note(part: CompiledModule, args: Any, kwargs: Any) -> None:
+    def note(part: TracedPart, args: Any, kwargs: Any) -> None:
         tensors: list[Tensor] | str = part.convention.match(args, kwargs) if part.convention else ""
         if not isinstance(tensors, str):
             sizes.append((part, leading_size(tensors)))
@@ -183,10 +177,10 @@ def _leading_sizes(
     return sizes
 
 
-def _parts_differ(root: CompiledModule, example: Example, rehearse: Rehearse) -> str | None:
-    calls: dict[CompiledModule, Example] = {}
+def _parts_differ(root: TracedPart, example: Example, rehearse: Rehearse) -> str | None:
+    calls: dict[TracedPart, Example] = {}
 
-    def note(part: CompiledModule, args: Any, kwargs: Any) -> None:
+    def note(part: TracedPart, args: Any, kwargs: Any) -> None:
         if part not in calls:
             calls[part] = Example(cloned(args), cloned(kwargs), example.device)
 
@@ -205,7 +199,7 @@ def _parts_differ(root: CompiledModule, example: Example, rehearse: Rehearse) ->
     return None
 
 
-def _times(root: CompiledModule, example: Example) -> list[float]:
+def _times(root: TracedPart, example: Example) -> list[float]:
     timer = Timer(example.device)
     run = example.repeated(root)
     with _all_source(root):

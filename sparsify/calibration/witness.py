@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from sparsify.example import Example
-from sparsify.kernels.fusions import Operand
+from sparsify.ir.regions import TensorType
 from sparsify.kernels.layouts import CHWN, NCHW, NHWC
-from sparsify.runtime.module import CompiledModule, input_size
+from sparsify.runtime.part import TracedPart, input_size
+from sparsify.support.example import Example
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,10 @@ class Run:
     values: dict[fx.Node, Any]
 
 
-def witness(root: CompiledModule, example: Example) -> dict[CompiledModule, list[Run]]:
-    runs: dict[CompiledModule, list[Run]] = collections.defaultdict(list)
+def witness(root: TracedPart, example: Example) -> dict[TracedPart, list[Run]]:
+    runs: dict[TracedPart, list[Run]] = collections.defaultdict(list)
 
-    def run(part: CompiledModule, *tensors: Tensor) -> Any:
+    def run(part: TracedPart, *tensors: Tensor) -> Any:
         interpreter = _Witness(part)
         runs[part].append(Run(input_size(tensors), interpreter.values))
         return interpreter.run(*tensors)
@@ -40,7 +40,7 @@ def witness(root: CompiledModule, example: Example) -> dict[CompiledModule, list
 
 
 class _Witness(fx.Interpreter):
-    def __init__(self, part: CompiledModule) -> None:
+    def __init__(self, part: TracedPart) -> None:
         super().__init__(part)
         self.extra_traceback = False
         self.values: dict[fx.Node, Any] = {}
@@ -50,7 +50,7 @@ class _Witness(fx.Interpreter):
         if isinstance(value, Tensor):
             layouts = (NHWC, NCHW, CHWN) if value.dim() == 4 else ()
             layout = next((layout for layout in layouts if layout.holds(value)), NHWC)
-            self.values[node] = Operand(tuple(value.shape), value.dtype, layout)
+            self.values[node] = TensorType(tuple(value.shape), value.dtype, layout.name)
         elif node.meta.get("from_shapes"):
             self.values[node] = value
         return value

@@ -60,7 +60,7 @@ def models_frame() -> FrameType:
     frame = sys._getframe(1)
     plumbing = (
         "sparsify.capture.",
-        "sparsify.modes",
+        "sparsify.support.modes",
         "torch.overrides",
         "torch._tensor",
         "torch._ops",

@@ -18,26 +18,26 @@ from sparsify.capture.copying import has_hooks, stale_weights
 from sparsify.capture.first_run import STATEFUL, first_run
 from sparsify.capture.sizes import Untraceable
 from sparsify.capture.tracer import StartAgain, Subject, Tracer
-from sparsify.comparison import mismatch, rounding
 from sparsify.errors import SparsifyError, one_line
-from sparsify.example import Example
-from sparsify.log import logger
-from sparsify.rehearsal import Rehearsal
-from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.naming import free_name, names_of
 from sparsify.runtime.operations import LAYER_OPERATIONS, operation
 from sparsify.runtime.overrides import Override
+from sparsify.runtime.part import TracedPart
 from sparsify.runtime.python_part import Call, PythonPart, call_or_replay, replaying
+from sparsify.runtime.rehearsal import Rehearsal
 from sparsify.runtime.source import SourceModel
-from sparsify.state import Snapshot
-from sparsify.structure import build, cloned, tensors_in
+from sparsify.runtime.state import Snapshot
+from sparsify.support.comparison import mismatch, rounding
+from sparsify.support.example import Example
+from sparsify.support.log import logger
+from sparsify.support.structure import build, cloned, tensors_in
 
 HAS_HOOKS = "has hooks"
 
 
 @dataclass(frozen=True)
 class Captured:
-    root: CompiledModule
+    root: TracedPart
     python_parts: dict[str, str]  # each one's path, and why it stays Python
 
 
@@ -71,7 +71,7 @@ class _Chain:
         self._model = next(iter(subject.paths))
         self._untraceable = subject.effects.untraceable
         self._has_effects = set(self._untraceable)  # no shape makes these traceable
-        self._parts: dict[nn.Module, CompiledModule | None] = {}
+        self._parts: dict[nn.Module, TracedPart | None] = {}
         self._inlined: dict[nn.Module, set[nn.Module]] = {}
         self._covered: set[nn.Module] = set()  # by the graph that the running code stands for
         self._called: dict[nn.Module, None] = {}
@@ -117,7 +117,7 @@ class _Chain:
         finally:
             self._covered = outer
 
-    def _attempt(self, module: nn.Module, call: Example) -> CompiledModule | None:
+    def _attempt(self, module: nn.Module, call: Example) -> TracedPart | None:
         is_root = module is self._model
         if module in self._has_effects or not (is_root or _may_hold_a_layer(module)):
             return None
@@ -145,7 +145,7 @@ class _Chain:
 
     def _trace(
         self, module: nn.Module, call: Example, may_specialise: bool
-    ) -> tuple[CompiledModule, Snapshot]:
+    ) -> tuple[TracedPart, Snapshot]:
         """The graph, and the state that it needs: what one call of the module leaves."""
         rehearse, forward = Rehearsal(module), self._subject.forwards[module]
         while True:
@@ -169,7 +169,7 @@ class _Chain:
 
     def _run_tracer(
         self, module: nn.Module, call: Example, may_specialise: bool, is_warm: bool
-    ) -> tuple[CompiledModule, Tracer]:
+    ) -> tuple[TracedPart, Tracer]:
         self._tracer = tracer = Tracer(self._subject, may_specialise, is_warm)
         try:
             return tracer.trace(module, *call.fresh()), tracer
@@ -185,7 +185,7 @@ class _Chain:
             self._untraceable.setdefault(model, "has its own __call__")
         root = None if has_hooks(model) or model in self._untraceable else parts.pop(model, None)
         if root is None:
-            root = CompiledModule.around(
+            root = TracedPart.around(
                 model, free_name("model", lambda _: False, self._subject.taken_names)
             )
             root.device = self._subject.device
@@ -210,7 +210,7 @@ class _Chain:
 
 
 def _verify(
-    part: CompiledModule,
+    part: TracedPart,
     forward: Callable[..., Any],
     call: Example,
     python_calls: list[Call],

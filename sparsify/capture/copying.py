@@ -16,10 +16,10 @@ from torch.overrides import TorchFunctionMode
 
 from sparsify.capture.closures import rebind_closures
 from sparsify.errors import SparsifyError, one_line
-from sparsify.modes import has_global_hooks, without_autocast
 from sparsify.runtime.guard import HOOK_TABLES
 from sparsify.runtime.overrides import MISSING, Override
-from sparsify.state import reachable
+from sparsify.runtime.state import reachable
+from sparsify.support.modes import has_global_hooks, without_autocast
 
 # Each hook that recomputes a weight: where it keeps the name, and the suffixes of its inputs.
 _WEIGHT_HOOKS = (

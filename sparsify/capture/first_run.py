@@ -13,18 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsify import private
 from sparsify.capture.copying import has_hooks
 from sparsify.capture.observer import Key, Observer, Scope
 from sparsify.errors import SparsifyError
-from sparsify.example import Example
-from sparsify.modes import Dispatched
-from sparsify.rehearsal import Rehearsal
 from sparsify.runtime.guard import Read, is_same, table_of
 from sparsify.runtime.overrides import MISSING, Override, own_method
-from sparsify.runtime.storages import is_plain
-from sparsify.state import reachable
-from sparsify.structure import tensors_in
+from sparsify.runtime.rehearsal import Rehearsal
+from sparsify.runtime.state import reachable
+from sparsify.support import private
+from sparsify.support.example import Example
+from sparsify.support.modes import Dispatched
+from sparsify.support.storages import is_plain
+from sparsify.support.structure import tensors_in
 
 STATEFUL = "changes its own state when it runs"
 CHANGES_OUTSIDE = "changes something outside the model when it runs"

@@ -16,12 +16,12 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sparsify import private
 from sparsify.capture import aten, bytecode
 from sparsify.capture.sizes import Number, Pieces, Untraceable
 from sparsify.runtime.functions import assume
 from sparsify.runtime.operations import is_in_place, is_shape_query, operation, unlisted
-from sparsify.runtime.storages import is_plain, version_of
+from sparsify.support import private
+from sparsify.support.storages import is_plain, version_of
 
 _LITERALS = (
     *(type(None), bool, int, float, str, type(...)),

@@ -17,17 +17,25 @@ from sparsify.capture.observer import Key, Observer, Scope
 from sparsify.capture.recording import Recording, leaves
 from sparsify.capture.sizes import LOOKS_UP, Number, Pieces, Untraceable
 from sparsify.errors import one_line
-from sparsify.kernels.layer import tf32_allowed
-from sparsify.modes import Dispatched, autocast_dtype, has_global_hooks
-from sparsify.rehearsal import is_draw
+from sparsify.ir.layer import tf32_allowed
 from sparsify.runtime.convention import Convention, Parameters, kind_of
 from sparsify.runtime.guard import Guard, Read, is_same
-from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.naming import free_name
+from sparsify.runtime.part import TracedPart
 from sparsify.runtime.python_part import Call, PythonPart, noted_call
-from sparsify.runtime.storages import is_plain, same_tensor, version_of
-from sparsify.structure import Container as Nest
-from sparsify.structure import Frozen, Structure, UnknownObject, build, cloned, flatten, tensors_in
+from sparsify.runtime.rehearsal import is_draw
+from sparsify.support.modes import Dispatched, autocast_dtype, has_global_hooks
+from sparsify.support.storages import is_plain, same_tensor, version_of
+from sparsify.support.structure import Container as Nest
+from sparsify.support.structure import (
+    Frozen,
+    Structure,
+    UnknownObject,
+    build,
+    cloned,
+    flatten,
+    tensors_in,
+)
 
 _HOST = torch.device("cpu")
 _STAND_INS = (Tensor, Number, Pieces)
@@ -80,7 +88,7 @@ class Tracer(Recording):
         self._aliases: dict[Any, fx.Node] = {}
         self._overwritten: dict[int, tuple[Tensor, Tensor, nn.Module]] = {}
 
-    def trace(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> CompiledModule:
+    def trace(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> TracedPart:
         """Raises `Untraceable` or `StartAgain`. The arguments may be written to."""
         subject, parameters = self._subject, Parameters.of(self._subject.forwards[module])
         try:
@@ -98,7 +106,7 @@ class Tracer(Recording):
         ):
             raise Untraceable("depends on its input's shape, and has effects that cannot be undone")
         self.drop_unused_items()
-        part = CompiledModule(self._attributes, self.graph)
+        part = TracedPart(self._attributes, self.graph)
         part.path, part.device, part.guard = subject.paths[module], subject.device, self._guard()
         part.convention = Convention(
             parameters,

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from sparsify.calibration.timer import Timer
-from sparsify.checking.pairing import WARM_CALLS, Pair, RegionCall, check_models
+from sparsify.checking.pairing import WARM_CALLS, LayerCall, Pair, check_models
 from sparsify.checking.results import Benchmark, LayerTime
-from sparsify.kernels.layer import Target
-from sparsify.modes import working_on
+from sparsify.ir.layer import Target
+from sparsify.support.modes import working_on
 
 _CLOSE_ENOUGH = 0.01  # to take a call of the source as a layer's own without looking further
 _SAMPLE_MICROSECONDS = 20_000
@@ -45,7 +45,7 @@ def benchmark(
 
 def measure(pair: Pair) -> Benchmark:
     root = pair.root
-    calls: list[RegionCall] = []
+    calls: list[LayerCall] = []
     pair.visit_layers(calls.append, _CLOSE_ENOUGH)
     timer = Timer(root.device, replayed=root.uses_cuda_graphs)
     timer.warm_up()
@@ -64,14 +64,14 @@ def measure(pair: Pair) -> Benchmark:
     return Benchmark(device, pair.example.batch_size, before, after, layers, notes)
 
 
-def _layer_time(call: RegionCall, timer: Timer) -> LayerTime:
-    runs: list[Callable[[], Any]] = [functools.partial(call.region.forward, *call.args)]
+def _layer_time(call: LayerCall, timer: Timer) -> LayerTime:
+    runs: list[Callable[[], Any]] = [functools.partial(call.layer.forward, *call.args)]
     if call.counterpart is not None:
         runs.append(call.counterpart.value.compute_again)
     with torch.autocast(timer.device.type, call.autocast, enabled=call.autocast is not None):
         after, before = _times(timer, runs, 500, 7, seconds=0.05)
     shape = tuple(call.args[0].shape)
-    return LayerTime(call.region.name, call.call_index, call.kernel, shape, before, after)
+    return LayerTime(call.layer.name, call.call_index, call.kernel, shape, before, after)
 
 
 def _times(

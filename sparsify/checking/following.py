@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sparsify.kernels.activations import ACTIVATIONS
-from sparsify.runtime.layers import Region
+from sparsify.ir.activations import ACTIVATIONS
+from sparsify.runtime.layers import CompiledLayer
 from sparsify.runtime.operations import LAYER_OPERATIONS
 
 Stage = frozenset[str]  # the kinds of step that have followed a layer
@@ -28,8 +28,8 @@ _KINDS = {
 _MOST_STEPS = 16
 
 
-def stage_of(region: Region) -> Stage:
-    return frozenset(_KINDS[name] for name in region.fused_operations if name in _KINDS)
+def stage_of(layer: CompiledLayer) -> Stage:
+    return frozenset(_KINDS[name] for name in layer.fused_operations if name in _KINDS)
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,13 @@ class _Trail:
 
 
 class _Follower(TorchFunctionMode):
-    def __init__(self, model: nn.Module, regions: Iterable[Region]) -> None:
+    def __init__(self, model: nn.Module, layers: Iterable[CompiledLayer]) -> None:
         super().__init__()
         self.calls: dict[str, list[list[Value]]] = collections.defaultdict(list)
         self.running = [""]
         self._wanted: dict[str, set[Stage]] = collections.defaultdict(set)
-        for region in regions:
-            self._wanted[region.name].add(stage_of(region))
+        for layer in layers:
+            self._wanted[layer.name].add(stage_of(layer))
         self._owners: dict[int, list[str]] = collections.defaultdict(list)
         for path, module in model.named_modules():
             for weight in module.parameters(recurse=False):
@@ -119,10 +119,10 @@ class _Follower(TorchFunctionMode):
 
 @contextlib.contextmanager
 def following(
-    model: nn.Module, regions: Iterable[Region]
+    model: nn.Module, layers: Iterable[CompiledLayer]
 ) -> Iterator[dict[str, list[list[Value]]]]:
-    """Yields, by a layer's name and for each of its calls, the values that a region may equal."""
-    follower = _Follower(model, regions)
+    """Yields, by a layer's name and for each of its calls, the values that a layer may equal."""
+    follower = _Follower(model, layers)
     paths = {module: path for path, module in model.named_modules()}
 
     def enter(module: nn.Module, args: Any) -> None:

@@ -1,4 +1,4 @@
-"""Runs a model and its compiled form side by side, and pairs each region with its source."""
+"""Runs a model and its compiled form side by side, and pairs each layer with its source."""
 
 import collections
 import contextlib
@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from sparsify import options as checks
 from sparsify.capture.copying import baked_copy
 from sparsify.checking.following import Value, following, stage_of
-from sparsify.checking.ranges import regions_of
-from sparsify.comparison import errors
+from sparsify.checking.ranges import layers_of
 from sparsify.errors import SparsifyError
-from sparsify.example import Example
-from sparsify.modes import autocast_dtype
-from sparsify.rehearsal import Rehearsal
-from sparsify.runtime.layers import FusedLayer, Region, nearest
-from sparsify.runtime.module import CompiledModule, Observer
-from sparsify.runtime.storages import laid_over
-from sparsify.stand_in import StandIn, compiled
-from sparsify.structure import map_tensors
+from sparsify.runtime.layers import CompiledLayer, FusedLayer, nearest
+from sparsify.runtime.part import Observer, TracedPart
+from sparsify.runtime.rehearsal import Rehearsal
+from sparsify.runtime.stand_in import StandIn, compiled
+from sparsify.support.comparison import errors
+from sparsify.support.example import Example
+from sparsify.support.modes import autocast_dtype
+from sparsify.support.storages import laid_over
+from sparsify.support.structure import map_tensors
 
 WARM_CALLS = 2  # the second records the CUDA graphs, and the next replays them
 _NO_LAYERS = "No compiled layer ran: the source model answers this call, or it has no layers."
@@ -33,13 +33,13 @@ _VALUES_MATCHED = 2048  # of each channel
 @dataclass(frozen=True)
 class Counterpart:
     value: Value
-    expected: Tensor  # in the region's own channels
+    expected: Tensor  # in the layer's own channels
     rms_error: float
 
 
 @dataclass(frozen=True)
-class RegionCall:
-    region: Region
+class LayerCall:
+    layer: CompiledLayer
     call_index: int
     args: tuple[Tensor, ...]
     result: Tensor
@@ -48,11 +48,11 @@ class RegionCall:
 
     @property
     def kernel(self) -> str:
-        region, x = self.region, self.args[0]
-        if not isinstance(region, FusedLayer) or not region.plans or not x.numel():
+        layer, x = self.layer, self.args[0]
+        if not isinstance(layer, FusedLayer) or not layer.plans or not x.numel():
             return "dense"
-        batch, _, height, width = region.as_images(x).shape
-        return region.plans[nearest(region.plans, (batch, height, width))].kernel.name
+        batch, _, height, width = layer.as_images(x).shape
+        return layer.plans[nearest(layer.plans, (batch, height, width))].kernel.name
 
 
 class Side:
@@ -73,7 +73,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Pair:
-    root: CompiledModule
+    root: TracedPart
     example: Example
     fast: Side
     source: Side | None
@@ -104,32 +104,32 @@ class Pair:
         schedules = (schedule for part in self.root.parts for schedule in part.schedules.values())
         return [_APART] * any(getattr(schedule, "groups", ()) for schedule in schedules)
 
-    def visit_layers(self, visit: Callable[[RegionCall], None], close_enough: float) -> None:
-        """Shows `visit` each call of a region, which was given the source's values to work on."""
-        regions = regions_of(self.root)
+    def visit_layers(self, visit: Callable[[LayerCall], None], close_enough: float) -> None:
+        """Shows `visit` each call of a module, which was given the source's values to work on."""
+        layers = layers_of(self.root)
         calls: dict[str, list[list[Value]]] = collections.defaultdict(list)
         if self.source is not None:
-            with self.source.rehearsing(), following(self.source.model, regions) as calls:
+            with self.source.rehearsing(), following(self.source.model, layers) as calls:
                 self.example.run(self.source.model)
         report = self.root.report
         is_reordered = report is not None and any(layer.is_reordered for layer in report.layers)
         counts: collections.Counter[str] = collections.Counter()
 
-        def on_region(region: Region, args: tuple[Tensor, ...], result: Tensor) -> None:
-            found = _take(calls[region.name], region, result, is_reordered, close_enough)
+        def on_region(module: CompiledLayer, args: tuple[Tensor, ...], result: Tensor) -> None:
+            found = _take(calls[module.name], module, result, is_reordered, close_enough)
             autocast = autocast_dtype(self.root.device)
-            visit(RegionCall(region, counts[region.name], args, result, found, autocast))
-            counts[region.name] += 1
+            visit(LayerCall(module, counts[module.name], args, result, found, autocast))
+            counts[module.name] += 1
             if found is not None:
                 result.copy_(found.expected)  # so that no layer inherits another's error
 
         with contextlib.ExitStack() as stack, self.fast.rehearsing():
-            for region in regions:
-                stack.enter_context(region.register_forward_hook(Observer(on_region)))
+            for module in layers:
+                stack.enter_context(module.register_forward_hook(Observer(on_region)))
             self.example.run(self.root)
 
 
-def check_models(model: nn.Module, fast: nn.Module, function: str) -> CompiledModule:
+def check_models(model: nn.Module, fast: nn.Module, function: str) -> TracedPart:
     if isinstance(model, StandIn) and not isinstance(fast, StandIn):
         raise SparsifyError(f"the source model comes first: sparsify.{function}(model, fast, x)")
     root, device = compiled(fast, function), checks.check_model(model)
@@ -142,12 +142,16 @@ def check_models(model: nn.Module, fast: nn.Module, function: str) -> CompiledMo
 
 
 def _take(
-    calls: list[list[Value]], region: Region, result: Tensor, is_reordered: bool, close: float
+    calls: list[list[Value]],
+    layer: CompiledLayer,
+    result: Tensor,
+    is_reordered: bool,
+    close: float,
 ) -> Counterpart | None:
     """Removes the first call that agrees, or else the nearest: fusion may reorder calls."""
     best: tuple[int, Counterpart] | None = None
     for index, values in enumerate(calls):
-        for value in (value for value in values if value.stage == stage_of(region)):
+        for value in (value for value in values if value.stage == stage_of(layer)):
             expected = _in_channels_of(result, value.tensor, is_reordered)
             if expected is not None:
                 error = errors(result, expected)[1] if result.numel() else 0.0

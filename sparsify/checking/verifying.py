@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsify.checking.pairing import WARM_CALLS, Pair, RegionCall, check_models
-from sparsify.checking.ranges import regions_of
+from sparsify.checking.pairing import WARM_CALLS, LayerCall, Pair, check_models
+from sparsify.checking.ranges import layers_of
 from sparsify.checking.results import LayerError, Verification, VerificationError
-from sparsify.comparison import errors, mismatch, model_tolerance, tensor_mismatch
 from sparsify.errors import SparsifyError, one_line
-from sparsify.kernels.layer import tf32_allowed
-from sparsify.modes import autocast_dtype, working_on
+from sparsify.ir.layer import tf32_allowed
 from sparsify.reporting.text import call_name
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.part import TracedPart
 from sparsify.storage.python_parts import source_digest
-from sparsify.structure import tensors_in
+from sparsify.support.comparison import errors, mismatch, model_tolerance, tensor_mismatch
+from sparsify.support.modes import autocast_dtype, working_on
+from sparsify.support.structure import tensors_in
 
 _LAYER_SHARE = 1 / 4  # of the tolerance: a layer inherits no error from those before it
 _DRIFT = 1e-5  # a computed weight, as under weight norm, may round otherwise on another device
@@ -98,7 +98,7 @@ def _compare(pair: Pair, tolerance: float | None) -> Verification:
 
 
 def _problem(
-    root: CompiledModule, layers: list[LayerError], changed: list[str], difference: str | None
+    root: TracedPart, layers: list[LayerError], changed: list[str], difference: str | None
 ) -> str | None:
     assert root.report is not None
     absorbed = {(entry.name, entry.call_index): entry.fused_with for entry in root.report.layers}
@@ -123,9 +123,9 @@ def _problem(
     )
 
 
-def _layer_error(call: RegionCall, tolerance: float, is_clean: bool) -> LayerError:
+def _layer_error(call: LayerCall, tolerance: float, is_clean: bool) -> LayerError:
     result = call.result
-    known = (call.region.name, call.call_index, call.kernel, tuple(result.shape))
+    known = (call.layer.name, call.call_index, call.kernel, tuple(result.shape))
     if call.counterpart is None:
         return LayerError(*known, None, None, "has no call of that name and form in the model")
     expected = call.counterpart.expected
@@ -141,17 +141,17 @@ def _hidden_by_nan(actual: Tensor, expected: Tensor, is_clean: bool) -> str | No
     return None
 
 
-def _usual_tolerance(root: CompiledModule, model: nn.Module) -> float:
-    dtypes = {region.dtype for region in regions_of(root)}
+def _usual_tolerance(root: TracedPart, model: nn.Module) -> float:
+    dtypes = {layer.dtype for layer in layers_of(root)}
     dtypes |= {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
     dtypes.add(autocast_dtype(root.device) or torch.float64)
     tf32 = root.device.type == "cuda" and any(
-        tf32_allowed(region.form == "linear") for region in regions_of(root)
+        tf32_allowed(layer.form == "linear") for layer in layers_of(root)
     )
     return model_tolerance(dtypes, tf32)
 
 
-def _changed_weights(root: CompiledModule, model: nn.Module) -> list[str]:
+def _changed_weights(root: TracedPart, model: nn.Module) -> list[str]:
     """Catches a change too small to measure, if the compiled model has kept the source's copy."""
     kept = root.python_model if root.source is None else root.source.module
     if kept is None:
@@ -169,7 +169,7 @@ def _same(now: Tensor, then: Tensor) -> bool:
     return is_alike and torch.allclose(now, then.to(now.dtype), _DRIFT, 0, equal_nan=True)
 
 
-def _differs_from_saved_weights(root: CompiledModule, model: nn.Module) -> bool:
+def _differs_from_saved_weights(root: TracedPart, model: nn.Module) -> bool:
     has_only_digest = root.source is None and root.python_model is None
     return has_only_digest and root.source_digest not in (None, source_digest(model, []))
 

@@ -18,7 +18,7 @@ import typer
 from sparsify.cli import caching, compiling, inspecting, layer, saved
 from sparsify.cli.output import Output, say
 from sparsify.errors import SparsifyError, is_out_of_memory, one_line
-from sparsify.log import logger
+from sparsify.support.log import logger
 
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 _COMMANDS: dict[str, Callable[..., Output]] = {

@@ -11,8 +11,8 @@ import typer
 from sparsify.cli import options
 from sparsify.cli.output import Output
 from sparsify.errors import SparsifyError
-from sparsify.files import default_cache
 from sparsify.reporting.text import page, printable, table
+from sparsify.support.files import default_cache
 
 # Entries are named by their digests. Nothing else is ever deleted.
 _ENTRY = re.compile(r"[0-9a-f]{16,}(-[0-9a-f]+)?(\.json|\.so)?")

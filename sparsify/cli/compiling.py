@@ -10,7 +10,7 @@ from sparsify.cli.models import ModelRequest
 from sparsify.cli.options import option
 from sparsify.cli.output import Output, say
 from sparsify.options import check_kernels
-from sparsify.reporting.data import format_of
+from sparsify.reporting.report import format_of
 
 
 def compile_model(

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from sparsify.cli import options
 from sparsify.cli.tensor_files import read_file
 from sparsify.errors import SparsifyError
-from sparsify.runtime.module import CompiledModule
-from sparsify.structure import build, map_tensors, tensors_in
+from sparsify.runtime.part import TracedPart
+from sparsify.support.structure import build, map_tensors, tensors_in
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -86,7 +86,7 @@ def float_dtype(model: nn.Module | None) -> torch.dtype:
     return next((w.dtype for w in weights if w.is_floating_point()), torch.float32)
 
 
-def calls_for(root: CompiledModule, inputs: Inputs, model: nn.Module | None) -> list[Call]:
+def calls_for(root: TracedPart, inputs: Inputs, model: nn.Module | None) -> list[Call]:
     """The user's call, or else one like the example at each size that was calibrated."""
     convention = root.convention
     if inputs:

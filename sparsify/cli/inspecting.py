@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from sparsify import options as checks
-from sparsify.cache import Cache
 from sparsify.calibration.survey import Call, survey
 from sparsify.capture.chain import capture
 from sparsify.capture.copying import baked_copy
@@ -19,15 +18,16 @@ from sparsify.cli.models import ModelRequest
 from sparsify.cli.output import Output
 from sparsify.cli.patterns import pattern_of
 from sparsify.cli.targets import HOPPER, offers
-from sparsify.example import Example
+from sparsify.ir.layer import Target
 from sparsify.kernels import KERNEL_NAMES
-from sparsify.kernels.layer import Target
-from sparsify.modes import working_on
 from sparsify.passes import Context, rewrite
 from sparsify.reporting import summary
 from sparsify.reporting.data import PythonPartReport, percent, plain
 from sparsify.reporting.text import call_name, page, shape, table, wrapped
 from sparsify.runtime.layers import FusedLayer
+from sparsify.support.cache import Cache
+from sparsify.support.example import Example
+from sparsify.support.modes import working_on
 
 
 @dataclass(frozen=True)
@@ -106,35 +106,35 @@ def _entries(
     modules = dict(twin.named_modules())
     entries, seen = [], collections.Counter[str]()
     for call in survey(captured.root, example)[0]:
-        name = call.region.name
+        name = call.layer.name
         entries.append(_entry(call, seen[name], modules.get(name), target))
         seen[name] += 1
     return entries, [PythonPartReport(*part) for part in captured.python_parts.items()]
 
 
 def _entry(call: Call, call_index: int, module: nn.Module | None, target: Target) -> Entry:
-    region = call.region
+    called = call.layer
     kernels = ["dense"]
     refusals: dict[str, str] = {}
-    if isinstance(region, FusedLayer) and call.size:
-        layer = replace(region.describe(call.size), target=target)
-        found, refusals = offers(layer, region.weight, KERNEL_NAMES)
+    if isinstance(called, FusedLayer) and call.size:
+        layer = replace(called.describe(call.size), target=target)
+        found, refusals = offers(layer, called.weight, KERNEL_NAMES)
         kernels = [kernel.name for kernel in found]
-    # The region's own weight may be narrowed and reordered by now.
+    # The called's own weight may be narrowed and reordered by now.
     is_standard = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear)
     weight = getattr(module, "weight", None) if is_standard else None
-    if weight is None or not math.isclose(float((weight == 0).double().mean()), region.sparsity):
-        weight = region.weight
+    if weight is None or not math.isclose(float((weight == 0).double().mean()), called.sparsity):
+        weight = called.weight
     return Entry(
-        region.name,
+        called.name,
         call_index,
-        region.form,
+        called.form,
         call.input_shape,
         tuple(weight.shape),
-        region.sparsity,
+        called.sparsity,
         pattern_of(weight),
-        region.removed_filters,
-        region.removed_channels,
+        called.removed_filters,
+        called.removed_channels,
         kernels,
         refusals,
     )

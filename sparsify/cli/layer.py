@@ -16,14 +16,14 @@ from sparsify.cli.ptx import ptx_of
 from sparsify.cli.racing import Race
 from sparsify.cli.targets import HOPPER, Offers, offers
 from sparsify.errors import Refusal, SparsifyError
-from sparsify.kernels import tiled
-from sparsify.kernels.layer import DTYPE_NAMES, Geometry, Layer, Target, mask_digest, tf32_allowed
-from sparsify.kernels.tiled.space import Tile
-from sparsify.modes import working_on
+from sparsify.ir.layer import DTYPE_NAMES, Geometry, Layer, Target, mask_digest, tf32_allowed
+from sparsify.kernels.triton import tiled
+from sparsify.kernels.triton.tiled.space import Tile
 from sparsify.options import check_kernels
 from sparsify.pruning import prune
 from sparsify.reporting.data import plain
 from sparsify.reporting.text import page, shape
+from sparsify.support.modes import working_on
 
 _TILE_SIDES = (16, 32, 64, 128, 256)
 _MOST_STAGES = 4

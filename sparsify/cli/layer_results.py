@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsify.cli.racing import Result
-from sparsify.kernels.layer import DTYPE_NAMES, Layer
+from sparsify.ir.layer import DTYPE_NAMES, Layer
 from sparsify.reporting.data import percent
 from sparsify.reporting.text import figure, page, ratio, shape, table, wrapped
 

@@ -11,8 +11,8 @@ import torch
 import typer
 
 from sparsify.errors import SparsifyError, one_line
+from sparsify.ir.layer import DTYPE_NAMES
 from sparsify.kernels import KERNEL_NAMES
-from sparsify.kernels.layer import DTYPE_NAMES
 from sparsify.pruning import PATTERNS
 
 MODEL_FORMS = "torchvision:NAME, timm:NAME, package.module:factory or file.py:factory"

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from sparsify import private
+from sparsify.support import private
 
 
 class Inert(dict[Any, Any]):

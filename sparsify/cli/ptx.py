@@ -9,7 +9,7 @@ from sparsify.cli.racing import prepare
 from sparsify.errors import Refusal, SparsifyError
 from sparsify.kernels.building import dry_run
 from sparsify.kernels.contract import Config, Kernel
-from sparsify.kernels.gpu import launch
+from sparsify.kernels.triton import launch
 
 
 def ptx_of(bench: Bench, kernel: Kernel, config: Config, out_dtype: torch.dtype) -> str:

@@ -12,14 +12,15 @@ from sparsify.calibration.bench import ROUNDINGS_ALLOWED, Bench
 from sparsify.calibration.timer import Timer
 from sparsify.calibration.workers import build_all
 from sparsify.cli.targets import Offers
-from sparsify.comparison import errors, rounding, tensor_mismatch
 from sparsify.errors import Fault, Refusal, why_failed
-from sparsify.kernels import dense, tiled
+from sparsify.ir.layer import DTYPE_NAMES, Layer
+from sparsify.ir.reference import reference
 from sparsify.kernels.contract import Config, Kernel
-from sparsify.kernels.dense.cuda import CudaCall
-from sparsify.kernels.layer import DTYPE_NAMES, Layer
 from sparsify.kernels.layouts import NHWC, poisoned_allocations
-from sparsify.kernels.reference import reference
+from sparsify.kernels.triton import tiled
+from sparsify.kernels.vendor import cudnn
+from sparsify.kernels.vendor.cudnn import CudaCall
+from sparsify.support.comparison import errors, rounding, tensor_mismatch
 
 _DRIFT = 2.0**-26  # for each term of a sum: tensor cores truncate as they add
 _PIXELS_COMPARED = 4096
@@ -115,7 +116,7 @@ def prepare(
     if kernel is tiled.KERNEL:
         packed = kernel.pack(layer, config, weight, None)
         return lambda: kernel.run(packed, x, None, NHWC.empty(layer.output_shape, x, out_dtype))
-    if kernel is dense.CUDA and config == CudaCall("matmul"):
+    if kernel is cudnn.KERNEL and config == CudaCall("matmul"):
         batch, channels, height, width = x.shape
         rows, columns = x.permute(NHWC.order).reshape(-1, channels), weight.flatten(1).T
 

@@ -21,11 +21,11 @@ from sparsify.cli.models import ModelRequest
 from sparsify.cli.options import option
 from sparsify.cli.output import Output, say
 from sparsify.errors import SparsifyError, one_line
-from sparsify.modes import working_on
-from sparsify.reporting.data import Report
+from sparsify.reporting.report import Report
 from sparsify.reporting.text import page
-from sparsify.stand_in import StandIn
+from sparsify.runtime.stand_in import StandIn
 from sparsify.storage import container
+from sparsify.support.modes import working_on
 
 _PROFILED_CALLS = 5
 File = Annotated[

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from sparsify.errors import Refusal
+from sparsify.ir.layer import Layer, Target
 from sparsify.kernels import find_kernel
 from sparsify.kernels.contract import Config, Kernel
-from sparsify.kernels.layer import Layer, Target
 
 HOPPER = Target("cuda", "an H100 (sm_90)", 90, processors=132, shared_memory=232_448)
 Offers = dict[Kernel, Sequence[Config]]

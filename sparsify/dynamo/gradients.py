@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsify.modes import autocast_dtype
+from sparsify.support.modes import autocast_dtype
 
 Function = Callable[..., tuple[Any, ...]]
 

@@ -12,7 +12,8 @@ from torch import Tensor, fx, nn
 
 from sparsify.capture.copying import unwrapped
 from sparsify.errors import SparsifyError
-from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport, Report
+from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport
+from sparsify.reporting.report import Report
 
 Path = tuple[str, ...]
 

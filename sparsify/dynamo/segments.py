@@ -16,20 +16,20 @@ from torch import Tensor, fx, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sparsify.cache import Entries
 from sparsify.dynamo import reports
 from sparsify.dynamo.gradients import Recomputed
 from sparsify.dynamo.pieces import Piece, child_name, constants_behind
 from sparsify.dynamo.roles import Role, value_of
 from sparsify.dynamo.watching import Marks, Watch
 from sparsify.errors import SparsifyError, SparsifyWarning
-from sparsify.example import Example
-from sparsify.modes import autocast_dtype, is_being_transformed
 from sparsify.options import check_model, check_options
 from sparsify.pipeline import build
-from sparsify.reporting.data import Report
-from sparsify.runtime.module import CompiledModule
-from sparsify.structure import cloned, flatten, tensors_in
+from sparsify.reporting.report import Report
+from sparsify.runtime.part import TracedPart
+from sparsify.support.cache import Entries
+from sparsify.support.example import Example
+from sparsify.support.modes import autocast_dtype, is_being_transformed
+from sparsify.support.structure import cloned, flatten, tensors_in
 
 COMPARE_WEIGHTS = "compare_weights"
 _MOST_SETTINGS = 4  # of the arguments that are not tensors, for one set of weights
@@ -45,7 +45,7 @@ class _Variant:
         self.weights = [weakref.ref(weight, forget) for weight in weights]
         self.watch = Watch(weights)
         self.calls = 0
-        self.compiled: dict[Any, CompiledModule | None] = {}
+        self.compiled: dict[Any, TracedPart | None] = {}
         self.entries: list[reports.Entry] = []
 
 
@@ -87,7 +87,7 @@ class Segment:
         self._needs_grad = None  # gradients are really wanted, so stop computing things twice
         return self._dense(*operands)
 
-    def _compiled_for(self, weights: Sequence[Tensor], inputs: Any) -> CompiledModule | None:
+    def _compiled_for(self, weights: Sequence[Tensor], inputs: Any) -> TracedPart | None:
         key = tuple(map(id, weights))
         variant = self._variants.get(key)
         if variant is None or not variant.watch.holds(weights):
@@ -116,7 +116,7 @@ class Segment:
 
     def _compile(
         self, variant: _Variant, weights: Sequence[Tensor], inputs: Any
-    ) -> CompiledModule | None:
+    ) -> TracedPart | None:
         pairs = zip(variant.watch.copies, weights, strict=True)
         with torch.inference_mode(False):
             model = self._piece.as_model([copy.to(weight.device) for copy, weight in pairs])

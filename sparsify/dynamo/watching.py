@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsify import private
-from sparsify.runtime.spilling import spill
-from sparsify.runtime.storages import as_bits, same_tensor
+from sparsify.support import private
+from sparsify.support.spilling import spill
+from sparsify.support.storages import as_bits, same_tensor
 
 # Each marking has a token, or one watcher's fresh mark would hide a write from another.
 _tokens: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()

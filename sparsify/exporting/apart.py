@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sparsify.kernels.fusions import Averaged, Excited, Finished, Fusion, Stacked
+from sparsify.ir.regions import ConvChain, ConvEpilogue, GlobalPool, Region, SqueezeExcite
 from sparsify.kernels.max_pool import max_pool
 
 RunLayer = Callable[[str, Tensor, Tensor | None], Tensor]  # from a role, an input and a residual
 
 
 def run_apart(
-    fusion: Fusion, run: RunLayer, vectors: Tensor | None, inputs: Sequence[Tensor]
+    fusion: Region, run: RunLayer, vectors: Tensor | None, inputs: Sequence[Tensor]
 ) -> list[Tensor]:
     """`fusion.reference`, in the layers' own dtypes."""
 
@@ -23,24 +23,26 @@ def run_apart(
 
     x = inputs[0]
     match fusion:
-        case Finished():
+        case ConvEpilogue():
             results = _finish(fusion, through("layer", x, 1), vectors, inputs[-1])
-        case Stacked(body=body, tail=tail):
+        case ConvChain(body=body, tail=tail):
             residual = through("shortcut", inputs[-1]) if body.has_residual else None
             x = run("body", through("head", x, 1), residual)
             results = [x, through("tail", x)] if tail else [x]
-        case Excited():
+        case SqueezeExcite():
             x = through("depthwise", x)
             gates = through("expand", through("reduce", x.mean((2, 3), keepdim=True)))
             results = [through("project", x * gates)]
-        case Averaged():
+        case GlobalPool():
             results = [through("classifier", x.mean((2, 3), keepdim=True))]
         case _:
             raise NotImplementedError(type(fusion).__name__)
     return [result.to(fusion.out_dtype) for result in results]
 
 
-def _finish(fusion: Finished, x: Tensor, vectors: Tensor | None, addend: Tensor) -> list[Tensor]:
+def _finish(
+    fusion: ConvEpilogue, x: Tensor, vectors: Tensor | None, addend: Tensor
+) -> list[Tensor]:
     epilogue, pool = fusion.epilogue, fusion.epilogue.pool
     if epilogue.steps:
         # A folded norm's vectors may not fit a narrow dtype.

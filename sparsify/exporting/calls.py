@@ -9,15 +9,15 @@ from torch import Tensor
 
 from sparsify.capture.copying import has_any_hooks
 from sparsify.errors import SparsifyError
-from sparsify.example import Example
 from sparsify.runtime.convention import Convention
-from sparsify.runtime.module import CompiledModule
-from sparsify.structure import build, map_tensors
+from sparsify.runtime.part import TracedPart
+from sparsify.support.example import Example
+from sparsify.support.structure import build, map_tensors
 
 _MOST_ELEMENTS = 2**31  # of an example that a file asks for
 
 
-def compiled_example(root: CompiledModule) -> Example:
+def compiled_example(root: TracedPart) -> Example:
     """The call that was compiled, or one like it."""
     kept = getattr(root.recipe, "example", None)
     is_made_up = kept is None or kept.is_made_up

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparsify.comparison import mismatch, model_tolerance
 from sparsify.errors import SparsifyError
-from sparsify.example import Example
 from sparsify.exporting.traceable import compiled_autocast
-from sparsify.rehearsal import Rehearsal
-from sparsify.runtime.module import CompiledModule
-from sparsify.structure import map_tensors
+from sparsify.runtime.part import TracedPart
+from sparsify.runtime.rehearsal import Rehearsal
+from sparsify.support.comparison import mismatch, model_tolerance
+from sparsify.support.example import Example
+from sparsify.support.structure import map_tensors
 
 
-def expected_outcome(root: CompiledModule, example: Example) -> Any:
+def expected_outcome(root: TracedPart, example: Example) -> Any:
     """What the compiled model does with two calls in a row. It is left as it was."""
     rehearse, has_warned = Rehearsal(root.python_model), list(root.has_warned)
     root.has_warned.append(True)
@@ -33,11 +33,11 @@ def expected_outcome(root: CompiledModule, example: Example) -> Any:
     return outcome
 
 
-def difference(root: CompiledModule, program: nn.Module, example: Example, expected: Any) -> Any:
+def difference(root: TracedPart, program: nn.Module, example: Example, expected: Any) -> Any:
     """How the program's outcome differs, if it does. Raises if the program refuses the call."""
     with Rehearsal(None)():
         actual = _outcome(program, example)
-    dtypes = [region.dtype for part in root.parts for _, region in part.regions()]
+    dtypes = [layer.dtype for part in root.parts for _, layer in part.layers()]
     return mismatch(actual, expected, model_tolerance(dtypes, root.device.type == "cuda"))
 
 

@@ -10,41 +10,41 @@ import torch
 from torch import Tensor
 
 from sparsify.exporting.ops import DESCRIPTION_VERSION, SUBJECT
-from sparsify.kernels.activations import ACTIVATIONS, Activation
-from sparsify.kernels.epilogues import Epilogue, Pool, Step, Window
-from sparsify.kernels.fusions import (
-    Averaged,
-    Excited,
-    Finished,
-    Fusion,
-    Misfit,
-    Operand,
+from sparsify.ir.activations import ACTIVATIONS, Activation
+from sparsify.ir.epilogues import Epilogue, Pool, Step, Window
+from sparsify.ir.layer import DTYPE_NAMES, Layer, Target
+from sparsify.ir.regions import (
+    ConvChain,
+    ConvEpilogue,
+    GlobalPool,
+    Region,
     Shape,
-    Stacked,
+    ShapeMismatch,
+    SqueezeExcite,
+    TensorType,
     Weights,
 )
-from sparsify.kernels.layer import DTYPE_NAMES, Layer, Target
-from sparsify.kernels.layouts import CHWN, NCHW, NHWC
+from sparsify.kernels.layouts import LAYOUTS
 from sparsify.runtime.groups import GroupPlan, Ranks
 from sparsify.runtime.layers import FusedLayer
 from sparsify.storage import container, limits
 from sparsify.storage.container import are_whole, require
-from sparsify.storage.regions import describe_layer, read_geometry
+from sparsify.storage.layers import describe_layer, read_geometry
 from sparsify.storage.values import read_value, write_value
 
 VERSION = 1
 # Each kind's name in a description, and the roles of its layers in order.
-KINDS: dict[str, tuple[type[Fusion], tuple[str, ...]]] = {
-    "finished": (Finished, ("layer",)),
-    "stacked": (Stacked, ("head", "body", "shortcut", "tail")),
-    "excited": (Excited, ("depthwise", "reduce", "expand", "project")),
-    "averaged": (Averaged, ("classifier",)),
+KINDS: dict[str, tuple[type[Region], tuple[str, ...]]] = {
+    "finished": (ConvEpilogue, ("layer",)),
+    "stacked": (ConvChain, ("head", "body", "shortcut", "tail")),
+    "excited": (SqueezeExcite, ("depthwise", "reduce", "expand", "project")),
+    "averaged": (GlobalPool, ("classifier",)),
 }
 _READ_MEANS = ("reduce", "expand", "classifier")
 _STEPS = ("scale", "shift", "maximum", "minimum", "slope", "add", "activation")
 _MOST_STEPS = 64
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-_LAYOUTS = {layout.name: layout for layout in (NCHW, NHWC, CHWN)}
+
 _CPU = torch.device("cpu")
 _NOWHERE = Target("meta", "meta")
 
@@ -52,14 +52,14 @@ Size = tuple[int, int]  # of the first input: its batch, and the elements of one
 
 
 class Hint(NamedTuple):
-    inputs: tuple[Operand, ...]
+    inputs: tuple[TensorType, ...]
     kernel: str
     config: Any
 
 
 @dataclass(frozen=True, eq=False)
 class Description:
-    fusion: Fusion  # for no device, so it answers only for shapes and dtypes
+    fusion: Region  # for no device, so it answers only for shapes and dtypes
     ranks: Ranks
     layers: dict[str, str]  # by role, as `sparsify::layer` takes them
     hints: dict[Size, Hint | None]  # None where the layers run apart
@@ -67,7 +67,7 @@ class Description:
     def split(self, constants: Sequence[Tensor]) -> tuple[dict[str, Weights], Tensor | None]:
         """Each role's weight and bias, and the vectors of the steps."""
         fusion, rest = self.fusion, iter(constants)
-        steps = fusion.epilogue.steps if isinstance(fusion, Finished) else ()
+        steps = fusion.epilogue.steps if isinstance(fusion, ConvEpilogue) else ()
         count = sum(1 + layer.has_bias for layer in fusion.layers) + bool(steps)
         if len(constants) != count:
             raise RuntimeError(
@@ -86,10 +86,10 @@ class Description:
         return weights, vectors
 
     def result_shapes(self, shapes: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
-        """Or raises `Misfit`. The batch is the first input's, and nothing is asked of it."""
+        """Or raises `ShapeMismatch`. The batch is the first input's, and nothing is asked of it."""
         ranks = [2 if self.ranks.takes_rows else 4] * len(self.fusion.inputs)
         if [len(shape) for shape in shapes] != ranks:
-            raise Misfit
+            raise ShapeMismatch
         images = [(1, *map(int, shape[1:]), 1, 1)[:4] for shape in shapes]
         end = 2 if self.ranks.gives_rows else 4
         return [(shapes[0][0], *shape[1:end]) for shape in self.fusion.output_shapes(*images)]
@@ -104,8 +104,8 @@ def size_of(shape: Shape) -> Size:
 
 
 def resized(
-    fusion: Fusion, inputs: tuple[Operand, ...], describe: Callable[[str, Any], Layer]
-) -> Fusion:
+    fusion: Region, inputs: tuple[TensorType, ...], describe: Callable[[str, Any], Layer]
+) -> Region:
     """For other inputs, with each layer as `describe(role, its input's size)` has it."""
     shape, layers = inputs[0].shape, dict[str, Any]()
     for role in _layers_by_role(fusion):
@@ -118,7 +118,7 @@ def resized(
 
 
 def write_description(
-    fusion: Fusion,
+    fusion: Region,
     ranks: Ranks,
     layers: Sequence[FusedLayer],
     plans: Mapping[Size, GroupPlan | None],
@@ -133,7 +133,7 @@ def write_description(
         "layers": {role: _write_layer(own, layer) for (role, layer), own in roles},
         "plans": [{"size": size, **_write_hint(plan)} for size, plan in plans.items()],
     }
-    if isinstance(fusion, Finished):
+    if isinstance(fusion, ConvEpilogue):
         entry["epilogue"] = _write_epilogue(fusion.epilogue)
     return container.to_text(entry)
 
@@ -149,7 +149,7 @@ def read_description(text: str) -> Description:
         layers = {role: entry["layers"][role] for role in roles if role in entry["layers"]}
         parts: dict[str, Any] = dict.fromkeys(roles)
         parts |= {role: _read_layer(layer) for role, layer in layers.items()}
-        if kind is Finished:
+        if kind is ConvEpilogue:
             parts["epilogue"] = _read_epilogue(entry["epilogue"])
         fusion = kind(_read_operands(entry["inputs"]), _NOWHERE, **parts)
         ranks = Ranks(bool(entry["takes_rows"]), bool(entry["gives_rows"]))
@@ -167,7 +167,7 @@ def read_description(text: str) -> Description:
     return Description(fusion, ranks, texts, hints)
 
 
-def _layers_by_role(fusion: Fusion) -> dict[str, Layer]:
+def _layers_by_role(fusion: Region) -> dict[str, Layer]:
     values = {field.name: getattr(fusion, field.name) for field in fields(fusion)}
     return {role: value for role, value in values.items() if isinstance(value, Layer)}
 
@@ -244,14 +244,16 @@ def _read_pool(entry: dict[str, Any]) -> Pool:
     return Pool(window, bool(entry["is_average"]))
 
 
-def _write_operands(operands: Sequence[Operand]) -> list[Any]:
-    return [[o.shape, DTYPE_NAMES[o.dtype], o.layout.name] for o in operands]
+def _write_operands(operands: Sequence[TensorType]) -> list[Any]:
+    return [[o.shape, DTYPE_NAMES[o.dtype], o.layout] for o in operands]
 
 
-def _read_operands(entries: list[Any]) -> tuple[Operand, ...]:
+def _read_operands(entries: list[Any]) -> tuple[TensorType, ...]:
     for shape, _, _ in entries:
         limits.check_shape(shape, list(range(4)), "a group's input")
-    return tuple(Operand(tuple(s), _DTYPES[dtype], _LAYOUTS[name]) for s, dtype, name in entries)
+    return tuple(
+        TensorType(tuple(s), _DTYPES[dtype], LAYOUTS[name].name) for s, dtype, name in entries
+    )
 
 
 def _write_hint(plan: GroupPlan | None) -> dict[str, Any]:
@@ -261,7 +263,7 @@ def _write_hint(plan: GroupPlan | None) -> dict[str, Any]:
     return {"inputs": inputs, "kernel": plan.kernel.name, "config": plan.config.to_dict()}
 
 
-def _read_hint(entry: dict[str, Any], fusion: Fusion) -> tuple[Size, Hint | None]:
+def _read_hint(entry: dict[str, Any], fusion: Region) -> tuple[Size, Hint | None]:
     size = tuple(entry["size"])
     limits.check_shape(size, [0, 1], "a group's plan")
     require(min(size) > 0, "a group's plan has no size")
@@ -273,14 +275,14 @@ def _read_hint(entry: dict[str, Any], fusion: Fusion) -> tuple[Size, Hint | None
     return size, Hint(inputs, str(entry["kernel"]), entry["config"])
 
 
-def _result_shapes(fusion: Fusion, inputs: Sequence[Operand]) -> list[Shape]:
+def _result_shapes(fusion: Region, inputs: Sequence[TensorType]) -> list[Shape]:
     try:
         return fusion.output_shapes(*(operand.shape for operand in inputs))
-    except Misfit:
+    except ShapeMismatch:
         return []
 
 
-def _is_sound(fusion: Fusion, ranks: Ranks) -> bool:
+def _is_sound(fusion: Region, ranks: Ranks) -> bool:
     """What each kind's docstring promises its kernels, which check none of it."""
 
     def is_product(layer: Layer | None) -> bool:
@@ -294,22 +296,22 @@ def _is_sound(fusion: Fusion, ranks: Ranks) -> bool:
     fits &= all(is_product(roles.get(role)) for role in (*_READ_MEANS, *linear, "tail", "project"))
     fits &= set(residuals) <= {"layer", "head", "body", "project"}
     match fusion:
-        case Finished(layer=layer, epilogue=epilogue):
+        case ConvEpilogue(layer=layer, epilogue=epilogue):
             addends = sum(step.operation == "add" for step in epilogue.steps)
             makes_first = bool(layer or epilogue.steps or not epilogue.keeps_unpooled)
             fits &= addends <= 1 and makes_first and bool(epilogue.pool or epilogue.keeps_unpooled)
             typed, count = fusion.inputs[1:count], count + addends
-        case Stacked(head=head, body=body, shortcut=shortcut, tail=tail) if body:
+        case ConvChain(head=head, body=body, shortcut=shortcut, tail=tail) if body:
             fits &= all(layer.geometry.groups == 1 for layer in fusion.layers)
             fits &= not (head or tail) or is_product(body)
             if shortcut:
                 g = shortcut.geometry
                 fits &= g.kernel_size == (1, 1) and not (any(g.padding) or shortcut.activation)
                 fits &= body.has_residual
-        case Excited(depthwise=depthwise, reduce=reduce, expand=expand) if reduce and expand:
+        case SqueezeExcite(depthwise=depthwise, reduce=reduce, expand=expand) if reduce and expand:
             fits &= depthwise is None or depthwise.geometry.is_depthwise
         case _:
-            fits &= isinstance(fusion, Averaged)
+            fits &= isinstance(fusion, GlobalPool)
     fits &= len({o.dtype for o in typed} | {layer.dtype for layer in fusion.layers}) <= 1
     if not (fits and len(fusion.inputs) == count):
         return False

@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsify import private
 from sparsify.errors import SparsifyWarning
 from sparsify.exporting import ops
 from sparsify.exporting.apart import run_apart
 from sparsify.exporting.group_description import Description, read_description, size_of
 from sparsify.exporting.group_packing import pack_group
 from sparsify.exporting.packing import packed
-from sparsify.exporting.strides import Promise
-from sparsify.kernels.fusions import Misfit
-from sparsify.kernels.layer import tf32_allowed
+from sparsify.exporting.strides import OutputStrides
+from sparsify.ir.layer import tf32_allowed
+from sparsify.ir.regions import ShapeMismatch
 from sparsify.kernels.layouts import NHWC
-from sparsify.modes import working_on
 from sparsify.runtime.groups import GroupPlan
 from sparsify.runtime.layers import nearest
-from sparsify.runtime.spilling import spill
+from sparsify.support import private
+from sparsify.support.modes import working_on
+from sparsify.support.spilling import spill
 
-IMAGES, _ROWS = Promise(NHWC.order), Promise()
+IMAGES, _ROWS = OutputStrides(NHWC.order), OutputStrides()
 _MOST_ROUTES = 64
 
 
@@ -130,7 +130,7 @@ def _as_images(description: Description, inputs: list[Tensor]) -> list[Tensor]:
 def _result_shapes(description: Description, inputs: Sequence[Tensor]) -> list[tuple[Any, ...]]:
     try:
         shapes = description.result_shapes([x.shape for x in inputs])
-    except Misfit:
+    except ShapeMismatch:
         raise _misfit(description, inputs) from None
     for x in inputs[1:]:
         is_equal = x.shape[0] == inputs[0].shape[0]

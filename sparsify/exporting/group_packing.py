@@ -11,14 +11,14 @@ from torch import Tensor
 from sparsify.errors import Refusal, why_failed
 from sparsify.exporting import ops
 from sparsify.exporting.group_description import Description, Hint, Size, resized
-from sparsify.kernels.fusions import Constants, Fusion, Operand
-from sparsify.kernels.gpu.launch import can_launch_on
-from sparsify.kernels.layer import Target, mask_digest
+from sparsify.ir.layer import Target, mask_digest
+from sparsify.ir.regions import Constants, Region, TensorType
+from sparsify.kernels.triton.launch import can_launch_on
 from sparsify.runtime.groups import GroupPlan
 from sparsify.runtime.layers import FusedLayer
 from sparsify.storage import container, limits
 from sparsify.storage.group_hints import NO_FUSED_KERNELS, checked_plan
-from sparsify.storage.regions import read_unpacked
+from sparsify.storage.layers import read_unpacked
 
 _CHECKING_BYTES_PER_ELEMENT = 8
 
@@ -33,7 +33,7 @@ def pack_group(
     placed = replace(description.fusion, target=Target.of(device))
     held = Constants([(layer.weight, layer.bias) for layer in layers.values()], vectors)
 
-    def fusion_for(inputs: tuple[Operand, ...]) -> Fusion:
+    def fusion_for(inputs: tuple[TensorType, ...]) -> Region:
         return resized(
             placed, inputs, lambda role, size: layers[role].describe(size, digests[role])
         )

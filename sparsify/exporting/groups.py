@@ -7,15 +7,15 @@ from torch import Tensor, nn
 
 from sparsify.exporting.group_description import Size, read_description, size_of, write_description
 from sparsify.exporting.group_op import group
-from sparsify.fusing.proposal import Proposal
-from sparsify.fusing.schedule import Schedule
-from sparsify.kernels.fusions import Misfit
+from sparsify.fusion.proposal import Proposal
+from sparsify.fusion.schedule import Schedule
+from sparsify.ir.regions import ShapeMismatch
 from sparsify.runtime.groups import GroupPlan
 from sparsify.runtime.layers import nearest
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.part import TracedPart
 
 
-def described_groups(part: CompiledModule, size: Size) -> dict[Proposal, tuple[str, Tensor | None]]:
+def described_groups(part: TracedPart, size: Size) -> dict[Proposal, tuple[str, Tensor | None]]:
     """Those of the schedule nearest to `size`, each with its description and its vectors."""
     schedules = {key: s for key, s in part.schedules.items() if isinstance(s, Schedule)}
     if not schedules:
@@ -80,6 +80,6 @@ class ExportedGroup(nn.Module):
                 return False
         try:
             description.result_shapes([x.shape for x in inputs])
-        except Misfit:
+        except ShapeMismatch:
             return False
         return all(guard_or_false(x.shape[0] == inputs[0].shape[0]) for x in inputs[1:])

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from sparsify import private
 from sparsify.exporting import ops
 from sparsify.exporting.group_op import IMAGES
 from sparsify.exporting.groups import ExportedGroup, described_groups
-from sparsify.exporting.strides import Promise
-from sparsify.fusing.proposal import Proposal
-from sparsify.fusing.schedule import in_order
-from sparsify.kernels.csr.cpu.layout import ChannelMajor, padded_strides
+from sparsify.exporting.strides import OutputStrides
+from sparsify.fusion.proposal import Proposal
+from sparsify.fusion.schedule import in_order
+from sparsify.kernels.cpu.layout import ChannelMajor, padded_strides
 from sparsify.kernels.layouts import NCHW, NHWC
 from sparsify.runtime import functions
 from sparsify.runtime.layers import FusedLayer, PlainConvolution
-from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.operations import is_shape_query
+from sparsify.runtime.part import TracedPart
 from sparsify.runtime.python_part import PythonPart
+from sparsify.support import private
 
 _CACHE_LINE = padded_strides((1, 1, 1, 1))[1]
 
@@ -29,7 +29,7 @@ _CACHE_LINE = padded_strides((1, 1, 1, 1))[1]
 class ExportedLayer(nn.Module):
     """Holds the logical weights, so that they are the program's state."""
 
-    def __init__(self, layer: FusedLayer, promise: Promise) -> None:
+    def __init__(self, layer: FusedLayer, promise: OutputStrides) -> None:
         super().__init__()
         self.description, self.form, self.promise = (
             ops.write_description(layer),
@@ -51,7 +51,7 @@ class ExportedLayer(nn.Module):
 
 
 def lower(
-    part: CompiledModule, python_model: nn.Module | None, size: tuple[int, int]
+    part: TracedPart, python_model: nn.Module | None, size: tuple[int, int]
 ) -> fx.GraphModule:
     """Shares no tensor with `part`. Its Python parts are those of `python_model`.
 
@@ -60,7 +60,7 @@ def lower(
     graph = fx.Graph()
     held: dict[str, Any] = {}
     values: dict[fx.Node, fx.Node] = {}
-    promises: dict[fx.Node, Promise] = {}
+    promises: dict[fx.Node, OutputStrides] = {}
 
     def copied(node: fx.Node, graph: fx.Graph, find: Callable[[fx.Node], fx.Node]) -> fx.Node:
         new = graph.node_copy(node, find)
@@ -94,7 +94,7 @@ def lower(
         return fx.GraphModule(held, inner).forward
 
     groups, fused_layers = described_groups(part, size), dict[str, nn.Module]()
-    names = {region: str(node.target) for node, region in part.regions()}
+    names = {module: str(node.target) for node, module in part.layers()}
     members = {node for proposal in groups for node in proposal.nodes}
     inputs = {node for proposal in groups for node in proposal.inputs}
     for unit in in_order(part.graph, groups):
@@ -134,16 +134,16 @@ def _own(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _natural_promise(layer: FusedLayer) -> Promise:
+def _natural_promise(layer: FusedLayer) -> OutputStrides:
     """What the plan for the largest batch writes, since there a copy would cost most."""
     if not layer.plans:
-        return Promise(NHWC.order)
+        return OutputStrides(NHWC.order)
     layout = layer.plans[max(layer.plans)].config.layout
     is_padded = isinstance(layout, ChannelMajor) and layer.dtype == torch.float32
-    return Promise(layout.order, _CACHE_LINE if is_padded else 0)
+    return OutputStrides(layout.order, _CACHE_LINE if is_padded else 0)
 
 
-def _promise(part: CompiledModule, node: fx.Node, natural: Promise) -> Promise:
+def _promise(part: TracedPart, node: fx.Node, natural: OutputStrides) -> OutputStrides:
     """torch's operations would constrain the batch to reason about strides that hold it."""
 
     def takes_any_strides(user: fx.Node) -> bool:
@@ -153,14 +153,14 @@ def _promise(part: CompiledModule, node: fx.Node, natural: Promise) -> Promise:
 
     if natural.order[0] == 0 or all(map(takes_any_strides, node.users)):
         return natural
-    return Promise(NCHW.order)
+    return OutputStrides(NCHW.order)
 
 
 def _max_pool(x: Tensor, *window: Any, promise: Any = None) -> Tensor:
     if x.dim() != 4:
         return nn.functional.max_pool2d(x, *window)
     if promise is None:
-        promise = Promise((NHWC if _is_channels_last(x) else NCHW).order)
+        promise = OutputStrides((NHWC if _is_channels_last(x) else NCHW).order)
     return ops.max_pool(x, *window, *promise)  # type: ignore[no-any-return]
 
 

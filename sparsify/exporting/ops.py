@@ -13,15 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsify import private
 from sparsify.errors import SparsifyWarning
 from sparsify.exporting.packing import packed
-from sparsify.exporting.strides import Promise
+from sparsify.exporting.strides import OutputStrides
 from sparsify.kernels import max_pool as pooling
-from sparsify.runtime.layers import FusedLayer, Region
-from sparsify.runtime.spilling import spill
+from sparsify.runtime.layers import CompiledLayer, FusedLayer
 from sparsify.storage import container, limits
-from sparsify.storage.regions import describe_layer, read_geometry, read_region, read_unpacked
+from sparsify.storage.layers import describe_layer, read_geometry, read_layer, read_unpacked
+from sparsify.support import private
+from sparsify.support.spilling import spill
 
 DESCRIPTION_VERSION = 1
 SUBJECT = "the exported program"
@@ -52,7 +52,7 @@ def define(
     outline: Callable[..., tuple[Sequence[Any], Tensor]],
     plain: Callable[..., Tensor],
 ) -> Any:
-    """Registers an op that takes `parameters`, then a `Promise`, and returns one new tensor.
+    """Registers an op that takes `parameters`, then a `OutputStrides`, and returns one new tensor.
 
     Each function takes `parameters`. `run` uses the kernels. `outline` gives the result's shape
     and a tensor of its dtype and device. `plain` uses torch's operations, for gradients.
@@ -61,12 +61,12 @@ def define(
     def real(*args: Any) -> Tensor:
         kind = args[0].device.type
         if not torch.is_autocast_enabled(kind):
-            return Promise(*args[-2:]).keep(run(*args[:-2]))
+            return OutputStrides(*args[-2:]).keep(run(*args[:-2]))
         with torch.autocast(kind, enabled=False):  # the weights' dtype is settled
             return real(*args)
 
     def fake(*args: Any) -> Tensor:
-        return Promise(*args[-2:]).empty(*outline(*args[:-2]))
+        return OutputStrides(*args[-2:]).empty(*outline(*args[:-2]))
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.places = [place for place, value in enumerate(inputs) if isinstance(value, Tensor)]
@@ -117,21 +117,21 @@ def run_layer(
 ) -> Tensor:
     problems: list[str] = []
 
-    def pack(copies: list[Tensor]) -> Region:
+    def pack(copies: list[Tensor]) -> CompiledLayer:
         with container.reading(SUBJECT):
             entry, sizes = layer_entry(description, bias, border), [t.nbytes for t in copies]
             limits.check_bytes(limits.check_layers([entry], sizes), limits.allowance(sum(sizes)))
-            region = read_region(entry, copies, None, problems)
-        spill([region.weight])  # CPU kernels run from their own packed copies
-        return region
+            layer = read_layer(entry, copies, None, problems)
+        spill([layer.weight])  # CPU kernels run from their own packed copies
+        return layer
 
     if (residual is not None) != _has_residual(description):
         raise RuntimeError("sparsify::layer takes a residual exactly if its description has one")
-    region = packed(description, [t for t in (weight, bias, border) if t is not None], pack)
+    layer = packed(description, [t for t in (weight, bias, border) if t is not None], pack)
     if problems:
         message = f"a kernel choice of {SUBJECT} gives way to dense: {problems[0]}"
         warnings.warn(message, SparsifyWarning, stacklevel=1)
-    return region.forward(x, residual)  # type: ignore[no-any-return]
+    return layer.forward(x, residual)  # type: ignore[no-any-return]
 
 
 def _has_residual(description: str) -> bool:
@@ -172,11 +172,11 @@ def plain_layer(
     description: str,
 ) -> Tensor:
     tensors = [t for t in (weight, bias, border) if t is not None]
-    region = read_unpacked(layer_entry(description, bias, border), tensors, None)
-    assert isinstance(region, FusedLayer)
-    region.weight, region.bias = weight, bias  # not detached
+    layer = read_unpacked(layer_entry(description, bias, border), tensors, None)
+    assert isinstance(layer, FusedLayer)
+    layer.weight, layer.bias = weight, bias  # not detached
     residual = None if residual is None else residual.to(weight.dtype)
-    return region._plain(x.to(weight.dtype), residual)
+    return layer._plain(x.to(weight.dtype), residual)
 
 
 def _run_max_pool(x: Tensor, *window: Any) -> Tensor:

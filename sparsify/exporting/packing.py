@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from sparsify import private
-from sparsify.modes import working_on
+from sparsify.support import private
+from sparsify.support.modes import working_on
 
 _Packed = TypeVar("_Packed")
 

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsify import private
 from sparsify.errors import SparsifyError, SparsifyWarning, one_line
-from sparsify.example import Example
 from sparsify.exporting import calls, ops
 from sparsify.exporting.checking import difference, expected_outcome
 from sparsify.exporting.traceable import traceable
-from sparsify.files import user_path, write_for_user
-from sparsify.modes import working_on
 from sparsify.options import check_example
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.module import CompiledModule, input_size
-from sparsify.stand_in import compiled
+from sparsify.runtime.part import TracedPart, input_size
+from sparsify.runtime.stand_in import compiled
 from sparsify.storage.saving import failed_its_check, require_as_compiled
+from sparsify.support import private
+from sparsify.support.example import Example
+from sparsify.support.files import user_path, write_for_user
+from sparsify.support.modes import working_on
 
 _OTHER_FORMATS = {
     **dict.fromkeys((".onnx", ".ort"), "an ONNX model"),
@@ -85,7 +85,7 @@ def export(
         warnings.warn(f"{target.name} {limitation}", SparsifyWarning, stacklevel=2)
 
 
-def _best_program(root: CompiledModule, example: Example) -> tuple[Any, str | None]:
+def _best_program(root: TracedPart, example: Example) -> tuple[Any, str | None]:
     """The first that passes its checks, and what it cannot do."""
     _check_arguments(example)
     try:
@@ -119,8 +119,8 @@ def _best_program(root: CompiledModule, example: Example) -> tuple[Any, str | No
             if not dynamic or "data-dependent" in cause:
                 raise _failure(root, cause) from error
             continue
-        regions = (region for part in root.parts for _, region in part.regions())
-        if any(isinstance(r, FusedLayer) for r in regions) and not _uses_kernels(program):
+        layers = (layer for part in root.parts for _, layer in part.layers())
+        if any(isinstance(r, FusedLayer) for r in layers) and not _uses_kernels(program):
             limitation = "runs no kernel, because this call is unlike the one that was compiled"
         return program, limitation
     raise AssertionError("the last attempt returns or raises")
@@ -146,9 +146,7 @@ def _check_arguments(example: Example) -> None:
         )
 
 
-def _trace(
-    root: CompiledModule, example: Example, dynamic: list[int], size: tuple[int, int]
-) -> Any:
+def _trace(root: TracedPart, example: Example, dynamic: list[int], size: tuple[int, int]) -> Any:
     model = traceable(root, len(example.args), list(example.kwargs), size)
     shapes = torch.export.ShapesCollection()
     for position in dynamic:
@@ -196,7 +194,7 @@ def _still_dynamic(program: Any) -> list[int]:
 
 
 def _try_batches(
-    root: CompiledModule, program: nn.Module, example: Example, positions: list[int], own: int
+    root: TracedPart, program: nn.Module, example: Example, positions: list[int], own: int
 ) -> str | None:
     """The program may refuse a batch, and this says so. It may never answer one wrongly."""
     limitation, is_dynamic = None, False
@@ -232,7 +230,7 @@ def _uses_kernels(program: Any) -> bool:
     return any(getattr(target, "namespace", "") == ops.layer.namespace for target in targets)
 
 
-def _failure(root: CompiledModule, cause: str) -> SparsifyError:
+def _failure(root: TracedPart, cause: str) -> SparsifyError:
     assert root.report is not None
     parts = [f"{part.name or 'forward'!r} {part.cause}" for part in root.report.python_parts]
     suspects = f" Of the parts that stayed Python, {'; '.join(parts[:3])}." if parts else ""

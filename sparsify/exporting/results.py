@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from sparsify import private
 from sparsify.exporting.ops import SUBJECT
 from sparsify.storage import container
 from sparsify.storage.values import read_structure, write_structure
-from sparsify.structure import Container, Structure, build, flatten
+from sparsify.support import private
+from sparsify.support.structure import Container, Structure, build, flatten
 
 _VERSION = 1
 _CPU = torch.device("cpu")

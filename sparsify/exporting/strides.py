@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsify.kernels.layouts import NCHW, NHWC
 
 
-class Promise(NamedTuple):
+class OutputStrides(NamedTuple):
     """Every op takes these two last. Kernels that write other strides pay for a copy."""
 
     order: Sequence[int] = ()  # of the axes in memory, outermost first; none means row-major
@@ -55,4 +55,4 @@ class Promise(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _known_strides(order: tuple[int, ...], alignment: int, shape: torch.Size) -> tuple[int, ...]:
-    return tuple(Promise(order, alignment).strides(shape))
+    return tuple(OutputStrides(order, alignment).strides(shape))

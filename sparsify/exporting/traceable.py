@@ -13,16 +13,16 @@ from sparsify.capture.copying import deep_copy
 from sparsify.errors import SparsifyError
 from sparsify.exporting.lowering import lower
 from sparsify.exporting.results import portable
-from sparsify.modes import autocast_dtype
 from sparsify.runtime.convention import Convention, Parameters, kind_of
 from sparsify.runtime.guard import Guard, is_literal
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.part import TracedPart
 from sparsify.storage.guards import read_guard, write_guard
-from sparsify.structure import UnknownObject, build, flatten
+from sparsify.support.modes import autocast_dtype
+from sparsify.support.structure import UnknownObject, build, flatten
 
 
 def traceable(
-    root: CompiledModule, positional: int, keywords: list[str], size: tuple[int, int]
+    root: TracedPart, positional: int, keywords: list[str], size: tuple[int, int]
 ) -> nn.Module:
     """Shares no state with `root`. Its signature names the inputs; `size` picks the groups."""
     python_model = None if root.python_model is None else deep_copy(root.python_model)
@@ -58,14 +58,14 @@ def traceable(
     return model
 
 
-def compiled_autocast(root: CompiledModule) -> contextlib.AbstractContextManager[Any]:
+def compiled_autocast(root: TracedPart) -> contextlib.AbstractContextManager[Any]:
     """A model that was compiled under autocast is exported with it."""
     dtype = getattr(root.convention or root.recipe, "autocast", None)
     return contextlib.nullcontext() if dtype is None else torch.autocast(root.device.type, dtype)
 
 
 def _run_part(
-    part: CompiledModule,
+    part: TracedPart,
     graph: nn.Module,
     guard: Guard | None,
     source: Callable[..., Any],
@@ -73,7 +73,7 @@ def _run_part(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """`CompiledModule._dispatch`, for a call whose tensors are stand-ins."""
+    """`TracedPart._dispatch`, for a call whose tensors are stand-ins."""
     assert part.convention is not None
     tensors = _match(part.convention, args, kwargs)
     if tensors is None or (guard is not None and guard.changes()):
@@ -101,7 +101,7 @@ def _refuse(*args: Any, **kwargs: Any) -> Any:
     )
 
 
-def _literal_guard(part: CompiledModule, model: nn.Module | None) -> Guard | None:
+def _literal_guard(part: TracedPart, model: nn.Module | None) -> Guard | None:
     """The part's guard over the copy, less the objects, which tracing may replace."""
     if model is None:
         return None

@@ -1,48 +1,43 @@
 """Every kernel that competes in calibration."""
 
 from sparsify.errors import Refusal
-from sparsify.kernels import (
-    block_sparse,
-    csr,
-    dense,
-    depthwise,
-    panel,
-    patch,
-    tiled,
-    two_four,
-    winograd_cpu,
-)
 from sparsify.kernels.contract import FusedKernel, Kernel
-from sparsify.kernels.sweeps import averaging, exciting, finishing
-from sparsify.kernels.tiled import finishing as tiled_finishing
-from sparsify.kernels.tiled import merging, stacking
+from sparsify.kernels.cpu import csr as cpu_csr
+from sparsify.kernels.cpu import panel, winograd
+from sparsify.kernels.cuda.sm90 import patch, two_four
+from sparsify.kernels.triton import block_sparse, depthwise, tiled
+from sparsify.kernels.triton import csr as triton_csr
+from sparsify.kernels.triton.pointwise import global_pool, one_pass, squeeze_excite
+from sparsify.kernels.triton.tiled import conv_chain, shortcut
+from sparsify.kernels.triton.tiled import conv_epilogue as tiled_epilogue
+from sparsify.kernels.vendor import cudnn, onednn, portable
 
 KERNELS: tuple[Kernel, ...] = (
-    dense.CUDA,
-    dense.CPU,
-    dense.PORTABLE,
+    cudnn.KERNEL,
+    onednn.KERNEL,
+    portable.KERNEL,
     tiled.KERNEL,
-    csr.CUDA,
-    csr.CPU,
+    triton_csr.KERNEL,
+    cpu_csr.KERNEL,
     panel.KERNEL,
-    winograd_cpu.KERNEL,
+    winograd.KERNEL,
     two_four.KERNEL,
     block_sparse.KERNEL,
     depthwise.KERNEL,
     patch.KERNEL,
 )
 FUSED_KERNELS: tuple[FusedKernel, ...] = (
-    tiled_finishing.KERNEL,
-    merging.KERNEL,
-    stacking.KERNEL,
-    depthwise.FINISHING,
-    finishing.KERNEL,
-    averaging.KERNEL,
-    exciting.KERNEL,
-    patch.FINISHED,
-    patch.STACKED,
-    two_four.FINISHED,
-    two_four.STACKED,
+    tiled_epilogue.KERNEL,
+    shortcut.KERNEL,
+    conv_chain.KERNEL,
+    depthwise.CONV_EPILOGUE,
+    one_pass.KERNEL,
+    global_pool.KERNEL,
+    squeeze_excite.KERNEL,
+    patch.CONV_EPILOGUE,
+    patch.CONV_CHAIN,
+    two_four.CONV_EPILOGUE,
+    two_four.CONV_CHAIN,
 )
 KERNEL_NAMES = tuple(dict.fromkeys(kernel.name for kernel in KERNELS))
 SPARSE_KERNEL_NAMES = frozenset(kernel.name for kernel in KERNELS if kernel.skips_zeros)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from sparsify.errors import Refusal
-from sparsify.kernels.fusions import Constants, Fusion
-from sparsify.kernels.layer import DTYPE_NAMES, Layer
+from sparsify.ir.layer import DTYPE_NAMES, Layer
+from sparsify.ir.regions import Constants, Region
 from sparsify.kernels.layouts import Layout
 
 
@@ -83,7 +83,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class FusedKernel:
-    """The same four functions for one kind of `Fusion`, on a CUDA GPU.
+    """The same four functions for one kind of `Region`, on a CUDA GPU.
 
     configs(fusion, masks)
         With a mask for each of `fusion.layers`.
@@ -95,7 +95,7 @@ class FusedKernel:
     """
 
     name: str  # of the `Kernel` that it extends: `kernels=` admits both or neither
-    fuses: type[Fusion]
+    fuses: type[Region]
     skips_zeros: bool
     configs: Callable[[Any, Sequence[Tensor]], Sequence[Config]]
     validate: Callable[[Any, Any], Config]

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sparsify.kernels.gpu import launch
-from sparsify.kernels.gpu.relayout import copy_padded
+from sparsify.kernels.triton import launch
+from sparsify.kernels.triton.relayout import copy_padded
 
 poisoning = ContextVar("poisoning", default=False)
 
@@ -32,11 +32,6 @@ def allocate(
         shape, list(order or range(len(shape))), dtype=dtype or like.dtype, device=like.device
     )
     return tensor.fill_(torch.nan) if poisoning.get() else tensor
-
-
-def axis_order(x: Tensor) -> tuple[int, ...]:
-    """Outermost first. `Tensor.dim_order` would import sympy, which takes some 35 MB."""
-    return tuple(sorted(range(x.dim()), key=lambda a: (x.stride(a), x.shape[a]), reverse=True))
 
 
 @dataclass(frozen=True)
@@ -82,3 +77,4 @@ class Layout:
 NCHW = Layout("NCHW", (0, 1, 2, 3))
 NHWC = Layout("NHWC", (0, 2, 3, 1))
 CHWN = Layout("CHWN", (1, 2, 3, 0))
+LAYOUTS = {layout.name: layout for layout in (NHWC, NCHW, CHWN)}

@@ -3,11 +3,11 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsify.kernels.csr.cpu.pooling import try_max_pool
-from sparsify.kernels.epilogues import Epilogue, Pool, Window
-from sparsify.kernels.gpu.epilogue import has_pitch
-from sparsify.kernels.gpu.launch import can_run_on
-from sparsify.kernels.sweeps.finishing import MOST_TAPS, sweep
+from sparsify.ir.epilogues import Epilogue, Pool, Window
+from sparsify.kernels.cpu.pooling import try_max_pool
+from sparsify.kernels.triton.epilogue import has_pitch
+from sparsify.kernels.triton.launch import can_run_on
+from sparsify.kernels.triton.pointwise.one_pass import MOST_TAPS, sweep
 
 
 def max_pool(x: Tensor, window: Window) -> Tensor:

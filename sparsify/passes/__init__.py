@@ -1,6 +1,5 @@
 """Graph rewrites, one to a file. Each asks `aliasing.Aliasing` what it may move or merge."""
 
-from sparsify.log import logger
 from sparsify.passes.ambiguous_layouts import mark_ambiguous_layouts
 from sparsify.passes.context import Context
 from sparsify.passes.drop_identities import drop_identities
@@ -12,7 +11,8 @@ from sparsify.passes.mark_effects import mark_effects
 from sparsify.passes.remove_dead_channels import remove_dead_channels
 from sparsify.passes.reorder_channels import reorder_channels
 from sparsify.passes.replace_max_pools import replace_max_pools
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.part import TracedPart
+from sparsify.support.log import logger
 
 PASSES = (
     drop_identities,
@@ -28,7 +28,7 @@ PASSES = (
 )
 
 
-def rewrite(part: CompiledModule, context: Context) -> None:
+def rewrite(part: TracedPart, context: Context) -> None:
     for run_pass in PASSES:
         run_pass(part, context)
         logger.debug("%r after %s:\n%s", part.path, run_pass.__name__, part.graph)
@@ -37,7 +37,7 @@ def rewrite(part: CompiledModule, context: Context) -> None:
     part.recompile()
 
 
-def _drop_unused_constants(part: CompiledModule) -> None:
+def _drop_unused_constants(part: TracedPart) -> None:
     for node in part.graph.find_nodes(op="get_attr"):
         if not node.users:
             part.graph.erase_node(node)

@@ -6,9 +6,9 @@ from collections import defaultdict
 from torch import fx
 
 from sparsify.passes.ambiguous_layouts import NEEDS_PIXELS, NEVER_LAST
-from sparsify.passes.nodes import region_of
-from sparsify.runtime.module import CompiledModule
+from sparsify.passes.nodes import layer_of
 from sparsify.runtime.operations import FRESH, VIEWS, is_in_place, is_shape_query, operation
+from sparsify.runtime.part import TracedPart
 
 
 class Aliasing:
@@ -18,7 +18,7 @@ class Aliasing:
     memory, which any Python part may write to.
     """
 
-    def __init__(self, part: CompiledModule) -> None:
+    def __init__(self, part: TracedPart) -> None:
         self.position = {node: index for index, node in enumerate(part.graph.nodes)}
         self._outside = part.graph.output_node()  # any node that is no value will do
         self._parents = {node: node for node in self.position}
@@ -36,12 +36,12 @@ class Aliasing:
         for node in self.position:
             self._members[self._memory(node)].append(node)
 
-    def _effects(self, part: CompiledModule, node: fx.Node) -> tuple[list[fx.Node], list[fx.Node]]:
+    def _effects(self, part: TracedPart, node: fx.Node) -> tuple[list[fx.Node], list[fx.Node]]:
         """What `node`'s value may share memory with, and what `node` may write to."""
         inputs = [value for value in node.all_input_nodes if not value.meta.get("from_shapes")]
         if node.op in ("placeholder", "get_attr"):
             return [self._outside], []
-        if region_of(part, node) is not None:
+        if layer_of(part, node) is not None:
             return [], []
         if node.op == "call_module":
             return [self._outside, *inputs], [self._outside]

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, fx
 
 from sparsify.passes.context import Context
-from sparsify.passes.nodes import constant, example, region_of
+from sparsify.passes.nodes import constant, example, layer_of
 from sparsify.runtime.functions import is_channels_last, strided_as
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.operations import ELEMENTWISE, JOINS, POOLING, operation
+from sparsify.runtime.part import TracedPart
 
 # Keys in a node's meta. A layer inherits them from what it absorbs.
 NEVER_LAST = "never_last"
@@ -27,7 +27,7 @@ _RESIZING = POOLING | {"interpolate", "pad", "mean"}
 _LARGEST_SIDE = 1024  # what has one pixel even then is taken for a global pool's
 
 
-def mark_ambiguous_layouts(part: CompiledModule, context: Context) -> None:
+def mark_ambiguous_layouts(part: TracedPart, context: Context) -> None:
     for node in part.graph.nodes:
         name, out = operation(node), example(node)
         if out is None or out.dim() != 4 or not out.numel():
@@ -51,7 +51,7 @@ def _is_point(x: Tensor) -> bool:
 
 
 def _stays_last(
-    part: CompiledModule, node: fx.Node, context: Context, size: tuple[int, int] | None
+    part: TracedPart, node: fx.Node, context: Context, size: tuple[int, int] | None
 ) -> bool:
     """True also if it cannot be tried by itself."""
 
@@ -77,13 +77,13 @@ def _call(node: fx.Node, operand: Any) -> Tensor:
     return node.target(*args, **kwargs)  # type: ignore[no-any-return]
 
 
-def changes_size(part: CompiledModule, node: fx.Node) -> bool:
-    if isinstance(layer := region_of(part, node), FusedLayer):
+def changes_size(part: TracedPart, node: fx.Node) -> bool:
+    if isinstance(layer := layer_of(part, node), FusedLayer):
         return layer.geometry.output_size(_LARGEST_SIDE, _LARGEST_SIDE) != (_LARGEST_SIDE,) * 2
     return operation(node) in _RESIZING
 
 
-def least_size(part: CompiledModule, path: tuple[fx.Node, ...]) -> tuple[int, int] | None:
+def least_size(part: TracedPart, path: tuple[fx.Node, ...]) -> tuple[int, int] | None:
     """The height, and the width, from which an image keeps more than one pixel along `path`.
 
     None if it never does.
@@ -105,8 +105,8 @@ def least_size(part: CompiledModule, path: tuple[fx.Node, ...]) -> tuple[int, in
     return (height or 2**31, width or 2**31) if height or width else None
 
 
-def _size_after(part: CompiledModule, node: fx.Node, size: tuple[int, ...]) -> tuple[int, ...]:
-    if isinstance(layer := region_of(part, node), FusedLayer):
+def _size_after(part: TracedPart, node: fx.Node, size: tuple[int, ...]) -> tuple[int, ...]:
+    if isinstance(layer := layer_of(part, node), FusedLayer):
         return layer.geometry.output_size(*size)
     if len(node.all_input_nodes) > 1:  # resized to another tensor's size
         return (_LARGEST_SIDE, _LARGEST_SIDE)

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, fx
 
 from sparsify.passes.aliasing import Aliasing
-from sparsify.passes.nodes import arguments, constant, example, integers, region_of
+from sparsify.passes.nodes import arguments, constant, example, integers, layer_of
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.naming import free_name
 from sparsify.runtime.operations import ELEMENTWISE, JOINS, POOLING, is_in_place, operation
+from sparsify.runtime.part import TracedPart
 
 PER_CHANNEL = ELEMENTWISE | {"batch_norm", "prelu"}
 
@@ -36,7 +36,7 @@ class Space:
 
 
 class Channels:
-    def __init__(self, part: CompiledModule) -> None:
+    def __init__(self, part: TracedPart) -> None:
         self.part = part
         self.layers: dict[fx.Node, FusedLayer] = {}
         self._spaces: dict[fx.Node, list[Space]] = {}  # more than one after a concatenation
@@ -88,7 +88,7 @@ class Channels:
         return first
 
     def _follow(self, node: fx.Node) -> list[Space] | None:
-        name, layer, out = operation(node), region_of(self.part, node), example(node)
+        name, layer, out = operation(node), layer_of(self.part, node), example(node)
         assert out is not None
         if isinstance(layer, FusedLayer):
             return self._follow_layer(node, layer, out)

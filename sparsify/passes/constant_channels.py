@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sparsify.kernels.reference import in_float64
+from sparsify.ir.reference import in_float64
 from sparsify.passes.channels import PER_CHANNEL, Channels
 from sparsify.passes.nodes import arguments, constant, example
 from sparsify.runtime.layers import FusedLayer

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from sparsify.cache import Cache
-from sparsify.kernels.layer import Target
+from sparsify.ir.layer import Target
 from sparsify.options import Options
 from sparsify.runtime.naming import names_of
+from sparsify.support.cache import Cache
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 from sparsify.passes.context import Context
 from sparsify.passes.nodes import arguments
-from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.operations import operation
+from sparsify.runtime.part import TracedPart
 
 
-def drop_identities(part: CompiledModule, context: Context) -> None:
+def drop_identities(part: TracedPart, context: Context) -> None:
     for node in list(part.graph.nodes):
         if operation(node).startswith("dropout"):
             call = arguments(node, input=None, p=0.5, training=True, inplace=False)

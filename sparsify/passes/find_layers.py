@@ -1,4 +1,4 @@
-"""Replaces each convolution or matrix product that has a constant weight with a region."""
+"""Replaces each convolution or matrix product that has a constant weight with a layer."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,25 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sparsify.kernels.layer import DTYPE_NAMES, Geometry
+from sparsify.ir.layer import DTYPE_NAMES, Geometry
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.context import Context
 from sparsify.passes.nodes import arguments, constant, example, integers
 from sparsify.runtime.convention import Convention
 from sparsify.runtime.functions import is_channels_last
-from sparsify.runtime.layers import PLAIN_FORMS, FusedLayer, PlainConvolution, Region
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.layers import PLAIN_FORMS, CompiledLayer, FusedLayer, PlainConvolution
 from sparsify.runtime.naming import free_name
 from sparsify.runtime.operations import LAYER_OPERATIONS, is_in_place, operation
+from sparsify.runtime.part import TracedPart
 
 _OPERANDS = {"input": None, "weight": None, "bias": None}
 
 
-def find_layers(part: CompiledModule, context: Context) -> None:
-    """Leaves the source's weight and bias in each region's meta, for folding at full precision."""
+def find_layers(part: TracedPart, context: Context) -> None:
+    """Leaves the source's weight and bias in each layer's meta, for folding at full precision."""
     assert part.convention is not None
     aliasing = Aliasing(part)
-    twins: dict[tuple[int, int, str], Region] = {}
+    twins: dict[tuple[int, int, str], CompiledLayer] = {}
     for node in list(part.graph.nodes):
         form, out = operation(node), example(node)
         call = _call(node, form) if form in LAYER_OPERATIONS and node.meta["on_device"] else None
@@ -42,17 +42,17 @@ def find_layers(part: CompiledModule, context: Context) -> None:
         name = node.meta["module"] if node.meta["module"] in owners or not owners else owners[0]
         if form in ("mm", "matmul", "addmm"):
             form, weight = "linear", weight.T if weight.dim() == 2 else weight
-        region = _region(name, form, weight, call, out.dtype, part.convention, context)
-        if region is None:
+        layer = _layer(name, form, weight, call, out.dtype, part.convention, context)
+        if layer is None:
             continue
-        if isinstance(region, FusedLayer) and bias is not None and len(bias) != len(weight):
+        if isinstance(layer, FusedLayer) and bias is not None and len(bias) != len(weight):
             continue  # a bias that broadcasts
         # Calls of one layer share its weights until a norm is folded into one of them.
-        twin = twins.setdefault(key, region)
-        region.set_weights(*((weight, bias) if twin is region else (twin.weight, twin.bias)))
-        region.sparsity = 1 - int(torch.count_nonzero(weight)) / weight.numel()
+        twin = twins.setdefault(key, layer)
+        layer.set_weights(*((weight, bias) if twin is layer else (twin.weight, twin.bias)))
+        layer.sparsity = 1 - int(torch.count_nonzero(weight)) / weight.numel()
         target = free_name(name, lambda taken: hasattr(part, taken), context.source_names)
-        part.add_module(target, region)
+        part.add_module(target, layer)
         with part.graph.inserting_before(node):
             new = part.graph.create_node(
                 "call_module", target, (x,), name=free_name(name, lambda _: False)
@@ -60,8 +60,8 @@ def find_layers(part: CompiledModule, context: Context) -> None:
         forces_channels_last = weight.dim() == 4 and is_channels_last(weight)
         new.meta = {**node.meta, "weights": (weight, bias), "channels_last": forces_channels_last}
         aliasing.replace(node, new)
-        if isinstance(region, FusedLayer) and form != "linear":
-            _merge_zero_padding(region, new, aliasing)
+        if isinstance(layer, FusedLayer) and form != "linear":
+            _merge_zero_padding(layer, new, aliasing)
 
 
 def _call(node: fx.Node, form: str) -> dict[str, Any] | None:
@@ -77,7 +77,7 @@ def _call(node: fx.Node, form: str) -> dict[str, Any] | None:
     return arguments(node, **_OPERANDS)
 
 
-def _region(
+def _layer(
     name: str,
     form: str,
     weight: Tensor,
@@ -85,7 +85,7 @@ def _region(
     dtype: torch.dtype,
     convention: Convention,
     context: Context,
-) -> Region | None:
+) -> CompiledLayer | None:
     if fx.node.map_arg(options, lambda node: None) != options:
         return None  # its stride or padding is computed at run time
     if form in PLAIN_FORMS:

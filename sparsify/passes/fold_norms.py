@@ -8,20 +8,20 @@ from torch import Tensor, fx
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.context import Context
 from sparsify.passes.nodes import arguments, constant, example, note_fusion, same_shape_and_dtype
-from sparsify.runtime.layers import PlainConvolution, Region
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.layers import CompiledLayer, PlainConvolution
 from sparsify.runtime.operations import is_in_place, operation
+from sparsify.runtime.part import TracedPart
 
 Affine = tuple[Any, Any]  # scale and shift: numbers, or float64 vectors over the channels
 
 
-def fold_norms(part: CompiledModule, context: Context) -> None:
+def fold_norms(part: TracedPart, context: Context) -> None:
     aliasing = Aliasing(part)
-    for node, region in list(part.regions()):
+    for node, layer in list(part.layers()):
         weight, bias = node.meta.pop("weights")
         out = example(node)
         assert out is not None
-        axis = out.dim() - (1 if region.form == "linear" else weight.dim() - 1)
+        axis = out.dim() - (1 if layer.form == "linear" else weight.dim() - 1)
         scale = torch.ones(out.shape[axis], dtype=torch.float64)
         shift = torch.zeros_like(scale) if bias is None else _wide(bias)
         peaks = None
@@ -29,23 +29,23 @@ def fold_norms(part: CompiledModule, context: Context) -> None:
             step = _as_affine(part, node, reader, axis)
             if step is None:
                 break
-            peaks = _filter_peaks(region, weight) if peaks is None else peaks
+            peaks = _filter_peaks(layer, weight) if peaks is None else peaks
             new_scale, new_shift = scale * step[0], shift * step[0] + step[1]
-            if not _fits(peaks, new_scale, new_shift, region.dtype):
+            if not _fits(peaks, new_scale, new_shift, layer.dtype):
                 break
             scale, shift = new_scale, new_shift
             is_norm = operation(reader) == "batch_norm"
-            note_fusion(region, reader, "batch_norm" if is_norm else "affine")
+            note_fusion(layer, reader, "batch_norm" if is_norm else "affine")
             aliasing.replace(reader, node)
-        if {"batch_norm", "affine"} & set(region.fused_operations):
+        if {"batch_norm", "affine"} & set(layer.fused_operations):
             wide = torch.promote_types(weight.dtype, torch.float32)
-            filters = _by_filter(region, weight).to(wide)
+            filters = _by_filter(layer, weight).to(wide)
             factors = scale.to(weight.device, wide).view(*filters.shape[:2], 1, 1)
-            folded = _from_filters(region, filters * factors, weight.shape)
-            region.set_weights(folded, shift.to(weight.device, wide))
+            folded = _from_filters(layer, filters * factors, weight.shape)
+            layer.set_weights(folded, shift.to(weight.device, wide))
 
 
-def _as_affine(part: CompiledModule, node: fx.Node, reader: fx.Node, axis: int) -> Affine | None:
+def _as_affine(part: TracedPart, node: fx.Node, reader: fx.Node, axis: int) -> Affine | None:
     name = operation(reader)
     if name == "batch_norm":
         reads_channels = axis == 1 and reader.args[:1] == (node,) and not node.meta["is_squeezed"]
@@ -62,7 +62,7 @@ def _as_affine(part: CompiledModule, node: fx.Node, reader: fx.Node, axis: int) 
     return {"mul": (other, 0.0), "add": (1.0, other), "sub": subtraction}.get(name)
 
 
-def batch_norm_affine(part: CompiledModule, node: fx.Node) -> Affine | None:
+def batch_norm_affine(part: TracedPart, node: fx.Node) -> Affine | None:
     vectors = {"running_mean": None, "running_var": None, "weight": None, "bias": None}
     call = arguments(node, input=None, **vectors, training=False, momentum=0.1, eps=1e-5)
     if call is None or call["training"] is not False or isinstance(call["eps"], fx.Node):
@@ -78,7 +78,7 @@ def batch_norm_affine(part: CompiledModule, node: fx.Node) -> Affine | None:
     return scale, (0.0 if beta is None else _wide(beta)) - _wide(mean) * scale
 
 
-def _per_channel(part: CompiledModule, value: Any, node: fx.Node, axis: int) -> Tensor | None:
+def _per_channel(part: TracedPart, value: Any, node: fx.Node, axis: int) -> Tensor | None:
     if type(value) in (int, float):
         return torch.tensor(value, dtype=torch.float64)
     tensor, out = constant(part, value), example(node)
@@ -102,16 +102,16 @@ def _fits(peaks: Tensor, scale: Tensor, shift: Tensor, dtype: torch.dtype) -> bo
     return largest <= limits.max and float(shift.abs().max()) <= limits.max and not too_small
 
 
-def _filter_peaks(region: Region, weight: Tensor) -> Tensor:
-    return _wide(_by_filter(region, weight).abs().amax((2, 3)).flatten())
+def _filter_peaks(layer: CompiledLayer, weight: Tensor) -> Tensor:
+    return _wide(_by_filter(layer, weight).abs().amax((2, 3)).flatten())
 
 
-def _by_filter(region: Region, weight: Tensor) -> Tensor:
+def _by_filter(layer: CompiledLayer, weight: Tensor) -> Tensor:
     """(groups, filters, channels, taps). Transposed convolutions store channels before filters."""
-    if isinstance(region, PlainConvolution) and "transpose" in region.form:
-        return weight.flatten(2).unflatten(0, (region.options["groups"], -1)).transpose(1, 2)
+    if isinstance(layer, PlainConvolution) and "transpose" in layer.form:
+        return weight.flatten(2).unflatten(0, (layer.options["groups"], -1)).transpose(1, 2)
     return weight.reshape(1, *weight.shape[:2], -1)
 
 
-def _from_filters(region: Region, filters: Tensor, shape: torch.Size) -> Tensor:
-    return (filters.transpose(1, 2) if "transpose" in region.form else filters).reshape(shape)
+def _from_filters(layer: CompiledLayer, filters: Tensor, shape: torch.Size) -> Tensor:
+    return (filters.transpose(1, 2) if "transpose" in layer.form else filters).reshape(shape)

@@ -2,24 +2,24 @@
 
 from torch import fx
 
-from sparsify.kernels.activations import Activation
+from sparsify.ir.activations import Activation
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.context import Context
-from sparsify.passes.nodes import arguments, example, note_fusion, region_of, same_shape_and_dtype
+from sparsify.passes.nodes import arguments, example, layer_of, note_fusion, same_shape_and_dtype
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.operations import is_in_place, operation
+from sparsify.runtime.part import TracedPart
 
 _WITHOUT_PARAMETERS = ("relu", "silu", "hardswish", "hardsigmoid", "sigmoid", "tanh")
 
 
-def fuse_epilogues(part: CompiledModule, context: Context) -> None:
+def fuse_epilogues(part: TracedPart, context: Context) -> None:
     aliasing = Aliasing(part)
     for reader in list(part.graph.nodes):
         is_add = operation(reader) == "add" and len(reader.args) == 2 and not reader.kwargs
         activation = as_activation(reader)
         for node in reader.all_input_nodes if is_add or activation else ():
-            layer = region_of(part, node)
+            layer = layer_of(part, node)
             if not isinstance(layer, FusedLayer) or layer.activation:
                 continue
             if aliasing.sole_reader(node) != reader or not same_shape_and_dtype(node, reader):
@@ -34,7 +34,7 @@ def fuse_epilogues(part: CompiledModule, context: Context) -> None:
 
 
 def _take_residual(
-    part: CompiledModule, layer: FusedLayer, node: fx.Node, add: fx.Node, aliasing: Aliasing
+    part: TracedPart, layer: FusedLayer, node: fx.Node, add: fx.Node, aliasing: Aliasing
 ) -> bool:
     is_first = add.args[0] is node
     residual, x = add.args[1 if is_first else 0], node.all_input_nodes[0]
@@ -50,7 +50,7 @@ def _take_residual(
             return False
         # A sum takes the strides of its first operand, and only a layer's are known.
         ours, theirs = example(node), example(add)
-        if not isinstance(region_of(part, residual), FusedLayer):
+        if not isinstance(layer_of(part, residual), FusedLayer):
             return False
         if ours is None or theirs is None or ours.stride() != theirs.stride():
             return False

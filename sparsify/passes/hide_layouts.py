@@ -15,10 +15,9 @@ from torch import Tensor, fx
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.ambiguous_layouts import NEEDS_PIXELS, NEVER_LAST, changes_size, least_size
 from sparsify.passes.context import Context
-from sparsify.passes.nodes import example, region_of
+from sparsify.passes.nodes import example, layer_of
 from sparsify.runtime.functions import is_channels_last, reaches, restore
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.operations import (
     ELEMENTWISE,
     JOINS,
@@ -27,6 +26,7 @@ from sparsify.runtime.operations import (
     is_shape_query,
     operation,
 )
+from sparsify.runtime.part import TracedPart
 
 FREE = "free"  # the key in a node's meta
 # These overflow or underflow too readily to inherit a layer's narrow dtype.
@@ -53,7 +53,7 @@ Deciders = frozenset[_Condition] | None
 _Descent = tuple[fx.Node, tuple[fx.Node, ...]]  # a tensor that is not free, and what resized it
 
 
-def hide_layouts(part: CompiledModule, context: Context) -> None:
+def hide_layouts(part: TracedPart, context: Context) -> None:
     aliasing = Aliasing(part)
     free: dict[fx.Node, Deciders] = {}
     descents: dict[fx.Node, _Descent] = {}
@@ -69,7 +69,7 @@ def hide_layouts(part: CompiledModule, context: Context) -> None:
             if node.op == "call_module" or not from_layers.isdisjoint(node.all_input_nodes):
                 from_layers.add(node)
     for node in nodes:
-        is_layer = isinstance(region_of(part, node), FusedLayer)
+        is_layer = isinstance(layer_of(part, node), FusedLayer)
         if not is_layer and not (node in flexible and any(n in free for n in node.all_input_nodes)):
             continue
         main = _leader(node) if operation(node) in ELEMENTWISE else node.all_input_nodes[0]
@@ -92,9 +92,9 @@ def hide_layouts(part: CompiledModule, context: Context) -> None:
 
 
 def _takes_any_layout(
-    part: CompiledModule, node: fx.Node, context: Context, from_layers: set[fx.Node]
+    part: TracedPart, node: fx.Node, context: Context, from_layers: set[fx.Node]
 ) -> bool:
-    if isinstance(region_of(part, node), FusedLayer):
+    if isinstance(layer_of(part, node), FusedLayer):
         return True
     name, out = operation(node), example(node)
     if out is None or not out.is_floating_point() or node.meta["writes_all"]:
@@ -128,12 +128,12 @@ def _takes_any_layout(
 
 
 def _inherited(
-    part: CompiledModule, node: fx.Node, main: fx.Node, free: dict[fx.Node, Deciders]
+    part: TracedPart, node: fx.Node, main: fx.Node, free: dict[fx.Node, Deciders]
 ) -> Deciders:
     def of(value: Any) -> Deciders:
         return free.get(value, frozenset([_Condition(value)]))
 
-    if (layer := region_of(part, node)) is not None:
+    if (layer := layer_of(part, node)) is not None:
         if layer.form != "conv2d":
             return None
         if node.meta.get("follows_residual"):

@@ -7,13 +7,13 @@ from torch import fx
 
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.context import Context
-from sparsify.passes.nodes import example, region_of
-from sparsify.runtime.module import CompiledModule
+from sparsify.passes.nodes import example, layer_of
 from sparsify.runtime.operations import is_in_place, may_be_captured, operation
+from sparsify.runtime.part import TracedPart
 from sparsify.runtime.partition import CAPTURABLE
 
 
-def mark_effects(part: CompiledModule, context: Context) -> None:
+def mark_effects(part: TracedPart, context: Context) -> None:
     aliasing = Aliasing(part)
     part.is_pure = not aliasing.has_outside_effects()
     writers = (
@@ -24,7 +24,7 @@ def mark_effects(part: CompiledModule, context: Context) -> None:
     part.may_restart = not any(map(aliasing.is_outside, writers))
     for node in part.graph.nodes:
         # A replay works on copies of its inputs, so it cannot write to them.
-        is_capturable = region_of(part, node) is not None or _is_capturable(node)
+        is_capturable = layer_of(part, node) is not None or _is_capturable(node)
         node.meta[CAPTURABLE] = is_capturable and not (
             is_in_place(node) and aliasing.is_outside(node)
         )
@@ -32,17 +32,17 @@ def mark_effects(part: CompiledModule, context: Context) -> None:
     if (
         context.dtype
         or part.convention.autocast
-        or any(_mixes_dtypes(part, n) for n, _ in part.regions())
+        or any(_mixes_dtypes(part, n) for n, _ in part.layers())
     ):
         part.convention = replace(part.convention, fixes_dtypes=True)
 
 
-def _mixes_dtypes(part: CompiledModule, node: fx.Node) -> bool:
+def _mixes_dtypes(part: TracedPart, node: fx.Node) -> bool:
     """Whether, under autocast, the source would promote what this layer has absorbed."""
-    region = region_of(part, node)
-    from_outside = (value for value in node.args[1:] if region_of(part, value) is None)
+    layer = layer_of(part, node)
+    from_outside = (value for value in node.args[1:] if layer_of(part, value) is None)
     is_pooled = all(isinstance(v, fx.Node) and operation(v) == "max_pool" for v in from_outside)
-    return region is not None and ("affine" in region.fused_operations or not is_pooled)
+    return layer is not None and ("affine" in layer.fused_operations or not is_pooled)
 
 
 def _is_capturable(node: fx.Node) -> bool:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from sparsify.runtime.layers import Region
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.layers import CompiledLayer
+from sparsify.runtime.part import TracedPart
 
 
 def arguments(node: fx.Node, /, **defaults: Any) -> dict[str, Any] | None:
@@ -15,7 +15,7 @@ def arguments(node: fx.Node, /, **defaults: Any) -> dict[str, Any] | None:
     return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
 
 
-def constant(part: CompiledModule, value: Any) -> Tensor | None:
+def constant(part: TracedPart, value: Any) -> Tensor | None:
     is_constant = isinstance(value, fx.Node) and value.op == "get_attr"
     # A loaded graph has no examples, and holds only plain tensors.
     if is_constant and value.meta.get("example", True) is not None:
@@ -40,17 +40,17 @@ def integers(value: Any, count: int) -> tuple[Any, ...] | None:
     return values if len(values) == count and all(type(v) is int for v in values) else None
 
 
-def region_of(part: CompiledModule, node: Any) -> Region | None:
+def layer_of(part: TracedPart, node: Any) -> CompiledLayer | None:
     is_call = isinstance(node, fx.Node) and node.op == "call_module"
     module = part._modules[str(node.target)] if is_call else None
-    return module if isinstance(module, Region) else None
+    return module if isinstance(module, CompiledLayer) else None
 
 
-def note_fusion(region: Region, reader: fx.Node, operation: str) -> None:
-    """Records, for the report, that the region has taken on the work of `reader`."""
+def note_fusion(layer: CompiledLayer, reader: fx.Node, operation: str) -> None:
+    """Records, for the report, that the layer has taken on the work of `reader`."""
     module = reader.meta["module"]
-    is_ancestor = not module or f"{region.name}.".startswith(f"{module}.")
-    if not is_ancestor and module not in region.fused_with:
-        region.fused_with.append(module)
-    if operation not in region.fused_operations:
-        region.fused_operations.append(operation)
+    is_ancestor = not module or f"{layer.name}.".startswith(f"{module}.")
+    if not is_ancestor and module not in layer.fused_with:
+        layer.fused_with.append(module)
+    if operation not in layer.fused_operations:
+        layer.fused_operations.append(operation)

@@ -7,19 +7,19 @@ makes its share uneven, to their `border`.
 import torch
 from torch import Tensor
 
+from sparsify.ir.reference import in_float64
 from sparsify.kernels import SPARSE_KERNEL_NAMES
-from sparsify.kernels.gpu.launch import ceil_div
-from sparsify.kernels.reference import in_float64
+from sparsify.kernels.triton.launch import ceil_div
 from sparsify.passes.channels import Channels
 from sparsify.passes.constant_channels import constant_channels
 from sparsify.passes.context import Context
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.part import TracedPart
 
 _MOST_ROUNDS = 4  # removing a filter may leave a channel before it unread, or one after it constant
 
 
-def remove_dead_channels(part: CompiledModule, context: Context) -> None:
+def remove_dead_channels(part: TracedPart, context: Context) -> None:
     if SPARSE_KERNEL_NAMES.isdisjoint(context.kernels):
         return
     for _ in range(_MOST_ROUNDS):

@@ -6,19 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from sparsify.kernels import two_four
-from sparsify.kernels.block_sparse.packing import occupied
-from sparsify.kernels.layer import mask_digest
+from sparsify.ir.layer import mask_digest
+from sparsify.kernels.cuda.sm90 import two_four
+from sparsify.kernels.triton.block_sparse.packing import occupied
 from sparsify.passes.channels import Channels, Space
 from sparsify.passes.context import Context
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.part import TracedPart
 
 _DENSEST_SEARCHED = 0.3  # past this, no order brings a random mask near 2:4
 _VECTOR = 16  # the fewest filters that `block_sparse` skips together
 _SEARCHES_AT_ONCE = 4
 
 
-def reorder_channels(part: CompiledModule, context: Context) -> None:
+def reorder_channels(part: TracedPart, context: Context) -> None:
     if "two_four" not in context.kernels or context.target.capability != 90:
         return
     channels = Channels(part)

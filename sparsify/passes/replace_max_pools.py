@@ -3,11 +3,11 @@
 from sparsify.passes.context import Context
 from sparsify.passes.nodes import arguments, integers
 from sparsify.runtime.functions import max_pool
-from sparsify.runtime.module import CompiledModule
 from sparsify.runtime.operations import operation
+from sparsify.runtime.part import TracedPart
 
 
-def replace_max_pools(part: CompiledModule, context: Context) -> None:
+def replace_max_pools(part: TracedPart, context: Context) -> None:
     window = {"kernel_size": None, "stride": None, "padding": 0, "dilation": 1}
     for node in part.graph.nodes:
         if operation(node) != "max_pool2d":

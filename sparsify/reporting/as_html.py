@@ -12,7 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from sparsify.reporting import masks, summary
-from sparsify.reporting.data import LayerReport, ModelTime, Report, percent
+from sparsify.reporting.data import Findings, LayerReport, ModelTime, percent
 from sparsify.reporting.text import figure, printable, ratio
 
 _COLOURS = 9  # in page.css
@@ -54,7 +54,7 @@ class _Batch:
         return max((max(r.before or 0, r.layer.microseconds or 0) for r in self.rows), default=0)
 
 
-def render(report: Report) -> str:
+def as_html(report: Findings) -> str:
     pictures = _pictures(report)
     names = [trial.kernel for layer in report.layers for trial in layer.trials]
     names += [layer.kernel for layer in report.layers]
@@ -69,17 +69,17 @@ def render(report: Report) -> str:
     )
 
 
-def framed(report: Report) -> str:
+def framed(report: Findings) -> str:
     """For a notebook, which the frame keeps apart from the page's styles and ids."""
     most_layers = max((len(layers) for _, layers in summary.batches(report)), default=0)
     height = min(860, 620 + 48 * most_layers)
     return (
-        f'<iframe title="sparsify report" sandbox="" srcdoc="{html.escape(render(report))}" '
+        f'<iframe title="sparsify report" sandbox="" srcdoc="{html.escape(as_html(report))}" '
         f'style="width: 100%; height: {height}px; border: 0"></iframe>'
     )
 
 
-def _pictures(report: Report) -> dict[str, _Picture]:
+def _pictures(report: Findings) -> dict[str, _Picture]:
     """A layer has the same mask at every batch size, and the page holds it once."""
     pictures: dict[str, _Picture] = {}
     for text in dict.fromkeys(layer.mask_picture for layer in report.layers):

@@ -1,23 +1,11 @@
 """What calibration found."""
 
-import importlib
 import math
-import os
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from sparsify.errors import SparsifyError
-from sparsify.files import user_path, write_for_user
 from sparsify.reporting.reading import LARGEST, InvalidReport, read
 
-_FORMATS = {
-    ".html": "as_html",
-    ".json": "as_json",
-    ".csv": "as_csv",
-    ".md": "as_markdown",
-    ".txt": "as_text",
-}
 _MOST_AXES = 5
 
 
@@ -87,7 +75,9 @@ class PythonPartReport:
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Findings:
+    """A report's data, which the formats render."""
+
     device: str
     torch_version: str
     layers: list[LayerReport]
@@ -97,10 +87,10 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         return plain(asdict(self))
 
-    @staticmethod
-    def from_dict(data: dict[str, Any]) -> "Report":
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
         """Checks every value, since a report may come from anyone's file."""
-        report: Report = read(Report, data, "report")
+        report: Self = read(cls, data, "report")
         sizes = {time.batch_size for time in report.model_times}
         if len(sizes) < len(report.model_times):
             raise InvalidReport.at("report.model_times", "repeats a batch size")
@@ -108,29 +98,6 @@ class Report:
             if problem := _contradiction(layer, sizes):
                 raise InvalidReport.at(f"report.layers[{index}]", problem)
         return report
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the format that the file's suffix names."""
-        target = user_path(path)
-        write_for_user(target, self._render(format_of(target)).encode())
-
-    def _render(self, suffix: str) -> str:
-        return str(importlib.import_module(f"{__package__}.{_FORMATS[suffix]}").render(self))
-
-    def _repr_html_(self) -> str:
-        return str(importlib.import_module(f"{__package__}.as_html").framed(self))
-
-    def __repr__(self) -> str:
-        return self._render(".txt")
-
-
-def format_of(path: Path) -> str:
-    if path.suffix.lower() not in _FORMATS:
-        raise SparsifyError(
-            f"cannot tell a report's format from {path.name!r}; end the name with one of "
-            f"{', '.join(_FORMATS)}"
-        )
-    return path.suffix.lower()
 
 
 def _contradiction(layer: LayerReport, batch_sizes: set[int]) -> str | None:

@@ -18,7 +18,7 @@ class InvalidReport(SparsifyError, ValueError):
 
     @staticmethod
     def at(place: str, problem: str) -> "InvalidReport":
-        return InvalidReport(f"{place} {problem}; pass what Report.to_dict returned")
+        return InvalidReport(f"{place} {problem}; pass what Findings.to_dict returned")
 
 
 def read(kind: Any, value: Any, place: str) -> Any:

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport, Report, percent
+from sparsify.reporting.data import Findings, LayerReport, ModelTime, PythonPartReport, percent
 from sparsify.reporting.text import call_name, figure, listing, shape
 
 # Each is shown if some layer has a value for it.
@@ -32,11 +32,11 @@ class Section:
     notes: list[str]
 
 
-def title(report: Report) -> str:
+def title(report: Findings) -> str:
     return f"sparsify on {report.device}, torch {report.torch_version}"
 
 
-def python_notes(report: Report) -> list[str]:
+def python_notes(report: Findings) -> list[str]:
     return [python_note(part) for part in report.python_parts]
 
 
@@ -44,14 +44,14 @@ def python_note(part: PythonPartReport) -> str:
     return f"{part.name or 'The model itself'} stays Python: it {part.cause}."
 
 
-def batches(report: Report) -> list[tuple[ModelTime, list[LayerReport]]]:
+def batches(report: Findings) -> list[tuple[ModelTime, list[LayerReport]]]:
     layers = collections.defaultdict(list)
     for layer in report.layers:
         layers[layer.batch_size].append(layer)
     return [(time, layers[time.batch_size]) for time in report.model_times]
 
 
-def sections(report: Report) -> list[Section]:
+def sections(report: Findings) -> list[Section]:
     return [_section(time, layers) for time, layers in batches(report)]
 
 

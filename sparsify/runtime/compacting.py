@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from sparsify.runtime.cuda_graphs import has_graphs
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.part import TracedPart
 from sparsify.runtime.replay import lane_of, unpin_cached_blocks
-from sparsify.runtime.storages import laid_over, memory_of, with_bases
-from sparsify.structure import tensors_in
+from sparsify.support.storages import laid_over, memory_of, with_bases
+from sparsify.support.structure import tensors_in
 
 
-def compact_weights(root: CompiledModule) -> None:
+def compact_weights(root: TracedPart) -> None:
     """Call before recording any graph. What the source shares stays, or there would be two."""
     if not has_graphs(root.device):
         return
@@ -47,12 +47,12 @@ def relocate(tensors: Iterable[Tensor]) -> None:
             tensor.data = laid_over(storage, tensor)
 
 
-def _weights_of(root: CompiledModule) -> list[Tensor]:
+def _weights_of(root: TracedPart) -> list[Tensor]:
     held: list[object] = []
     for part in root.parts:
-        for _, region in part.regions():
-            plans = getattr(region, "plans", {}).values()
-            held += [*region.buffers(), *((plan.packed, plan.border_map) for plan in plans)]
+        for _, layer in part.layers():
+            plans = getattr(layer, "plans", {}).values()
+            held += [*layer.buffers(), *((plan.packed, plan.border_map) for plan in plans)]
         for schedule in part.schedules.values():
             held += [plan.packed for _, plan in getattr(schedule, "groups", ())]
     return tensors_in(held)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsify.modes import is_being_transformed
 from sparsify.runtime.watched import Watched
-from sparsify.structure import Structure, UnknownObject, flatten
+from sparsify.support.modes import is_being_transformed
+from sparsify.support.structure import Structure, UnknownObject, flatten
 
 TensorKind = tuple[int, torch.dtype, torch.device]
 

@@ -5,16 +5,18 @@ broken if the capture fails. It also fails if Python's collector frees another g
 """
 
 import contextlib
+import ctypes
+import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from sparsify import private
-from sparsify.cuda_driver import bindings, call, in_context, primary_context
 from sparsify.errors import is_out_of_memory, one_line
-from sparsify.runtime.workspaces import release_workspaces
+from sparsify.support import private
+from sparsify.support.cuda_driver import bindings, call, in_context, primary_context
 
 _ATTEMPTS = 3  # another thread's wait for the whole device spoils a capture
 
@@ -112,3 +114,26 @@ class Pool:
             release_workspaces(streams)  # back into this pool, before anything else uses them
             if not is_first:
                 private.release_pool(index, handle)
+
+
+_RELEASE_FOR_STREAM = "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st"
+
+
+def release_workspaces(streams: Iterable[torch.cuda.Stream]) -> None:
+    """The next product on each stream allocates anew. Older versions can only release all."""
+    release = _release_for_stream()
+    if release is None:
+        private.clear_cublas_workspaces()
+        return
+    for stream in streams:
+        release(stream.cuda_stream)
+
+
+@functools.cache
+def _release_for_stream() -> Callable[[int], None] | None:
+    """It spares other people's graphs, and torch does not bind it to Python."""
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"))
+        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)((_RELEASE_FOR_STREAM, library))
+    except (OSError, AttributeError):
+        return None

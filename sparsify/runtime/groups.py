@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsify.ir.layer import tf32_allowed
+from sparsify.ir.regions import Region, ShapeMismatch
 from sparsify.kernels.contract import Config, FusedKernel
-from sparsify.kernels.fusions import Fusion, Misfit
-from sparsify.kernels.layer import tf32_allowed
 from sparsify.runtime.joins import Slot
 
 
@@ -17,7 +17,7 @@ from sparsify.runtime.joins import Slot
 class GroupPlan:
     kernel: FusedKernel
     config: Config
-    fusion: Fusion
+    fusion: Region
     packed: Any
 
 
@@ -54,7 +54,7 @@ class Group(nn.Module):
             return self.apart(*values)
         try:
             shapes = plan.fusion.output_shapes(*[x.shape for x in inputs])
-        except Misfit:
+        except ShapeMismatch:
             return self.apart(*values)
         out = None if into is None else into(shapes[0], plan.fusion.out_dtype, inputs[0])
         results = plan.kernel.run(plan.packed, inputs, out)

@@ -25,8 +25,8 @@ import torch
 from torch import Tensor, nn
 
 from sparsify.runtime.overrides import MISSING, underlying
-from sparsify.runtime.storages import is_plain, same_tensor
 from sparsify.runtime.watched import Memory
+from sparsify.support.storages import is_plain, same_tensor
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TABLES = ("_parameters", "_buffers", "_modules")

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from sparsify.kernels.epilogues import Epilogue
-from sparsify.kernels.gpu.launch import can_run_on
+from sparsify.ir.epilogues import Epilogue
 from sparsify.kernels.layouts import NHWC
-from sparsify.kernels.sweeps.finishing import sweep
+from sparsify.kernels.triton.launch import can_run_on
+from sparsify.kernels.triton.pointwise.one_pass import sweep
 
 # Given a result's shape and dtype and a tensor on its device: where to write it, if it fits.
 Slot = Callable[[Sequence[int], torch.dtype, Tensor], Tensor | None]

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from sparsify import private
 from sparsify.errors import SparsifyError
-from sparsify.kernels.activations import Activation
+from sparsify.ir.activations import Activation
+from sparsify.ir.layer import Geometry, Layer, Target, tf32_allowed
+from sparsify.ir.reference import convolve, in_float64
 from sparsify.kernels.contract import Config, Kernel
-from sparsify.kernels.layer import Geometry, Layer, Target, tf32_allowed
 from sparsify.kernels.layouts import NHWC
-from sparsify.kernels.reference import convolve, in_float64
-from sparsify.modes import autocast_dtype, foreign_mode, refuse_torch_export
 from sparsify.runtime.joins import Slot
 from sparsify.runtime.watched import ReadOnly
+from sparsify.support import private
+from sparsify.support.modes import autocast_dtype, foreign_mode, refuse_torch_export
 
 Size = tuple[int, int, int]  # batch, height, width
 _MOST_ROUTES = 64
@@ -26,7 +26,7 @@ _SOURCES_SETTINGS = ("stride", "padding", "dilation", "groups", "padding_mode", 
 PLAIN_FORMS = ("conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 
 
-class Region(nn.Module):
+class CompiledLayer(nn.Module):
     """What the report lists: one call of a layer, with its weights folded."""
 
     weight: Tensor
@@ -93,7 +93,7 @@ class Region(nn.Module):
         return " + ".join([f"{self.form} {self.name!r}", *self.fused_operations])
 
 
-class PlainConvolution(Region):
+class PlainConvolution(CompiledLayer):
     """A transposed or 3-D convolution: norms fold into it, and torch runs it."""
 
     def __init__(self, name: str, form: str, dtype: torch.dtype, options: dict[str, Any]) -> None:
@@ -125,7 +125,7 @@ class _Route(NamedTuple):
     is_images: bool
 
 
-class FusedLayer(Region):
+class FusedLayer(CompiledLayer):
     """A Conv2d, Conv1d or Linear with its epilogue, and a packed kernel for each tuned size.
 
     `border` stands for input channels that were removed because they are constant: it is their
@@ -297,14 +297,14 @@ class FusedLayer(Region):
         return self.activation(out if residual is None else out + residual)
 
 
-def hook_tables(regions: Iterable[Region]) -> list[dict[Any, Any]]:
+def hook_tables(layers: Iterable[CompiledLayer]) -> list[dict[Any, Any]]:
     """Live tables. While any has an entry, someone expects each layer's own, whole call."""
     tables: list[dict[Any, Any]] = [
         private.global_hooks,
         private.global_pre_hooks,
     ]
-    for region in regions:
-        tables += [region._forward_hooks, region._forward_pre_hooks, region.overrides]
+    for layer in layers:
+        tables += [layer._forward_hooks, layer._forward_pre_hooks, layer.overrides]
     return tables
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container
 
 from torch import fx, nn
 
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.part import TracedPart
 
 
 def free_name(wish: str, is_taken: Callable[[str], bool], sources: Container[str] = ()) -> str:
@@ -32,5 +32,5 @@ def names_of(model: nn.Module) -> frozenset[str]:
 
 @functools.cache
 def _reserved() -> frozenset[str]:
-    bare = CompiledModule({}, fx.Graph())
+    bare = TracedPart({}, fx.Graph())
     return frozenset([*dir(bare), "meta", "self"])

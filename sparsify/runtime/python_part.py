@@ -18,8 +18,8 @@ from sparsify.runtime.convention import TensorKind, kind_of
 from sparsify.runtime.functions import AssumptionFailed
 from sparsify.runtime.guard import Guard
 from sparsify.runtime.overrides import Override
-from sparsify.runtime.storages import version_of
-from sparsify.structure import Structure, build, flatten, tensors_in
+from sparsify.support.storages import version_of
+from sparsify.support.structure import Structure, build, flatten, tensors_in
 
 
 @dataclass

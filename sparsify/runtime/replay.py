@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsify import private
 from sparsify.errors import SparsifyWarning
-from sparsify.kernels.layer import tf32_allowed
+from sparsify.ir.layer import tf32_allowed
 from sparsify.runtime import cuda_graphs
 from sparsify.runtime.cuda_graphs import CaptureFailed, Graph, own_stream
-from sparsify.runtime.storages import laid_over, memory_of
-from sparsify.structure import Structure, UnknownObject, build, flatten
+from sparsify.support import private
+from sparsify.support.storages import laid_over, memory_of
+from sparsify.support.structure import Structure, UnknownObject, build, flatten
 
 MOST_GRAPHS = 8  # for each run, besides the calibrated sizes; further shapes launch one by one
 _MOST_REMEMBERED = 64

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from sparsify.runtime.guard import HOOK_TABLES, PLUMBING, Guard, is_literal, is_same
 from sparsify.runtime.overrides import MISSING, underlying
-from sparsify.runtime.spilling import spill
-from sparsify.runtime.storages import is_plain, memory_of
+from sparsify.runtime.state import reachable
 from sparsify.runtime.watched import Memory, unwatch
-from sparsify.state import reachable
+from sparsify.support.spilling import spill
+from sparsify.support.storages import is_plain, memory_of
 
 _exposing = threading.RLock()
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from sparsify.errors import Refusal
-from sparsify.kernels.csr.cpu.convolution import Convolution
-from sparsify.kernels.csr.cpu.layout import is_readable
-from sparsify.kernels.csr.cpu.tape import Draft, Tape, Value
-from sparsify.kernels.epilogues import Window
+from sparsify.ir.epilogues import Window
+from sparsify.kernels.cpu.convolution import Convolution
+from sparsify.kernels.cpu.layout import is_readable
+from sparsify.kernels.cpu.tape import Draft, Tape, Value
 from sparsify.runtime.functions import max_pool
 from sparsify.runtime.layers import FusedLayer, nearest
 from sparsify.runtime.partition import with_runs

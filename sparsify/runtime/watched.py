@@ -11,10 +11,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from sparsify import private
 from sparsify.errors import SparsifyError
-from sparsify.modes import foreign_mode
-from sparsify.runtime.storages import is_plain, memory_of, same_tensor
+from sparsify.support import private
+from sparsify.support.modes import foreign_mode
+from sparsify.support.storages import is_plain, memory_of, same_tensor
 
 _WRITERS = frozenset(
     f"__{name}__"

@@ -7,8 +7,8 @@ from torch import nn
 
 from sparsify.errors import SparsifyError
 from sparsify.runtime.guard import HOOK_TABLES
-from sparsify.runtime.module import Observer
-from sparsify.stand_in import StandIn
+from sparsify.runtime.part import Observer
+from sparsify.runtime.stand_in import StandIn
 
 _TABLES = (
     *HOOK_TABLES,
@@ -77,5 +77,5 @@ def _is_hooked(module: nn.Module) -> bool:
 def _hookable(fast: StandIn) -> Iterator[tuple[_Place, nn.Module]]:
     yield None, fast
     for part in fast._root.parts:
-        for position, (_, region) in enumerate(part.regions()):
-            yield (part.path, position), region
+        for position, (_, layer) in enumerate(part.layers()):
+            yield (part.path, position), layer

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sparsify.errors import SparsifyError, one_line
-from sparsify.files import write_for_user
+from sparsify.support.files import write_for_user
 
 VERSION = 3
 MOST_HEADER_BYTES = 48 << 20

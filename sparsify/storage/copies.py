@@ -7,6 +7,7 @@ import copy
 import io
 import json
 import operator
+import os
 import pickle
 import warnings
 from dataclasses import dataclass, replace
@@ -18,15 +19,45 @@ from torch import Tensor, nn
 
 from sparsify.capture.copying import deep_copy
 from sparsify.errors import SparsifyError, SparsifyWarning, one_line
-from sparsify.kernels.layer import Target
+from sparsify.ir.layer import Target
 from sparsify.runtime.source import SourceModel
-from sparsify.stand_in import StandIn
+from sparsify.runtime.stand_in import StandIn
 from sparsify.storage import container
+from sparsify.storage.assembling import assemble
 from sparsify.storage.attachments import attach, attachments, hand_over
-from sparsify.storage.loading import assemble
+from sparsify.storage.folders import write_folder
 from sparsify.storage.python_parts import source_digest
 from sparsify.storage.saving import describe_model
 from sparsify.storage.values import sharing_classes
+
+
+class CompiledModel(StandIn):
+    """What `compile` and `load` return: a stand-in that can be copied, pickled and moved."""
+
+    def __reduce__(self) -> Any:
+        return reduced(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copied(self, memo)
+
+    def __copy__(self) -> Any:
+        return copied(self, None)
+
+    def __reduce_package__(self, exporter: Any) -> Any:
+        raise SparsifyError("torch.package cannot hold a compiled model; use sparsify.save")
+
+    def _replicate_for_data_parallel(self) -> Any:
+        raise SparsifyError(
+            "nn.DataParallel cannot spread packed weights; give each GPU its own "
+            "copy.deepcopy(fast).to(device)"
+        )
+
+    def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
+        """Writes a package whose class `module_name` runs this model."""
+        write_folder(self, folder, module_name)
+
+    def _move(self, device: torch.device) -> None:
+        move(self, device)
 
 
 @dataclass(frozen=True)
@@ -210,14 +241,14 @@ def _open(parcel: _Parcel, device: torch.device, last_target: str) -> StandIn:
         with torch.inference_mode(False):
             source.model.to(device)
     with sharing_classes(parcel.classes):
-        fast, notes = assemble(
+        root, notes = assemble(
             json.loads(parcel.text), parcel.stored, source, device, "the model", is_a_copy=True
         )
     is_news = Target.of(device).name != last_target
     for note in notes:
         if is_news or "give way" in note:
             warnings.warn(note, SparsifyWarning, stacklevel=5)
-    return fast
+    return CompiledModel(root)
 
 
 def _contents(parcel: _Parcel) -> str:

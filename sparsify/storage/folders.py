@@ -7,8 +7,8 @@ import os
 import torch
 
 from sparsify.errors import SparsifyError
-from sparsify.files import user_path, write_for_user
-from sparsify.stand_in import StandIn
+from sparsify.runtime.stand_in import StandIn
+from sparsify.support.files import user_path, write_for_user
 
 _MODULE = '''"""A model compiled by sparsify. Its graph and weights are in compiled.pt."""
 

@@ -9,14 +9,14 @@ from torch import Tensor, fx, nn
 
 from sparsify.errors import SparsifyError
 from sparsify.runtime.convention import Convention, Parameters
-from sparsify.runtime.layers import FusedLayer, Region
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.layers import CompiledLayer, FusedLayer
 from sparsify.runtime.naming import free_name
 from sparsify.runtime.operations import FUNCTION_NAMES, FUNCTIONS, METHODS, unlisted_arguments
+from sparsify.runtime.part import TracedPart
 from sparsify.runtime.partition import CAPTURABLE
 from sparsify.runtime.python_part import PythonPart
 from sparsify.storage.container import are_whole, require
-from sparsify.storage.regions import read_region, write_region
+from sparsify.storage.layers import read_layer, write_layer
 from sparsify.storage.tensors import TensorWriter, held_at
 from sparsify.storage.values import (
     read_structure,
@@ -27,7 +27,7 @@ from sparsify.storage.values import (
 )
 
 
-def write_part(part: CompiledModule, tensors: TensorWriter) -> dict[str, Any]:
+def write_part(part: TracedPart, tensors: TensorWriter) -> dict[str, Any]:
     assert part.convention is not None
     numbers = {node: number for number, node in enumerate(part.graph.nodes)}
     has_python = part.calls_python
@@ -54,7 +54,7 @@ def write_part(part: CompiledModule, tensors: TensorWriter) -> dict[str, Any]:
     }
 
 
-def _write_target(part: CompiledModule, node: fx.Node, tensors: TensorWriter) -> dict[str, Any]:
+def _write_target(part: TracedPart, node: fx.Node, tensors: TensorWriter) -> dict[str, Any]:
     if node.op in ("placeholder", "output"):
         return {"op": "input" if node.op == "placeholder" else "output"}
     if node.op == "call_method":
@@ -65,8 +65,8 @@ def _write_target(part: CompiledModule, node: fx.Node, tensors: TensorWriter) ->
     held = getattr(part, node.target)
     if isinstance(held, Tensor):
         return {"op": "constant", "tensor": tensors.add(held)}
-    if isinstance(held, Region):
-        return {"op": "layer", **write_region(held, tensors)}
+    if isinstance(held, CompiledLayer):
+        return {"op": "layer", **write_layer(held, tensors)}
     if not isinstance(held, PythonPart):
         raise SparsifyError(f"cannot save the {type(held).__name__} added to the graph; remove it")
     entry = {
@@ -97,7 +97,7 @@ def read_part(
     python_module: Callable[[str], nn.Module],
     taken_names: Container[str],
     problems: list[str],
-) -> CompiledModule:
+) -> TracedPart:
     convention = _read_convention(data["convention"], device)
     graph = fx.Graph()
     nodes: list[fx.Node] = []
@@ -145,9 +145,9 @@ def read_part(
                 require(args and isinstance(args[0], fx.Node), "a method has no owner")
                 node = graph.call_method(entry["name"], args, kwargs)
             case "layer":
-                region = read_region(entry, tensors, convention.autocast, problems)
-                _check_operands(region, args, held)
-                node = graph.call_module(hold(region.name, region), args)
+                layer = read_layer(entry, tensors, convention.autocast, problems)
+                _check_operands(layer, args, held)
+                node = graph.call_module(hold(layer.name, layer), args)
             case op:
                 require(op == "python", f"it holds the unknown kind of node {op!r}")
                 call = read_structure(entry["call"], device)
@@ -161,7 +161,7 @@ def read_part(
                 node = graph.call_module(hold(python.path, python), args)
         node.meta[CAPTURABLE] = bool(entry["capturable"]) and entry["op"] != "python"
         nodes.append(node)
-    part = CompiledModule(held, graph)
+    part = TracedPart(held, graph)
     part.path, part.device, part.convention = data["path"], device, convention
     part.is_pure, part.is_edited = bool(data["is_pure"]), bool(data.get("is_edited"))
     part.may_restart = bool(data.get("may_restart", part.is_pure))
@@ -170,18 +170,18 @@ def read_part(
     return part
 
 
-def _check_operands(region: Region, args: tuple[Any, ...], held: dict[str, Any]) -> None:
-    count = 1 + (isinstance(region, FusedLayer) and region.has_residual)
+def _check_operands(layer: CompiledLayer, args: tuple[Any, ...], held: dict[str, Any]) -> None:
+    count = 1 + (isinstance(layer, FusedLayer) and layer.has_residual)
     fits = len(args) == count and all(isinstance(arg, fx.Node) for arg in args)
-    require(fits, f"{region.name!r} has bad operands")
+    require(fits, f"{layer.name!r} has bad operands")
     feeder = held[args[0].target] if args[0].op == "call_module" else None
     if (
         isinstance(feeder, FusedLayer)
-        and isinstance(region, FusedLayer)
-        and feeder.form == region.form
+        and isinstance(layer, FusedLayer)
+        and feeder.form == layer.form
     ):
-        fits = feeder.geometry.out_channels == region.geometry.in_channels
-        require(fits, f"{region.name!r} does not fit the layer before it")
+        fits = feeder.geometry.out_channels == layer.geometry.in_channels
+        require(fits, f"{layer.name!r} does not fit the layer before it")
 
 
 def _write_convention(convention: Convention) -> dict[str, Any]:

@@ -9,8 +9,8 @@ import torch
 
 from sparsify.calibration.contests import Contest, Entry, FusionBench
 from sparsify.errors import Refusal
+from sparsify.ir.regions import Constants, Region, TensorType
 from sparsify.kernels import FUSED_KERNELS
-from sparsify.kernels.fusions import Constants, Fusion, Operand
 from sparsify.runtime.groups import GroupPlan
 
 NO_FUSED_KERNELS = "fused kernels need a CUDA GPU and Triton, got {}"
@@ -20,10 +20,10 @@ _LARGEST_CHECKED = 2**28  # elements of one image, in any of a group's values
 def checked_plan(
     name: str,
     wanted: Any,
-    fusion: Fusion,
+    fusion: Region,
     constants: Constants,
     device: torch.device,
-    fusion_for: Callable[[tuple[Operand, ...]], Fusion],
+    fusion_for: Callable[[tuple[TensorType, ...]], Region],
 ) -> GroupPlan:
     """The kernel `name`, packed for the config whose JSON is `wanted`, or raises `Refusal`."""
     shapes = [o.shape for o in fusion.inputs] + [layer.output_shape for layer in fusion.layers]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsify.errors import SparsifyError
 from sparsify.storage.container import PastLimit, are_whole, require
-from sparsify.storage.regions import checked_size, read_geometry
+from sparsify.storage.layers import checked_size, read_geometry
 from sparsify.storage.tensors import held_at, stored_bytes
 
 MOST_PARTS = 4096

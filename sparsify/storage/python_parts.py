@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sparsify.capture.chain import HAS_HOOKS
 from sparsify.capture.copying import has_hooks
 from sparsify.errors import SparsifyError
-from sparsify.reporting.data import Report
+from sparsify.reporting.report import Report
 from sparsify.runtime.guard import is_literal, table_of
 from sparsify.runtime.overrides import MISSING
 from sparsify.runtime.source import SourceModel

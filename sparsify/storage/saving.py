@@ -7,10 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparsify.errors import SparsifyError, SparsifyWarning
-from sparsify.files import user_path
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.part import TracedPart
 from sparsify.runtime.python_part import PythonPart, WholeModel
-from sparsify.stand_in import compiled
+from sparsify.runtime.stand_in import compiled
 from sparsify.storage import container, limits
 from sparsify.storage.attachments import require_none
 from sparsify.storage.graphs import write_part
@@ -18,6 +17,7 @@ from sparsify.storage.guards import write_guard
 from sparsify.storage.python_parts import holds, source_digest, write_python_part, write_settings
 from sparsify.storage.schedules import write_schedules
 from sparsify.storage.tensors import TensorWriter
+from sparsify.support.files import user_path
 
 
 def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -50,13 +50,13 @@ def require_as_compiled(fast: Any, function: str) -> None:
         )
 
 
-def failed_its_check(root: CompiledModule) -> bool:
+def failed_its_check(root: TracedPart) -> bool:
     assert root.report is not None
     return any(time.compiled_microseconds is None for time in root.report.model_times)
 
 
 def describe_model(
-    root: CompiledModule, *, with_python_state: bool = True
+    root: TracedPart, *, with_python_state: bool = True
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The document and its tensors. Copies are made from these too, so all of it travels."""
     assert root.report is not None

@@ -6,28 +6,28 @@ from typing import Any
 from torch import fx
 
 from sparsify.errors import Refusal, why_failed
-from sparsify.fusing import propose
-from sparsify.fusing.joins import Join, joined
-from sparsify.fusing.proposal import Proposal
-from sparsify.fusing.schedule import Schedule, in_order
-from sparsify.kernels.fusions import Fusion, Misfit, Operand
-from sparsify.kernels.gpu.launch import can_launch_on
-from sparsify.kernels.layer import DTYPE_NAMES
-from sparsify.kernels.layouts import CHWN, NCHW, NHWC
-from sparsify.passes.nodes import region_of
+from sparsify.fusion import propose
+from sparsify.fusion.joins import Join, joined
+from sparsify.fusion.proposal import Proposal
+from sparsify.fusion.schedule import Schedule, in_order
+from sparsify.ir.layer import DTYPE_NAMES
+from sparsify.ir.regions import Region, ShapeMismatch, TensorType
+from sparsify.kernels.layouts import LAYOUTS
+from sparsify.kernels.triton.launch import can_launch_on
+from sparsify.passes.nodes import layer_of
 from sparsify.runtime.groups import GroupPlan
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.module import CompiledModule
+from sparsify.runtime.part import TracedPart
 from sparsify.storage.container import are_whole, require
 from sparsify.storage.group_hints import NO_FUSED_KERNELS, checked_plan
 from sparsify.storage.tensors import held_at
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-_LAYOUTS = {layout.name: layout for layout in (NCHW, NHWC, CHWN)}
+
 _WIDEST_JOINED = 2**20
 
 
-def write_schedules(part: CompiledModule) -> list[dict[str, Any]]:
+def write_schedules(part: TracedPart) -> list[dict[str, Any]]:
     numbers = {node: number for number, node in enumerate(part.graph.nodes)}
     return [
         {
@@ -48,14 +48,14 @@ def write_schedules(part: CompiledModule) -> list[dict[str, Any]]:
 def _write_group(proposal: Proposal, plan: GroupPlan, numbers: dict[fx.Node, int]) -> Any:
     return {
         "nodes": sorted(numbers[node] for node in proposal.nodes),
-        "inputs": [[o.shape, DTYPE_NAMES[o.dtype], o.layout.name] for o in plan.fusion.inputs],
+        "inputs": [[o.shape, DTYPE_NAMES[o.dtype], o.layout] for o in plan.fusion.inputs],
         "dtype": DTYPE_NAMES[plan.fusion.out_dtype],
         "kernel": plan.kernel.name,
         "config": plan.config.to_dict(),
     }
 
 
-def read_schedules(part: CompiledModule, entries: list[Any], problems: list[str]) -> None:
+def read_schedules(part: TracedPart, entries: list[Any], problems: list[str]) -> None:
     """Adds to `problems` the reason for each group whose nodes have to run apart."""
     if not entries:
         return
@@ -87,7 +87,7 @@ def read_schedules(part: CompiledModule, entries: list[Any], problems: list[str]
         )
 
 
-def fused_layers(part: CompiledModule) -> Iterator[tuple[str, str]]:
+def fused_layers(part: TracedPart) -> Iterator[tuple[str, str]]:
     """The name of each layer in a group, with that of the group's kernel."""
     for schedule in part.schedules.values():
         for proposal, plan in schedule.groups if isinstance(schedule, Schedule) else ():
@@ -96,22 +96,22 @@ def fused_layers(part: CompiledModule) -> Iterator[tuple[str, str]]:
 
 def _follow(proposal: Proposal, hint: dict[str, Any]) -> GroupPlan:
     operands = tuple(
-        Operand(tuple(s), _DTYPES[d], _LAYOUTS[order]) for s, d, order in hint["inputs"]
+        TensorType(tuple(s), _DTYPES[d], LAYOUTS[order].name) for s, d, order in hint["inputs"]
     )
     dtype, name = _DTYPES[hint["dtype"]], hint["kernel"]
     try:
         fusion, constants = proposal.describe(operands, dtype)
-    except Misfit:
+    except ShapeMismatch:
         raise Refusal(f"{name} was to fuse values that do not fit the layers") from None
 
-    def fusion_for(inputs: tuple[Operand, ...]) -> Fusion:
+    def fusion_for(inputs: tuple[TensorType, ...]) -> Region:
         return proposal.describe(inputs, dtype)[0]
 
     return checked_plan(name, hint["config"], fusion, constants, proposal.part.device, fusion_for)
 
 
 def _read_join(
-    part: CompiledModule, entry: dict[str, Any], nodes: list[fx.Node], groups: list[Proposal]
+    part: TracedPart, entry: dict[str, Any], nodes: list[fx.Node], groups: list[Proposal]
 ) -> Join:
     """Without the operands whose group has given way, and so left no kernel to write them."""
     node, widths = held_at(nodes, entry["node"], "node"), tuple(entry["widths"])
@@ -122,7 +122,7 @@ def _read_join(
     def can_write(operand: fx.Node) -> bool:
         if owner := next((proposal for proposal in groups if operand in proposal.nodes), None):
             return operand is owner.outputs[0]
-        return isinstance(region_of(part, operand), FusedLayer)
+        return isinstance(layer_of(part, operand), FusedLayer)
 
     in_place = tuple(i for i in entry["in_place"] if can_write(held_at(operands, i, "operand")))
     return Join(node, widths, in_place)

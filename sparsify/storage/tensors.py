@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from sparsify.errors import SparsifyError
-from sparsify.runtime.storages import is_plain
 from sparsify.storage.container import require
 from sparsify.storage.values import read_value, write_value
+from sparsify.support.storages import is_plain
 
 _Held = TypeVar("_Held")
 # safetensors or torch's masking lacks some of the others, so they are stored as bytes.

@@ -15,7 +15,7 @@ from torch import fx
 from sparsify.errors import SparsifyError
 from sparsify.runtime.overrides import MISSING
 from sparsify.storage.container import Damaged, require
-from sparsify.structure import Container, Frozen, Slot, Structure, is_container
+from sparsify.support.structure import Container, Frozen, Slot, Structure, is_container
 
 _TORCH_CONSTANTS = {
     str(value): value

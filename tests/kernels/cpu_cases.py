@@ -9,12 +9,12 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from sparsify.kernels import csr, panel, winograd_cpu
-from sparsify.kernels.activations import Activation
-from sparsify.kernels.csr.cpu import bands, buffers, library, tape
-from sparsify.kernels.csr.cpu.layout import CNHW
-from sparsify.kernels.csr.cpu.tiling import Tiling
-from sparsify.kernels.layer import Geometry, Target
+from sparsify.ir.activations import Activation
+from sparsify.ir.layer import Geometry, Target
+from sparsify.kernels.cpu import bands, buffers, library, panel, tape, winograd
+from sparsify.kernels.cpu import csr as cpu_csr
+from sparsify.kernels.cpu.layout import CNHW
+from sparsify.kernels.cpu.tiling import Tiling
 from sparsify.kernels.layouts import poisoned_allocations
 from sparsify.kernels.max_pool import Window, max_pool
 from tests.kernels.harness import in_layout, make_problem
@@ -83,7 +83,7 @@ def random_3x3(rng):
 
 @with_any_bands
 def check_convolution(rng, kernel):
-    is_winograd = kernel is winograd_cpu.KERNEL
+    is_winograd = kernel is winograd.KERNEL
     geometry = random_3x3(rng) if is_winograd else random_geometry(rng)
     problem = make_problem(
         kernel,
@@ -98,7 +98,7 @@ def check_convolution(rng, kernel):
     )
     tiling = Tiling(rng.randint(1, 15 * library.load().lanes()), rng.choice([1, 10, 100]))
     if is_winograd:
-        tiling = winograd_cpu.Squares(rng.randint(1, 60))
+        tiling = winograd.Squares(rng.randint(1, 60))
     for size in (None, random_size(rng, geometry)):
         operands = [restride(t, rng.choice(LAYOUTS)) for t in problem.operands(size)]
         out = problem.run(kernel, tiling, *operands)
@@ -107,7 +107,7 @@ def check_convolution(rng, kernel):
 
 def check_winograd_off_the_finite(rng):
     """NaN and Inf land where they would directly, and large numbers do not overflow early."""
-    geometry, kernel = random_3x3(rng), winograd_cpu.KERNEL
+    geometry, kernel = random_3x3(rng), winograd.KERNEL
     size = random_size(rng, geometry)
     problem = make_problem(kernel, geometry, size, density=0.9, integers=True, has_residual=True)
     x, residual = problem.operands()
@@ -120,7 +120,7 @@ def check_winograd_off_the_finite(rng):
             place = tuple(rng.randrange(n) for n in spoiled.shape)
             spoiled[place] = rng.choice([torch.nan, torch.inf, -torch.inf])
     operands = [restride(t, rng.choice(LAYOUTS)) for t in (x, residual)]
-    out = problem.run(kernel, winograd_cpu.Squares(rng.randint(1, 60)), *operands)
+    out = problem.run(kernel, winograd.Squares(rng.randint(1, 60)), *operands)
     expected = problem.expected(*operands)
     torch.testing.assert_close(out.double(), expected, rtol=0, atol=0, equal_nan=True)
 
@@ -171,9 +171,11 @@ def check_tape(rng):
             window = Window((3, 3), pair(rng, 1, 2), (1, 1), (1, 1), False)
             values.append((draft.max_pool(planned, window), max_pool(real, window)))
             continue
-        kernel = rng.choice([csr.CPU, csr.CPU, csr.CPU, panel.KERNEL, winograd_cpu.KERNEL])
+        kernel = rng.choice(
+            [cpu_csr.KERNEL, cpu_csr.KERNEL, cpu_csr.KERNEL, panel.KERNEL, winograd.KERNEL]
+        )
         geometry = tape_geometry(rng, channels, real.shape[2:])
-        if kernel is winograd_cpu.KERNEL:
+        if kernel is winograd.KERNEL:
             geometry = Geometry(channels, channels, (3, 3), padding=(1, 1, 1, 1))
         problem = make_problem(
             kernel,
@@ -196,9 +198,9 @@ def check_tape(rng):
 def check_everything(cases):
     rng = random.Random(0)
     for _ in range(cases):
-        check_convolution(rng, csr.CPU)
+        check_convolution(rng, cpu_csr.KERNEL)
         check_convolution(rng, panel.KERNEL)
-        check_convolution(rng, winograd_cpu.KERNEL)
+        check_convolution(rng, winograd.KERNEL)
         check_winograd_off_the_finite(rng)
         check_max_pool(rng)
         check_conversion(rng)

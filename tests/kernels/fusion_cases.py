@@ -5,21 +5,21 @@ from dataclasses import dataclass
 import torch
 from hypothesis import strategies as st
 
-from sparsify.kernels import tiled
-from sparsify.kernels.activations import Activation
-from sparsify.kernels.epilogues import Epilogue, Pool, Step, Window
-from sparsify.kernels.fusions import (
-    Averaged,
+from sparsify.ir.activations import Activation
+from sparsify.ir.epilogues import Epilogue, Pool, Step, Window
+from sparsify.ir.layer import Geometry
+from sparsify.ir.regions import (
     Constants,
-    Excited,
-    Finished,
-    Fusion,
-    Misfit,
-    Operand,
-    Stacked,
+    ConvChain,
+    ConvEpilogue,
+    GlobalPool,
+    Region,
+    ShapeMismatch,
+    SqueezeExcite,
+    TensorType,
 )
-from sparsify.kernels.layer import Geometry
 from sparsify.kernels.layouts import NHWC, poisoned_allocations
+from sparsify.kernels.triton import tiled
 from tests.kernels.harness import (
     GPU_OR_INTERPRETER,
     exact_activations,
@@ -34,7 +34,7 @@ VECTOR_STEPS = ("scale", "shift", "maximum", "minimum", "slope")
 
 @dataclass
 class Case:
-    fusion: Fusion
+    fusion: Region
     constants: Constants
 
     def inputs(self):
@@ -56,7 +56,7 @@ class Case:
     def fits(self):
         try:
             return bool(self.fusion.output_shapes(*(o.shape for o in self.fusion.inputs)))
-        except Misfit:
+        except ShapeMismatch:
             return False
 
 
@@ -71,7 +71,9 @@ def layer(geometry, shape, dtype=torch.float16, products=6, **options):
 def assemble(kind, shapes, problems, *fields, dtype=torch.float16, vectors=None):
     present = [problem for problem in problems if problem]
     target = (present[0] if present else layer(Geometry(1, 1), (1, 1, 1, 1))).layer.target
-    operands = tuple(s if isinstance(s, Operand) else Operand(tuple(s), dtype) for s in shapes)
+    operands = tuple(
+        s if isinstance(s, TensorType) else TensorType(tuple(s), dtype) for s in shapes
+    )
     fusion = kind(operands, target, *(p and p.layer for p in problems), *fields)
     return Case(fusion, Constants([(p.weight, p.bias) for p in present], vectors))
 
@@ -81,10 +83,10 @@ def finished(problem, shape, steps=(), pool=None, keeps_unpooled=False, **dtypes
     epilogue = Epilogue(dtypes.get("out_dtype", dtype), steps, pool, keeps_unpooled or not pool)
     inner = problem.layer.output_shape if problem else shape
     others = (problem is not None and problem.layer.has_residual) + epilogue.has_addend
-    shapes = [Operand(shape, dtypes.get("in_dtype", dtype)), *[inner] * others]
+    shapes = [TensorType(shape, dtypes.get("in_dtype", dtype)), *[inner] * others]
     vectors = torch.randint(-2, 3, (len(steps), inner[1])).float().to(GPU_OR_INTERPRETER)
     return assemble(
-        Finished, shapes, [problem], epilogue, dtype=dtype, vectors=vectors if steps else None
+        ConvEpilogue, shapes, [problem], epilogue, dtype=dtype, vectors=vectors if steps else None
     )
 
 
@@ -143,7 +145,7 @@ def finished_cases(draw, kernel):
     chain = draw(st.lists(steps, max_size=3))
     if draw(st.booleans()):
         chain.insert(draw(st.integers(0, len(chain))), Step("add"))
-    is_pass = kernel.run.__module__.startswith("sparsify.kernels.sweeps")
+    is_pass = kernel.run.__module__.startswith("sparsify.kernels.triton.pointwise")
     return finished(
         None if is_pass else problem,
         shape,
@@ -157,7 +159,7 @@ def finished_cases(draw, kernel):
 
 @st.composite
 def stacked_cases(draw, kernel):
-    merges = not kernel.run.__module__.endswith("stacking")
+    merges = not kernel.run.__module__.endswith("conv_chain")
     has_head, has_tail = (False, False) if merges else draw(pairs(0, 1).filter(any))
     has_shortcut = merges or draw(st.booleans())
     shape = inner = _shape(draw, draw(widths))
@@ -180,7 +182,7 @@ def stacked_cases(draw, kernel):
     shapes += [side if has_shortcut else out] * has_residual
     if has_tail:
         tail = layer(Geometry(filters, draw(widths)), out, **draw(options))
-    return assemble(Stacked, shapes, [head, body, shortcut, tail])
+    return assemble(ConvChain, shapes, [head, body, shortcut, tail])
 
 
 @st.composite
@@ -199,7 +201,7 @@ def excited_cases(draw, kernel):
         has_residual = draw(st.booleans())
         project = layer(Geometry(channels, draw(widths)), inner, has_residual=has_residual)
         shapes += [project.layer.output_shape] * has_residual
-    return assemble(Excited, shapes, [depthwise, reduce, expand, project])
+    return assemble(SqueezeExcite, shapes, [depthwise, reduce, expand, project])
 
 
 @st.composite
@@ -210,12 +212,12 @@ def averaged_cases(draw, kernel):
     if draw(st.booleans()):
         geometry = Geometry(channels, draw(st.sampled_from([1, 10, 130])))
         classifier = layer(geometry, (*shape[:2], 1, 1), **draw(options))
-    return assemble(Averaged, [shape], [classifier])
+    return assemble(GlobalPool, [shape], [classifier])
 
 
 CASES = {
-    Finished: finished_cases,
-    Stacked: stacked_cases,
-    Excited: excited_cases,
-    Averaged: averaged_cases,
+    ConvEpilogue: finished_cases,
+    ConvChain: stacked_cases,
+    SqueezeExcite: excited_cases,
+    GlobalPool: averaged_cases,
 }

@@ -7,11 +7,11 @@ from unittest import mock
 import torch
 from hypothesis import strategies as st
 
-from sparsify.kernels.activations import Activation
-from sparsify.kernels.gpu import launch
-from sparsify.kernels.layer import Geometry, Layer, Target, mask_digest
+from sparsify.ir.activations import Activation
+from sparsify.ir.layer import Geometry, Layer, Target, mask_digest
+from sparsify.ir.reference import reference
 from sparsify.kernels.layouts import CHWN, NCHW, NHWC, poisoned_allocations
-from sparsify.kernels.reference import reference
+from sparsify.kernels.triton import launch
 
 HAS_GPU = torch.cuda.is_available()
 GPU_OR_INTERPRETER = torch.device("cuda" if HAS_GPU else "cpu")

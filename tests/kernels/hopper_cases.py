@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from sparsify.kernels.epilogues import Epilogue, Pool, Window
-from sparsify.kernels.fusions import Constants, Finished, Fusion, Operand, Stacked
-from sparsify.kernels.layer import Geometry
+from sparsify.ir.epilogues import Epilogue, Pool, Window
+from sparsify.ir.layer import Geometry
+from sparsify.ir.regions import Constants, ConvChain, ConvEpilogue, Region, TensorType
+from sparsify.kernels.cuda.sm90.patch import KERNEL
 from sparsify.kernels.layouts import NHWC, poisoned_allocations
-from sparsify.kernels.patch import KERNEL
 from tests.kernels import harness
 from tests.kernels.harness import GPU_OR_INTERPRETER, HOPPER, in_layout
 from tests.kernels.hopper_emulator import on_hopper_or_emulated
@@ -42,7 +42,7 @@ def channel_range(shape, dtype):
 
 @dataclass
 class Case:
-    fusion: Fusion
+    fusion: Region
     constants: Constants
 
     def configs(self, kernel):
@@ -92,25 +92,25 @@ class Case:
 
 def finished(problem, steps=(), pool=None, keeps_unpooled=False, in_dtype=None, out_dtype=None):
     layer = problem.layer
-    inputs = [Operand(layer.input_shape, in_dtype or layer.dtype)]
-    inputs += [Operand(layer.output_shape, layer.dtype)] * layer.has_residual
+    inputs = [TensorType(layer.input_shape, in_dtype or layer.dtype)]
+    inputs += [TensorType(layer.output_shape, layer.dtype)] * layer.has_residual
     epilogue = Epilogue(out_dtype or layer.dtype, tuple(steps), pool, keeps_unpooled or not pool)
     shape = (len(steps), layer.geometry.out_channels)
     vectors = torch.tensor([-2.0, -1.0, 0.5, 2.0])[torch.randint(4, shape)].to(GPU_OR_INTERPRETER)
     constants = Constants([(problem.weight, problem.bias)], vectors if steps else None)
-    return Case(Finished(tuple(inputs), layer.target, layer, epilogue), constants)
+    return Case(ConvEpilogue(tuple(inputs), layer.target, layer, epilogue), constants)
 
 
 def stacked(body, head=None, shortcut=None, tail=None):
     """From a problem for each layer."""
     parts = (head, body, shortcut, tail)
     dtype = body.layer.dtype
-    inputs = [Operand((head or body).layer.input_shape, dtype)]
+    inputs = [TensorType((head or body).layer.input_shape, dtype)]
     if body.layer.has_residual:
         inputs.append(
-            Operand(shortcut.layer.input_shape if shortcut else body.layer.output_shape, dtype)
+            TensorType(shortcut.layer.input_shape if shortcut else body.layer.output_shape, dtype)
         )
-    fusion = Stacked(tuple(inputs), body.layer.target, *[part and part.layer for part in parts])
+    fusion = ConvChain(tuple(inputs), body.layer.target, *[part and part.layer for part in parts])
     return Case(fusion, Constants([(part.weight, part.bias) for part in parts if part]))
 
 

@@ -11,12 +11,11 @@ from unittest import mock
 
 import torch
 
-from sparsify.kernels import chain, stem
-from sparsify.kernels.hopper import pipeline
-from sparsify.kernels.hopper.arguments import describe_launch
-from sparsify.kernels.hopper.operands import pixel_stride
-from sparsify.kernels.hopper.stream import ENDS_PATCH, ENDS_TILE
-from sparsify.kernels.hopper.tiling import SHARED_BYTES
+from sparsify.kernels.cuda.sm90 import chain, pipeline, stem
+from sparsify.kernels.cuda.sm90.arguments import describe_launch
+from sparsify.kernels.cuda.sm90.operands import pixel_stride
+from sparsify.kernels.cuda.sm90.stream import ENDS_PATCH, ENDS_TILE
+from sparsify.kernels.cuda.sm90.tiling import SHARED_BYTES
 from tests.kernels.harness import HAS_HOPPER
 
 _FILTER, _KEPT = torch.meshgrid(torch.arange(64), torch.arange(16), indexing="ij")

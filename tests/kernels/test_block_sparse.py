@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from sparsify.errors import Refusal
-from sparsify.kernels.block_sparse import KERNEL
-from sparsify.kernels.block_sparse.packing import MAX_TAPS, pack_tiles, pack_vectors
-from sparsify.kernels.layer import Geometry
+from sparsify.ir.layer import Geometry
+from sparsify.kernels.triton.block_sparse import KERNEL
+from sparsify.kernels.triton.block_sparse.packing import MAX_TAPS, pack_tiles, pack_vectors
 from tests.kernels.harness import HAS_GPU, make_problem, random_mask
 
 SAME_3X3 = Geometry(128, 128, (3, 3), padding=(1, 1, 1, 1))

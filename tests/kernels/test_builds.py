@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparsify.calibration.workers import build_all
-from sparsify.kernels import csr, tiled
-from sparsify.kernels.activations import Activation
+from sparsify.ir.activations import Activation
+from sparsify.ir.layer import Geometry
 from sparsify.kernels.building import dry_run
-from sparsify.kernels.gpu import launch
-from sparsify.kernels.layer import Geometry
 from sparsify.kernels.max_pool import Window, max_pool
+from sparsify.kernels.triton import csr as triton_csr
+from sparsify.kernels.triton import launch, tiled
 from tests.kernels.harness import AMPERE, HOPPER, in_layout, make_problem, triton_helpers
 from tests.kernels.test_fused import IN_TRITON, draw_case
 
@@ -28,7 +28,7 @@ def test_programs_build(target, monkeypatch):
     monkeypatch.setattr(launch, "capability_of", lambda device: target.capability)
     with dry_run() as programs:
         for geometry, dtype, name, tf32 in LAYERS:
-            for kernel in (tiled.KERNEL, csr.CUDA):
+            for kernel in (tiled.KERNEL, triton_csr.KERNEL):
                 options = {"activation": Activation(name), "allow_tf32": tf32, "target": target}
                 problem = make_problem(
                     kernel, geometry, (2, 8, 8), dtype, has_residual=True, **options
@@ -70,5 +70,5 @@ def test_fused_programs_build(target, monkeypatch):
 
 
 def test_a_program_that_cannot_build_is_reported():
-    broken = launch.Program("sparsify.kernels.tiled.programs:missing", (), (), 4, 1, 90)
+    broken = launch.Program("sparsify.kernels.triton.tiled.programs:missing", (), (), 4, 1, 90)
     assert "missing" in build_all([broken], always=True)[broken]

@@ -8,10 +8,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sparsify.errors import Refusal
-from sparsify.kernels.activations import Activation
-from sparsify.kernels.hopper import nvrtc
-from sparsify.kernels.layer import Geometry
-from sparsify.kernels.patch import STACKED
+from sparsify.ir.activations import Activation
+from sparsify.ir.layer import Geometry
+from sparsify.kernels.cuda import nvrtc
+from sparsify.kernels.cuda.sm90.patch import CONV_CHAIN
 from tests.kernels import harness
 from tests.kernels.harness import HAS_HOPPER, HOPPER, in_layout
 from tests.kernels.hopper_cases import assert_same, make_problem, same, shortcut_to, stacked
@@ -62,13 +62,13 @@ def test_any_stack_is_exact_at_any_size(has_head, has_tail, addend, data):
         target=replace(HOPPER, processors=data.draw(st.sampled_from([1, 132]))),
     )
     try:
-        tile = data.draw(st.sampled_from(case.configs(STACKED)))
+        tile = data.draw(st.sampled_from(case.configs(CONV_CHAIN)))
     except Refusal:
         assume(False)
-    case.assert_exact(STACKED, tile, case.inputs(), data.draw(harness.layouts))
+    case.assert_exact(CONV_CHAIN, tile, case.inputs(), data.draw(harness.layouts))
     inputs = case.inputs(data.draw(sizes))
     inputs[0][0, 0, 0, 0], inputs[-1][-1, -1, -1, -1] = torch.nan, torch.inf
-    case.assert_exact(STACKED, tile, inputs, into_range=True)
+    case.assert_exact(CONV_CHAIN, tile, inputs, into_range=True)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_any_stack_is_exact_at_any_size(has_head, has_tail, addend, data):
 )
 def test_refusals_name_the_cause(first, filters, tail, reason):
     with pytest.raises(Refusal, match=reason):
-        block(first, (1, 9, 9), filters, tail, False).configs(STACKED)
+        block(first, (1, 9, 9), filters, tail, False).configs(CONV_CHAIN)
 
 
 @needs_hopper
@@ -102,6 +102,6 @@ def test_blocks_that_take_many_tiles_are_exact(first, side, filters, tail, adden
     case = block(first, (101, side, side), filters, tail, addend)
     inputs = [in_layout(x, "NHWC") for x in case.inputs()]
     expected = case.fusion.reference(case.constants, *inputs)
-    for tile in case.configs(STACKED) * 3:
-        for result, wanted in zip(case.run(STACKED, tile, inputs), expected, strict=True):
+    for tile in case.configs(CONV_CHAIN) * 3:
+        for result, wanted in zip(case.run(CONV_CHAIN, tile, inputs), expected, strict=True):
             assert_same(result, wanted)

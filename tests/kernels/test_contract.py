@@ -6,10 +6,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sparsify.errors import Refusal
+from sparsify.ir.activations import ACTIVATIONS, Activation
+from sparsify.ir.layer import Geometry
 from sparsify.kernels import KERNELS, find_kernel
-from sparsify.kernels.activations import ACTIVATIONS, Activation
-from sparsify.kernels.gpu import launch
-from sparsify.kernels.layer import Geometry
+from sparsify.kernels.triton import launch
 from tests.kernels import harness
 from tests.kernels.harness import HAS_GPU, HAS_HOPPER, domain_of, in_layout, make_problem
 

@@ -15,9 +15,9 @@ import torch
 
 import sparsify
 from sparsify.errors import Refusal
-from sparsify.kernels import csr, panel
-from sparsify.kernels.csr.cpu import host, library
-from sparsify.kernels.layer import Geometry
+from sparsify.ir.layer import Geometry
+from sparsify.kernels.cpu import csr as cpu_csr
+from sparsify.kernels.cpu import host, library, panel
 from tests.cases import block, image
 from tests.kernels import cpu_cases
 from tests.kernels.harness import make_problem
@@ -61,11 +61,11 @@ def test_torch_stands_in_and_says_why(compiler, reason, forgotten_engine, monkey
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CC", compiler)
     geometry = Geometry(6, 8, (3, 2), (2, 1), (1, 0, 2, 1), groups=2)
-    problem = make_problem(csr.CPU, geometry, (2, 6, 5), integers=True, has_residual=True)
-    (config,) = problem.configs(csr.CPU)
+    problem = make_problem(cpu_csr.KERNEL, geometry, (2, 6, 5), integers=True, has_residual=True)
+    (config,) = problem.configs(cpu_csr.KERNEL)
     assert "torch.sparse" in str(config) and reason in str(config)
     operands = problem.operands()
-    out = problem.run(csr.CPU, config, *operands)
+    out = problem.run(cpu_csr.KERNEL, config, *operands)
     assert torch.equal(out.double(), problem.expected(*operands))
     with pytest.raises(Refusal, match=reason):
         problem.configs(panel.KERNEL)

@@ -6,10 +6,10 @@ import random
 import pytest
 import torch
 
-from sparsify.kernels import dense
-from sparsify.kernels.activations import ACTIVATIONS, Activation
-from sparsify.kernels.dense.cpu import Prepacked
-from sparsify.kernels.layer import Geometry
+from sparsify.ir.activations import ACTIVATIONS, Activation
+from sparsify.ir.layer import Geometry
+from sparsify.kernels.vendor import onednn
+from sparsify.kernels.vendor.onednn import Prepacked
 from tests.kernels import cpu_cases
 from tests.kernels.harness import make_problem
 
@@ -18,12 +18,12 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 
 @pytest.mark.parametrize("sliced", [False, True])
 def test_any_geometry_size_and_strides_are_exact(sliced, monkeypatch):
-    monkeypatch.setattr(dense.cpu, "_SLICE_FLOATS", 1000)
+    monkeypatch.setattr(onednn, "_SLICE_FLOATS", 1000)
     rng = random.Random(2)
     for _ in range(80):
         geometry = cpu_cases.random_geometry(rng)
         problem = make_problem(
-            dense.CPU,
+            onednn.KERNEL,
             geometry,
             cpu_cases.random_size(rng, geometry),
             integers=True,
@@ -32,13 +32,15 @@ def test_any_geometry_size_and_strides_are_exact(sliced, monkeypatch):
             has_residual=rng.random() < 0.5,
             is_linear=geometry.is_pointwise and geometry.groups == 1 and not sliced,
         )
-        packed = dense.CPU.pack(problem.layer, Prepacked(sliced), problem.weight, problem.bias)
+        packed = onednn.KERNEL.pack(problem.layer, Prepacked(sliced), problem.weight, problem.bias)
         for size in (None, cpu_cases.random_size(rng, geometry)):
             operands = [
                 cpu_cases.restride(t, rng.choice(cpu_cases.LAYOUTS)) for t in problem.operands(size)
             ]
             expected = problem.expected(*operands)
-            assert torch.equal(dense.CPU.run(packed, *operands).double(), expected), problem.layer
+            assert torch.equal(onednn.KERNEL.run(packed, *operands).double(), expected), (
+                problem.layer
+            )
             assert torch.equal(problem.expected(*operands), expected)
             packed = copy.deepcopy(packed)
 
@@ -54,11 +56,16 @@ def test_no_fusion_drops_nan(name, alpha):
     ]:
         activation = Activation(name, alpha, 1.5)
         problem = make_problem(
-            dense.CPU, geometry, (2, 6, 6), density=1, activation=activation, is_linear=is_linear
+            onednn.KERNEL,
+            geometry,
+            (2, 6, 6),
+            density=1,
+            activation=activation,
+            is_linear=is_linear,
         )
         x, _ = problem.operands()
         x[0, :, 2, 3] = torch.nan
-        out = problem.run(dense.CPU, Prepacked(sliced), x, None).double()
+        out = problem.run(onednn.KERNEL, Prepacked(sliced), x, None).double()
         expected = problem.expected(x, None)
         torch.testing.assert_close(out, expected, atol=2e-5, rtol=2e-5, equal_nan=True)
 
@@ -71,7 +78,7 @@ def test_no_fusion_drops_nan(name, alpha):
     ],
 )
 def test_rows_that_read_only_padding_do_not_crash_onednn(geometry, size):
-    problem = make_problem(dense.CPU, geometry, size, integers=True)
+    problem = make_problem(onednn.KERNEL, geometry, size, integers=True)
     x, _ = problem.operands()
-    for config in problem.configs(dense.CPU):
-        assert problem.run(dense.CPU, config, x, None).equal(problem.expected(x, None).float())
+    for config in problem.configs(onednn.KERNEL):
+        assert problem.run(onednn.KERNEL, config, x, None).equal(problem.expected(x, None).float())

@@ -10,15 +10,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sparsify.kernels import csr, panel, winograd_cpu
-from sparsify.kernels.activations import ACTIVATIONS, Activation
-from sparsify.kernels.csr.cpu import library
-from sparsify.kernels.csr.cpu.buffers import Pool
-from sparsify.kernels.csr.cpu.layout import CNHW
-from sparsify.kernels.csr.cpu.scratch import Memory, Scratch
-from sparsify.kernels.csr.cpu.tape import Draft, Tape
-from sparsify.kernels.csr.cpu.tiling import Tiling
-from sparsify.kernels.layer import Geometry
+from sparsify.ir.activations import ACTIVATIONS, Activation
+from sparsify.ir.layer import Geometry
+from sparsify.kernels.cpu import csr as cpu_csr
+from sparsify.kernels.cpu import library, panel, winograd
+from sparsify.kernels.cpu.buffers import Pool
+from sparsify.kernels.cpu.layout import CNHW
+from sparsify.kernels.cpu.scratch import Memory, Scratch
+from sparsify.kernels.cpu.tape import Draft, Tape
+from sparsify.kernels.cpu.tiling import Tiling
 from sparsify.kernels.layouts import NCHW, NHWC
 from sparsify.kernels.max_pool import Window, max_pool
 from tests.kernels import cpu_cases
@@ -38,12 +38,12 @@ def engine():
     library.load()
 
 
-@pytest.fixture(params=[csr.CPU, panel.KERNEL], ids=lambda kernel: kernel.name)
+@pytest.fixture(params=[cpu_csr.KERNEL, panel.KERNEL], ids=lambda kernel: kernel.name)
 def kernel(request):
     return request.param
 
 
-@pytest.fixture(params=[csr.CPU, panel.KERNEL, winograd_cpu.KERNEL], ids=lambda k: k.name)
+@pytest.fixture(params=[cpu_csr.KERNEL, panel.KERNEL, winograd.KERNEL], ids=lambda k: k.name)
 def kernel_3x3(request):
     return request.param
 
@@ -65,9 +65,11 @@ def test_a_tape_gives_the_bits_of_its_calls_one_by_one():
 
 
 def test_no_panel_outgrows_the_offsets_that_address_it():
-    problem = make_problem(csr.CPU, Geometry(4000, 4), (1, 8, 8), density=0.05, integers=True)
+    problem = make_problem(
+        cpu_csr.KERNEL, Geometry(4000, 4), (1, 8, 8), density=0.05, integers=True
+    )
     operands = problem.operands()
-    out = problem.run(csr.CPU, Tiling(64, 10_000), *operands)
+    out = problem.run(cpu_csr.KERNEL, Tiling(64, 10_000), *operands)
     assert torch.equal(out.double(), problem.expected(*operands))
 
 
@@ -86,8 +88,8 @@ def test_a_banded_result_large_enough_to_stream_is_exact():
     draft, expected = Draft(), x
     value = draft.take(x)
     for geometry in (Geometry(8, 170), Geometry(170, 8)):
-        problem = make_problem(csr.CPU, geometry, (3, 59, 61), integers=True)
-        value = draft.convolve(packed(csr.CPU, problem), value, None)
+        problem = make_problem(cpu_csr.KERNEL, geometry, (3, 59, 61), integers=True)
+        value = draft.convolve(packed(cpu_csr.KERNEL, problem), value, None)
         expected = problem.expected(expected, None)
     with mock.patch("torch.get_num_threads", return_value=3):
         tape = Tape(draft, [value])
@@ -96,8 +98,8 @@ def test_a_banded_result_large_enough_to_stream_is_exact():
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_a_banded_residual_is_read_by_a_layer_planned_for_other_threads(threads):
-    problem = make_problem(csr.CPU, SAME_3X3, (1, 30, 30), integers=True)
-    layer, (x, _), draft = packed(csr.CPU, problem), problem.operands(), Draft()
+    problem = make_problem(cpu_csr.KERNEL, SAME_3X3, (1, 30, 30), integers=True)
+    layer, (x, _), draft = packed(cpu_csr.KERNEL, problem), problem.operands(), Draft()
     with mock.patch("torch.get_num_threads", return_value=threads):
         inner = draft.convolve(layer, draft.take(x), None)
         out = draft.convolve(layer, inner, inner)
@@ -150,11 +152,11 @@ def test_nan_reaches_only_the_windows_that_hold_it(kernel, stride, layout):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_are_accurate_over_the_whole_range(name):
     activation = Activation(name, -0.25, 1.5)
-    problem = make_problem(csr.CPU, Geometry(1, 2), (1, 1, 64), activation=activation)
+    problem = make_problem(cpu_csr.KERNEL, Geometry(1, 2), (1, 1, 64), activation=activation)
     problem.weight, problem.bias = torch.tensor([1.0, 0.0]).view(2, 1, 1, 1), None
     sizes = torch.cat([torch.logspace(-30, 30, 500), torch.linspace(0, 100, 5000)])
     x = torch.cat([sizes, -sizes, torch.tensor([torch.inf, -torch.inf, torch.nan])])
-    out = packed(csr.CPU, problem)(x.view(1, 1, 1, -1), None)[0, 0, 0]
+    out = packed(cpu_csr.KERNEL, problem)(x.view(1, 1, 1, -1), None)[0, 0, 0]
     absolute = 1e-30 if name in ("tanh", "sigmoid", "silu") else 3e-7
     expected = activation(x.double())
     if name == "gelu":  # torch's own answer for +inf depends on the code path

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sparsify.comparison import errors
 from sparsify.errors import Refusal
-from sparsify.kernels.activations import ACTIVATIONS, Activation
-from sparsify.kernels.csr.cpu import library
-from sparsify.kernels.layer import Geometry
-from sparsify.kernels.winograd_cpu import KERNEL
+from sparsify.ir.activations import ACTIVATIONS, Activation
+from sparsify.ir.layer import Geometry
+from sparsify.kernels.cpu import library
+from sparsify.kernels.cpu.winograd import KERNEL
+from sparsify.support.comparison import errors
 from tests.kernels import cpu_cases
 from tests.kernels.harness import make_problem
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from sparsify.kernels import dense
-from sparsify.kernels.activations import Activation
-from sparsify.kernels.layer import Geometry
+from sparsify.ir.activations import Activation
+from sparsify.ir.layer import Geometry
+from sparsify.kernels.vendor import cudnn
 from tests.kernels.harness import in_layout, make_problem
 
 
@@ -14,7 +14,7 @@ from tests.kernels.harness import in_layout, make_problem
 @pytest.mark.parametrize("widths", [(32, 16), (37, 10)], ids=["aligned", "padded"])
 def test_products_with_and_without_a_fused_relu_are_exact(widths, size, layout):
     problem = make_problem(
-        dense.CUDA,
+        cudnn.KERNEL,
         Geometry(*widths),
         size,
         torch.float16,
@@ -22,11 +22,11 @@ def test_products_with_and_without_a_fused_relu_are_exact(widths, size, layout):
         activation=Activation("relu"),
         is_linear=size[1:] == (1, 1),
     )
-    calls = [call for call in problem.configs(dense.CUDA) if call.function.startswith("matmul")]
+    calls = [call for call in problem.configs(cudnn.KERNEL) if call.function.startswith("matmul")]
     assert {call.function for call in calls} == {"matmul", "matmul+relu"}
     x, _ = problem.operands()
     for call in calls:
-        out = problem.run(dense.CUDA, call, in_layout(x, layout), None)
+        out = problem.run(cudnn.KERNEL, call, in_layout(x, layout), None)
         assert torch.equal(out.double(), problem.expected(x, None)), call
 
 
@@ -34,7 +34,7 @@ def test_products_with_and_without_a_fused_relu_are_exact(widths, size, layout):
 @pytest.mark.parametrize("has_residual", [False, True])
 def test_products_with_a_transposed_weight_are_exact(activation, has_residual):
     problem = make_problem(
-        dense.CUDA,
+        cudnn.KERNEL,
         Geometry(37, 16),
         (16, 1, 1),
         torch.float16,
@@ -43,16 +43,20 @@ def test_products_with_a_transposed_weight_are_exact(activation, has_residual):
         has_residual=has_residual,
         is_linear=True,
     )
-    calls = [call for call in problem.configs(dense.CUDA) if call.function.startswith("transposed")]
+    calls = [
+        call for call in problem.configs(cudnn.KERNEL) if call.function.startswith("transposed")
+    ]
     assert len(calls) == (2 if activation == "relu" and not has_residual else 1)
     x, residual = problem.operands()
     for call in calls:
-        packed = dense.CUDA.pack(problem.layer, call, problem.weight, problem.bias)
+        packed = cudnn.KERNEL.pack(problem.layer, call, problem.weight, problem.bias)
         assert packed.library.weight.stride() == (1, 16)
-        out = problem.run(dense.CUDA, call, x, residual)
+        out = problem.run(cudnn.KERNEL, call, x, residual)
         assert torch.equal(out.double(), problem.expected(x, residual)), call
 
 
 def test_a_weight_larger_than_the_input_and_the_output_is_not_copied():
-    problem = make_problem(dense.CUDA, Geometry(32, 16), (15, 1, 1), torch.float16, is_linear=True)
-    assert [call.function for call in problem.configs(dense.CUDA)] == ["matmul"]
+    problem = make_problem(
+        cudnn.KERNEL, Geometry(32, 16), (15, 1, 1), torch.float16, is_linear=True
+    )
+    assert [call.function for call in problem.configs(cudnn.KERNEL)] == ["matmul"]

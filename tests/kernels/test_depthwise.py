@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparsify.errors import Refusal
-from sparsify.kernels.activations import Activation
-from sparsify.kernels.depthwise import KERNEL
-from sparsify.kernels.layer import Geometry
+from sparsify.ir.activations import Activation
+from sparsify.ir.layer import Geometry
+from sparsify.kernels.triton.depthwise import KERNEL
 from tests.kernels import harness
 from tests.kernels.fusion_cases import convolutions, options, widths
 from tests.kernels.harness import HAS_GPU, in_layout, make_problem

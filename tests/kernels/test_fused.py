@@ -6,9 +6,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sparsify.errors import Refusal
+from sparsify.ir.regions import GlobalPool, SqueezeExcite
 from sparsify.kernels import FUSED_KERNELS
-from sparsify.kernels.fusions import Averaged, Excited
-from sparsify.kernels.gpu import launch
+from sparsify.kernels.triton import launch
 from tests.kernels.fusion_cases import CASES, slice_for
 from tests.kernels.harness import in_layout, layouts
 
@@ -32,7 +32,7 @@ def draw_case(kernel, data):
 
 def assert_matches(case, results, inputs):
     # Means and gates are not whole numbers.
-    slack = 4e-3 if isinstance(case.fusion, Averaged | Excited) else 0
+    slack = 4e-3 if isinstance(case.fusion, GlobalPool | SqueezeExcite) else 0
     for result, expected in zip(results, case.expected(inputs), strict=True):
         assert result.dtype == case.fusion.out_dtype
         scale = float(expected.nan_to_num(0, 0, 0).abs().max())

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from sparsify.kernels import csr, tiled
-from sparsify.kernels.layer import Geometry
+from sparsify.ir.layer import Geometry
 from sparsify.kernels.max_pool import Window, max_pool
+from sparsify.kernels.triton import csr as triton_csr
+from sparsify.kernels.triton import tiled
 from tests.kernels.harness import make_problem
 
 pytestmark = pytest.mark.gpu
@@ -22,7 +23,7 @@ def huge():
 
 def test_convolutions_and_pooling_past_2_to_the_31(huge):
     ends = torch.tensor([0, 35_000, 69_999], device="cuda")
-    for kernel in (tiled.KERNEL, csr.CUDA):
+    for kernel in (tiled.KERNEL, triton_csr.KERNEL):
         geometry = Geometry(64, 64, (3, 3), padding=(1, 1, 1, 1))
         problem = make_problem(
             kernel, geometry, (8, 22, 22), huge.dtype, density=0.02, integers=True

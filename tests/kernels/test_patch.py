@@ -9,14 +9,14 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sparsify.errors import Refusal
-from sparsify.kernels import chain, patch, stem, two_four
-from sparsify.kernels.activations import ACTIVATIONS, Activation
-from sparsify.kernels.epilogues import Step
-from sparsify.kernels.hopper import arguments, nvrtc, program
-from sparsify.kernels.hopper.tiling import DenseTile, Plan, Tile, Work
-from sparsify.kernels.layer import Geometry
+from sparsify.ir.activations import ACTIVATIONS, Activation
+from sparsify.ir.epilogues import Step
+from sparsify.ir.layer import Geometry
+from sparsify.kernels.cuda import nvrtc
+from sparsify.kernels.cuda.sm90 import arguments, chain, patch, program, stem, two_four
+from sparsify.kernels.cuda.sm90.patch.space import ranked_tiles
+from sparsify.kernels.cuda.sm90.tiling import DenseTile, Plan, Tile, Work
 from sparsify.kernels.layouts import poisoned_allocations
-from sparsify.kernels.patch.space import ranked_tiles
 from tests.kernels import harness
 from tests.kernels.harness import HAS_HOPPER, HOPPER, in_layout
 from tests.kernels.hopper_cases import (
@@ -112,10 +112,10 @@ def test_a_shortcut_joins_the_sums_of_any_layer(family, density, data):
     )
     channels, stride = data.draw(st.sampled_from([64, 19, 200])), data.draw(harness.pairs(1, 2))
     case = stacked(body, shortcut=shortcut_to(body, channels, stride, density))
-    tile = data.draw(st.sampled_from(case.configs(family.STACKED)))
-    case.assert_exact(family.STACKED, tile, case.inputs(), data.draw(harness.layouts))
+    tile = data.draw(st.sampled_from(case.configs(family.CONV_CHAIN)))
+    case.assert_exact(family.CONV_CHAIN, tile, case.inputs(), data.draw(harness.layouts))
     inputs = case.inputs(data.draw(harness.input_sizes(geometry)))
-    case.assert_exact(family.STACKED, tile, inputs, into_range=True)
+    case.assert_exact(family.CONV_CHAIN, tile, inputs, into_range=True)
 
 
 @both_families
@@ -137,11 +137,11 @@ def test_a_max_pool_follows_any_layer(family, density, data):
         target=replace(HOPPER, processors=2),
     )
     case = finished(problem, pool=max_pool(2), keeps_unpooled=data.draw(st.booleans()))
-    tile = data.draw(st.sampled_from(case.configs(family.FINISHED)))
-    case.assert_exact(family.FINISHED, tile, case.inputs(), data.draw(harness.layouts))
+    tile = data.draw(st.sampled_from(case.configs(family.CONV_EPILOGUE)))
+    case.assert_exact(family.CONV_EPILOGUE, tile, case.inputs(), data.draw(harness.layouts))
     inputs = case.inputs(data.draw(sizes))
     inputs[-1][0, 0, 0, 0] = torch.nan if family is patch or len(inputs) > 1 else 1
-    case.assert_exact(family.FINISHED, tile, inputs, into_range=True)
+    case.assert_exact(family.CONV_EPILOGUE, tile, inputs, into_range=True)
 
 
 @pytest.mark.parametrize("size", [(2, 5, 6), (3, 1, 1), (1, 4, 1), (1, 1, 1)], ids=str)
@@ -168,7 +168,7 @@ def test_each_activation_is_right_in_each_epilogue_and_passes_nan(name):
         run(problem, DenseTile(1, 32, 1, 32, 1, 2, splits=splits), x, None) for splits in (0, 2)
     ]
     case = stacked(problem, tail=make_problem(Geometry(64, 8), (1, 4, 8)))
-    results.append(case.run(patch.STACKED, case.configs(patch.STACKED)[0], [x])[0])
+    results.append(case.run(patch.CONV_CHAIN, case.configs(patch.CONV_CHAIN)[0], [x])[0])
     expected = problem.expected(x, None)
     for out in results:
         torch.testing.assert_close(out.double(), expected, atol=3e-5, rtol=1e-3, equal_nan=True)
@@ -178,10 +178,10 @@ def test_fusions_that_it_cannot_run_are_refused():
     problem = make_problem(same(64, 64), (1, 8, 8))
     for options in ({"pool": max_pool(3)}, {"pool": max_pool(2), "steps": [Step("scale")]}, {}):
         with pytest.raises(Refusal, match="2x2 max-pool"):
-            finished(problem, **options).configs(patch.FINISHED)
+            finished(problem, **options).configs(patch.CONV_EPILOGUE)
     pointwise = make_problem(Geometry(64, 64), (1, 8, 8))
     with pytest.raises(Refusal, match="no other layer"):
-        stacked(pointwise, tail=pointwise).configs(two_four.STACKED)
+        stacked(pointwise, tail=pointwise).configs(two_four.CONV_CHAIN)
 
 
 def test_tiling_counts_tiles_and_empty_cells():

@@ -9,14 +9,14 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sparsify.errors import Refusal
+from sparsify.ir.activations import ACTIVATIONS, Activation
+from sparsify.ir.epilogues import Step
+from sparsify.ir.layer import Geometry
+from sparsify.ir.regions import ShapeMismatch
 from sparsify.kernels import building
-from sparsify.kernels.activations import ACTIVATIONS, Activation
-from sparsify.kernels.epilogues import Step
-from sparsify.kernels.fusions import Misfit
-from sparsify.kernels.hopper import nvrtc
-from sparsify.kernels.layer import Geometry
-from sparsify.kernels.patch import FINISHED
-from sparsify.kernels.stem.space import Strip
+from sparsify.kernels.cuda import nvrtc
+from sparsify.kernels.cuda.sm90.patch import CONV_EPILOGUE
+from sparsify.kernels.cuda.sm90.stem.space import Strip
 from tests.kernels import harness
 from tests.kernels.harness import AMPERE, HAS_HOPPER, HOPPER
 from tests.kernels.hopper_cases import assert_same, finished, make_problem, max_pool, same
@@ -78,11 +78,11 @@ def test_any_stem_is_exact_at_any_size_and_spreads_no_nan(pool, data):
     try:
         for inputs in (clean, dirty):
             case.fusion.output_shapes(inputs[0].shape)
-    except Misfit:
+    except ShapeMismatch:
         assume(False)
-    strip = data.draw(st.sampled_from(case.configs(FINISHED)))
-    case.assert_exact(FINISHED, strip, clean, data.draw(harness.layouts))
-    case.assert_exact(FINISHED, strip, dirty, data.draw(harness.layouts), into_range=True)
+    strip = data.draw(st.sampled_from(case.configs(CONV_EPILOGUE)))
+    case.assert_exact(CONV_EPILOGUE, strip, clean, data.draw(harness.layouts))
+    case.assert_exact(CONV_EPILOGUE, strip, dirty, data.draw(harness.layouts), into_range=True)
 
 
 @pytest.mark.parametrize(
@@ -100,8 +100,8 @@ def test_the_strips_of_known_networks_are_exact(geometry, pool):
     case = finished(make_problem(geometry, (32, 224, 224), activation=RELU), pool=pool)
     size = (9, 224, 224) if HAS_HOPPER else (1, 9, 224)
     inputs = case.inputs(size)
-    for strip in case.configs(FINISHED):
-        case.assert_exact(FINISHED, strip, inputs, "NCHW")
+    for strip in case.configs(CONV_EPILOGUE):
+        case.assert_exact(CONV_EPILOGUE, strip, inputs, "NCHW")
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -112,7 +112,7 @@ def test_each_activation_is_right_before_the_pool(name):
     case = finished(problem, pool=max_pool(3, 1), out_dtype=torch.float32)
     (x,) = case.inputs()
     x[0, 1, 0, 0] = torch.nan
-    (out,) = case.run(FINISHED, Strip(16), [x])
+    (out,) = case.run(CONV_EPILOGUE, Strip(16), [x])
     expected = case.expected([x])[0].float()
     torch.testing.assert_close(out.cpu(), expected, atol=2e-5, rtol=2e-5, equal_nan=True)
 
@@ -134,13 +134,13 @@ def test_each_activation_is_right_before_the_pool(name):
 )
 def test_refusals_name_the_cause(geometry, layer, options, reason):
     with pytest.raises(Refusal, match=reason):
-        finished(make_problem(geometry, (1, 20, 20), **layer), **options).configs(FINISHED)
+        finished(make_problem(geometry, (1, 20, 20), **layer), **options).configs(CONV_EPILOGUE)
 
 
 def test_a_dry_run_lists_a_program_that_a_worker_can_build():
     case = finished(make_problem(same(8, 24), (1, 8, 8)), STEPS, out_dtype=torch.float32)
     with building.dry_run() as programs:
-        case.run(FINISHED, Strip(16), case.inputs())
+        case.run(CONV_EPILOGUE, Strip(16), case.inputs())
     program = pickle.loads(pickle.dumps(programs[-1]))
     assert program.build().startswith(b"\x7fELF")
     assert "wgmma.mma_async" in program.ptx()
@@ -155,6 +155,6 @@ def test_an_output_of_more_than_2_to_the_31_elements(pool):
         make_problem(same(3, 128, taps=5), (16400 if pool else 4100, 64, 64)), pool=pool
     )
     (x,) = case.inputs()
-    (out,) = case.run(FINISHED, case.configs(FINISHED)[0], [x])
+    (out,) = case.run(CONV_EPILOGUE, case.configs(CONV_EPILOGUE)[0], [x])
     assert_same(out[-2:].cpu(), case.expected([x[-2:]])[0])
     assert not out.isnan().any()

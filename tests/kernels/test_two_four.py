@@ -10,14 +10,14 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sparsify.errors import Refusal
+from sparsify.ir.activations import Activation
+from sparsify.ir.layer import Geometry
 from sparsify.kernels import building
-from sparsify.kernels.activations import Activation
-from sparsify.kernels.hopper import nvrtc, store
-from sparsify.kernels.hopper.tiling import Tile, Work
-from sparsify.kernels.layer import Geometry
+from sparsify.kernels.cuda import nvrtc, store
+from sparsify.kernels.cuda.sm90.tiling import Tile, Work
+from sparsify.kernels.cuda.sm90.two_four import KERNEL
+from sparsify.kernels.cuda.sm90.two_four.space import ranked_tiles
 from sparsify.kernels.layouts import poisoned_allocations
-from sparsify.kernels.two_four import KERNEL
-from sparsify.kernels.two_four.space import ranked_tiles
 from tests.kernels import harness
 from tests.kernels.harness import AMPERE, HAS_HOPPER, HOPPER, in_layout, random_mask
 from tests.kernels.hopper_cases import same

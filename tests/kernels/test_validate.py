@@ -7,8 +7,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sparsify.errors import Refusal
+from sparsify.ir.layer import Geometry
 from sparsify.kernels import FUSED_KERNELS, KERNELS, find_kernel
-from sparsify.kernels.layer import Geometry
 from tests.kernels import harness
 from tests.kernels.fusion_cases import CASES
 

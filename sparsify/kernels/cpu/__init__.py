@@ -1,0 +1,1 @@
+"""The CPU engine, in C, and the kernels that it runs."""

@@ -1,0 +1,158 @@
+"""Cuts a layer's weights to fit the caches, and orders them as the engine reads them.
+
+A *tile* is the output pixels that one filter keeps in registers. A *block* is the input channels
+whose panel, a tile-wide row for each channel and tap, fits in L1. A *chunk* is the filters whose
+partial sums fit in L2. A *segment* is one filter's non-zeros in one block.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsify.ir.layer import Geometry, Layer
+from sparsify.kernels.cpu import abi
+from sparsify.kernels.cpu.bands import band_pixels
+from sparsify.kernels.triton.launch import ceil_div
+
+MOST_TAPS = 1024
+_MOST_PANEL_BYTES = abi.OFFSET_UNIT << 16  # offsets have 16 bits
+_MOST_SUM_BYTES = 128 * 1024
+_FEWEST_CHUNK_FILTERS = 16
+_TASKS_PER_THREAD = 8  # from here on, a task more or less hardly unbalances the threads
+
+
+@dataclass(frozen=True)
+class Blocking:
+    lanes: int
+    row_vectors: int
+    block_channels: int
+    chunk_filters: int
+
+    @staticmethod
+    def of(layer: Layer, lanes: int, most_vectors: int, panel_bytes: int) -> "Blocking":
+        geometry = layer.geometry
+        filters = geometry.out_channels // geometry.groups
+        channels = geometry.in_channels // geometry.groups
+        taps = geometry.kernel_size[0] * geometry.kernel_size[1]
+
+        pixels, threads = layer.output_pixels, layer.target.processors
+        band = min(pixels, band_pixels(pixels, threads))
+        vectors = max(1, ceil_div(band, lanes))
+        widest = min(most_vectors, abi.MOST_VECTORS, _MOST_PANEL_BYTES // (4 * lanes * taps))
+        row_vectors = _even_share(vectors, widest)
+        row_bytes = 4 * lanes * row_vectors
+        panel_rows = min(panel_bytes, _MOST_PANEL_BYTES) // row_bytes
+        block_channels = _even_share(channels, max(1, panel_rows // taps))
+
+        tasks = ceil_div(vectors, row_vectors) * geometry.groups
+        chunks = ceil_div(filters * row_bytes, _MOST_SUM_BYTES)
+        while (
+            band == pixels
+            and tasks * chunks % threads
+            and tasks * chunks < _TASKS_PER_THREAD * threads
+            and filters // (chunks + 1) >= _FEWEST_CHUNK_FILTERS
+        ):
+            chunks += 1
+        chunk_filters = ceil_div(filters, chunks * abi.FILTERS_AT_ONCE) * abi.FILTERS_AT_ONCE
+        return Blocking(lanes, row_vectors, block_channels, chunk_filters)
+
+
+@dataclass(frozen=True)
+class _DirectFilters:
+    """Every field of a subclass is an array that `abi.Weights` points to."""
+
+    function: ClassVar[str] = "convolve"
+    blocking: Blocking
+
+    @property
+    def lanes(self) -> int:
+        return self.blocking.lanes
+
+    def describe(self, geometry: Geometry, **epilogue: float) -> abi.Weights:
+        return abi.Weights(
+            **{name: a.ctypes.data for name, a in vars(self).items() if name != "blocking"},
+            groups=geometry.groups,
+            group_filters=geometry.out_channels // geometry.groups,
+            group_channels=geometry.in_channels // geometry.groups,
+            chunk_filters=self.blocking.chunk_filters,
+            block_channels=self.blocking.block_channels,
+            row_vectors=self.blocking.row_vectors,
+            **epilogue,
+        )
+
+
+@dataclass(frozen=True)
+class BlockedFilters(_DirectFilters):
+    starts: np.ndarray  # each block's first segment and first weight, chunk by chunk
+    segments: np.ndarray
+    offsets: np.ndarray  # of each weight's row in the panel
+    values: np.ndarray
+
+    @staticmethod
+    def of(weight: Tensor, geometry: Geometry, blocking: Blocking) -> "BlockedFilters":
+        matrix = weight.detach().float().reshape(geometry.out_channels, -1).numpy()
+        block_columns = blocking.block_channels * geometry.kernel_size[0] * geometry.kernel_size[1]
+        mask = matrix != 0
+        edges = np.arange(0, matrix.shape[1], block_columns)
+        lengths = np.add.reduceat(mask, edges, axis=1, dtype=np.int64)
+        first_weights = lengths.cumsum().reshape(lengths.shape) - lengths
+
+        visited = lengths > 0
+        visited[~visited.any(axis=1), 0] = True  # an empty filter still has an output
+        visits = visited.cumsum(axis=1)
+        filters, blocks = visited.nonzero()
+        flags = (abi.OPENS * (visits == 1) + abi.CLOSES * (visits == visits[:, -1:]))[visited]
+        lengths, first_weights = lengths[visited], first_weights[visited]
+
+        group_filters = geometry.out_channels // geometry.groups
+        group_chunks = ceil_div(group_filters, blocking.chunk_filters)
+        group, in_group = np.divmod(filters, group_filters)
+        chunk, in_chunk = np.divmod(in_group, blocking.chunk_filters)
+        blocks = (group * group_chunks + chunk) * len(edges) + blocks
+        # Like segments run back to back, so the processor predicts where each loop ends.
+        order = np.lexsort((lengths, flags, blocks))
+        lengths = lengths[order]
+
+        segments = np.zeros(len(order) + abi.SEGMENTS_AHEAD, abi.SEGMENT)
+        real = segments[: len(order)]
+        real["filter"], real["flags"], real["length"] = in_chunk[order], flags[order], lengths
+        boundaries = np.concatenate(([0], lengths.cumsum()))
+        every_block = np.arange(geometry.groups * group_chunks * len(edges) + 1)
+        first_segments = np.searchsorted(blocks[order], every_block)
+
+        moves = np.repeat(first_weights[order] - boundaries[:-1], lengths)
+        positions = np.flatnonzero(mask)[np.arange(len(moves)) + moves]
+        row_units = 4 * blocking.lanes * blocking.row_vectors // abi.OFFSET_UNIT
+        return BlockedFilters(
+            blocking,
+            np.stack((first_segments, boundaries[first_segments]), axis=1).astype(np.int64),
+            segments,
+            (positions % matrix.shape[1] % block_columns * row_units).astype(np.uint16),
+            matrix.reshape(-1)[positions],
+        )
+
+
+@dataclass(frozen=True)
+class DenseFilters(_DirectFilters):
+    values: np.ndarray  # by chunk, block, set of filters, column, and filter within the set
+
+    @staticmethod
+    def of(weight: Tensor, geometry: Geometry, blocking: Blocking) -> "DenseFilters":
+        columns = geometry.filter_length
+        groups = weight.detach().float().reshape(geometry.groups, -1, columns)
+        groups = F.pad(groups, (0, 0, 0, -groups.shape[1] % blocking.chunk_filters))
+        sets = blocking.chunk_filters // abi.FILTERS_AT_ONCE
+        chunks = groups.reshape(-1, sets, abi.FILTERS_AT_ONCE, columns).transpose(2, 3)
+        taps = geometry.kernel_size[0] * geometry.kernel_size[1]
+        blocks = chunks.split(blocking.block_channels * taps, dim=2)
+        values = torch.cat([block.flatten(1) for block in blocks], 1).flatten()
+        return DenseFilters(blocking, values.numpy())
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of the fewest equal parts that are no larger than `most`."""
+    return ceil_div(total, ceil_div(total, most))

@@ -1,0 +1,59 @@
+"""`csr` on a CPU: the native engine, or torch's sparse product where that cannot run."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsify.ir.layer import Layer
+from sparsify.kernels.contract import Config, Kernel, require_dtype
+from sparsify.kernels.cpu import fallback, tiling
+from sparsify.kernels.cpu.blocking import BlockedFilters
+from sparsify.kernels.cpu.convolution import Convolution, why_not_native
+from sparsify.kernels.cpu.tiling import Tiling
+from sparsify.kernels.csr_matrix import require_zeros
+
+Packed = Callable[[Tensor, Tensor | None], Tensor]
+
+
+_NARROW = Tiling(64, 100)  # fits more channels in a block
+_WIDE = Tiling(112, 150)  # reads and writes longer runs, for layers that wait on memory
+_SPARSEST = 0.07  # at this density, reloading sums costs more than a panel that outgrows L1
+
+
+def configs(layer: Layer, mask: Tensor) -> list[Config]:
+    require_dtype("csr", layer, torch.float32, torch.bfloat16, torch.float16)
+    require_zeros(mask)
+    if reason := why_not_native(layer):
+        return [fallback.SparseProduct(reason)]
+    is_mostly_zero = 2 * int(torch.count_nonzero(mask)) < mask.numel()
+    return [_NARROW, _WIDE] if is_mostly_zero else [_NARROW]
+
+
+def validate(layer: Layer, saved: Any) -> Config:
+    if saved:
+        return tiling.validate("csr", layer, saved)
+    # It was chosen where the engine could not be built.
+    require_dtype("csr", layer, torch.float32, torch.bfloat16, torch.float16)
+    return fallback.SparseProduct(reason) if (reason := why_not_native(layer)) else _NARROW
+
+
+def pack(layer: Layer, config: Config, weight: Tensor, bias: Tensor | None) -> Packed:
+    if not isinstance(config, Tiling):
+        return partial(fallback.run, fallback.pack(layer, weight, bias))
+    if int(torch.count_nonzero(weight)) <= _SPARSEST * weight.numel():
+        config = replace(config, panel_percent=2 * config.panel_percent)
+    blocking = config.blocking(layer)
+    return Convolution(layer, BlockedFilters.of(weight, layer.geometry, blocking), bias)
+
+
+def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
+    return packed(x, residual)
+
+
+KERNEL = Kernel(
+    "csr", "cpu", skips_zeros=True, configs=configs, validate=validate, pack=pack, run=run
+)

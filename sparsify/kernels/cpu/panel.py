@@ -1,0 +1,40 @@
+"""`panel`: the CPU engine with dense weights, so that unpruned layers share its layout."""
+
+import functools
+
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.ir.layer import Layer
+from sparsify.kernels.contract import Kernel
+from sparsify.kernels.cpu.abi import FILTERS_AT_ONCE
+from sparsify.kernels.cpu.blocking import DenseFilters
+from sparsify.kernels.cpu.convolution import Convolution, require_engine
+from sparsify.kernels.cpu.tiling import Tiling, validate
+
+_FEW_PIXELS = 256
+
+
+def configs(layer: Layer, mask: Tensor) -> list[Tiling]:
+    require_engine("panel", layer)
+    filters = layer.geometry.out_channels // layer.geometry.groups
+    if layer.geometry.groups > 1 and filters < FILTERS_AT_ONCE:
+        raise Refusal(f"panel needs {FILTERS_AT_ONCE} or more filters in a group, got {filters}")
+    # Few pixels share each weight, so wider tiles, which read the weights fewer times, win.
+    return [Tiling(72 if layer.output_pixels <= _FEW_PIXELS else 48, 75)]
+
+
+def pack(layer: Layer, tiling: Tiling, weight: Tensor, bias: Tensor | None) -> Convolution:
+    blocking = tiling.blocking(layer)
+    return Convolution(layer, DenseFilters.of(weight, layer.geometry, blocking), bias)
+
+
+KERNEL = Kernel(
+    "panel",
+    "cpu",
+    False,
+    configs=configs,
+    validate=functools.partial(validate, "panel"),
+    pack=pack,
+    run=Convolution.__call__,
+)

@@ -1,0 +1,97 @@
+"""What one launch tells the kernel: the boxes to copy, and the sizes of its loops and rings."""
+
+import ctypes
+
+from sparsify.kernels.cuda.launch import Boxes, fields
+from sparsify.kernels.cuda.sm90.operands import CHANNEL_MULTIPLE
+from sparsify.kernels.cuda.sm90.tiling import BLOCK, MAX_PATCHES, Plan, round_up
+from sparsify.kernels.triton.launch import ceil_div
+
+
+class Arguments(ctypes.Structure):
+    """Mirrors `Arguments` in rings.cu."""
+
+    _fields_ = [
+        *fields(ctypes.c_uint64, "stages step_counts bias direct residual"),
+        *fields(
+            ctypes.c_uint32,
+            """direct_stride filters batch out_height out_width
+            stages_per_block chunks tile_patches
+            shortcut_chunks shortcut_stride_w shortcut_stride_h
+            tiles filter_tiles column_tiles row_tiles
+            tile_columns tile_rows tile_images pitch stride_w stride_h
+            patch_slots patch_slot_bytes patch_bytes
+            result_slots result_block_bytes residual_bytes stores store_bytes
+            weight_slots""",
+        ),
+        *fields(ctypes.c_float, "alpha beta"),
+        *fields(ctypes.c_uint32, "patches_across patches_down"),
+        *fields(ctypes.c_int32 * MAX_PATCHES, "patch_lefts patch_tops"),
+    ]
+
+
+def describe_launch(
+    plan: Plan, size: tuple[int, int, int], addend_size: tuple[int, int, int], out_stride: int
+) -> tuple[Arguments, tuple[Boxes, ...]]:
+    """All that follows from the sizes, and the boxes of input, output and addend."""
+    work, geometry, tile, slots = plan.work, plan.work.geometry, plan.tile, plan.slots
+    batch, height, width = work.tiled_size(*size)
+    filters = round_up(geometry.out_channels, CHANNEL_MULTIPLE)
+    shortcut_stride = work.shortcut.stride if work.shortcut else (1, 1)
+    out_height, out_width = geometry.output_size(height, width)
+    columns = plan.columns_at(width, out_width)
+    column_tiles, row_tiles = ceil_div(out_width, columns), ceil_div(out_height, tile.rows)
+    # The image's edge clips a lone tile's spare columns; tiles side by side go out row by row.
+    stored = (tile.pitch, tile.rows) if column_tiles == 1 else (columns, 1)
+    arguments = Arguments(
+        filters=filters,
+        batch=batch,
+        out_height=out_height,
+        out_width=out_width,
+        chunks=work.chunks,
+        tile_patches=plan.block_patches,
+        shortcut_chunks=work.shortcut_chunks,
+        shortcut_stride_w=shortcut_stride[1],
+        shortcut_stride_h=shortcut_stride[0],
+        tiles=plan.tiles(size),
+        filter_tiles=plan.filter_tiles,
+        column_tiles=column_tiles,
+        row_tiles=row_tiles,
+        tile_columns=columns,
+        tile_rows=tile.rows,
+        tile_images=tile.images,
+        pitch=tile.pitch,
+        stride_w=plan.across.stride,
+        stride_h=plan.down.stride,
+        patch_slots=slots.patches,
+        patch_slot_bytes=plan.patch_slot_bytes,
+        patch_bytes=plan.patch_bytes,
+        result_slots=slots.results,
+        result_block_bytes=plan.result_block_bytes,
+        residual_bytes=tile.rows * plan.row_bytes,
+        stores=tile.rows // stored[1] * work.keeps_unpooled,
+        store_bytes=plan.row_bytes,
+        weight_slots=slots.weights,
+        patches_across=len(plan.across.starts),
+        patches_down=len(plan.down.starts),
+        patch_lefts=plan.across.starts,
+        patch_tops=plan.down.starts,
+    )
+    channels = round_up(geometry.in_channels, CHANNEL_MULTIPLE)
+    addends = round_up(work.shortcut.in_channels, CHANNEL_MULTIPLE) if work.shortcut else filters
+    _, addend_height, addend_width = work.tiled_size(*addend_size)
+    return arguments, (
+        Boxes(
+            (channels, batch, width, height),
+            channels,
+            (BLOCK, tile.images, tile.pitch, plan.patch_rows),
+            (1, 1, plan.across.stride, plan.down.stride),
+        ),
+        Boxes((filters, batch, out_width, out_height), out_stride, (BLOCK, tile.images, *stored)),
+        Boxes(
+            (addends, batch, addend_width, addend_height),
+            addends,
+            (BLOCK, tile.images, tile.pitch, tile.rows),
+            (1, 1, shortcut_stride[1], shortcut_stride[0]),
+        ),
+    )

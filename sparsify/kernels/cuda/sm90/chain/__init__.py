@@ -1,0 +1,111 @@
+"""Layers back to back with their intermediates in registers, such as a whole bottleneck block.
+
+It is a part of `patch`.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.ir.regions import Constants, ConvChain
+from sparsify.kernels.building import deferred
+from sparsify.kernels.contract import FusedKernel
+from sparsify.kernels.cuda import launch
+from sparsify.kernels.cuda.sm90.arguments import describe_launch
+from sparsify.kernels.cuda.sm90.chain.arguments import describe_chain
+from sparsify.kernels.cuda.sm90.chain.packing import pack_constants
+from sparsify.kernels.cuda.sm90.chain.program import Program
+from sparsify.kernels.cuda.sm90.chain.space import configs, validate
+from sparsify.kernels.cuda.sm90.chain.tiling import ChainPlan, Links
+from sparsify.kernels.cuda.sm90.operands import (
+    await_packing,
+    delivered,
+    pixel_stride,
+    readable,
+    writable,
+)
+from sparsify.kernels.cuda.sm90.program import load
+from sparsify.kernels.cuda.sm90.tiling import Tile
+
+
+@dataclass(frozen=True)
+class Packed:
+    fusion: ConvChain
+    plan: ChainPlan
+    program: Program
+    panels: Tensor
+    biases: Tensor
+
+
+def pack(fusion: ConvChain, tile: Tile, constants: Constants) -> Packed:
+    plan = ChainPlan.of_links(Links.of(fusion), tile)
+    if not plan.fits():
+        raise Refusal(f"patch cannot keep a tile of {tile} on chip for these layers")
+    panels, biases = pack_constants(plan, constants)
+    await_packing(panels)
+    return Packed(fusion, plan, Program.of(fusion, plan), panels, biases)
+
+
+def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
+    dtype = packed.panels.dtype
+    shapes = packed.fusion.output_shapes(*[tuple(x.shape) for x in inputs])
+    outs = list(zip(shapes, (out, None), strict=False))
+    results = [writable(shape, inputs[0], dtype, out) for shape, out in outs]
+    inputs = [readable(x, dtype) for x in inputs]
+    if not deferred(packed.program):
+        _launch(packed, inputs, results)
+    return [delivered(r, shape[1], out) for r, (shape, out) in zip(results, outs, strict=True)]
+
+
+def _launch(packed: Packed, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    device = inputs[0].device.index
+    # Where there is no addend or no tail, its map goes unused.
+    tensors = (inputs[0], results[0], inputs[-1], results[-1], packed.panels, packed.biases)
+    with torch.cuda.device(device):
+        launch.ensure_context(device)
+        _encode(
+            packed.plan,
+            packed.program,
+            (len(inputs[0]), *inputs[0].shape[2:]),
+            (len(inputs[-1]), *inputs[-1].shape[2:]),
+            pixel_stride(results[0]),
+            results[-1].shape[1],
+            tuple([tensor.data_ptr() for tensor in tensors]),
+            device,
+            torch.cuda.current_stream(device).cuda_stream,
+        )()
+
+
+@functools.lru_cache(maxsize=1024)
+def _encode(
+    plan: ChainPlan,
+    program: Program,
+    size: tuple[int, int, int],
+    addend_size: tuple[int, int, int],
+    out_stride: int,
+    tail_filters: int,
+    addresses: tuple[int, ...],
+    device: int,
+    stream: int,
+) -> launch.Launch:
+    a, boxes = describe_launch(plan, size, addend_size, out_stride)
+    a.stages, a.bias = addresses[4:]
+    tail = replace(boxes[1], sizes=(tail_filters, *boxes[1].sizes[1:]), pixel_stride=tail_filters)
+    return launch.Launch(
+        load(program, device),
+        (min(a.tiles, torch.cuda.get_device_properties(device).multi_processor_count), 1),
+        program.threads,
+        plan.shared_bytes(plan.slots),
+        stream,
+        plan.tile.overlap,
+        (*map(launch.tensor_map, addresses, (*boxes, tail)), a, describe_chain(plan)),
+    )
+
+
+CONV_CHAIN = FusedKernel(
+    "patch", ConvChain, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

@@ -1,0 +1,135 @@
+"""A `Kernel` and its fusions, from a way to choose tiles and a way to pack weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.ir.epilogues import Pool, Window
+from sparsify.ir.layer import Layer
+from sparsify.ir.regions import Constants, ConvChain, ConvEpilogue, Region, Weights
+from sparsify.kernels.contract import FusedKernel, Kernel
+from sparsify.kernels.cuda.sm90 import pipeline
+from sparsify.kernels.cuda.sm90.pipeline import Packed
+from sparsify.kernels.cuda.sm90.program import require_hopper
+from sparsify.kernels.cuda.sm90.stream import Stream
+from sparsify.kernels.cuda.sm90.tiling import MAX_STRIDE, Plan, Tile, Work
+
+F = TypeVar("F", bound=Region)
+MIN_CHANNELS = 16
+_HALVING = Pool(Window((2, 2), (2, 2), (0, 0), (1, 1), ceil_mode=False))
+
+
+def require_wide_layer(kernel: str, layer: Layer) -> None:
+    require_hopper(kernel, layer)
+    channels, stride = layer.geometry.in_channels, layer.geometry.stride
+    if channels < MIN_CHANNELS:
+        raise Refusal(f"{kernel} needs at least {MIN_CHANNELS} input channels, got {channels}")
+    if max(stride) > MAX_STRIDE:
+        raise Refusal(f"{kernel} needs a stride of at most {MAX_STRIDE}, got {stride}")
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    tile_type: type[Tile]
+    choose_tiles: Callable[[Layer, Work, Sequence[Tensor]], Sequence[Tile]]  # given the masks
+    pack_stream: Callable[[Plan, Sequence[Tensor]], Stream]
+
+    def kernel(self) -> Kernel:
+        def configs(layer: Layer, mask: Tensor) -> Sequence[Tile]:
+            return self._configs([layer], Work(layer.geometry, layer.has_residual), [mask])
+
+        def validate(layer: Layer, saved: Any) -> Tile:
+            return self._validate([layer], Work(layer.geometry, layer.has_residual), saved)
+
+        def pack(layer: Layer, tile: Tile, weight: Tensor, bias: Tensor | None) -> Packed:
+            work = Work(layer.geometry, layer.has_residual)
+            return self._pack(layer, work, tile, [(weight, bias)])
+
+        def run(
+            packed: Packed, x: Tensor, residual: Tensor | None, out: Tensor | None = None
+        ) -> Tensor:
+            return pipeline.run(packed, x, residual, out)[0]
+
+        return Kernel(
+            self.name,
+            "cuda",
+            self.tile_type.is_sparse,
+            configs,
+            validate,
+            pack,
+            run,
+            takes_out=True,
+        )
+
+    def stacked(self) -> FusedKernel:
+        """A layer and its shortcut."""
+        return self._fused(ConvChain, self._with_shortcut)
+
+    def finished(self) -> FusedKernel:
+        """A layer and a 2x2 max-pool."""
+        return self._fused(ConvEpilogue, self._with_pool)
+
+    def _fused(self, kind: type[F], describe: Callable[[F], Work]) -> FusedKernel:
+        def configs(fusion: F, masks: Sequence[Tensor]) -> Sequence[Tile]:
+            return self._configs(fusion.layers, describe(fusion), masks)
+
+        def validate(fusion: F, saved: Any) -> Tile:
+            return self._validate(fusion.layers, describe(fusion), saved)
+
+        def pack(fusion: F, tile: Tile, constants: Constants) -> Packed:
+            work = describe(fusion)
+            return self._pack(fusion.layers[0], work, tile, constants.weights)
+
+        def run(
+            packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None
+        ) -> list[Tensor]:
+            return pipeline.run(packed, inputs[0], inputs[1] if len(inputs) > 1 else None, out)
+
+        return FusedKernel(self.name, kind, self.tile_type.is_sparse, configs, validate, pack, run)
+
+    def _with_shortcut(self, fusion: ConvChain) -> Work:
+        if fusion.head or fusion.tail or not fusion.shortcut:
+            raise Refusal(f"{self.name} stacks a layer with its shortcut, and with no other layer")
+        return Work(fusion.body.geometry, shortcut=fusion.shortcut.geometry)
+
+    def _with_pool(self, fusion: ConvEpilogue) -> Work:
+        layer, epilogue = fusion.layer, fusion.epilogue
+        if not layer or epilogue.steps or epilogue.pool != _HALVING:
+            raise Refusal(
+                f"{self.name} finishes a wide layer with a 2x2 max-pool, and nothing else"
+            )
+        if epilogue.dtype != layer.dtype:
+            raise Refusal(f"{self.name} writes {layer.dtype} here, not {epilogue.dtype}")
+        return Work(layer.geometry, layer.has_residual, None, True, epilogue.keeps_unpooled)
+
+    def _configs(
+        self, layers: Sequence[Layer], work: Work, masks: Sequence[Tensor]
+    ) -> Sequence[Tile]:
+        for layer in layers:
+            require_wide_layer(self.name, layer)
+        if tiles := self.choose_tiles(layers[0], work, masks):
+            return tiles
+        size = "x".join(map(str, work.geometry.kernel_size))
+        raise Refusal(f"{self.name} has no tile that fits a {size} filter in shared memory")
+
+    def _validate(self, layers: Sequence[Layer], work: Work, saved: Any) -> Tile:
+        for layer in layers:
+            require_wide_layer(self.name, layer)
+        return self._plan(work, self.tile_type.validated(work, saved)).tile
+
+    def _plan(self, work: Work, tile: Tile) -> Plan:
+        plan = Plan.of(work, tile)
+        if not plan.fits():
+            raise Refusal(
+                f"{self.name} cannot fit a tile of {tile} in shared memory for this layer"
+            )
+        return plan
+
+    def _pack(self, layer: Layer, work: Work, tile: Tile, weights: Sequence[Weights]) -> Packed:
+        plan = self._plan(work, tile)
+        stream = self.pack_stream(plan, [weight for weight, _ in weights])
+        return pipeline.assemble(self.name, layer, plan, stream, [bias for _, bias in weights])

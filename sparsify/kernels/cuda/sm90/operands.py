@@ -1,0 +1,47 @@
+"""Tensors as the copy engine needs them: NHWC, with every pixel at a multiple of 16 bytes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sparsify.kernels.cuda.sm90.tiling import round_up
+from sparsify.kernels.layouts import NHWC
+
+CHANNEL_MULTIPLE = 8
+_NO_BORDER = (0, 0, 0, 0)
+
+
+def readable(x: Tensor, dtype: torch.dtype) -> Tensor:
+    channels = round_up(x.shape[1], CHANNEL_MULTIPLE)
+    if channels == x.shape[1] and x.dtype == dtype and x.data_ptr() % 16 == 0 and NHWC.holds(x):
+        return x
+    return NHWC.pad(x, channels, _NO_BORDER, dtype)
+
+
+def writable(shape: Sequence[int], like: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    """Where a kernel writes a result of `shape`: in `out`, if it can."""
+    batch, filters, *image = shape
+    if out is not None and filters % CHANNEL_MULTIPLE == 0 and out.data_ptr() % 16 == 0:
+        return out
+    return NHWC.empty((batch, round_up(filters, CHANNEL_MULTIPLE), *image), like, dtype)
+
+
+def delivered(written: Tensor, filters: int, out: Tensor | None) -> Tensor:
+    """The result, from what `writable` returned."""
+    if out is not None:
+        return out if written is out else out.copy_(written[:, :filters])
+    if written.shape[1] == filters:
+        return written
+    return NHWC.pad(written[:, :filters], filters, _NO_BORDER)
+
+
+def await_packing(constants: Tensor) -> None:
+    """A kernel reads its constants early, so the kernel before it must not be what writes them."""
+    if constants.is_cuda:
+        torch.cuda.current_stream(constants.device).synchronize()
+
+
+def pixel_stride(x: Tensor) -> int:
+    """A dimension of size 1 may have any stride, so the first longer one tells."""
+    return next((x.stride(axis) for axis in (3, 2, 0) if x.shape[axis] > 1), x.shape[1])

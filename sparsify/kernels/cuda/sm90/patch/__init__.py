@@ -1,0 +1,49 @@
+"""`patch`: dense convolution on Hopper that loads each patch of the input once for all taps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from sparsify.ir.regions import Constants, ConvChain, ConvEpilogue, Region
+from sparsify.kernels.contract import Config, FusedKernel
+from sparsify.kernels.cuda.sm90 import chain, stem
+from sparsify.kernels.cuda.sm90.family import Family
+from sparsify.kernels.cuda.sm90.patch.packing import pack_stream
+from sparsify.kernels.cuda.sm90.patch.space import choose_tiles
+from sparsify.kernels.cuda.sm90.tiling import DenseTile
+
+__all__ = ["CONV_CHAIN", "CONV_EPILOGUE", "KERNEL"]
+
+
+def _either(usual: FusedKernel, special: FusedKernel, suits: Callable[[Any], bool]) -> FusedKernel:
+    def configs(fusion: Region, masks: Sequence[Tensor]) -> Sequence[Config]:
+        return (special if suits(fusion) else usual).configs(fusion, masks)
+
+    def validate(fusion: Region, saved: Any) -> Config:
+        return (special if suits(fusion) else usual).validate(fusion, saved)
+
+    def pack(fusion: Region, config: Config, constants: Constants) -> tuple[bool, Any]:
+        return suits(fusion), (special if suits(fusion) else usual).pack(fusion, config, constants)
+
+    def run(
+        packed: tuple[bool, Any], inputs: Sequence[Tensor], out: Tensor | None = None
+    ) -> list[Tensor]:
+        return (special if packed[0] else usual).run(packed[1], inputs, out)
+
+    return replace(usual, configs=configs, validate=validate, pack=pack, run=run)
+
+
+def _is_stem(fusion: ConvEpilogue) -> bool:
+    return fusion.layer is not None and fusion.layer.geometry.in_channels <= stem.MAX_CHANNELS
+
+
+def _is_chain(fusion: ConvChain) -> bool:
+    return bool(fusion.head or fusion.tail)
+
+
+_FAMILY = Family("patch", DenseTile, choose_tiles=choose_tiles, pack_stream=pack_stream)
+KERNEL = _FAMILY.kernel()
+CONV_EPILOGUE = _either(_FAMILY.finished(), stem.CONV_EPILOGUE, _is_stem)
+CONV_CHAIN = _either(_FAMILY.stacked(), chain.CONV_CHAIN, _is_chain)

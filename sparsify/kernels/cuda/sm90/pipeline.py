@@ -1,0 +1,129 @@
+"""Packs for convolve.cu, and launches it."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sparsify.ir.activations import Activation
+from sparsify.ir.layer import Layer
+from sparsify.kernels.building import deferred
+from sparsify.kernels.cuda import launch
+from sparsify.kernels.cuda.sm90.arguments import describe_launch
+from sparsify.kernels.cuda.sm90.operands import (
+    await_packing,
+    delivered,
+    pixel_stride,
+    readable,
+    writable,
+)
+from sparsify.kernels.cuda.sm90.program import ELEMENTS, Program, load
+from sparsify.kernels.cuda.sm90.stream import Stream
+from sparsify.kernels.cuda.sm90.tiling import BLOCK, Plan
+
+
+@dataclass(frozen=True)
+class Packed:
+    plan: Plan
+    program: Program
+    dtype: torch.dtype
+    activation: Activation
+    stages: Tensor
+    step_counts: Tensor
+    bias: Tensor
+
+
+def assemble(
+    name: str, layer: Layer, plan: Plan, stream: Stream, biases: Sequence[Tensor | None]
+) -> Packed:
+    tile, work = plan.tile, plan.work
+    program = Program(
+        name,
+        ELEMENTS[layer.dtype],
+        tile.pixels,
+        tile.is_sparse,
+        tile.warpgroups,
+        tile.stage_steps,
+        layer.activation.name,
+        work.has_residual,
+        tile.teams,
+        tile.splits,
+        work.pools,
+    )
+    filters = plan.filter_tiles * tile.warpgroups * BLOCK
+    total = stream.stages.new_zeros(filters, dtype=torch.float32)
+    for bias in biases:
+        if bias is not None:
+            total[: len(bias)] += bias.detach().to(total)
+    await_packing(total)
+    return Packed(
+        plan, program, layer.dtype, layer.activation, stream.stages, stream.step_counts, total
+    )
+
+
+def run(packed: Packed, x: Tensor, addend: Tensor | None, out: Tensor | None) -> list[Tensor]:
+    """`addend` is the residual or the shortcut's input. `out` is for the first result."""
+    work = packed.plan.work
+    shape = batch, filters, height, width = work.geometry.output_shape(len(x), *x.shape[2:])
+    shapes = [shape] * work.keeps_unpooled + [
+        (batch, filters, height // 2, width // 2)
+    ] * work.pools
+    outs = list(zip(shapes, (out, None), strict=False))
+    results = [writable(shape, x, packed.dtype, out) for shape, out in outs]
+    x = readable(x, packed.dtype)
+    addend = None if addend is None else readable(addend, packed.dtype)
+    if not deferred(packed.program):
+        _launch(packed, x, addend, results)
+    return [delivered(result, filters, out) for result, (_, out) in zip(results, outs, strict=True)]
+
+
+def _launch(packed: Packed, x: Tensor, addend: Tensor | None, results: list[Tensor]) -> None:
+    device = x.device.index
+    addend = x if addend is None else addend  # then its map goes unused
+    tensors = (x, results[0], addend, results[-1], packed.stages, packed.step_counts, packed.bias)
+    with torch.cuda.device(device):
+        launch.ensure_context(device)
+        _encode(
+            packed.plan,
+            packed.program,
+            packed.activation,
+            packed.stages.shape[1],
+            (len(x), *x.shape[2:]),
+            (len(addend), *addend.shape[2:]),
+            (pixel_stride(results[0]), pixel_stride(results[-1])),
+            tuple([tensor.data_ptr() for tensor in tensors]),
+            device,
+            torch.cuda.current_stream(device).cuda_stream,
+        )()
+
+
+# torch's allocator hands out the same addresses call after call. No tensor is kept alive here.
+@functools.lru_cache(maxsize=2048)
+def _encode(
+    plan: Plan,
+    program: Program,
+    activation: Activation,
+    stages_per_block: int,
+    size: tuple[int, int, int],
+    addend_size: tuple[int, int, int],
+    out_strides: tuple[int, int],
+    addresses: tuple[int, ...],
+    device: int,
+    stream: int,
+) -> launch.Launch:
+    a, boxes = describe_launch(plan, size, addend_size, out_strides[0])
+    a.residual, a.direct, a.stages, a.step_counts, a.bias = addresses[2:]
+    a.stages_per_block, a.direct_stride = stages_per_block, out_strides[1]
+    a.alpha, a.beta = activation.alpha, activation.beta
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    return launch.Launch(
+        load(program, device),
+        (a.tiles, program.splits) if program.splits else (min(a.tiles, processors), 1),
+        128 * (1 + program.warpgroups * program.teams),
+        plan.shared_bytes(plan.slots),
+        stream,
+        plan.tile.overlap,
+        (*map(launch.tensor_map, addresses[:3], boxes), a),
+    )

@@ -1,0 +1,103 @@
+"""A network's first convolution with its epilogue and max-pool, from the user's own tensor.
+
+It is a part of `patch`.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.ir.regions import Constants, ConvEpilogue
+from sparsify.kernels.building import deferred
+from sparsify.kernels.contract import FusedKernel
+from sparsify.kernels.cuda import launch
+from sparsify.kernels.cuda.sm90.operands import await_packing, delivered, pixel_stride, writable
+from sparsify.kernels.cuda.sm90.program import load
+from sparsify.kernels.cuda.sm90.stem.arguments import describe_launch
+from sparsify.kernels.cuda.sm90.stem.program import Program
+from sparsify.kernels.cuda.sm90.stem.space import Strip, configs, fits, validate
+from sparsify.kernels.cuda.sm90.stem.units import MAX_CHANNELS
+from sparsify.kernels.cuda.sm90.tiling import BLOCK
+
+__all__ = ["CONV_EPILOGUE", "MAX_CHANNELS"]
+
+
+@dataclass(frozen=True)
+class Packed:
+    fusion: ConvEpilogue
+    program: Program
+    weights: Tensor
+    vectors: Tensor  # [filter block][bias, then each step's][filter]
+
+
+def pack(fusion: ConvEpilogue, strip: Strip, constants: Constants) -> Packed:
+    program = Program.of(fusion, strip.pixels)
+    if not fits(program):
+        raise Refusal(f"patch cannot fit {strip} in registers for this layer")
+    ((weight, bias),) = constants.weights
+    weights = program.units.pack(weight.detach(), program.folds)
+    vectors = weight.new_zeros(1 + len(program.steps), len(weights) * BLOCK, dtype=torch.float32)
+    if bias is not None:
+        vectors[0, : len(weight)] = bias.detach()
+    if constants.vectors is not None and program.steps:
+        vectors[1:, : len(weight)] = constants.vectors
+    by_block = vectors.unflatten(1, (-1, BLOCK)).transpose(0, 1).contiguous()
+    await_packing(by_block)
+    return Packed(fusion, program, weights, by_block)
+
+
+def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
+    fusion = packed.fusion
+    x = inputs[0].to(fusion.inputs[0].dtype)
+    (shape,) = fusion.output_shapes(tuple(x.shape))
+    result = writable(shape, x, fusion.out_dtype, out)
+    if not deferred(packed.program):
+        _launch(packed, x, result)
+    return [delivered(result, shape[1], out)]
+
+
+def _launch(packed: Packed, x: Tensor, result: Tensor) -> None:
+    device = x.device.index
+    with torch.cuda.device(device):
+        launch.ensure_context(device)
+        _encode(
+            packed.fusion,
+            packed.program,
+            x.shape,
+            tuple([stride * x.element_size() for stride in x.stride()]),
+            pixel_stride(result) * result.element_size(),
+            tuple([tensor.data_ptr() for tensor in (x, result, packed.weights, packed.vectors)]),
+            device,
+            torch.cuda.current_stream(device).cuda_stream,
+        )()
+
+
+@functools.lru_cache(maxsize=256)
+def _encode(
+    fusion: ConvEpilogue,
+    program: Program,
+    shape: tuple[int, ...],
+    byte_strides: tuple[int, ...],
+    out_pixel_bytes: int,
+    addresses: tuple[int, ...],
+    device: int,
+    stream: int,
+) -> launch.Launch:
+    a, grid = describe_launch(fusion, program, shape)
+    a.input, a.output, a.weights, a.vectors = addresses
+    a.image_bytes, a.channel_bytes, a.row_bytes, a.column_bytes = byte_strides
+    a.out_pixel_bytes = out_pixel_bytes
+    sizes = (a.filters, shape[0], a.out_columns, a.out_rows)
+    boxes = launch.Boxes(sizes, out_pixel_bytes // 2, (BLOCK, 1, program.pixels, 1))
+    parameters = (launch.tensor_map(a.output, boxes), a)
+    function = load(program, device)
+    return launch.Launch(function, grid, 128, program.shared_bytes, stream, True, parameters)
+
+
+CONV_EPILOGUE = FusedKernel(
+    "patch", ConvEpilogue, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

@@ -1,0 +1,95 @@
+"""The order in which convolve.cu meets a weight's cells, each 64 filters by 32 channels of a tap.
+
+Steps travel in stages: a header, for sparse steps the positions of each pair, then each step's
+values. The header is 16-bit words: the number of steps, flags, and each step's offset into the
+patch. A block of filters has its own stream, or one for each share of its channels.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsify.kernels.cuda.sm90.tiling import CELL_CHANNELS, HEADER_BYTES, PIXEL_BYTES, Plan
+
+ENDS_PATCH, ENDS_TILE = 1, 2
+
+
+@dataclass(frozen=True)
+class Stream:
+    stages: Tensor  # bytes, [stream][stage][tile.stage_bytes]
+    step_counts: Tensor  # [stream][stage], and at least one 0 after the last
+
+    @staticmethod
+    def of(header: np.ndarray, stages: Tensor) -> "Stream":
+        counts = np.pad(header[..., 0].astype(np.uint8), ((0, 0), (0, 1)))
+        return Stream(stages, torch.from_numpy(counts).to(stages.device))
+
+
+class Schedule(NamedTuple):
+    header: np.ndarray  # [stream][stage][word]
+    # For each step:
+    stream: np.ndarray
+    cell: np.ndarray
+    turn: np.ndarray  # 1 for a cell's second step
+    stage: np.ndarray
+    slot: np.ndarray
+
+
+def schedule(plan: Plan, steps: np.ndarray) -> Schedule:
+    """`steps` has 0, 1 or 2 for each [filter block][cell].
+
+    Cells run [64 channels][tap][half of the channels], and the shortcut's follow.
+    """
+    tile = plan.tile
+    shares, patches, offsets = _locate_cells(plan)
+    order = np.lexsort((patches, shares))
+    steps = steps[:, order]
+    # Only a stage can release a patch, so an unused one gets a step of zeros.
+    firsts = np.flatnonzero(np.diff(patches[order], prepend=-1))
+    steps[:, firsts] += np.maximum.reduceat(steps, firsts, axis=1) == 0
+    block, place, turn = np.nonzero(steps[:, :, None] > np.arange(2))
+    cell = order[place]
+    stream = block * tile.shares + shares[cell]
+    patch = block * len(firsts) + np.searchsorted(firsts, place, side="right") - 1
+
+    # A patch's steps are spread evenly over as few stages as hold them.
+    patch_steps = np.bincount(patch)
+    patch_stages = -(-patch_steps // tile.stage_steps)
+    earlier_stages = np.cumsum(patch_stages) - patch_stages
+    serial = earlier_stages[patch] + _ranks(patch) * patch_stages[patch] // patch_steps[patch]
+    stage, slot = serial - serial[np.searchsorted(stream, stream)], _ranks(serial)
+
+    shape = (len(steps) * tile.shares, int(stage.max()) + 1, HEADER_BYTES // 2)
+    header = np.zeros(shape, np.uint16)
+    header[stream, stage, 2 + slot] = offsets[cell] // 16
+    counts, flags = header[..., 0], header[..., 1]
+    np.add.at(counts, (stream, stage), 1)
+    for flag, owner in ((ENDS_PATCH, patch), (ENDS_TILE, stream)):
+        last = np.diff(owner, append=-1) != 0
+        flags[stream[last], stage[last]] |= flag
+    return Schedule(header, stream, cell, turn, stage, slot)
+
+
+def _locate_cells(plan: Plan) -> np.ndarray:
+    """Three rows: each cell's share, its patch, and its offset there in bytes."""
+    work, shares = plan.work, plan.tile.shares
+    layers = [(work.chunks, plan.taps(), 0)]
+    layers.append((work.shortcut_chunks, [(0, 0)], work.chunks * plan.patches))
+    return np.array(
+        [
+            (share, first + chunk * plan.patches + patch, pixel * PIXEL_BYTES + half_bytes)
+            for chunks, taps, first in layers
+            for share in range(shares)
+            for chunk in range(chunks * share // shares, chunks * (share + 1) // shares)
+            for patch, pixel in taps
+            for half_bytes in (0, 2 * CELL_CHANNELS)
+        ]
+    ).T
+
+
+def _ranks(owners: np.ndarray) -> np.ndarray:
+    """Each item's place among those of its owner. `owners` ascends."""
+    return np.arange(len(owners)) - np.searchsorted(owners, owners)

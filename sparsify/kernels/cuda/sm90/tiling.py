@@ -1,0 +1,363 @@
+"""How a tile of the output maps to patches of the input, and those to shared memory.
+
+A patch is a box of pixels by 64 channels, stored as [row][column][image][channel]. The taps that
+fall on the same phase of the stride share one patch: each is only an offset into it. A tile's
+results have the patch's pitch, so the few columns past its width are computed and dropped.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.ir.layer import Geometry, Layer
+from sparsify.kernels.contract import Config
+from sparsify.kernels.layouts import NHWC, Layout
+from sparsify.kernels.triton.launch import ceil_div
+
+BLOCK = 64  # filters of a warpgroup, and channels of a patch
+CELL_CHANNELS = 32  # of a step
+PIXEL_BYTES = 2 * BLOCK
+HEADER_BYTES, POSITIONS_BYTES = 128, 512
+SHORT_STAGE, LONG_STAGE = 6, 18  # steps
+MAX_SLOTS = 8
+MAX_PATCHES = 16  # along one axis
+MAX_PIXELS = 256  # of one instruction
+MAX_BOX = 256
+MAX_STRIDE = 8
+SHARED_BYTES = 232448  # on every sm_90 chip
+BARRIER_BYTES = 4 * 16 * MAX_SLOTS
+
+
+def round_up(n: int, multiple: int) -> int:
+    return ceil_div(n, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one launch computes."""
+
+    geometry: Geometry
+    has_residual: bool = False
+    shortcut: Geometry | None = None  # a 1x1 layer over a second input, into the same sums
+    pools: bool = False  # a 2x2 max-pool follows
+    keeps_unpooled: bool = True
+
+    @property
+    def is_flat(self) -> bool:
+        shortcut = self.shortcut or self.geometry
+        return self.geometry.is_pointwise and shortcut.is_pointwise and not self.pools
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.geometry.in_channels, BLOCK)
+
+    @property
+    def shortcut_chunks(self) -> int:
+        return ceil_div(self.shortcut.in_channels, BLOCK) if self.shortcut else 0
+
+    @cached_property
+    def cells(self) -> int:
+        """The steps of one block of filters, if each cell takes one."""
+        return sum(
+            ceil_div(part.in_channels, CELL_CHANNELS) * part.kernel_size[0] * part.kernel_size[1]
+            for part in (self.geometry, self.shortcut)
+            if part
+        )
+
+    def tiled_size(self, batch: int, height: int, width: int) -> tuple[int, int, int]:
+        """Pointwise work sees its whole input as one row, which tiles with no waste."""
+        return (1, 1, batch * height * width) if self.is_flat else (batch, height, width)
+
+
+@dataclass(frozen=True)
+class Tile(Config):
+    """For the sparse tensor cores. Saved files name these fields."""
+
+    rows: int
+    columns: int
+    images: int
+    pitch: int  # columns of a patch
+    warpgroups: int
+    stage_steps: int
+    shares_rows: bool = True  # false where dilation spreads the taps too far for one patch
+    shares_columns: bool = True
+    overlap: bool = True  # starts while the previous kernel ends
+
+    is_sparse = True
+    teams = 1
+    splits = 0
+
+    @property
+    def layout(self) -> Layout:
+        return NHWC
+
+    def __str__(self) -> str:
+        pixels = f"{self.images}x{self.rows}x{self.columns} pixels"
+        return f"{BLOCK * self.warpgroups} filters x {pixels}" + (
+            "" if self.overlap else ", no overlap"
+        )
+
+    @property
+    def pixels(self) -> int:
+        return round_up(((self.rows - 1) * self.pitch + self.columns) * self.images, 8)
+
+    @property
+    def shares(self) -> int:
+        return max(1, self.splits)
+
+    @property
+    def step_bytes(self) -> int:
+        return BLOCK * CELL_CHANNELS * (1 if self.is_sparse else 2)
+
+    @property
+    def values_start(self) -> int:
+        return HEADER_BYTES + self.is_sparse * ceil_div(self.stage_steps, 2) * POSITIONS_BYTES
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.values_start + self.stage_steps * self.step_bytes
+
+    @classmethod
+    def validated(cls, work: Work, saved: Any, most_warpgroups: int = 2) -> Self:
+        """Whether it fits the chip is for its `Plan` to say."""
+        sides = dict.fromkeys(("rows", "columns", "images", "pitch"), range(1, MAX_BOX + 1))
+        tile = cls.from_dict(
+            saved,
+            **sides,
+            warpgroups=range(1, most_warpgroups + 1),
+            stage_steps=range(1, LONG_STAGE + 1),
+            teams=(1, 2),
+            splits=(0, 1, 2, 4, 8),
+        )
+        ways_to_share = [tile.warpgroups > 1, tile.teams > 1, tile.splits > 0].count(True)
+        is_a_row = (tile.rows, tile.images, tile.pitch, tile.columns % 16) == (
+            1,
+            1,
+            tile.columns,
+            0,
+        )
+        if ways_to_share > 1 or tile.columns > tile.pitch or (work.is_flat and not is_a_row):
+            raise Refusal(f"the saved tile of {tile} does not suit this layer")
+        return tile
+
+    def tiling(self, layer: Layer, mask: Tensor) -> tuple[int, float]:
+        """How many tiles are launched, and the share of the weight's cells that is skipped."""
+        tiles = Plan.of(Work(layer.geometry), self).tiles(layer.input_size) * self.shares
+        if not self.is_sparse:
+            return tiles, 0.0
+        filters, channels = mask.shape[:2]
+        padded = F.pad(mask.flatten(2), (0, 0, 0, -channels % CELL_CHANNELS, 0, -filters % BLOCK))
+        cells = padded.unflatten(1, (-1, CELL_CHANNELS)).unflatten(0, (-1, BLOCK))
+        return tiles, 1 - float(cells.any(3).any(1).float().mean())
+
+
+@dataclass(frozen=True)
+class DenseTile(Tile):
+    """With two teams or any splits, there is one warpgroup to a tile."""
+
+    teams: int = 1  # warpgroups that take tiles in turns
+    splits: int = 0  # if not 0, each tile gets this many blocks of its own, which share channels
+
+    is_sparse = False
+
+    def __str__(self) -> str:
+        split = f", split {self.splits} ways" if self.splits > 1 else ", a block each"
+        return super().__str__() + ", in turns" * (self.teams > 1) + split * (self.splits > 0)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Output `i` reads, for a tap (patch, shift), input `starts[patch] + (i + shift) * stride`."""
+
+    stride: int
+    starts: tuple[int, ...]
+    taps: tuple[tuple[int, int], ...]
+
+    @staticmethod
+    def of(geometry: Geometry, axis: int, shared: bool) -> "Axis":
+        stride, padding = geometry.stride[axis], geometry.padding[2 * axis]
+        reaches = [tap * geometry.dilation[axis] for tap in range(geometry.kernel_size[axis])]
+        firsts = [
+            min(other for other in reaches if (other - reach) % stride == 0) if shared else reach
+            for reach in reaches
+        ]
+        starts = sorted(set(firsts))
+        taps = tuple(
+            (starts.index(first), (reach - first) // stride)
+            for reach, first in zip(reaches, firsts, strict=True)
+        )
+        return Axis(stride, tuple(start - padding for start in starts), taps)
+
+    @cached_property
+    def halo(self) -> int:
+        return max(shift for _, shift in self.taps)
+
+    def fits_one_patch(self, inputs: int, outputs: int, pitch: int) -> bool:
+        """Reads past the pitch land on the next row, which is right where both are padding."""
+        return (
+            self.halo < pitch
+            and outputs <= pitch
+            and all(
+                self.starts[patch] + place * self.stride >= inputs
+                and self.starts[patch] + (place - pitch) * self.stride < 0
+                for patch, shift in self.taps
+                for place in range(pitch, outputs + shift)
+            )
+        )
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The depth of each ring of buffers."""
+
+    patches: int
+    weights: int
+    results: int
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What a tile needs at any batch and image size."""
+
+    work: Work
+    tile: Tile
+    down: Axis
+    across: Axis
+
+    @staticmethod
+    def of(work: Work, tile: Tile) -> "Plan":
+        down = Axis.of(work.geometry, 0, tile.shares_rows)
+        return Plan(work, tile, down, Axis.of(work.geometry, 1, tile.shares_columns))
+
+    @property
+    def filter_tiles(self) -> int:
+        return ceil_div(self.work.geometry.out_channels, BLOCK * self.tile.warpgroups)
+
+    def tiles(self, size: tuple[int, int, int]) -> int:
+        batch, height, width = self.work.tiled_size(*size)
+        out_height, out_width = self.work.geometry.output_size(height, width)
+        places = ceil_div(batch, self.tile.images) * ceil_div(out_height, self.tile.rows)
+        return self.filter_tiles * places * ceil_div(out_width, self.columns_at(width, out_width))
+
+    @property
+    def block_patches(self) -> int:
+        """The most that a block loads for one tile."""
+        work, shares = self.work, self.tile.shares
+        return ceil_div(work.chunks, shares) * self.patches + ceil_div(work.shortcut_chunks, shares)
+
+    @property
+    def patches(self) -> int:
+        """For each 64 channels."""
+        return len(self.down.starts) * len(self.across.starts)
+
+    def taps(self) -> list[tuple[int, int]]:
+        """Each tap's patch, and its offset there in pixels, in the weight's order."""
+        tile, patches_across = self.tile, len(self.across.starts)
+        return [
+            (patch_row * patches_across + patch_column, (down * tile.pitch + across) * tile.images)
+            for patch_row, down in self.down.taps
+            for patch_column, across in self.across.taps
+        ]
+
+    @property
+    def patch_rows(self) -> int:
+        return self.tile.rows + self.down.halo
+
+    @property
+    def row_bytes(self) -> int:
+        return self.tile.pitch * self.tile.images * PIXEL_BYTES
+
+    @property
+    def patch_bytes(self) -> int:
+        return self.patch_rows * self.row_bytes
+
+    @cached_property
+    def patch_slot_bytes(self) -> int:
+        read = self.across.halo * self.tile.images + self.tile.pixels
+        return round_up(
+            max(self.patch_bytes, self.down.halo * self.row_bytes + read * PIXEL_BYTES), 1024
+        )
+
+    @cached_property
+    def result_block_bytes(self) -> int:
+        if splits := self.tile.splits:  # partial sums, in fp32
+            return (splits > 1) * round_up(self.tile.pixels, 8 * splits) * 2 * PIXEL_BYTES
+        return round_up(max(self.tile.rows * self.row_bytes, self.tile.pixels * PIXEL_BYTES), 1024)
+
+    def shared_bytes(self, slots: Slots) -> int:
+        each = slots.weights * self.tile.stage_bytes + slots.results * self.result_block_bytes
+        return slots.patches * self.patch_slot_bytes + self.tile.warpgroups * each + BARRIER_BYTES
+
+    @property
+    def smallest_slots(self) -> Slots:
+        """Brief uses need a third slot, for loads to run far enough ahead."""
+        if self.tile.splits:
+            return Slots(min(2, self._useful_slots.patches), min(2, self._useful_slots.weights), 1)
+        brief_patches = len(self.down.taps) * len(self.across.taps) < 4 * self.patches
+        brief_stages = self.tile.stage_steps <= SHORT_STAGE
+        return Slots(2 + brief_patches, 2 + brief_stages, 1 + self.work.has_residual)
+
+    @cached_property
+    def _useful_slots(self) -> Slots:
+        """A block with one tile takes only what it fills, to leave room for the next kernel."""
+        if not self.tile.splits:
+            return Slots(MAX_SLOTS, MAX_SLOTS, MAX_SLOTS)
+        patch_steps = 2 * (self.down.halo + 1) * (self.across.halo + 1)
+        stages = self.block_patches * ceil_div(patch_steps, self.tile.stage_steps)
+        return Slots(min(self.block_patches, MAX_SLOTS), min(stages, MAX_SLOTS), 1)
+
+    def fits(self) -> bool:
+        tile, work = self.tile, self.work
+        box = [tile.pitch * self.across.stride, self.patch_rows * self.down.stride, tile.images]
+        if work.shortcut:
+            box += [tile.rows * work.shortcut.stride[0], tile.pitch * work.shortcut.stride[1]]
+        if work.pools and (tile.splits or tile.rows % 2 or self._abreast_columns < 2):
+            return False
+        return (
+            tile.pixels <= MAX_PIXELS
+            and tile.pitch > self.across.halo
+            and tile.splits <= work.chunks
+            and max(box) <= MAX_BOX
+            and max(len(self.down.starts), len(self.across.starts)) <= MAX_PATCHES
+            and self.shared_bytes(self.smallest_slots) <= SHARED_BYTES
+        )
+
+    @cached_property
+    def slots(self) -> Slots:
+        """Spends the spare memory on whichever ring looks fewer steps ahead."""
+        patch_steps = 2 * len(self.down.taps) * len(self.across.taps) / self.patches
+        stage_steps = min(self.tile.stage_steps, patch_steps)
+        slots = self.smallest_slots
+        while True:
+            options = [
+                Slots(slots.patches + 1, slots.weights, slots.results),
+                Slots(slots.patches, slots.weights + 1, slots.results),
+            ]
+            if (slots.patches - 1) * patch_steps > (slots.weights - 1) * stage_steps:
+                options.reverse()
+            options = [
+                option
+                for option in options
+                if option.patches <= self._useful_slots.patches
+                and option.weights <= self._useful_slots.weights
+                and self.shared_bytes(option) <= SHARED_BYTES
+            ]
+            if not options:
+                return slots
+            slots = options[0]
+
+    def columns_at(self, width: int, out_width: int) -> int:
+        """The output columns of one tile, for images of this width."""
+        tile = self.tile
+        if out_width <= tile.columns and self.across.fits_one_patch(width, out_width, tile.pitch):
+            return out_width
+        return self._abreast_columns
+
+    @property
+    def _abreast_columns(self) -> int:
+        columns = min(self.tile.columns, self.tile.pitch - self.across.halo)
+        return columns - columns % 2 * self.work.pools

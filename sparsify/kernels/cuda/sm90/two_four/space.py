@@ -1,0 +1,97 @@
+"""Which masks `two_four` takes, and which tiles are worth timing for them."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.ir.layer import Layer
+from sparsify.kernels.cuda.sm90.shapes import sharings, tile_shapes
+from sparsify.kernels.cuda.sm90.tiling import BLOCK, LONG_STAGE, SHORT_STAGE, Plan, Tile, Work
+from sparsify.kernels.cuda.sm90.two_four.packing import steps_per_cell
+from sparsify.kernels.triton.launch import ceil_div
+
+_MOST_CONFIGS = 4
+_MOST_CONFLICTS = 0.1  # of the non-zeros; a random mask reaches it at about 65% zeros
+
+
+def choose_tiles(layer: Layer, work: Work, masks: Sequence[Tensor]) -> list[Tile]:
+    steps = np.concatenate([steps_per_cell(mask).ravel() for mask in masks])
+    # A mask with few conflicting cells, or with many empty ones, gains however dense the rest is.
+    if steps.sum() > 1.5 * (steps > 0).sum() and steps.mean() > 0.75:
+        _require_few_conflicts(masks)
+    ranked = ranked_tiles(work, layer.input_size, bool(steps.max() > 1), layer.target.processors)
+    tiles = _shortlist(ranked)
+    if tiles and work.geometry.is_pointwise:
+        # Overlapping was up to 30% slower on some of these, and the choice needs no new program.
+        tiles.append(replace(tiles[0], overlap=False))
+    return tiles
+
+
+def _require_few_conflicts(masks: Sequence[Tensor]) -> None:
+    padded = [torch.nn.functional.pad(m.permute(0, 2, 3, 1), (0, -m.shape[1] % 4)) for m in masks]
+    counts = torch.cat([quads.reshape(-1, 4).sum(1) for quads in padded])
+    share = float((counts - 2).clamp(min=0).sum() / counts.sum())
+    if share > _MOST_CONFLICTS:
+        raise Refusal(
+            f"two_four needs a mask close to 2:4, but {share:.0%} of the non-zeros break that "
+            'pattern; prune further, or with pattern="2:4"'
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def ranked_tiles(
+    work: Work, size: tuple[int, int, int], has_conflicts: bool, processors: int
+) -> tuple[tuple[float, Tile], ...]:
+    """The tiles that fit, with their estimated cycles, fastest first."""
+    plans = [plan for plan in _plans(work, size, has_conflicts) if plan.fits()]
+    estimates = [(_cycles(plan, size, processors), plan.tile) for plan in plans]
+    return tuple(sorted(estimates, key=lambda estimate: estimate[0]))
+
+
+def _shortlist(ranked: tuple[tuple[float, Tile], ...]) -> list[Tile]:
+    """The best few that differ by more than the estimate can tell apart."""
+    chosen: list[Tile] = []
+    for cycles, tile in ranked:
+        if len(chosen) == _MOST_CONFIGS or cycles > 1.3 * ranked[0][0]:
+            break
+        rivals = [other.pixels for other in chosen if other.warpgroups == tile.warpgroups]
+        if len(rivals) < 3 and all(abs(tile.pixels - rival) > 0.1 * rival for rival in rivals):
+            chosen.append(tile)
+    return chosen
+
+
+def _plans(work: Work, size: tuple[int, int, int], has_conflicts: bool) -> Iterator[Plan]:
+    for shares, down, across in sharings(work):
+        patch_steps = 2 * (down.halo + 1) * (across.halo + 1) * (1 + has_conflicts)
+        for shape in tile_shapes(work, size, across):
+            for warpgroups in (1, 2) if work.geometry.out_channels > BLOCK else (1,):
+                tile = Tile(*shape, warpgroups, min(patch_steps, SHORT_STAGE), *shares)
+                yield _with_long_stages(
+                    Plan(work, tile, down, across), min(patch_steps, LONG_STAGE)
+                )
+
+
+def _with_long_stages(plan: Plan, steps: int) -> Plan:
+    """A lone warpgroup with brief steps has nothing to hide the start of a stage behind."""
+    if plan.tile.warpgroups > 1 or plan.tile.pixels > 128:
+        return plan
+    longer = replace(plan, tile=replace(plan.tile, stage_steps=steps))
+    return longer if longer.fits() else plan
+
+
+def _cycles(plan: Plan, size: tuple[int, int, int], processors: int) -> float:
+    """A rough time, only to rank tiles by. The constants were fitted on an H100."""
+    tile, tiles, patches, steps = plan.tile, plan.tiles(size), plan.block_patches, plan.work.cells
+    stages = max(patches, steps / tile.stage_steps)
+
+    products = max(steps * tile.warpgroups * (tile.pixels / 2 + 16), 250 * stages + 16 * steps)
+    loaded = patches * plan.patch_bytes + steps * tile.warpgroups * 1.125 * tile.step_bytes
+    loads = loaded / min(56, 40 * processors / min(tiles, processors))
+    epilogue = 6 * tile.pixels * tile.warpgroups * (1 + plan.work.has_residual)
+    overlapped = max(products, loads) + 0.1 * min(products, loads)
+    return 3000 + ceil_div(tiles, processors) * (overlapped + epilogue)

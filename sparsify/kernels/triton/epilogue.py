@@ -1,0 +1,39 @@
+"""Bias, residual and activation in one pass, for results that arrive without them."""
+
+import math
+
+from torch import Tensor
+
+from sparsify.ir.activations import Activation
+from sparsify.kernels.triton.launch import ceil_div, launch
+
+
+def finish(
+    sums: Tensor, bias: Tensor | None, residual: Tensor | None, activation: Activation, out: Tensor
+) -> Tensor:
+    """`sums` is one or more partial results, end to end, and may be `out`. All are NHWC."""
+    size, channels = out.numel(), out.shape[1]
+    parts = sums.numel() // size
+    block = 512 if parts > 1 else 2048
+    launch(
+        "sparsify.kernels.triton.programs:finish",
+        ceil_div(size, block),
+        (sums, bias, residual, out, size // channels, pitch_of(out)),
+        {"CHANNELS": channels, "PARTS": parts, "ACTIVATION": activation, "BLOCK": block},
+        overlap=True,
+    )
+    return out
+
+
+def pitch_of(x: Tensor) -> int:
+    """From one pixel to the next, in an NHWC tensor or a range of its channels."""
+    return next((x.stride(axis) for axis in (3, 2, 0) if x.shape[axis] > 1), x.shape[1])
+
+
+def has_pitch(x: Tensor) -> bool:
+    """Whether `x` is such a tensor, with a pitch that allows its channels' widest accesses."""
+    _, channels, height, width = x.shape
+    pitch = pitch_of(x)
+    wanted = (height * width * pitch, 1, width * pitch, pitch)
+    is_even = all(n == 1 or a == b for n, a, b in zip(x.shape, x.stride(), wanted, strict=True))
+    return is_even and pitch % math.gcd(16 // x.itemsize, channels) == 0

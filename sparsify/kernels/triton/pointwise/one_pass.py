@@ -1,0 +1,80 @@
+"""A general epilogue as one pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.ir.epilogues import Epilogue, Pool, Window
+from sparsify.ir.regions import Constants, ConvEpilogue
+from sparsify.kernels.contract import FusedKernel
+from sparsify.kernels.layouts import NHWC
+from sparsify.kernels.triton.epilogue import has_pitch, pitch_of
+from sparsify.kernels.triton.launch import ceil_div, launch
+from sparsify.kernels.triton.pointwise.support import OnePass, channel_block, require_support
+
+MOST_TAPS = 49  # they are unrolled
+_UNPOOLED = Pool(Window((1, 1), (1, 1), (0, 0), (1, 1), False))
+
+Packed = tuple[Epilogue, Tensor | None]
+
+
+def sweep(
+    x: Tensor,
+    epilogue: Epilogue,
+    vectors: Tensor | None = None,
+    addend: Tensor | None = None,
+    out: Tensor | None = None,
+    gates: Tensor | None = None,
+) -> Tensor:
+    x, pool = x if has_pitch(x) else NHWC.convert(x), epilogue.pool or _UNPOOLED
+    addend = None if addend is None else NHWC.convert(addend)
+    batch, channels, height, width = x.shape
+    if out is None:
+        out = NHWC.empty((batch, channels, *pool.output_size(height, width)), x, epilogue.dtype)
+    pixels, block_c = out.numel() // channels, channel_block(channels)
+    block_pixels = 1024 // block_c
+    pitches = pitch_of(x), pitch_of(out)
+    launch(
+        "sparsify.kernels.triton.pointwise.programs:sweep",
+        ceil_div(pixels, block_pixels) * ceil_div(channels, block_c),
+        (*(x, gates, vectors, addend, out, pixels), *(height, width, *out.shape[2:], *pitches)),
+        {
+            "CHANNELS": channels,
+            "EPILOGUE": epilogue,
+            "POOL": pool,
+            "BLOCK_PIXELS": block_pixels,
+            "BLOCK_C": block_c,
+        },
+        overlap=True,
+    )
+    return out
+
+
+def validate(fusion: ConvEpilogue, saved: Any) -> OnePass:
+    require_support(fusion)
+    pool = fusion.epilogue.pool
+    if fusion.layer or (pool and fusion.epilogue.keeps_unpooled):
+        raise Refusal("a pass takes no layer, and has one result")
+    if pool and pool.window.kernel_size[0] * pool.window.kernel_size[1] > MOST_TAPS:
+        raise Refusal(f"a pass pools at most {MOST_TAPS} pixels, got {pool.window.kernel_size}")
+    return OnePass.from_dict(saved)
+
+
+def configs(fusion: ConvEpilogue, masks: Sequence[Tensor]) -> list[OnePass]:
+    return [validate(fusion, {})]
+
+
+def pack(fusion: ConvEpilogue, config: OnePass, constants: Constants) -> Packed:
+    return fusion.epilogue, constants.vectors
+
+
+def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
+    epilogue, vectors = packed
+    return [sweep(inputs[0], epilogue, vectors, inputs[-1] if epilogue.has_addend else None, out)]
+
+
+KERNEL = FusedKernel(
+    "tiled", ConvEpilogue, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

@@ -1,0 +1,195 @@
+"""`tiled` on layers back to back, where a tile's intermediate values fit on the chip."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.ir.layer import Layer
+from sparsify.ir.regions import Constants, ConvChain
+from sparsify.kernels.contract import FusedKernel
+from sparsify.kernels.layouts import NHWC
+from sparsify.kernels.triton.epilogue import pitch_of
+from sparsify.kernels.triton.launch import ceil_div, launch, next_power_of_two
+from sparsify.kernels.triton.product import (
+    SIDES,
+    STAGES,
+    Product,
+    require_triton_layer,
+    round_to_tf32,
+)
+from sparsify.kernels.triton.tiled import convolution, space
+from sparsify.kernels.triton.tiled.convolution import nhwc
+from sparsify.kernels.triton.tiled.shortcut import summed
+from sparsify.kernels.triton.tiled.space import Tile
+
+_WIDEST = 128  # channels of a pixel that stay on the chip; past this, the weights' traffic loses
+_MOST_SUMS = 192  # in one thread's registers
+# Pixels, filters of a chunk, the head's K, warps, the head's stages and the chunks' stages.
+_FEW_PIXELS = ((32, 128, 64, 4, 4, 3),)
+_MANY_PIXELS = ((64, 64, 64, 4, 3, 2), (128, 64, 64, 8, 3, 3), (64, 128, 64, 4, 3, 2))
+
+
+@dataclass(frozen=True)
+class StackTile(Tile):
+    chunk_stages: int = 2
+
+    def __str__(self) -> str:
+        return f"{self.m} pixels, {self.n} filters at a time"
+
+    def tiling(self, layer: Layer, mask: Tensor) -> tuple[int, float]:
+        return ceil_div(layer.output_pixels, self.m), 0.0
+
+
+@dataclass(frozen=True)
+class Widths:
+    """The body's and the shortcut's channels and the tail's filters, padded to whole tiles."""
+
+    body: int
+    shortcut: int
+    tail: int
+
+    @staticmethod
+    def of(fusion: ConvChain) -> "Widths":
+        body = fusion.body.geometry.in_channels
+        shortcut = fusion.shortcut.geometry.in_channels if fusion.shortcut else 0
+        tail = fusion.tail.geometry.out_channels if fusion.tail else 0
+        return Widths(*(n and max(16, next_power_of_two(n)) for n in (body, shortcut, tail)))
+
+
+@dataclass(frozen=True)
+class Packed:
+    fusion: ConvChain
+    tile: StackTile
+    head: convolution.Packed | None
+    weight: Tensor
+    bias: Tensor
+    side_weight: Tensor | None
+    tail: tuple[Tensor, Tensor] | tuple[None, None]
+    constants: dict[str, object]
+
+
+def _require_support(fusion: ConvChain) -> None:
+    if not (fusion.head or fusion.tail):
+        raise Refusal("tiled stacks only two layers or more")
+    require_triton_layer("tiled", fusion.body)
+
+
+def validate(fusion: ConvChain, saved: Any) -> StackTile:
+    _require_support(fusion)
+    tile = StackTile.from_dict(saved, **space.RANGES, chunk_stages=STAGES)
+    if max(astuple(Widths.of(fusion))) > max(SIDES):
+        raise Refusal("tiled cannot keep so many channels of a pixel on chip")
+    return tile
+
+
+def configs(fusion: ConvChain, masks: Sequence[Tensor]) -> list[StackTile]:
+    body, widths = fusion.body, Widths.of(fusion)
+    _require_support(fusion)
+    widest = max(widths.body, widths.shortcut, widths.tail)
+    if widest > _WIDEST:
+        raise Refusal(f"tiled keeps at most {_WIDEST} channels of a pixel on chip, got {widest}")
+    if body.dtype == torch.float32 and not body.allow_tf32:
+        raise Refusal("tiled stacks layers only on tensor cores; allow TF32, or use fp16")
+    is_small = body.output_pixels <= 64 * body.target.processors
+    tiles = [
+        StackTile(m, n, k, warps, stages, overlap=is_small, chunk_stages=chunk_stages)
+        for m, n, k, warps, stages, chunk_stages in (_FEW_PIXELS if is_small else _MANY_PIXELS)
+    ]
+    offered = [fit for tile in tiles if (fit := fitted(fusion, tile))]
+    if not offered:
+        raise Refusal("tiled cannot fit these layers' tiles in shared memory")
+    return list(dict.fromkeys(offered))
+
+
+def fitted(fusion: ConvChain, tile: StackTile) -> StackTile | None:
+    """No larger than the layers, the registers or shared memory."""
+    body, widths = fusion.body, Widths.of(fusion)
+    itemsize, room = body.dtype.itemsize, body.target.shared_memory // body.dtype.itemsize
+    n = max(16, min(tile.n * 2 // itemsize, next_power_of_two(body.geometry.out_channels)))
+    depth = fusion.head.geometry.filter_length if fusion.head else 16
+    k = max(16, min(tile.k * 2 // itemsize, next_power_of_two(depth)))
+    if tile.m * (n + max(widths.body, widths.tail)) > _MOST_SUMS * 32 * tile.warps:
+        return None
+    resident = tile.m * (widths.body + widths.shortcut + n)
+    chunk = n * (widths.body + widths.tail + (widths.shortcut or tile.m))
+    chunk_stages = min(tile.chunk_stages, (room - resident) // chunk)
+    stages = min(tile.stages, room // (k * (tile.m + widths.body))) if fusion.head else 1
+    if min(stages, chunk_stages) < 1:
+        return None
+    return replace(tile, n=n, k=k, stages=stages, chunk_stages=chunk_stages)
+
+
+def pack(fusion: ConvChain, tile: StackTile, constants: Constants) -> Packed:
+    widths, weights = Widths.of(fusion), iter(constants.weights)
+    filters = ceil_div(fusion.body.geometry.out_channels, tile.n) * tile.n
+    like = constants.weights[0][0]
+
+    def matrix(layer: Layer, weight: Tensor, rows: int, columns: int) -> Tensor:
+        weight = weight.flatten(1)
+        if weight.shape != (rows, columns):
+            weight = F.pad(weight, (0, columns - weight.shape[1], 0, rows - len(weight)))
+        return (round_to_tf32(weight) if Product.of(layer).tf32 else weight).contiguous()
+
+    def vector(bias: Tensor | None, length: int) -> Tensor:
+        bias = like.new_zeros(length, dtype=torch.float32) if bias is None else bias
+        return F.pad(bias, (0, length - len(bias)))
+
+    head = side_weight = None
+    if fusion.head:
+        weight, bias = next(weights)
+        head = convolution.pack(fusion.head, tile, weight, vector(bias, widths.body))
+    weight, bias = next(weights)
+    if fusion.shortcut:
+        side_weight, side_bias = next(weights)
+        side_weight = matrix(fusion.shortcut, side_weight, filters, widths.shortcut)
+        bias = summed(bias, side_bias)
+    tail: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)
+    if fusion.tail:
+        last, last_bias = next(weights)
+        tail = matrix(fusion.tail, last, widths.tail, filters), vector(last_bias, widths.tail)
+    products = {
+        "HEAD": head and head.product,
+        "BODY": Product.of(fusion.body),
+        "SHORTCUT": fusion.shortcut and Product.of(fusion.shortcut),
+        "TAIL": fusion.tail and Product.of(fusion.tail),
+    }
+    body = matrix(fusion.body, weight, filters, widths.body), vector(bias, filters)
+    return Packed(
+        fusion, tile, head, *body, side_weight, tail, {**products, "WIDTHS": widths, "T": tile}
+    )
+
+
+def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
+    fusion, tile, head = packed.fusion, packed.tile, packed.head
+    shape, *others = fusion.output_shapes(*(x.shape for x in inputs))
+    x = head.readable(inputs[0]) if head else NHWC.convert(inputs[0])
+    head_residual = inputs[1] if head and head.layer.has_residual else None
+    residual = nhwc(inputs[-1] if fusion.body.has_residual else None)
+    out = NHWC.empty(shape, x) if out is None else out
+    tails = [NHWC.empty(other, x) for other in others]
+    pixels = out.numel() // shape[1]
+    launch(
+        "sparsify.kernels.triton.tiled.chain_programs:stack",
+        ceil_div(pixels, tile.m),
+        (
+            *(x, *((head.weight, head.bias) if head else (None, None)), nhwc(head_residual)),
+            *(packed.weight, packed.bias, residual, packed.side_weight, *packed.tail),
+            *(out, tails[0] if tails else None, pixels, *x.shape[2:], *shape[2:]),
+            *(*inputs[-1].shape[2:], pitch_of(out)),
+        ),
+        packed.constants,
+        warps=tile.warps,
+        stages=tile.stages,
+        overlap=tile.overlap,
+    )
+    return [out, *tails]
+
+
+KERNEL = FusedKernel(
+    "tiled", ConvChain, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)

@@ -1,0 +1,99 @@
+"""Packs and launches the implicit GEMM, with whatever a fusion adds to it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsify.ir.epilogues import Epilogue
+from sparsify.ir.layer import Layer
+from sparsify.kernels.layouts import NHWC, allocate
+from sparsify.kernels.triton.epilogue import finish, pitch_of
+from sparsify.kernels.triton.launch import ceil_div, launch
+from sparsify.kernels.triton.product import Product, round_to_tf32
+from sparsify.kernels.triton.tiled.space import Tile, aligned_channels
+
+
+@dataclass(frozen=True)
+class Packed:
+    layer: Layer
+    tile: Tile
+    product: Product
+    weight: Tensor
+    bias: Tensor | None
+
+    def readable(self, x: Tensor) -> Tensor:
+        """`x` as the program reads it."""
+        geometry = self.layer.geometry
+        channels = self.product.channels * geometry.groups
+        if self.tile.gathers:
+            return x
+        if channels == geometry.in_channels:
+            return NHWC.convert(x, self.layer.dtype)
+        return NHWC.pad(x, channels, geometry.padding, self.layer.dtype)
+
+    def strides(self, x: Tensor) -> tuple[int, ...]:
+        return x.stride() if self.tile.gathers else (0, 0, 0, 0)
+
+
+def pack(layer: Layer, tile: Tile, weight: Tensor, bias: Tensor | None) -> Packed:
+    product, weight = Product.of(layer), weight.permute(0, 2, 3, 1)
+    spare = 0 if tile.gathers else aligned_channels(layer) - layer.geometry.in_channels
+    if spare:
+        weight = F.pad(weight, (0, spare))
+        # The copy that pads the channels adds the border too, which spares the kernel its checks.
+        product = replace(product, channels=weight.shape[3], top=0, left=0, is_padded=False)
+    if product.tf32:
+        weight = round_to_tf32(weight)
+    return Packed(layer, tile, product, weight.contiguous(), bias)
+
+
+def run(
+    packed: Packed,
+    x: Tensor,
+    residual: Tensor | None,
+    out: Tensor | None = None,
+    *,
+    gates: Tensor | None = None,
+    shortcut: tuple[Packed, Tensor] | None = None,
+    epilogue: tuple[Epilogue, Tensor | None, Tensor | None] | None = None,
+) -> Tensor:
+    """`out` may be wider than the layer's dtype, and then gets the sums unrounded.
+
+    `gates` scale each image's channels. The `shortcut` comes with its input, and its bias is the
+    caller's to add. The `epilogue` comes with its vectors and addend. Neither goes with split-K.
+    """
+    layer, tile, geometry = packed.layer, packed.tile, packed.layer.geometry
+    if out is None:
+        out = NHWC.empty(geometry.output_shape(len(x), *x.shape[2:]), packed.weight)
+    x, residual = packed.readable(x), nhwc(residual)
+    steps, vectors, addend = epilogue or (None, None, None)
+    side = shortcut[0].readable(shortcut[1]) if shortcut else None
+    pixels = out.numel() // geometry.out_channels
+    is_whole = tile.splits == 1
+    sums = out if is_whole else allocate((tile.splits * out.numel(),), x, dtype=torch.float32)
+    launch(
+        "sparsify.kernels.triton.tiled.programs:convolve",
+        ceil_div(pixels, tile.m) * tile.blocks_per_pixel_tile(geometry),
+        (
+            *(x, packed.weight, *((packed.bias, residual) if is_whole else (None, None)), gates),
+            *(side, shortcut[0].weight if shortcut else None, vectors, nhwc(addend), sums),
+            *(pixels, *x.shape[2:], *out.shape[2:], pitch_of(out), *packed.strides(x)),
+            *((0, 0) if side is None else side.shape[2:]),
+        ),
+        {
+            "L": packed.product,
+            "SHORTCUT": shortcut[0].product if shortcut else None,
+            "EPILOGUE": steps,
+            "T": tile,
+        },
+        warps=tile.warps,
+        stages=tile.stages,
+        overlap=tile.overlap,
+    )
+    return out if is_whole else finish(sums, packed.bias, residual, layer.activation, out)
+
+
+def nhwc(x: Tensor | None) -> Tensor | None:
+    return None if x is None else NHWC.convert(x)

@@ -1,0 +1,61 @@
+"""`tiled` on a layer and its shortcut, as one product over both of their inputs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.ir.layer import Layer
+from sparsify.ir.regions import Constants, ConvChain
+from sparsify.kernels.contract import FusedKernel
+from sparsify.kernels.triton.product import require_triton_layer
+from sparsify.kernels.triton.tiled import convolution, space
+from sparsify.kernels.triton.tiled.space import Tile
+
+Packed = tuple[convolution.Packed, convolution.Packed]
+
+
+def _shortcut(fusion: ConvChain) -> Layer:
+    if fusion.head or fusion.tail or fusion.shortcut is None:
+        raise Refusal("tiled merges only a layer and its shortcut")
+    return fusion.shortcut
+
+
+def validate(fusion: ConvChain, saved: Any) -> Tile:
+    require_triton_layer("tiled", _shortcut(fusion))
+    return Tile.from_dict(saved, **space.RANGES)
+
+
+def configs(fusion: ConvChain, masks: Sequence[Tensor]) -> list[Tile]:
+    body, shortcut = fusion.body, _shortcut(fusion)
+    geometry = body.geometry
+    taps = geometry.filter_length // geometry.in_channels
+    channels = geometry.in_channels + shortcut.geometry.in_channels // taps
+    as_one = replace(body, geometry=replace(geometry, in_channels=channels))
+    return [tile for tile in space.configs(as_one, masks[0]) if tile.splits == 1]
+
+
+def pack(fusion: ConvChain, tile: Tile, constants: Constants) -> Packed:
+    assert fusion.shortcut
+    (weight, bias), (side_weight, side_bias) = constants.weights
+    return (
+        convolution.pack(fusion.body, tile, weight, summed(bias, side_bias)),
+        convolution.pack(fusion.shortcut, tile, side_weight, None),
+    )
+
+
+def summed(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first + second
+
+
+def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
+    return [convolution.run(packed[0], inputs[0], None, out, shortcut=(packed[1], inputs[1]))]
+
+
+KERNEL = FusedKernel(
+    "tiled", ConvChain, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+)
