@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from sparsify import SparsifyError
 from sparsify.reporting import masks
 from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport, Trial
-from sparsify.reporting.report import Report
+from sparsify.reporting.report import FORMATS, Report
 
 SUFFIXES = (".html", ".json", ".csv", ".md", ".txt")
 MARKUP = '</style></iframe><img src=x onerror="window.hit=1">{{7*7}}[b]&amp;'
