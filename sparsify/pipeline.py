@@ -144,7 +144,7 @@ def _compile(
             layers = plan_schedules(fast, examples, surveys, layers, rehearse, options, cache)
         plan = [(layer.kernel, layer.config, layer.fusion, layer.microseconds) for layer in layers]
         compact_weights(fast)
-        with stage("The whole model's check"), fast.warming_up(options.cuda_graphs, len(examples)):
+        with stage("The whole model's check"), fast.warming_up(options.cuda_graphs):
             times = [
                 check_whole_model(fast, resized, rehearse, options.is_forced, cache, (job, plan))
                 for resized in examples.values()

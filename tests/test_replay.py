@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 import sparsify
+from sparsify.runtime import cuda_graphs, replay
 from sparsify.runtime.cuda_graphs import Graph, release_workspaces
 from sparsify.runtime.partition import with_replays
-from sparsify.runtime.replay import MOST_GRAPHS, Pool, Replayed, lane_of
+from sparsify.runtime.replay import CALLS_TO_EVICT, Lanes, Replayed
 from tests.cases import block, image
 from tests.helpers import assert_same, compile_checked, compiled_layers, module_of
 
@@ -38,7 +39,7 @@ def test_runs_end_at_python_parts_and_at_operations_that_wait():
     model = module_of(forward, first=block(), hooked=nn.Tanh(), second=block(), third=block())
     model.hooked.register_forward_hook(lambda *_: None)
     fast = sparsify.compile(model, image())
-    twin = with_replays(fast._root, torch.device("cpu"), Pool())
+    twin = with_replays(fast._root, Lanes(torch.device("cpu")))
     runs = [child for child in twin.children() if isinstance(child, Replayed)]
     assert len(runs) == 3
     x = image()
@@ -74,30 +75,69 @@ def test_threads_and_streams_share_a_model_and_keep_their_outputs(pair):
 
 
 @pytest.mark.gpu
-def test_memory_stays_bounded_under_new_shapes(pair):
+@pytest.mark.parametrize("limit", [("MOST_GRAPHS", 4), ("_SHARE_OF_MEMORY", 0)])
+def test_memory_stays_bounded_and_a_busy_shape_takes_a_stale_ones_place(pair, limit, monkeypatch):
     model, fast = pair
+    monkeypatch.setattr(replay, *limit)
 
-    def call(widths):
+    def call(widths, times):
         for width in widths:
             x = torch.randn(2, 32, 64, width, device="cuda")
-            assert_same([fast(x) for _ in range(3)], [model(x) for _ in range(3)])
-        return torch.cuda.memory_allocated()
+            assert_same([fast(x) for _ in range(times)][-1], model(x))
+        return count_replays(lambda: fast(x)), torch.cuda.memory_allocated()
 
-    full = call(range(100, 100 - MOST_GRAPHS - 1, -1))
-    assert call(range(20, 50)) <= full
+    _, full = call(range(100, 95, -1), 3)
+    assert call(range(20, 30), 3)[0] == 0
+    replays, used = call(range(30, 50), CALLS_TO_EVICT)
+    assert replays == 1 and used <= full
 
 
 @pytest.mark.gpu
-def test_a_new_shape_is_recorded_only_while_no_other_thread_works(pair, tmp_path):
-    sparsify.save(pair[1], tmp_path / "model")
-    loaded, tuned = sparsify.load(tmp_path / "model"), image().cuda()
-    with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(count_replays, lambda: loaded(tuned)).result() == 1
-        assert (
-            thread.submit(count_replays, lambda: [loaded(tuned[:1]) for _ in range(3)]).result()
-            == 0
-        )
-    assert count_replays(lambda: loaded(tuned[:1])) == 1
+def test_a_worker_records_new_shapes_while_other_threads_wait_draw_and_multiply(pair):
+    (model, fast), square = pair, torch.ones(64, 2**14, device="cuda")
+
+    def serve(size):
+        x = torch.randn(size, 32, 9 + size, 8, device="cuda")
+        assert_same([fast(x), fast(x), fast(x)][-1], model(x))
+        return x
+
+    with ThreadPoolExecutor(2) as threads:
+        served = [threads.submit(serve, size) for size in range(1, 13)]
+        while not all(future.done() for future in served):
+            torch.cuda.synchronize()
+            assert torch.randn(4, device="cuda").isfinite().all()
+            assert (square @ square.T).eq(2**14).all()
+        inputs = [future.result() for future in served]
+        assert threads.submit(count_replays, lambda: list(map(fast, inputs))).result() == 12
+
+
+@pytest.mark.gpu
+def test_an_old_driver_records_only_while_no_other_thread_works(pair, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "_green_context", lambda _: None)
+    fast, x = pair[1], image()[:1].cuda()
+    assert in_another_thread(lambda: count_replays(lambda: [fast(x) for _ in range(3)])) == 0
+    assert count_replays(lambda: fast(x)) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_one_model", [False, True])
+def test_a_stream_does_not_wait_for_another_streams_replay(pair, is_one_model):
+    (model, first), x = pair, image().cuda()
+    second = first if is_one_model else compile_checked(model, x, kernels=["tiled"])
+    slow, quick = torch.cuda.Stream(), torch.cuda.Stream()
+    for _ in range(2):  # the first round may allocate, which waits for the device
+        torch.cuda.synchronize()
+        with torch.cuda.stream(slow):
+            torch.cuda._sleep(1_000_000_000)
+            late = first(x)
+        with torch.cuda.stream(quick):
+            early = [second(x) for _ in range(3)]
+            replays = count_replays(lambda: second(x))
+        quick.synchronize()
+        has_overtaken = not slow.query()
+    torch.cuda.synchronize()
+    assert has_overtaken and replays == 1
+    assert_same([late, early[-1]], [model(x), model(x)])
 
 
 @pytest.mark.gpu
@@ -119,8 +159,7 @@ def test_a_replay_writes_to_no_workspace_that_torch_has_freed():
     x = torch.randn(8, 2**16, device="cuda").half()
     fast, expected = compile_checked(model, x, kernels=["dense"]), model(x)
     torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does when it records
-    with torch.cuda.stream(lane_of(x.device).capture_stream):
-        canaries = [x.new_ones(2**19) for _ in range(96)]
+    canaries = [x.new_ones(2**19) for _ in range(96)]
     torch.cuda.synchronize()
     assert count_replays(lambda: assert_same(fast(x), expected, 1e-2)) == 1
     assert all(canary.eq(1).all() for canary in canaries)
@@ -163,7 +202,7 @@ def replayed(interruption):
             interruption()
         return (y * 2,)
 
-    run, x = Replayed(body, torch.device("cuda", 0), Pool()), torch.ones(4, device="cuda")
+    run, x = Replayed(body, Lanes(torch.device("cuda", 0))), torch.ones(4, device="cuda")
     replays = count_replays(lambda: [assert_same(run(x)[0], 4 * x) for _ in range(3)])
     assert torch.randn(4, device="cuda").isfinite().all()
     return replays
@@ -210,8 +249,17 @@ def test_other_threads_draw_and_use_torchs_streams_during_a_capture():
 
 
 @pytest.mark.gpu
+def test_another_thread_may_wait_for_the_device_during_a_capture():
+    assert replayed(lambda: in_another_thread(torch.cuda.synchronize)) == 2
+
+
+def wait():
+    torch.cuda.current_stream().synchronize()
+
+
+@pytest.mark.gpu
 def test_a_spoilt_capture_is_tried_again_and_warns_if_it_stays_so():
-    once = [torch.cuda.synchronize]
+    once = [wait]
     assert replayed(lambda: once and once.pop()()) == 2
     with pytest.warns(sparsify.SparsifyWarning, match="could not be recorded"):
-        assert replayed(torch.cuda.synchronize) == 0
+        assert replayed(wait) == 0

@@ -195,7 +195,7 @@ def _race(
 
     def sampler(schedules: Schedules) -> Sampler:
         _install(root, schedules)
-        with root.warming_up(options.cuda_graphs, 1):
+        with root.warming_up(options.cuda_graphs):
             run = example.repeated(root)
             for _ in range(2):
                 run()

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from sparsify.runtime.cuda_graphs import Graph, Pool, has_graphs
-from sparsify.runtime.replay import lane_of
+from sparsify.runtime.cuda_graphs import Graph, Pool, aside, has_graphs
 from sparsify.support import private
 
 Sampler = Callable[[], float]  # microseconds for one call
@@ -25,7 +24,7 @@ class Timer:
     def __init__(self, device: torch.device, replayed: bool = False) -> None:
         self.device = device
         self.replayed = replayed and has_graphs(device)
-        self._pool = Pool()
+        self._pool = Pool(device)
 
     def sampler(self, work: Callable[[], Any], microseconds: float = 500) -> Sampler:
         """Each sample lasts about `microseconds`. `work` must have nothing left to build."""
@@ -40,11 +39,10 @@ class Timer:
             for _ in range(repeats):
                 work()
 
-        lane = lane_of(self.device)
-        with lane.aside():
+        with aside(self.device):
             work()
             repeats = max(2, _repeats(microseconds / _device_time(work)))
-            graph, _ = self._pool.capture(repeated, lane.streams)
+            graph, _ = self._pool.capture(repeated)
             graph.replay()  # the first replay also uploads the graph
         # The graph reads memory that `work` owns.
         return functools.partial(self._replay, graph, repeats, keep_alive=work)
@@ -66,7 +64,7 @@ class Timer:
         return (time.perf_counter() - start) * 1e6 / repeats
 
     def _replay(self, graph: Graph, repeats: int, keep_alive: object) -> float:
-        with lane_of(self.device).aside():
+        with aside(self.device):
             return _device_time(graph.replay) / repeats
 
     def interleaved(

@@ -71,6 +71,8 @@ class Segment:
         needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if (needs_grad and self._needs_grad is None) or not _may_use_kernels(tensors):
             return self._dense(*operands)
+        if not needs_grad and (result := self._run_ahead(weights, inputs)) is not None:
+            return result
         with self._lock:
             fast = self._compiled_for(weights, inputs)
         if fast is None or (needs_grad and not fast.is_pure):
@@ -83,6 +85,27 @@ class Segment:
             lambda *_: fast(*inputs), self._dense_for_backward, self._needs_grad, *weights, *kept
         )
 
+    def _run_ahead(self, weights: Sequence[Tensor], inputs: Any) -> tuple[Any, ...] | None:
+        """Queues the kernels behind the weights' comparison, so that the GPU never waits for the
+        host. If a weight has changed, their result is thrown away."""
+        variant = self._variants.get(tuple(map(id, weights)))
+        fast = variant and variant.compiled.get(_setting_of(weights, inputs))
+        if not (variant and fast and fast.is_pure and (holds := variant.watch.start(weights))):
+            return None
+        try:
+            result = fast(*inputs)
+        finally:
+            is_current = holds()
+        if not is_current:
+            return None
+        self._count_call(variant)
+        return result  # type: ignore[no-any-return]
+
+    def _count_call(self, variant: _Variant) -> None:
+        variant.calls += 1
+        if variant.calls == _LASTING:
+            self._hasty_refits = 0
+
     def _dense_for_backward(self, *operands: Any) -> tuple[Any, ...]:
         self._needs_grad = None  # gradients are really wanted, so stop computing things twice
         return self._dense(*operands)
@@ -94,15 +117,13 @@ class Segment:
             self._meet(weights)
             variant = _Variant(weights, functools.partial(_forget, weakref.ref(self), key))
             self._variants[key] = variant
-        variant.calls += 1
-        if variant.calls == _LASTING:
-            self._hasty_refits = 0
+        self._count_call(variant)
         if not variant.compiled:
             # Weights that change on every call, or every few, are never worth compiling.
             if variant.calls <= self._hasty_refits - _FREE_REFITS + 1:
                 return None
             self._hasty_refits += 1
-        setting = flatten(inputs, strict=False)[0], autocast_dtype(weights[0].device)
+        setting = _setting_of(weights, inputs)
         if setting not in variant.compiled and len(variant.compiled) < _MOST_SETTINGS:
             variant.watch.settle(weights, may_mark=not self._options.get(COMPARE_WEIGHTS, True))
             variant.compiled[setting] = self._compile(variant, weights, inputs)
@@ -137,6 +158,10 @@ class Segment:
         variant.entries.append(reports.register(entry))
         # Untraced, it would gain nothing, and keep any state in copies of the weights.
         return None if fast.convention is None else fast
+
+
+def _setting_of(weights: Sequence[Tensor], inputs: Any) -> Any:
+    return flatten(inputs, strict=False)[0], autocast_dtype(weights[0].device)
 
 
 def _forget(segment: "weakref.ref[Segment]", key: tuple[int, ...], _: object) -> None:

@@ -7,18 +7,19 @@ anything asks for a pointer to write through. Marks miss a write through an earl
 A GPU's foreach and fused kernels write without asking, so there the values are always compared.
 """
 
-import collections
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsify.kernels.triton.comparison import Comparison
+from sparsify.kernels.triton.launch import can_launch_on
 from sparsify.support import private
 from sparsify.support.spilling import spill
-from sparsify.support.storages import as_bits, same_tensor
+from sparsify.support.storages import same_tensor
 
 # Each marking has a token, or one watcher's fresh mark would hide a write from another.
 _tokens: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
@@ -72,27 +73,31 @@ def _stamps(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
 
 
 class Contents:
-    """The same from the values, in a few launches for all the tensors together."""
+    """The same from the values, on a GPU, which compares them while the host goes on."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.covers = [True] * len(tensors)
         self._addresses = list(map(Tensor.data_ptr, tensors))
-        groups = collections.defaultdict(list)
-        for tensor in tensors:
-            groups[tensor.device, tensor.itemsize].append(_span(tensor))
-        self._groups = [(spans, torch.cat(spans)) for spans in groups.values()]
+        self._device, self._comparison = tensors[0].device, Comparison(tensors)
+
+    def start(self, tensors: Sequence[Tensor]) -> Callable[[], bool]:
+        """Returns what waits for the answer: whether they are the same."""
+        if self._addresses != list(map(Tensor.data_ptr, tensors)):
+            return lambda: False
+        self._comparison.start()
+        ended = None
+        if self._device.type == "cuda":
+            ended = torch.cuda.current_stream(self._device).record_event()
+
+        def answer() -> bool:
+            if ended is not None:
+                ended.synchronize()
+            return not self._comparison.has_differed
+
+        return answer
 
     def touched(self, tensors: Sequence[Tensor]) -> list[int]:
-        is_same = self._addresses == list(map(Tensor.data_ptr, tensors)) and all(
-            torch.equal(torch.cat(spans), expected) for spans, expected in self._groups
-        )
-        return [] if is_same else list(range(len(tensors)))
-
-
-def _span(tensor: Tensor) -> Tensor:
-    """A flat view of the memory from its first element to its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return as_bits(tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,)))
+        return [] if self.start(tensors)() else list(range(len(tensors)))
 
 
 class Watch:
@@ -105,9 +110,10 @@ class Watch:
 
     def settle(self, tensors: Sequence[Tensor], may_mark: bool) -> None:
         """Prepares for many calls, on which the copies are seldom needed."""
-        if not all(tensor.is_cpu for tensor in tensors):
+        devices = {tensor.device for tensor in tensors}
+        if len(devices) == 1 and can_launch_on(tensors[0].device):
             self._screen = Contents(tensors)
-        elif may_mark:
+        elif may_mark and all(tensor.is_cpu for tensor in tensors):
             self._screen = Marks(tensors)
         else:
             return
@@ -116,6 +122,10 @@ class Watch:
             for index in spare:
                 self.copies[index] = self.copies[index].cpu()
             spill(self.copies[index] for index in spare)
+
+    def start(self, tensors: Sequence[Tensor]) -> Callable[[], bool] | None:
+        """`holds`, where the answer can be waited for later. It may be False for no good reason."""
+        return self._screen.start(tensors) if isinstance(self._screen, Contents) else None
 
     def holds(self, tensors: Sequence[Tensor]) -> bool:
         if (screen := self._screen) is None:

@@ -2,7 +2,6 @@
 
 import operator
 
-import torch
 from torch import fx
 
 from sparsify.fusion.safety import between, has_effects
@@ -10,7 +9,7 @@ from sparsify.runtime.branches import SideBySide
 from sparsify.runtime.partition import CAPTURABLE, extract
 
 
-def gather_branches(twin: fx.GraphModule, device: torch.device) -> None:
+def gather_branches(twin: fx.GraphModule) -> None:
     """From the end, so that the widest fork is taken; forks inside a branch stay in order."""
     graph = twin.graph
     for meeting in reversed(list(graph.nodes)):
@@ -22,7 +21,7 @@ def gather_branches(twin: fx.GraphModule, device: torch.device) -> None:
         inputs = [node for node in read if node not in members and node.op != "get_attr"]
         bodies = [extract(twin, branch, inputs, branch[-1:]).forward for branch in branches]
         name = f"_beside_{meeting.name}"
-        twin.add_module(name, SideBySide(bodies, device))
+        twin.add_module(name, SideBySide(bodies))
         with graph.inserting_before(meeting):
             call = graph.call_module(name, tuple(inputs))
             call.meta[CAPTURABLE] = True

@@ -36,7 +36,7 @@ class Schedule:
                 builder.add_node(unit)
         twin = fx.GraphModule(builder.held, builder.graph)
         if self.side_by_side:
-            gather_branches(twin, part.device)
+            gather_branches(twin)
         return twin
 
 

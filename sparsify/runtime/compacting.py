@@ -10,9 +10,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from sparsify.runtime.cuda_graphs import has_graphs
+from sparsify.runtime.cuda_graphs import aside, has_graphs
 from sparsify.runtime.part import TracedPart
-from sparsify.runtime.replay import lane_of, unpin_cached_blocks
+from sparsify.runtime.replay import unpin_cached_blocks
 from sparsify.support.storages import laid_over, memory_of, with_bases
 from sparsify.support.structure import tensors_in
 
@@ -27,11 +27,10 @@ def compact_weights(root: TracedPart) -> None:
     # The old memory must outlast the copies, which run on another stream than it belongs to.
     old = [tensor.untyped_storage() for tensor in own]
     unpin_cached_blocks(root.device)
-    lane = lane_of(root.device)
     # Each stream has its own segments, so on this one no passing tensor lies between the weights.
-    with lane.aside(), contextlib.suppress(torch.OutOfMemoryError):
+    with aside(root.device), contextlib.suppress(torch.OutOfMemoryError):
         relocate(own)
-    lane.capture_stream.synchronize()
+    torch.cuda.current_stream(root.device).synchronize()
     old.clear()
 
 

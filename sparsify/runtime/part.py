@@ -14,14 +14,14 @@ from sparsify.errors import SparsifyError, SparsifyWarning, is_out_of_memory, on
 from sparsify.kernels.cpu.buffers import POOL
 from sparsify.reporting.report import Report
 from sparsify.runtime.convention import Convention
-from sparsify.runtime.cuda_graphs import has_graphs, release_workspaces
+from sparsify.runtime.cuda_graphs import has_graphs, is_only_thread, release_workspaces
 from sparsify.runtime.functions import AssumptionFailed, assume
 from sparsify.runtime.guard import Guard
 from sparsify.runtime.layers import CompiledLayer, hook_tables, nearest
 from sparsify.runtime.overrides import Override, own_method
 from sparsify.runtime.partition import held_by, with_replays
 from sparsify.runtime.python_part import Journal, PythonPart, WholeModel, replaying
-from sparsify.runtime.replay import Pool, Replayed, is_only_thread
+from sparsify.runtime.replay import Lanes
 from sparsify.runtime.source import Source, SourceModel
 from sparsify.runtime.taping import taped_twins
 from sparsify.runtime.watched import ReadOnly
@@ -160,15 +160,15 @@ class TracedPart(fx.GraphModule):
         self.schedules, self.twins, self.prefers_source = {}, {}, {}
 
     @contextlib.contextmanager
-    def warming_up(self, cuda_graphs: bool, calibrated_sizes: int) -> Iterator[None]:
+    def warming_up(self, cuda_graphs: bool) -> Iterator[None]:
         """Turns schedules on, and CUDA graphs if wanted. Calls inside record those, whatever other
         threads run."""
-        self.uses_cuda_graphs, pool = cuda_graphs, Pool()
+        self.uses_cuda_graphs, lanes = cuda_graphs, Lanes(self.device)
         replays = cuda_graphs and has_graphs(self.device)
         for part in self.parts:
-            part._build_twins(pool if replays else None, calibrated_sizes)
+            part._build_twins(lanes if replays else None)
         yield
-        pool.is_warming_up = False
+        lanes.is_warming_up = False
 
     def record(self, tensors: list[Tensor]) -> None:
         """Records the CUDA graphs for inputs like these; a signature's second call does that."""
@@ -205,22 +205,16 @@ class TracedPart(fx.GraphModule):
             torch.cuda.empty_cache()
         dismiss_threads()
 
-    def _build_twins(self, pool: Pool | None, calibrated_sizes: int) -> None:
-        def runner(graph: fx.GraphModule, is_replayed: bool, sizes: int) -> Callable[..., Any]:
-            if pool is None or not is_replayed:
-                return graph.forward
-            twin = with_replays(graph, self.device, pool)
-            for run in twin.children():
-                if isinstance(run, Replayed):
-                    run.limit += sizes
-            return twin.forward
+    def _build_twins(self, lanes: Lanes | None) -> None:
+        def runner(graph: fx.GraphModule, is_replayed: bool) -> Callable[..., Any]:
+            return (with_replays(graph, lanes) if lanes and is_replayed else graph).forward
 
         self.twins = {
-            size: runner(schedule.twin(self), schedule.is_replayed, 1)
+            size: runner(schedule.twin(self), schedule.is_replayed)
             for size, schedule in self.schedules.items()
         }
-        if pool is not None and not self.twins:
-            self.twins = {(1, 1): runner(self, True, calibrated_sizes)}
+        if lanes is not None and not self.twins:
+            self.twins = {(1, 1): runner(self, True)}
         elif self.device.type == "cpu" and not self.twins:
             self.twins = taped_twins(self)
         if not self.twins and self._buffers:  # the graph's own constants will be slow to read

@@ -5,21 +5,20 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx, nn
 
-from sparsify.runtime.replay import Pool, Replayed
+from sparsify.runtime.replay import Lanes, Replayed
 
 CAPTURABLE = "capturable"  # the key in a node's meta
 
 
-def with_replays(module: fx.GraphModule, device: torch.device, pool: Pool) -> fx.GraphModule:
+def with_replays(module: fx.GraphModule, lanes: Lanes) -> fx.GraphModule:
     """A twin of `module` that shares its layers, with each long enough run as one `Replayed`."""
     return with_runs(
         module,
         lambda node: bool(node.meta.get(CAPTURABLE)),
         lambda run: any(node.op == "call_module" for node in run),
-        lambda body: Replayed(body.forward, device, pool),
+        lambda body: Replayed(body.forward, lanes),
     )
 
 

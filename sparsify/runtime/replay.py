@@ -1,12 +1,10 @@
 """Replays a run of GPU work from a CUDA graph, which spares the host every launch but one."""
 
-import contextlib
-import functools
 import operator
 import threading
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,100 +13,22 @@ from torch import Tensor, nn
 
 from sparsify.errors import SparsifyWarning
 from sparsify.ir.layer import tf32_allowed
-from sparsify.runtime import cuda_graphs
-from sparsify.runtime.cuda_graphs import CaptureFailed, Graph, own_stream
+from sparsify.runtime.cuda_graphs import (
+    CaptureFailed,
+    Graph,
+    Pool,
+    is_only_thread,
+    may_capture_unnoticed,
+)
 from sparsify.support import private
 from sparsify.support.storages import laid_over, memory_of
 from sparsify.support.structure import Structure, UnknownObject, build, flatten
 
-MOST_GRAPHS = 8  # for each run, besides the calibrated sizes; further shapes launch one by one
-_MOST_REMEMBERED = 64
-_SIDE_STREAMS = 4
-
-
-class Lane:
-    """Orders all replays on one device.
-
-    Graphs share their model's memory pool, so no two may overlap.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.lock = threading.RLock()
-        self.streams = [own_stream(device) for _ in range(1 + _SIDE_STREAMS)]
-        self.capture_stream, *self.side_streams = self.streams
-        self._done = torch.cuda.Event()
-        self._default_stream = torch.cuda.default_stream(device)
-        self._default_is_last = False
-        self._thread_aside: int | None = None
-
-    @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
-        """Runs on the capture stream, in order with the current one."""
-        current = torch.cuda.current_stream(self.device)
-        with self.lock, torch.cuda.stream(self.capture_stream):
-            self.capture_stream.wait_stream(current)
-            self.take_turn()
-            outer, self._thread_aside = self._thread_aside, threading.get_ident()
-            try:
-                yield
-            finally:
-                self._thread_aside = outer
-                current.wait_stream(self.capture_stream)
-                self.end_turn()
-
-    def is_aside(self) -> bool:
-        return self._thread_aside == threading.get_ident()
-
-    def take_turn(self) -> None:
-        """Makes the current stream wait for the last turn. Call with the lock held."""
-        if self._default_is_last:
-            if self._is_on_default_stream():
-                return
-            self._done.record(self._default_stream)
-        torch.cuda.current_stream(self.device).wait_event(self._done)
-
-    def end_turn(self) -> None:
-        """The default stream is never destroyed or captured, so its event can wait until needed."""
-        self._default_is_last = self._is_on_default_stream()
-        if not self._default_is_last:
-            self._done.record(torch.cuda.current_stream(self.device))
-
-    def _is_on_default_stream(self) -> bool:
-        return not private.current_raw_stream(self.device.index)
-
-
-@functools.cache
-def _lane(device: torch.device) -> Lane:
-    return Lane(device)
-
-
-_finding_lane = threading.Lock()
-
-
-@functools.cache
-def lane_of(device: torch.device) -> Lane:
-    with _finding_lane:
-        return _lane(device)
-
-
-def unpin_cached_blocks(device: torch.device) -> None:
-    """Call before making what will last: cut from a large free block, it would hold all of that."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-
-
-def is_only_thread() -> bool:
-    workers = [thread for thread in threading.enumerate() if not thread.daemon]
-    return workers == [threading.current_thread()]
-
-
-class Pool(cuda_graphs.Pool):
-    is_warming_up = True  # until `compile` or `load` returns
-
-    def may_grow(self) -> bool:
-        """CUDA refuses other threads' waits for the whole device during a capture."""
-        return self.is_warming_up or is_only_thread()
+MOST_GRAPHS = 64  # for each run and lane, besides the calibrated sizes
+MOST_LANES = 4
+CALLS_TO_EVICT = 16  # a capture costs several calls, so shapes that take turns must not thrash
+_MOST_REMEMBERED = 256
+_SHARE_OF_MEMORY = 1 / 16  # of the device's; a lane's pool stops growing once it is past this
 
 
 @dataclass(frozen=True)
@@ -120,27 +40,122 @@ class _Recording:
     overlapping: bool  # some output is a view, so cloning it alone would change it
 
 
+class _Shelf:
+    """One run's recordings in one lane. None stands for a call that cannot be recorded."""
+
+    def __init__(self) -> None:
+        self.calibrated: dict[Any, _Recording | None] = {}
+        self.others: OrderedDict[Any, _Recording | None] = OrderedDict()  # the stalest first
+        self.calls: OrderedDict[Any, int] = OrderedDict()  # of those that have no entry
+        self.most_bytes = 0  # of any recording's inputs
+
+
+class Lane:
+    """Graphs that share their memory, and so run one after another."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.pool = Pool(device)
+        self.lock = threading.RLock()
+        self.shelves: dict[object, _Shelf] = defaultdict(_Shelf)
+        self.is_full = False
+        self.stream: int | None = None  # that it serves
+        self._device = device
+        self._last: int | None = None  # the stream of the last replay
+        self._done: torch.cuda.Event | None = None
+
+    def is_idle(self) -> bool:
+        if self._last == 0:
+            return torch.cuda.default_stream(self._device).query()
+        return self.stream is None if self._done is None else self._done.query()
+
+    def replay(self, recording: _Recording, values: tuple[Any, ...], stream: int) -> Any:
+        """Call with the lock held."""
+        if stream or self._last:
+            self._await_last_replay()
+        given = [value for value in values if isinstance(value, Tensor)]
+        for stand_in, tensor in zip(recording.inputs, given, strict=True):
+            stand_in.copy_(tensor)
+        recording.graph.replay()
+        if recording.overlapping:
+            outputs = _clone_together(recording.outputs)
+        else:
+            outputs = [tensor.clone() for tensor in recording.outputs]
+        self._last = stream
+        if stream:  # the default one is never destroyed, so its event can wait until needed
+            self._note_end(torch.cuda.current_stream(self._device))
+        return outputs if recording.structure is None else build(recording.structure, outputs)
+
+    def _await_last_replay(self) -> None:
+        if self._last == 0:
+            self._note_end(torch.cuda.default_stream(self._device))
+        if self._done is not None:
+            torch.cuda.current_stream(self._device).wait_event(self._done)
+
+    def _note_end(self, stream: torch.cuda.Stream) -> None:
+        self._done = self._done or torch.cuda.Event()
+        self._done.record(stream)
+
+
+class Lanes:
+    """A model's. A stream that finds them all busy gets another, so that streams overlap."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.is_warming_up = True  # until `compile` or `load` returns
+        self._lanes: list[Lane] = []
+        self._lock = threading.Lock()
+
+    def serving(self, stream: int) -> Lane:
+        for lane in self._lanes:
+            if lane.stream == stream:
+                return lane
+        with self._lock:
+            found = next(filter(Lane.is_idle, self._lanes), None)
+            may_record = self.is_warming_up or may_capture_unnoticed(self.device)
+            if found is None and len(self._lanes) < (MOST_LANES if may_record else 1):
+                self._lanes.append(found := Lane(self.device))
+            found = found or self._lanes[hash((stream,)) % len(self._lanes)]
+            found.stream = stream
+            return found
+
+
+def unpin_cached_blocks(device: torch.device) -> None:
+    """Call before making what will last: cut from a large free block, it would hold all of that."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
 class Replayed(nn.Module):
     """Records `body` when it sees a signature for the second time, and replays it from then on."""
 
-    def __init__(self, body: Callable[..., Any], device: torch.device, pool: Pool) -> None:
+    def __init__(self, body: Callable[..., Any], lanes: Lanes) -> None:
         super().__init__()
         self.body = body
-        self.limit = MOST_GRAPHS
-        self._device = device
-        self._pool = pool
-        self._recordings: dict[Any, _Recording | None] = {}
-        self._seen: OrderedDict[Any, None] = OrderedDict()
+        self._lanes, self._device = lanes, lanes.device
+        self._name = object()  # a lane that held the run itself would make a cycle
 
     def forward(self, *values: Any) -> Any:
         key = self._signature(values)
         if key is None:
             return self.body(*values)
-        lane = lane_of(self._device)
+        stream = private.current_raw_stream(self._device.index)
+        lane = self._lanes.serving(stream)
         with lane.lock:
-            recording = self._recordings.get(key) or self._consider(key, values, lane)
+            shelf = lane.shelves[self._name]
+            recording = shelf.calibrated.get(key)
+            if key in shelf.others:
+                shelf.others.move_to_end(key)
+                recording = shelf.others[key]
             if recording is not None:
-                return _replay(recording, values, lane)
+                return lane.replay(recording, values, stream)
+            is_due = self._is_due(key, values, lane, shelf)
+        # Without the lock, so that other threads go on replaying meanwhile.
+        if is_due and (recording := self._try_to_record(values, lane)):
+            with lane.lock:
+                table = shelf.calibrated if key in shelf.calibrated else shelf.others
+                if key in table:  # and not evicted by now
+                    table[key] = recording
+                return lane.replay(recording, values, stream)
         return self.body(*values)
 
     # Nobody can hook this module, and the host's time counts at small batches.
@@ -163,28 +178,41 @@ class Replayed(nn.Module):
                 return None
         return tuple(key)
 
-    def _consider(self, key: Any, values: tuple[Any, ...], lane: Lane) -> _Recording | None:
-        if key in self._recordings or len(self._recordings) >= self.limit:
-            return None
-        if key not in self._seen:
-            self._seen[key] = None
-            if len(self._seen) > _MOST_REMEMBERED:
-                self._seen.popitem(last=False)
-            return None
-        if not self._pool.may_grow():
-            return None
-        if self._pool.is_warming_up:
-            unpin_cached_blocks(self._device)
+    def _is_due(self, key: Any, values: tuple[Any, ...], lane: Lane, shelf: _Shelf) -> bool:
+        """Counts the call. If it is time to record it, keeps a place for that."""
+        if key in shelf.calibrated or key in shelf.others:
+            return False
+        calls = shelf.calls[key] = shelf.calls.pop(key, 0) + 1
+        if len(shelf.calls) > _MOST_REMEMBERED:
+            shelf.calls.popitem(last=False)
+        if calls < 2:
+            return False
+        size = sum(value.nbytes for value in values if isinstance(value, Tensor))
+        if self._lanes.is_warming_up:
+            shelf.calibrated[key] = None
+        else:
+            must_evict = len(shelf.others) >= (1 if lane.is_full else MOST_GRAPHS)
+            would_grow = lane.is_full and size > shelf.most_bytes
+            if would_grow or (must_evict and calls < CALLS_TO_EVICT):
+                return False
+            if not may_capture_unnoticed(self._device):
+                return False
+            if must_evict:
+                shelf.others.popitem(last=False)
+            shelf.others[key] = None
+        shelf.most_bytes = max(shelf.most_bytes, size)
+        del shelf.calls[key]
+        return True
+
+    def _try_to_record(self, values: tuple[Any, ...], lane: Lane) -> _Recording | None:
         # Autocast's cache would hold casts made during capture, and drop them while still in use.
         uncached = torch.autocast(
             "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), False
         )
-        here = torch.cuda.device(self._device)
         try:
-            with torch.inference_mode(False), torch.no_grad(), uncached, here, lane.aside():
-                self._recordings[key] = self._record(values, lane)
+            with torch.inference_mode(False), torch.no_grad(), uncached:
+                return self._record(values, lane) if self._takes_copies(values) else None
         except CaptureFailed as error:
-            self._recordings[key] = None
             warnings.warn(
                 f"a CUDA graph could not be recorded ({error}), so calls like this one launch "
                 "their kernels one by one; compile while no other thread waits for the whole GPU",
@@ -192,47 +220,43 @@ class Replayed(nn.Module):
                 stacklevel=2,
             )
         except (RuntimeError, UnknownObject):  # the call itself raises it again, if it lasts
-            self._recordings[key] = None
-        return self._recordings[key]
+            pass
+        return None
 
-    def _record(self, values: tuple[Any, ...], lane: Lane) -> _Recording | None:
-        stand_ins = [v.detach().clone() if isinstance(v, Tensor) else v for v in values]
-        pairs = [(v, s) for v, s in zip(values, stand_ins, strict=True) if isinstance(v, Tensor)]
-        inputs = [stand_in for _, stand_in in pairs]
-        versions = [tensor._version for tensor in inputs]
-        _, trial = flatten(self.body(*stand_ins))
-        # A copy cannot stand in for an input that is written to, returned, or not dense.
-        given = {memory_of(tensor) for tensor in inputs}
-        if (
-            versions != [tensor._version for tensor in inputs]
-            or any(
-                memory_of(t) in given or t.device != self._device or not t.numel() for t in trial
+    def _takes_copies(self, values: tuple[Any, ...]) -> bool:
+        """A copy cannot stand in for an input that is written to, returned, or not dense."""
+        copies = [v.detach().clone() if isinstance(v, Tensor) else v for v in values]
+        pairs = [(v, c) for v, c in zip(values, copies, strict=True) if isinstance(v, Tensor)]
+        versions = [copy._version for _, copy in pairs]
+        _, results = flatten(self.body(*copies))
+        given = {memory_of(copy) for _, copy in pairs}
+        return (
+            versions == [copy._version for _, copy in pairs]
+            and all(value.stride() == copy.stride() for value, copy in pairs)
+            and all(
+                memory_of(t) not in given and t.device == self._device and t.numel()
+                for t in results
             )
-            or any(value.stride() != stand_in.stride() for value, stand_in in pairs)
-        ):
-            return None
-        del trial
-        graph, result = self._pool.capture(lambda: self.body(*stand_ins), lane.streams)
+        )
+
+    def _record(self, values: tuple[Any, ...], lane: Lane) -> _Recording:
+        def work() -> tuple[list[Tensor], Any]:
+            # In the pool, whose memory only this lane's later graphs can get.
+            own = [torch.empty_like(v) if isinstance(v, Tensor) else v for v in values]
+            return [value for value in own if isinstance(value, Tensor)], self.body(*own)
+
+        if is_warming_up := self._lanes.is_warming_up:
+            unpin_cached_blocks(self._device)
+        graph, (inputs, result) = lane.pool.capture(work, is_warming_up or is_only_thread())
+        if not is_warming_up:
+            room = _SHARE_OF_MEMORY * torch.cuda.get_device_properties(self._device).total_memory
+            lane.is_full = lane.pool.reserved_bytes() > room
         structure, outputs = flatten(result)
         overlapping = len({memory_of(tensor) for tensor in outputs}) < len(outputs) or any(
             tensor.untyped_storage().nbytes() != tensor.nbytes for tensor in outputs
         )
         is_flat = len(result) == len(outputs) and all(map(operator.is_, result, outputs))
         return _Recording(graph, inputs, outputs, None if is_flat else structure, overlapping)
-
-
-def _replay(recording: _Recording, values: tuple[Any, ...], lane: Lane) -> Any:
-    lane.take_turn()
-    given = [value for value in values if isinstance(value, Tensor)]
-    for stand_in, tensor in zip(recording.inputs, given, strict=True):
-        stand_in.copy_(tensor)
-    recording.graph.replay()
-    if recording.overlapping:
-        outputs = _clone_together(recording.outputs)
-    else:
-        outputs = [tensor.clone() for tensor in recording.outputs]
-    lane.end_turn()
-    return outputs if recording.structure is None else build(recording.structure, outputs)
 
 
 def _clone_together(tensors: list[Tensor]) -> list[Tensor]:

@@ -60,7 +60,7 @@ def assemble(
             )
             root.report = _with_dense_stand_ins(root, root.report)
         compact_weights(root)
-        with root.warming_up(bool(document["cuda_graphs"]), len(root.report.model_times)):
+        with root.warming_up(bool(document["cuda_graphs"])):
             if root.uses_cuda_graphs and device.type == "cuda":
                 _record_graphs(root, spare_bytes)
         root.finish()
@@ -130,7 +130,7 @@ def _read_model(
 
 
 def _record_graphs(root: TracedPart, spare_bytes: float) -> None:
-    """Now, because a server's threads may make it unsafe later."""
+    """Now, so that the first calls are fast too."""
     if root.convention is None or not root.is_pure:
         return
     autocast = root.convention.autocast

@@ -1,8 +1,6 @@
 """NVIDIA's driver, through the `cuda-bindings` that a CUDA build of torch brings."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 
@@ -30,11 +28,14 @@ def primary_context(device_index: int) -> Any:
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device_index))
 
 
-@contextlib.contextmanager
-def in_context(device_index: int) -> Iterator[None]:
-    """A thread has no context until torch first calls the runtime on it."""
-    call("cuCtxPushCurrent", primary_context(device_index))
-    try:
-        yield
-    finally:
+class Context:
+    """Makes a device current. A thread has no context until torch first calls the runtime on it."""
+
+    def __init__(self, device_index: int) -> None:
+        self._context = primary_context(device_index)
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent", self._context)
+
+    def __exit__(self, *_: object) -> None:
         call("cuCtxPopCurrent")

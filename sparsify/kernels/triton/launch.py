@@ -1,9 +1,11 @@
 """Builds and launches Triton programs.
 
-Triton's own launcher compiles again whenever a size changes its divisibility, and cannot build
-without a GPU. Here a program depends only on its constants, dtypes and pointer alignment.
+Triton's own launcher compiles again whenever a size changes its divisibility, cannot build
+without a GPU, and runs a C compiler for each signature. Here a program depends only on its
+constants, dtypes and pointer alignment.
 """
 
+import ctypes
 import functools
 import importlib
 import importlib.util
@@ -17,7 +19,11 @@ import torch
 from torch import Tensor
 
 from sparsify.errors import Refusal
+from sparsify.ir.layer import Target
 from sparsify.kernels.building import deferred
+from sparsify.kernels.cuda.launch import Launch, load_function
+from sparsify.support import private
+from sparsify.support.cuda_driver import Context
 
 # Leaves room for a whole tile past the end of the largest tensor that 32-bit offsets address.
 NARROW_LIMIT = 2**31 - 2**24
@@ -26,6 +32,7 @@ _POINTER_TYPES = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
+    torch.uint8: "*u8",
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
@@ -112,14 +119,14 @@ def launch(
     constants = {**constants, "WIDE": wide, "OVERLAP": overlap and capability >= 90}
     kinds = tuple([_describe(argument, wide) for argument in arguments])
     program = Program(function, kinds, tuple(constants.items()), warps, stages, capability)
-    if deferred(program):
+    if deferred(program) or not blocks:
         return
     if interpreting():
         _resolve(function)[(blocks,)](*arguments, **constants)
         return
-    with torch.cuda.device(device):
-        binary, trailing = _load(program, device.index)
-        binary[(blocks, 1, 1)](*arguments, *trailing)
+    values = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments if a is not None]
+    with Context(index := device.index):
+        _encode(program, blocks, tuple(values), index, private.current_raw_stream(index))()
 
 
 def can_run_on(x: Tensor) -> bool:
@@ -168,14 +175,7 @@ def next_power_of_two(n: int) -> int:
 
 @functools.cache
 def _works_on(device: torch.device) -> bool:
-    if capability_of(device) < 80 or not has_triton():
-        return False
-    try:
-        # Triton builds its driver shim on first use, which fails without a C compiler.
-        importlib.import_module("triton").runtime.driver.active.get_current_target()
-    except Exception:
-        return False
-    return True
+    return capability_of(device) >= 80 and has_triton()
 
 
 def _describe(argument: Tensor | int | None, wide: bool) -> tuple[str, bool]:
@@ -189,16 +189,25 @@ def _resolve(function: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-@functools.cache
-def _load(program: Program, device_index: int) -> tuple[Any, tuple[Any, ...]]:
-    """The binary, loaded once for each device, and the constants that its launcher expects."""
-    constants = dict(program.constants)
-    names = _resolve(program.function).arg_names[len(program.arguments) :]
-    from triton.runtime.errors import OutOfResources
+# torch's allocator hands out the same addresses call after call. No tensor is kept alive here.
+@functools.lru_cache(maxsize=2048)
+def _encode(
+    program: Program, blocks: int, values: tuple[int, ...], device_index: int, stream: int
+) -> Launch:
+    function, threads, shared_bytes = _load(program, device_index)
+    # A 32-bit parameter reads the low half. Triton adds two pointers to scratch that we never use.
+    parameters = [ctypes.c_int64(value) for value in (*values, 0, 0)]
+    overlap = dict(program.constants)["OVERLAP"]
+    return Launch(function, (blocks, 1), threads, shared_bytes, stream, overlap, parameters)
 
+
+@functools.cache
+def _load(program: Program, device_index: int) -> tuple[Any, int, int]:
+    """The function, with the threads and the shared memory of each block."""
     binary = program.build()
-    try:
-        binary[(1, 1, 1)]  # loads it
-    except OutOfResources as error:
-        raise Refusal(f"the tile needs more {error.name} than this GPU has") from None
-    return binary, tuple(constants[name] for name in names)
+    needs = binary.metadata
+    if needs.shared > Target.of(torch.device("cuda", device_index)).shared_memory:
+        raise Refusal("the tile needs more shared memory than this GPU has")
+    assert not needs.global_scratch_size
+    function = load_function(binary.asm["cubin"], needs.name, needs.shared)
+    return function, 32 * needs.num_warps, needs.shared

@@ -229,3 +229,33 @@ def copy_padded(
     await_inputs(OVERLAP)
     value = tl.load(x + source, (c < channels)[:, None] & real[None, :], 0.0)
     tl.store(out + target, value.to(tl.float32), (c < out_channels)[:, None] & exists[None, :])
+
+
+@triton.jit
+def compare(
+    copy: tl.tensor,
+    blocks: tl.tensor,
+    flag: tl.tensor,
+    WORDS: tl.constexpr,
+    BYTES: tl.constexpr,
+    WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Each row of `blocks` has an address, its place in `copy`, its bytes, and the most bytes."""
+    row = blocks + 4 * block_index(WIDE)
+    address, kept, count = tl.load(row), copy + tl.load(row + 1), tl.load(row + 2)
+    if tl.load(row + 3) == BYTES:
+        differs = _differs(address, kept, count, tl.uint8, BYTES)
+    else:
+        differs = _differs(address, kept, count // 8, tl.int64, WORDS)
+    tl.store(flag, 1, differs != 0)
+
+
+@triton.jit
+def _differs(
+    address: tl.tensor, kept: tl.tensor, count: tl.tensor, TYPE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    offsets = tl.arange(0, BLOCK)
+    now = tl.load(address.to(tl.pointer_type(TYPE)) + offsets, offsets < count, 0)
+    then = tl.load(kept.to(tl.pointer_type(TYPE)) + offsets, offsets < count, 0)
+    return tl.max((now != then).to(tl.int32))

@@ -22,6 +22,8 @@ from sparsify.kernels.cuda.sm90.operands import (
 from sparsify.kernels.cuda.sm90.program import ELEMENTS, Program, load
 from sparsify.kernels.cuda.sm90.stream import Stream
 from sparsify.kernels.cuda.sm90.tiling import BLOCK, Plan
+from sparsify.support import private
+from sparsify.support.cuda_driver import Context
 
 
 @dataclass(frozen=True)
@@ -83,8 +85,7 @@ def _launch(packed: Packed, x: Tensor, addend: Tensor | None, results: list[Tens
     device = x.device.index
     addend = x if addend is None else addend  # then its map goes unused
     tensors = (x, results[0], addend, results[-1], packed.stages, packed.step_counts, packed.bias)
-    with torch.cuda.device(device):
-        launch.ensure_context(device)
+    with Context(device):
         _encode(
             packed.plan,
             packed.program,
@@ -95,7 +96,7 @@ def _launch(packed: Packed, x: Tensor, addend: Tensor | None, results: list[Tens
             (pixel_stride(results[0]), pixel_stride(results[-1])),
             tuple([tensor.data_ptr() for tensor in tensors]),
             device,
-            torch.cuda.current_stream(device).cuda_stream,
+            private.current_raw_stream(device),
         )()
 
 

@@ -4,6 +4,7 @@ import ctypes
 import functools
 from dataclasses import dataclass
 from importlib import resources
+from typing import Any
 
 import torch
 
@@ -117,7 +118,7 @@ def activation_arguments(activation: Activation) -> str:
 
 
 @functools.cache
-def load(program: CudaProgram, device: int) -> ctypes.c_void_p:
+def load(program: CudaProgram, device: int) -> Any:
     """`device` must be the current one."""
     return launch.load_function(program.build(), program.entry_point, SHARED_BYTES)
 

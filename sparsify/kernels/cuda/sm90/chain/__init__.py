@@ -30,6 +30,8 @@ from sparsify.kernels.cuda.sm90.operands import (
 )
 from sparsify.kernels.cuda.sm90.program import load
 from sparsify.kernels.cuda.sm90.tiling import Tile
+from sparsify.support import private
+from sparsify.support.cuda_driver import Context
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,7 @@ def _launch(packed: Packed, inputs: Sequence[Tensor], results: Sequence[Tensor])
     device = inputs[0].device.index
     # Where there is no addend or no tail, its map goes unused.
     tensors = (inputs[0], results[0], inputs[-1], results[-1], packed.panels, packed.biases)
-    with torch.cuda.device(device):
-        launch.ensure_context(device)
+    with Context(device):
         _encode(
             packed.plan,
             packed.program,
@@ -76,7 +77,7 @@ def _launch(packed: Packed, inputs: Sequence[Tensor], results: Sequence[Tensor])
             results[-1].shape[1],
             tuple([tensor.data_ptr() for tensor in tensors]),
             device,
-            torch.cuda.current_stream(device).cuda_stream,
+            private.current_raw_stream(device),
         )()
 
 

@@ -22,6 +22,8 @@ from sparsify.kernels.cuda.sm90.stem.program import Program
 from sparsify.kernels.cuda.sm90.stem.space import Strip, configs, fits, validate
 from sparsify.kernels.cuda.sm90.stem.units import MAX_CHANNELS
 from sparsify.kernels.cuda.sm90.tiling import BLOCK
+from sparsify.support import private
+from sparsify.support.cuda_driver import Context
 
 __all__ = ["CONV_EPILOGUE", "MAX_CHANNELS"]
 
@@ -62,8 +64,7 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
 
 def _launch(packed: Packed, x: Tensor, result: Tensor) -> None:
     device = x.device.index
-    with torch.cuda.device(device):
-        launch.ensure_context(device)
+    with Context(device):
         _encode(
             packed.fusion,
             packed.program,
@@ -72,7 +73,7 @@ def _launch(packed: Packed, x: Tensor, result: Tensor) -> None:
             pixel_stride(result) * result.element_size(),
             tuple([tensor.data_ptr() for tensor in (x, result, packed.weights, packed.vectors)]),
             device,
-            torch.cuda.current_stream(device).cuda_stream,
+            private.current_raw_stream(device),
         )()
 
 
