@@ -9,11 +9,11 @@ from torch import Tensor
 
 from sparsify.calibration.bench import Bench
 from sparsify.calibration.timer import Timer
-from sparsify.calibration.workers import build_all
 from sparsify.errors import Refusal
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry, Layer, Target
 from sparsify.kernels import find_kernel
+from sparsify.kernels.building import build_all
 from sparsify.kernels.layouts import NCHW, NHWC
 
 # ResNet-50's 3x3 layers: name, channels, the input's side, stride.

@@ -10,13 +10,12 @@ from torch import fx, nn
 
 from sparsify import options as checks
 from sparsify.calibration.explaining import with_uncompiled
-from sparsify.calibration.identity import architecture_of, job_of, mask_names
+from sparsify.calibration.identity import Architecture, architecture_of, job_of, mask_names
 from sparsify.calibration.planning import audit, plan_layers
 from sparsify.calibration.scheduling import plan_schedules
 from sparsify.calibration.sharing import shared_among_ranks
 from sparsify.calibration.survey import survey
 from sparsify.calibration.whole_model import check_whole_model
-from sparsify.calibration.workers import keeping_the_worker
 from sparsify.capture.chain import capture
 from sparsify.capture.copying import baked_copy
 from sparsify.errors import SparsifyWarning
@@ -39,6 +38,9 @@ from sparsify.support.example import Example
 from sparsify.support.log import stage
 from sparsify.support.modes import autocast_dtype, working_on
 from sparsify.support.storages import axis_order
+from sparsify.support.workers import keeping_the_worker
+
+_LAYERS_WORTH_A_WORKER = 10
 
 
 def compile(
@@ -105,7 +107,7 @@ def build(
     is_trusted: bool = True,
 ) -> StandIn:
     """Compiles, and measures only what is neither `known` nor in the cache."""
-    with working_on(example.device):
+    with working_on(example.device), keeping_the_worker():
         fast = _compile(
             model, example, options, Cache(options.cache, example.device, known), is_trusted
         )
@@ -119,6 +121,7 @@ def _compile(
     with stage("Capture"):
         model = baked_copy(original)
         architecture = architecture_of(model)
+        _start_worker_if_new(model, architecture, options, cache, example.device)
         captured = capture(model, example, original)
     fast = captured.root
     context = Context.of(model, example.device, options, cache)
@@ -135,7 +138,7 @@ def _compile(
 
     cache.mask_names = mask_names(fast, model)
     job = job_of(architecture, examples[options.batch_sizes[0]], surveys, options, cache)
-    with shared_among_ranks(job, cache) as agree_on, keeping_the_worker():
+    with shared_among_ranks(job, cache) as agree_on:
         with stage("Layers"), torch.autocast(example.device.type, enabled=False):
             layers = plan_layers(fast, surveys, options, cache)
             if not is_trusted:
@@ -169,6 +172,22 @@ def _compile(
     autocast = autocast_dtype(example.device)
     fast.recipe = Recipe(options, autocast, architecture, SavedExample.of(example), cache.used)
     return fast
+
+
+def _start_worker_if_new(
+    model: nn.Module,
+    architecture: Architecture,
+    options: Options,
+    cache: Cache,
+    device: torch.device,
+) -> None:
+    """A large model's first compile on a GPU is sure to need it, and it takes seconds to start."""
+    subject = "compiled", architecture, options.batch_sizes, options.dtype, options.kernels
+    is_large = sum(weight.dim() > 1 for weight in model.parameters()) >= _LAYERS_WORTH_A_WORKER
+    if device.type == "cuda" and is_large and cache.get(subject) is None:
+        cache.put(subject, True)
+        with keeping_the_worker() as worker:
+            worker.start_early()
 
 
 def _as_finally_run(layers: list[LayerReport], times: list[ModelTime]) -> list[LayerReport]:

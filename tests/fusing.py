@@ -28,7 +28,7 @@ def as_on_a_gpu():
     with (
         triton_helpers(),
         mock.patch.object(Target, "of", pretended),
-        mock.patch.object(measuring, "build_all", return_value={}),
+        mock.patch.object(measuring, "building", lambda _: contextlib.nullcontext(lambda _: None)),
     ):
         yield
 

@@ -13,17 +13,18 @@ from torchvision.models.resnet import BasicBlock
 
 import sparsify
 from sparsify import kernels
-from sparsify.calibration import whole_model, workers
+from sparsify.calibration import whole_model
 from sparsify.calibration.choice import choose
 from sparsify.calibration.measuring import Candidate
 from sparsify.calibration.timer import Timer
+from sparsify.kernels.building import build_all, building
 from sparsify.kernels.cpu import csr as cpu_csr
 from sparsify.kernels.triton import csr as triton_csr
 from sparsify.kernels.triton.csr import Block
 from sparsify.kernels.triton.launch import Program
 from sparsify.kernels.vendor import onednn
 from sparsify.kernels.vendor.portable import Call
-from sparsify.support import comparison
+from sparsify.support import comparison, workers
 from tests.cases import block, image
 from tests.helpers import assert_same, compile_checked
 
@@ -171,13 +172,10 @@ def test_ctrl_c_while_building_leaves_no_worker(monkeypatch):
         subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1]
     )
 
-    def interrupt():
+    programs = [Program(f"os:missing{i}", (), (), 4, 1, 90) for i in range(3)]
+    with pytest.raises(KeyboardInterrupt), building(programs, always=True) as wait_for:
+        assert "missing0" in wait_for(programs[0])
         raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        workers.build_all(
-            [Program(f"os:missing{i}", (), (), 4, 1, 90) for i in range(3)], interrupt, True
-        )
     assert started
     for process in started:
         with pytest.raises(ProcessLookupError):
@@ -199,7 +197,7 @@ def test_one_worker_serves_several_lists_and_outlives_a_crashed_compiler(monkeyp
     with workers.keeping_the_worker():
         for programs in ([Exit(1), Exit(2), Exit(3), Exit(0)], [Exit(4)]):
             crashed = {program: "the compiler crashed" for program in programs if program.status}
-            assert workers.build_all(programs, always=True) == crashed
+            assert build_all(programs, always=True) == crashed
     assert popen.call_count == 1
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsify.calibration.bench import ROUNDINGS_ALLOWED, require_right, sampled_images
-from sparsify.calibration.measuring import Measurer, Offer, Outcome, shortlisted
+from sparsify.calibration.measuring import Measurer, Offer, Outcome, screened
 from sparsify.errors import Fault
 from sparsify.ir.regions import Constants, Region
 from sparsify.kernels import FUSED_KERNELS
@@ -172,4 +172,5 @@ class FusionMeasurer(Measurer):
 
     def _offers(self, layer: Contest, tensors: Entry, outcome: Outcome) -> list[Offer]:
         offers = fused_offers(layer.fusion, tensors.constants, self._kernels, outcome)
-        return [(APART, AsItIs()), *shortlisted(offers)] if offers else []
+        offers = screened(offers, layer.fusion.layers, [], outcome, is_fused=True)
+        return [(APART, AsItIs()), *offers] if offers else []

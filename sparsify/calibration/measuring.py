@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,12 +11,12 @@ import torch
 
 from sparsify.calibration.bench import Bench
 from sparsify.calibration.progress import progress_bar
+from sparsify.calibration.screening import how_many
 from sparsify.calibration.timer import Sampler, Timer
-from sparsify.calibration.workers import build_all
 from sparsify.errors import Fault, Refusal, is_out_of_memory, why_failed
 from sparsify.ir.layer import Layer
 from sparsify.kernels import SPARSE_KERNEL_NAMES, find_kernel
-from sparsify.kernels.building import Buildable
+from sparsify.kernels.building import Buildable, building
 from sparsify.kernels.contract import Config, FusedKernel, Kernel
 from sparsify.kernels.layouts import Layout
 from sparsify.support.cache import Cache
@@ -74,7 +75,7 @@ class Measurer:
         self._timer = timer
         self._cache = cache
         self._progress = progress
-        self._build_failures: dict[tuple[Layer, Offer], str] = {}
+        self._rankings: dict[tuple[Layer, Offer], float] = {}  # from any mask of that shape
         self._screening_times: dict[tuple[Layer, Offer], float] = {}
         self._conversions: dict[object, float] = {}
 
@@ -94,13 +95,24 @@ class Measurer:
                 ]
                 outcomes[layer].refusals.update(refusals)
         logger.info("%s: %d, of which %d are new", self.title, len(layers), len(missing))
-        if missing:
-            self._build(missing, layers)
-            self._timer.warm_up()
-        with progress_bar(self._progress, self.title, len(missing)) as advance:
-            for layer, offers in missing.items():
+        needs = self._programs(missing, layers)
+        programs = [program for needed in needs.values() for program in needed]
+        bar = progress_bar(self._progress, self.title, len(missing))
+        with bar as advance, building(programs) as wait_for:
+            # A replay is timed by the GPU's clock, so compilers may run meanwhile.
+            for program in () if self._timer.replayed else programs:
+                wait_for(program)
+            for position, (layer, offers) in enumerate(missing.items()):
+                failures = {
+                    offer: failure
+                    for offer in offers
+                    for program in needs.get((layer.without_mask(), offer), ())
+                    if (failure := wait_for(program))
+                }
+                if not position:
+                    self._timer.warm_up()
                 outcome = outcomes[layer]
-                self._measure(self._bench(layer, layers[layer]), offers, outcome)
+                self._measure(self._bench(layer, layers[layer]), offers, failures, outcome)
                 times = [
                     (offers.index((c.kernel, c.config)), c.microseconds) for c in outcome.candidates
                 ]
@@ -151,7 +163,7 @@ class Measurer:
                 offers += [(kernel, config) for config in configs]
             except Exception as error:
                 outcome.refuse(name, error)
-        return offers if layer.geometry.kernel_size == (1, 1) else shortlisted(offers)
+        return screened(offers, [layer], [mask], outcome, is_fused=False)
 
     def _subject(self, layer: Layer, offers: list[Offer]) -> tuple[object, ...]:
         """With the offers in it, installing Triton or a C compiler measures again."""
@@ -164,27 +176,36 @@ class Measurer:
             self._timer.replayed,
         )
 
-    def _build(self, missing: dict[Layer, list[Offer]], weights: dict[Layer, Any]) -> None:
+    def _programs(
+        self, missing: dict[Layer, list[Offer]], weights: dict[Layer, Any]
+    ) -> dict[tuple[Layer, Offer], list[Buildable]]:
+        """What each offer compiles, which depends on the layer's shape and not on its mask."""
         needs: dict[tuple[Layer, Offer], list[Buildable]] = {}
         for layer, offers in missing.items():
             # A dry run of a library's kernel, or of any on a CPU, would be a real run.
             for offer in (o for o in offers if o[0].name != "dense" and o[0].device != "cpu"):
-                if (key := _screening_key(layer, offer)) not in needs:
+                if (key := (layer.without_mask(), offer)) not in needs:
                     # What goes wrong here goes wrong again, and is reported, when measuring.
                     with contextlib.suppress(Exception):
                         needs[key] = self._bench(layer, weights[layer]).programs(*offer)
-        programs = dict.fromkeys(program for needed in needs.values() for program in needed)
-        with progress_bar(self._progress, "Building kernels", len(programs)) as advance:
-            failures = build_all(programs, advance)
-        for key, needed in needs.items():
-            for program in failures.keys() & set(needed):
-                self._build_failures[key] = failures[program]
+        return needs
 
-    def _measure(self, bench: Any, offers: list[Offer], outcome: Outcome) -> None:
+    def _promising(self, layer: Layer, offers: list[Offer]) -> list[Offer]:
+        """Of each kernel's configs, the two that were fastest with another mask."""
+        shape, kept = layer.without_mask(), []
+        for _, group in itertools.groupby(offers, lambda offer: (offer[0], offer[1].layout)):
+            own = list(group)
+            is_ranked = all((shape, offer) in self._rankings for offer in own)
+            kept += sorted(own, key=lambda o: self._rankings[shape, o])[:2] if is_ranked else own
+        return kept
+
+    def _measure(
+        self, bench: Any, offers: list[Offer], failures: dict[Offer, str], outcome: Outcome
+    ) -> None:
         @functools.cache
         def sampler_of(offer: Offer) -> Sampler | None:
             try:
-                if failure := self._build_failures.get(_screening_key(bench.layer, offer)):
+                if failure := failures.get(offer):
                     raise RuntimeError(failure)
                 return self._timer.sampler(bench.checked(*offer))
             except Exception as error:
@@ -192,10 +213,12 @@ class Measurer:
                 return None
 
         rivals: dict[tuple[str, Layout], list[Candidate]] = {}
-        for kernel, config in offers:
+        for kernel, config in self._promising(bench.layer, offers):
             key = _screening_key(bench.layer, (kernel, config))
             if key not in self._screening_times and (sampler := sampler_of((kernel, config))):
                 self._screening_times[key] = min(sampler(), sampler())
+                shape = bench.layer.without_mask()
+                self._rankings.setdefault((shape, (kernel, config)), self._screening_times[key])
             if key in self._screening_times:
                 candidate = Candidate(kernel, config, self._screening_times[key])
                 rivals.setdefault((kernel.name, config.layout), []).append(candidate)
@@ -218,12 +241,20 @@ class Measurer:
         sampler_of.cache_clear()
 
 
-def shortlisted(offers: list[Offer]) -> list[Offer]:
-    """Where `patch` reuses its input, `tiled` seldom wins, so only its likeliest tile is built."""
-    if all(kernel.name != "patch" for kernel, _ in offers):
-        return offers
-    spare = [offer for offer in offers if offer[0].name == "tiled"][1:]
-    return [offer for offer in offers if offer not in spare]
+def screened(
+    offers: list[Offer],
+    layers: Sequence[Layer],
+    masks: Sequence[torch.Tensor],
+    outcome: Outcome,
+    is_fused: bool,
+) -> list[Offer]:
+    kept, rivals = [], {kernel.name for kernel, _ in offers}
+    for name, own in itertools.groupby(offers, lambda offer: offer[0].name):
+        try:
+            kept += list(own)[: how_many(name, rivals, layers, masks, is_fused)]
+        except Refusal as refusal:
+            outcome.refuse(name, refusal)
+    return kept
 
 
 def _screening_key(layer: Layer, offer: Offer) -> tuple[Layer, Offer]:

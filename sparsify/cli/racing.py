@@ -10,11 +10,11 @@ from torch import Tensor
 
 from sparsify.calibration.bench import ROUNDINGS_ALLOWED, Bench
 from sparsify.calibration.timer import Timer
-from sparsify.calibration.workers import build_all
 from sparsify.cli.targets import Offers
 from sparsify.errors import Fault, Refusal, why_failed
 from sparsify.ir.layer import DTYPE_NAMES, Layer
 from sparsify.ir.reference import reference
+from sparsify.kernels.building import build_all
 from sparsify.kernels.contract import Config, Kernel
 from sparsify.kernels.layouts import NHWC, poisoned_allocations
 from sparsify.kernels.triton import tiled

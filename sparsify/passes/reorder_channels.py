@@ -1,8 +1,9 @@
 """Reorders channels so that unstructured masks fit 2:4. The producers' filters move with them."""
 
 import collections
-from concurrent.futures import ThreadPoolExecutor
+import functools
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,10 +13,10 @@ from sparsify.kernels.triton.block_sparse.packing import occupied
 from sparsify.passes.channels import Channels, Space
 from sparsify.passes.context import Context
 from sparsify.runtime.part import TracedPart
+from sparsify.support.workers import running
 
 _DENSEST_SEARCHED = 0.3  # past this, no order brings a random mask near 2:4
 _VECTOR = 16  # the fewest filters that `block_sparse` skips together
-_SEARCHES_AT_ONCE = 4
 
 
 def reorder_channels(part: TracedPart, context: Context) -> None:
@@ -59,11 +60,16 @@ def _search(masks: dict[Space, list[Tensor]], context: Context) -> dict[Space, T
         for space, own in masks.items()
     }
     missing = [space for space in masks if context.cache.get(subjects[space]) is None]
-    with ThreadPoolExecutor(min(_SEARCHES_AT_ONCE, torch.get_num_threads())) as threads:
-        orders = threads.map(two_four.channel_order, [masks[space] for space in missing])
-        for space, order in zip(missing, orders, strict=True):
-            context.cache.put(subjects[space], order.tolist())
+    jobs = [functools.partial(_order_of, [m.numpy() for m in masks[space]]) for space in missing]
+    with running(jobs) as replies:
+        found = {reply.position: reply.result for reply in replies}
+    for position, space in enumerate(missing):
+        context.cache.put(subjects[space], found.get(position) or jobs[position]())
     return {space: torch.tensor(context.cache.get(subjects[space])) for space in masks}
+
+
+def _order_of(masks: list[np.ndarray]) -> list[int]:
+    return two_four.channel_order(list(map(torch.from_numpy, masks))).tolist()
 
 
 def _keeps_vectors(mask: Tensor, order: Tensor) -> bool:

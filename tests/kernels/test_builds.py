@@ -5,10 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsify.calibration.workers import build_all
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry
-from sparsify.kernels.building import dry_run
+from sparsify.kernels import building
+from sparsify.kernels.building import build_all, dry_run
 from sparsify.kernels.max_pool import Window, max_pool
 from sparsify.kernels.triton import csr as triton_csr
 from sparsify.kernels.triton import launch, tiled
@@ -42,10 +42,9 @@ def test_programs_build(target, monkeypatch):
             max_pool(in_layout(x, "NHWC"), Window((3, 3), (2, 2), (1, 1), (1, 1), False))
     names = {program.function.rpartition(":")[2] for program in programs}
     assert names == {"convolve", "finish", "copy_padded", "sweep"}
-    built = []
     distinct = dict.fromkeys(programs)
-    assert build_all(distinct, lambda: built.append(1), always=True) == {}
-    assert built
+    assert build_all(distinct, always=True) == {}
+    assert building._built.issuperset(distinct)
 
 
 @pytest.mark.parametrize("target", [AMPERE, HOPPER], ids=lambda target: f"sm_{target.capability}")

@@ -1,4 +1,4 @@
-"""A process that builds the lists that it is sent, and ends when its input closes.
+"""A process that runs the lists of jobs that it is sent, and ends when its input closes.
 
 It imports torch and Triton once and then forks, because importing takes longer than most builds.
 """
@@ -14,26 +14,28 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from sparsify.errors import one_line
-from sparsify.kernels.building import Buildable
+from sparsify.support.workers import Job
 
 
 def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # compilers print
+    os.nice(5)  # the parent times kernels meanwhile
+    importlib.import_module("scipy.optimize")  # for the searches
     with contextlib.suppress(ImportError, AttributeError):
         importlib.import_module("triton.runtime.cache").triton_key()  # hashes the whole compiler
     while True:
         try:
-            programs, processes = pickle.load(sys.stdin.buffer)
+            jobs, processes = pickle.load(sys.stdin.buffer)
         except EOFError:
             return
-        for reply in _build(programs, processes):
+        for reply in _run(jobs, processes):
             pickle.dump(reply, replies)
 
 
-def _build(programs: Sequence[Buildable], processes: int) -> Iterator[tuple[int, str | None]]:
-    """Each program's position, and why it failed if it did, as they finish."""
-    waiting = list(range(len(programs)))[::-1]
+def _run(jobs: Sequence[Job], processes: int) -> Iterator[tuple[int, Any, str | None]]:
+    """Each job's position, its result, and why it failed if it did, as they finish."""
+    waiting = list(range(len(jobs)))[::-1]
     busy: dict[Any, int] = {}
 
     def hand_out(child: Connection) -> None:
@@ -42,14 +44,15 @@ def _build(programs: Sequence[Buildable], processes: int) -> Iterator[tuple[int,
 
     while waiting or busy:
         while waiting and len(busy) < processes:
-            hand_out(_fork(programs))
+            hand_out(_fork(jobs))
         ready: Any = wait(list(busy))
         for child in ready:
             position = busy.pop(child)
             try:
-                yield position, child.recv()
+                result, failure = child.recv()
+                yield position, result, failure
             except (EOFError, ConnectionError):
-                yield position, "the compiler crashed"
+                yield position, None, "the compiler crashed"
                 continue
             if waiting:
                 hand_out(child)
@@ -57,18 +60,18 @@ def _build(programs: Sequence[Buildable], processes: int) -> Iterator[tuple[int,
                 child.send(None)
 
 
-def _fork(programs: Sequence[Buildable]) -> Connection:
+def _fork(jobs: Sequence[Job]) -> Connection:
     ours, theirs = multiprocessing.Pipe()
 
     def work() -> None:
         ours.close()
         for position in iter(theirs.recv, None):
             try:
-                programs[position].build()
+                result = jobs[position]()
             except Exception as error:
-                theirs.send(one_line(error))
+                theirs.send((None, one_line(error)))
             else:
-                theirs.send(None)
+                theirs.send((result, None))
 
     multiprocessing.get_context("fork").Process(target=work, daemon=True).start()
     theirs.close()

@@ -1,0 +1,38 @@
+"""Which candidates are not worth building. Each costs a compiler's run, and most never win."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.ir.layer import Layer
+
+# From timing every candidate on ResNet-50's layers: past these, the kernel never came close.
+_MANY_PIXELS = 1024
+_WIDE = 64
+_DENSEST_FOR_CSR = 0.02
+
+
+def how_many(
+    kernel: str, rivals: set[str], layers: Sequence[Layer], masks: Sequence[Tensor], is_fused: bool
+) -> int | None:
+    """Of a kernel's configs, likeliest first; None for all. Raises `Refusal` for none."""
+    if "patch" not in rivals:
+        return None
+    is_large = all(layer.output_pixels >= _MANY_PIXELS for layer in layers)
+    untimed = f"{kernel} is not timed, since patch is faster on a layer this large"
+    if (
+        kernel == "csr"
+        and is_large
+        and masks[0].count_nonzero() > _DENSEST_FOR_CSR * masks[0].numel()
+    ):
+        raise Refusal(
+            f"{untimed} with under {1 - _DENSEST_FOR_CSR:.0%} zeros; force it with kernels="
+        )
+    if kernel != "tiled":
+        return None
+    sides = [side for k in layers for side in (k.geometry.in_channels, k.geometry.out_channels)]
+    if is_large and not any(side % _WIDE for side in sides):
+        raise Refusal(f"{untimed}; force it with kernels=")
+    # Where `patch` reuses its input, `tiled` seldom wins.
+    return 1 if is_fused or layers[0].geometry.kernel_size != (1, 1) else None
