@@ -1,12 +1,14 @@
 """`export`, and the ops that its programs call."""
 
 import collections
+import copy
 import json
 import os
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,9 +17,11 @@ from torch import nn
 
 import sparsify
 from sparsify import export
-from sparsify.exporting import ops
+from sparsify.exporting import op
+from sparsify.exporting.description import read_description, write_description
+from sparsify.exporting.released import layer_ops
 from sparsify.runtime.layers import FusedLayer
-from sparsify.support.structure import cloned
+from sparsify.support.structure import cloned, map_tensors
 from tests.cases import CASES, block, conv, image, thin
 from tests.fixtures.make import every_kind_of_node
 from tests.helpers import assert_same, compile_checked, module_of, on
@@ -73,13 +77,10 @@ def test_a_program_takes_any_batch_and_its_ops_pass_opcheck(exported, device):
         x = torch.randn(batch, 3, 6, 8, device=device)
         assert_same(program(x), model(x))
     calls = op_calls(program, torch.randn(3, 3, 6, 8, device=device))
-    assert [op for op, _ in calls] == [ops.layer, ops.max_pool, *[ops.layer] * 3]
-    for op, (x, *rest) in calls:
-        torch.library.opcheck(
-            op, (x[:1], *[r[:1] if r is x else r for r in rest]), test_utils="test_faketensor"
-        )
-    for op, (x, *rest) in calls[1:4]:
-        torch.library.opcheck(op, (x.clone().requires_grad_(), *rest))
+    assert calls and {target for target, _ in calls} == {op.run}
+    for _, (inputs, *rest) in calls:
+        torch.library.opcheck(op.run, ([x[:1] for x in inputs], *rest))
+        torch.library.opcheck(op.run, ([x.clone().requires_grad_() for x in inputs], *rest))
     x, other = (
         torch.ones(2, 3, 6, 8, device=device).cumsum(3).sin().requires_grad_() for _ in "ab"
     )
@@ -101,9 +102,7 @@ def test_a_fresh_process_needs_only_the_import(tmp_path):
     assert x.numpy().tobytes()[:64] not in (tmp_path / "model.pt2").read_bytes()
     x, shift = image().repeat(3, 1, 1, 1), image().repeat(3, 1, 1, 1)
     torch.save((x, shift, model(x, 2.0, shift=shift)["scores"].best), tmp_path / "call")
-    # Until the package imports it itself.
-    imports = "sparsify" if hasattr(sparsify, "export") else "sparsify.exporting"
-    script = f"""import torch, {imports}
+    script = """import torch, sparsify
 x, shift, best = torch.load("call")
 scores = torch.export.load("model.pt2").module()(x, 2.0, shift=shift)["scores"]
 torch.testing.assert_close(scores.best, best, atol=1e-3, rtol=1e-3)
@@ -128,7 +127,7 @@ def test_cases(name, exported, device):
     args, kwargs = on(device, (args, kwargs))
     fast = forced(model.to(device), args, example_kwargs=kwargs)
     program = exported(fast, args, example_kwargs=kwargs)
-    assert "sparsify.layer" in program.code
+    assert "sparsify.run" in program.code
     more = (
         (torch.cat([args[0], args[0][:1]]),),
         {k: torch.cat([v, v[:1]]) if k == "skip" else v for k, v in kwargs.items()},
@@ -173,7 +172,7 @@ def test_each_batch_runs_its_own_plan_and_the_eager_path_no_op(exported, monkeyp
     for batch in (1, 16, 100):
         program(torch.randn(batch, 32, 10, 8))
     assert used == [("csr", 1), ("csr", 16), ("csr", 16)]
-    monkeypatch.setattr(ops, "packed", None)
+    monkeypatch.setattr(op, "packed", None)
     assert fast(image()).shape == image().shape
 
 
@@ -183,28 +182,95 @@ def test_weights_are_packed_once_and_never_stale(exported, packings, monkeypatch
     fast = forced(nn.Sequential(layer), x)
     with mode():
         program = exported(fast)
-        (holder,) = (m for m in program.modules() if "weight" in m._buffers)
+        (holder,) = (m for m in program.modules() if "weights_float32" in m._buffers)
         changes = [
             lambda: None,
-            lambda: holder.weight.mul_(2),
-            lambda: holder.weight.data[3, 5].fill_(1),
-            lambda: holder.bias.data.neg_(),
+            lambda: holder.weights_float32.mul_(2),
+            lambda: holder.weights_float32.data[35].fill_(1),
+            lambda: holder.weights_float32.data[-32:].neg_(),
             lambda: program.load_state_dict(
                 {k: v.flip(0) for k, v in program.state_dict().items()}
             ),
-            lambda: setattr(holder, "weight", holder.weight.roll(1, 1)),
+            lambda: setattr(holder, "weights_float32", holder.weights_float32.roll(1)),
         ]
         for change in changes:
             change()
             packings.clear()
-            assert_same(
-                program(x), F.conv2d(x, holder.weight.clone(), holder.bias.clone(), padding=1)
-            )
+            weight, bias = holder.weights_float32.clone().split([32 * 32 * 9, 32])
+            weight = weight.view(32, 3, 3, 32).permute(0, 3, 1, 2).contiguous()
+            assert_same(program(x), F.conv2d(x, weight, bias, padding=1))
             with monkeypatch.context() as patch:
                 patch.setattr(torch, "equal", None)  # nor are they read on each call
                 program(x)
             assert packings == ["csr"]
     assert_same(fast(x), layer(x))
+
+
+@torch.no_grad()
+def test_a_whole_network_is_one_op_that_plays_a_tape_or_a_graph(exported, device):
+    model = nn.Sequential(block(), nn.MaxPool2d(2), block(), nn.Flatten()).to(device)
+    program, x = exported(forced(model, image().to(device))), image().to(device)
+    assert len(op_calls(program, x)) == 1
+    program(x), program(x)
+    with mock.patch.object(FusedLayer, "forward", side_effect=AssertionError):
+        assert_same(program(x), model(x))
+
+
+def around_python(self, x):
+    y = self.first(x)
+    batch, halves = y.shape[0], y.chunk(2, 1)
+    z = self.second(self.hooked(y.tanh()))
+    return (z + torch.cat(halves[::-1], 1)).view(batch, -1)
+
+
+def writes_across_a_check(self, x):
+    y = self.first(x)
+    assert y.shape[2] > 1
+    y += self.second(y)
+    return y, y[:, :4], x[:, :1]
+
+
+def writes_through_a_view_across_a_check(self, x):
+    y = self.first(x)
+    corner = y[:, :4]
+    assert y.shape[2] > 1
+    corner += self.second(x)[:, :4]
+    return y
+
+
+@pytest.mark.parametrize(
+    "forward", [around_python, writes_across_a_check, writes_through_a_view_across_a_check]
+)
+@torch.no_grad()
+def test_sizes_views_and_writes_cross_between_ops(forward, exported, device):
+    model = module_of(forward, first=block(), second=block(), hooked=nn.Identity()).to(device)
+    model.hooked.register_forward_hook(lambda _, args, out: out * 2)
+    program, x = exported(forced(model, image().to(device))), torch.randn(5, 32, 10, 8).to(device)
+    assert "sparsify.run" in program.code
+    assert_same(*(map_tensors(side(x), torch.Tensor.contiguous) for side in (program, model)))
+
+
+def test_a_runs_hints_give_way_and_bad_descriptions_are_refused(exported):
+    model, x = block(), image()
+    ((_, (_, buffers, text)),) = op_calls(exported(forced(model, x)), x)
+
+    def run(change):
+        change(document := copy.deepcopy(read_description(text)))
+        return op.run([x], buffers, write_description(document))[0]
+
+    with pytest.warns(sparsify.SparsifyWarning, match="give way.*of_the_future"):
+        out = run(lambda d: d["nodes"][-3]["plans"][0].update(kernel="of_the_future"))
+    assert_same(out, model(x))
+    for change, message in [
+        (lambda d: d.update(version=99), "upgrade sparsify"),
+        (lambda d: d["tensors"][0].update(place=[0, 2**20]), "outside its buffer"),
+        (lambda d: d["nodes"][-2].update(name="builtins.eval"), "allow-list"),
+        (lambda d: d["nodes"][-3]["geometry"].update(padding=[9000] * 4), "past the format's"),
+    ]:
+        with pytest.raises(sparsify.SparsifyError, match=message):
+            run(change)
+    with pytest.raises(sparsify.SparsifyError, match="damaged"):
+        op.run([x], buffers, text[:-8])
 
 
 # As version 1 was released. It must keep running, so never edit it.
@@ -258,7 +324,7 @@ def test_hints_give_way_and_bad_descriptions_are_refused():
     with pytest.warns(sparsify.SparsifyWarning, match="gives way to dense.*of_the_future"):
         assert_same(described(x, weight, plans=plans), F.conv2d(x, weight, padding=1).relu())
     for changes, message in [
-        ({"version": ops.DESCRIPTION_VERSION + 1}, "upgrade sparsify"),
+        ({"version": layer_ops.DESCRIPTION_VERSION + 1}, "upgrade sparsify"),
         ({"geometry": {**DESCRIPTION["geometry"], "out_channels": 64}}, "do not fit"),
         ({"geometry": {**DESCRIPTION["geometry"], "padding": [9000] * 4}}, "past the format's"),
     ]:

@@ -19,11 +19,12 @@ from torchvision.ops import SqueezeExcitation
 
 import sparsify
 from sparsify.calibration import contests
-from sparsify.exporting import group_description, group_op
+from sparsify.exporting import op
 from sparsify.exporting import program as exporting
-from sparsify.exporting.group_op import group
+from sparsify.exporting.released import group_description, group_op
+from sparsify.exporting.released.group_op import group
 from sparsify.kernels import FUSED_KERNELS
-from sparsify.runtime.groups import GroupPlan
+from sparsify.runtime.groups import Group, GroupPlan
 from sparsify.runtime.layers import FusedLayer
 from sparsify.storage import group_hints
 from tests.fusing import as_on_a_gpu, compile_fused, groups
@@ -62,10 +63,6 @@ def fused_only():
         yield
 
 
-def never_fused():
-    return mock.patch.object(group_op._Packed, "plan_for", return_value=None)
-
-
 def conv(channels=8, filters=8, size=1, **options):
     return nn.Conv2d(channels, filters, size, padding=size // 2, **options)
 
@@ -76,10 +73,6 @@ def images(batch=2, channels=8, dtype=torch.float32):
 
 def frozen(forward, like, **parts):
     return module_of(forward, **parts).requires_grad_(False).to(like)
-
-
-def group_calls(program, *args):
-    return [args for op, args in op_calls(program, *args) if op is group]
 
 
 def finishes(m, x):
@@ -116,12 +109,8 @@ MODELS = {
 }
 
 
-def test_every_kind_of_fusion_can_be_described():
-    assert {k.fuses for k in FUSED_KERNELS} == {k for k, _ in group_description.KINDS.values()}
-
-
 @pytest.mark.parametrize("name", MODELS)
-def test_groups_run_fused_or_apart_at_any_batch_and_pass_opcheck(exported, name):
+def test_groups_run_fused_at_any_batch_and_pass_opcheck(exported, name):
     forward, parts, wanted = MODELS[name]()
     dtype, tolerance = (torch.float16, 2e-2) if name == "stacks" else (torch.float32, 2e-4)
     x = images(3, dtype=dtype)
@@ -129,23 +118,21 @@ def test_groups_run_fused_or_apart_at_any_batch_and_pass_opcheck(exported, name)
     fast = compile_fused(model, x[:1], cuda_graphs=False)
     assert sorted(groups(fast)) == sorted(wanted)
     program = exported(fast)
-    assert "sparsify.layer" not in program.code
-    with never_fused():
-        calls = group_calls(program, x[:1])
-    assert len(calls) == len(wanted)
-    with fused_only():
+    ((_, arguments),) = op_calls(program, x[:1])
+    with no_layer_alone():
         assert_same(program(x), model(x), tolerance)
-        for arguments in calls:
-            torch.library.opcheck(group, arguments, test_utils="test_faketensor")
+        torch.library.opcheck(op.run, arguments, test_utils="test_faketensor")
     assert_same(program(x[:0]), model(x[:0]))
-    with never_fused():
-        assert_same(program(x), model(x), tolerance)
-        gradients = []
-        for run in (program, model):
-            results = run(given := x.clone().requires_grad_())
-            total = sum(result.float().square().sum() for result in results)
-            gradients.append(torch.autograd.grad(total, given)[0].contiguous())
-        assert_same(*gradients, 5 * tolerance)
+    gradients = []
+    for run in (program, model):
+        results = run(given := x.clone().requires_grad_())
+        total = sum(result.float().square().sum() for result in results)
+        gradients.append(torch.autograd.grad(total, given)[0].contiguous())
+    assert_same(*gradients, 5 * tolerance)
+
+
+def no_layer_alone():
+    return mock.patch.object(FusedLayer, "forward", side_effect=AssertionError("ran unfused"))
 
 
 def test_under_autocast_the_stem_reads_its_input_as_it_is(exported):
@@ -160,37 +147,24 @@ def test_under_autocast_the_stem_reads_its_input_as_it_is(exported):
         fast, expected = compile_fused(model, x[:1], cuda_graphs=False), model(x)
     assert groups(fast) == [("ConvEpilogue", "a")]
     program = exported(fast)
-    with fused_only(), mock.patch.object(FusedLayer, "forward", side_effect=AssertionError):
+    with no_layer_alone():
         assert_same(program(x), expected, 1e-2)
-    with never_fused():
-        assert_same(program(x), expected, 1e-2)
-    assert [key.split(".")[-1] for key in sorted(program.state_dict())] == [
-        *("vectors", "bias", "weight")
-    ]
 
 
-def test_the_example_picks_the_groups_and_each_batch_its_plan(exported):
+def test_each_batch_runs_its_own_groups(exported):
     x = images(16)
     model = frozen(lambda m, x: m.fc(x.mean((2, 3))), x, fc=nn.Linear(8, 5))
     fast = compile_fused(model, x[:1], batch_sizes=[1, 2, 16], cuda_graphs=False)
     assert groups(fast) == [("GlobalPool", "fc"), ("GlobalPool", "fc"), ("GlobalPool",)]
-    program, used, plan_for = exported(fast), [], group_op._Packed.plan_for
-
-    def watched(self, inputs):
-        used.append((plan := plan_for(self, inputs)) and plan.fusion.inputs[0].shape[0])
-        return plan
-
-    with mock.patch.object(group_op._Packed, "plan_for", watched):
+    program = exported(fast)
+    with mock.patch.object(Group, "forward", autospec=True, side_effect=Group.forward) as spy:
         for batch in (1, 3, 16):
             assert_same(program(x[:batch]), model(x[:batch]))
-    assert used == [1, 2, None]
-    program = exported(fast, x)
-    assert [op.name() for op, _ in op_calls(program, x)] == ["sparsify::group", "sparsify::layer"]
-    with fused_only():
-        assert_same(program(x[:12]), model(x[:12]))
+    used = [call.args[0].plan.fusion for call in spy.call_args_list]
+    assert [(r.inputs[0].shape[0], len(r.layers)) for r in used] == [(1, 1), (2, 1), (16, 0)]
 
 
-def test_a_group_that_fits_only_one_batch_is_exported_as_its_nodes(exported):
+def test_a_group_that_fits_only_one_batch_runs_as_its_nodes_at_others(exported):
     x = images(3)
     model = frozen(
         lambda m, x: (m.a(x).relu() * m.vector + x[:1]).tanh(),
@@ -200,9 +174,7 @@ def test_a_group_that_fits_only_one_batch_is_exported_as_its_nodes(exported):
     )
     fast = compile_fused(model, x[:1], cuda_graphs=False)
     assert len(fast._root.schedules[1, 128].groups[0][1].fusion.inputs) == 2
-    program = exported(fast)
-    assert not group_calls(program, x)
-    assert_same(program(x), model(x))
+    assert_same(exported(fast)(x), model(x))
 
 
 # As version 1 was released. It must keep running, so never edit it.
@@ -273,6 +245,13 @@ def test_results_that_track_gradients_may_be_written_to():
     (gradient,) = torch.autograd.grad(means.mul_(16).square().sum() / 2, x, create_graph=True)
     torch.testing.assert_close(gradient, x.sum((2, 3), keepdim=True).expand_as(x))
     torch.testing.assert_close(torch.autograd.grad(gradient.sum(), x)[0], torch.full_like(x, 16))
+
+
+def test_a_program_of_version_2_runs_where_its_fused_kernels_cannot():
+    path = Path(__file__).with_name("fixtures") / "program_2.pt2"
+    call = safetensors.torch.load_file(path.with_suffix(".safetensors"))
+    with pytest.warns(sparsify.SparsifyWarning, match="give way.*need a CUDA GPU"):
+        assert_same(torch.export.load(path).module()(call["input"]), call["output"])
 
 
 def test_a_program_of_version_1_runs_where_its_fused_kernels_cannot():
@@ -375,7 +354,7 @@ for device in {x.device.type, "cpu"}:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.testing.assert_close(program(x.to(device)), expected.to(device), atol=1e-4, rtol=1e-4)
-    said = [str(w.message) for w in caught if "gives way to its layers" in str(w.message)]
-    assert ["need a CUDA GPU" in text for text in said] == [True] * (device == "cpu"), said"""
+    said = [str(w.message) for w in caught if "give way" in str(w.message)]
+    assert len(said) == (device == "cpu"), said"""
     env = {**os.environ, "PYTHONPATH": str(Path(sparsify.__file__).parents[1])}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=env, check=True)

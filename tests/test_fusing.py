@@ -235,7 +235,7 @@ def test_branches_write_into_their_concatenation_side_by_side():
     (schedule,) = schedules(fast)
     assert [(join.widths, join.in_place) for join in schedule.joins] == [((8, 8, 8, 4), (0, 2, 3))]
     with mock.patch.object(torch, "cat", side_effect=AssertionError):
-        fast._root._twin_for([x])(x)
+        fast._root.runner_for([x])(x)
     (schedule,) = schedules(fast := compile_fused(model, x))
     assert any(isinstance(child, SideBySide) for child in schedule.twin(fast._root).children())
     for x in [images(width=8) for _ in range(4)]:

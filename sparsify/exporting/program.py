@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -11,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from sparsify.errors import SparsifyError, SparsifyWarning, one_line
-from sparsify.exporting import calls, ops
+from sparsify.exporting import calls, op
 from sparsify.exporting.checking import difference, expected_outcome
 from sparsify.exporting.traceable import traceable
 from sparsify.options import check_example
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.part import TracedPart, input_size
+from sparsify.runtime.part import TracedPart
 from sparsify.runtime.stand_in import compiled
 from sparsify.storage.saving import failed_its_check, require_as_compiled
 from sparsify.support import private
@@ -49,8 +50,8 @@ def export(
     Args:
         fast: What `compile` or `load` returned. It is never modified.
         path: The file. An existing one is replaced only by a whole one.
-        example_input: Sets how the program is called, and all sizes but the batch. Its batch
-            picks the fused groups. By default, a call like the one that was compiled.
+        example_input: Sets how the program is called, and all sizes but the batch.
+            By default, a call like the one that was compiled.
         example_kwargs: The example's keyword arguments.
     """
     root, target = compiled(fast, "export"), user_path(path)
@@ -102,10 +103,11 @@ def _best_program(root: TracedPart, example: Example) -> tuple[Any, str | None]:
     # torch fixes a size of 1, and saves the example, so 2 comes first.
     attempts = [(size, positions) for size in sorted({2, max(2, own)})] * bool(positions)
     cause = "it has no batch"
-    for size, dynamic in (*attempts, (own, [])):
+    # Ops share no memory and pass only tensors, which a few graphs need between their layers.
+    for (size, dynamic), is_whole in itertools.product((*attempts, (own, [])), (True, False)):
         try:
             traced = calls.resized(example, positions, size)
-            program = _trace(root, traced, dynamic, input_size(example.tensors))
+            program = _trace(root, traced, dynamic, is_whole)
             module = program.module()
             if problem := difference(root, module, example, expected):
                 raise _Unfaithful(f"the program's result {problem}")
@@ -116,7 +118,7 @@ def _best_program(root: TracedPart, example: Example) -> tuple[Any, str | None]:
             raise
         except Exception as error:
             cause = str(error) if isinstance(error, _Unfaithful) else one_line(error)
-            if not dynamic or "data-dependent" in cause:
+            if not (dynamic or is_whole) or "data-dependent" in cause:
                 raise _failure(root, cause) from error
             continue
         layers = (layer for part in root.parts for _, layer in part.layers())
@@ -146,8 +148,8 @@ def _check_arguments(example: Example) -> None:
         )
 
 
-def _trace(root: TracedPart, example: Example, dynamic: list[int], size: tuple[int, int]) -> Any:
-    model = traceable(root, len(example.args), list(example.kwargs), size)
+def _trace(root: TracedPart, example: Example, dynamic: list[int], is_whole: bool) -> Any:
+    model = traceable(root, len(example.args), list(example.kwargs), is_whole)
     shapes = torch.export.ShapesCollection()
     for position in dynamic:
         shapes[example.tensors[position]] = {0: torch.export.Dim.AUTO}
@@ -227,7 +229,7 @@ def _try_batches(
 def _uses_kernels(program: Any) -> bool:
     graphs = (module.graph for module in program.graph_module.modules())
     targets = (node.target for graph in graphs for node in graph.nodes)
-    return any(getattr(target, "namespace", "") == ops.layer.namespace for target in targets)
+    return any(target is op.run for target in targets)
 
 
 def _failure(root: TracedPart, cause: str) -> SparsifyError:

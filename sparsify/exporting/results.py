@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from sparsify.exporting.ops import SUBJECT
+from sparsify.exporting.registering import SUBJECT
 from sparsify.storage import container
 from sparsify.storage.values import read_structure, write_structure
 from sparsify.support import private

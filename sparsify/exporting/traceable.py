@@ -21,12 +21,12 @@ from sparsify.support.modes import autocast_dtype
 from sparsify.support.structure import UnknownObject, build, flatten
 
 
-def traceable(
-    root: TracedPart, positional: int, keywords: list[str], size: tuple[int, int]
-) -> nn.Module:
-    """Shares no state with `root`. Its signature names the inputs; `size` picks the groups."""
+def traceable(root: TracedPart, positional: int, keywords: list[str], is_whole: bool) -> nn.Module:
+    """Shares no state with `root`. Its signature names the inputs."""
     python_model = None if root.python_model is None else deep_copy(root.python_model)
-    graphs = {part: lower(part, python_model, size) for part in root.parts}
+    graphs = {
+        part: lower(part, python_model, root.uses_cuda_graphs, is_whole) for part in root.parts
+    }
     for part in root.nested:
         assert python_model is not None and root.python_model is not None
         if part.guard is None or not part.guard.changes():

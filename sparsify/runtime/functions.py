@@ -9,7 +9,7 @@ from sparsify.kernels import max_pool as pooling
 from sparsify.kernels.layouts import NCHW, NHWC
 
 
-class AssumptionFailed(Exception):
+class AssumptionFailed(RuntimeError):
     """The source model would have taken a path that the graph does not have."""
 
 

@@ -61,7 +61,8 @@ class TracedPart(fx.GraphModule):
     """
 
     path: str = ""
-    convention: Convention | None = None  # None if the model itself stayed Python
+    is_traced = True  # False for the root of a model that itself stayed Python
+    convention: Convention | None = None
     source_model: SourceModel | None = None
     source: Source | None = None  # None if that is missing, or is not what the graph computes
     guard: Guard | None = None
@@ -100,12 +101,14 @@ class TracedPart(fx.GraphModule):
         graph = fx.Graph()
         arguments = (graph.placeholder("args"), graph.placeholder("kwargs"))
         graph.output(graph.call_module(name, arguments))
-        return TracedPart({name: WholeModel(model)}, graph)
+        root = TracedPart({name: WholeModel(model)}, graph)
+        root.is_traced = False
+        return root
 
     @property
     def parts(self) -> tuple["TracedPart", ...]:
         """Every traced graph in the model."""
-        return self.nested if self.convention is None else (self, *self.nested)
+        return (self, *self.nested) if self.is_traced else self.nested
 
     @property
     def python_model(self) -> nn.Module | None:
@@ -173,7 +176,7 @@ class TracedPart(fx.GraphModule):
     def record(self, tensors: list[Tensor]) -> None:
         """Records the CUDA graphs for inputs like these; a signature's second call does that."""
         for _ in range(2):
-            self._twin_for(tensors)(*tensors)
+            self.runner_for(tensors)(*tensors)
 
     def finish(self) -> None:
         """Gives back what only compiling or loading needed, and makes the weights read-only."""
@@ -241,7 +244,7 @@ class TracedPart(fx.GraphModule):
         elif self.source is not None and self._source_is_preferred(tensors):
             return self._run_preferred_source(self.source, args, kwargs)
         elif self.twins and not is_hooked:
-            run = self._twin_for(tensors)
+            run = self.runner_for(tensors)
         journal = Journal(self.guard) if self.calls_python else None
         try:
             if journal is None:
@@ -280,10 +283,10 @@ class TracedPart(fx.GraphModule):
             both = SparsifyError(message)
         raise both from error  # callers that catch the source's own error still do
 
-    def _twin_for(self, tensors: list[Tensor]) -> Callable[..., Any]:
+    def runner_for(self, tensors: list[Tensor]) -> Callable[..., Any]:
         twins = self.twins
-        if len(twins) == 1:
-            return next(iter(twins.values()))
+        if len(twins) <= 1:
+            return next(iter(twins.values()), self.run_graph)
         size = input_size(tensors)
         return twins.get(size) or twins[nearest(twins, size)]
 

@@ -27,8 +27,7 @@ from sparsify.storage.values import (
 )
 
 
-def write_part(part: TracedPart, tensors: TensorWriter) -> dict[str, Any]:
-    assert part.convention is not None
+def write_graph(part: TracedPart, tensors: TensorWriter) -> list[dict[str, Any]]:
     numbers = {node: number for number, node in enumerate(part.graph.nodes)}
     has_python = part.calls_python
     nodes = []
@@ -43,6 +42,11 @@ def write_part(part: TracedPart, tensors: TensorWriter) -> dict[str, Any]:
         entry["kwargs"] = {k: write_value(v, part.device, numbers) for k, v in node.kwargs.items()}
         entry["capturable"] = bool(node.meta.get(CAPTURABLE))
         nodes.append(entry)
+    return nodes
+
+
+def write_part(part: TracedPart, tensors: TensorWriter) -> dict[str, Any]:
+    assert part.convention is not None
     return {
         "path": part.path,
         "convention": _write_convention(part.convention),
@@ -50,7 +54,7 @@ def write_part(part: TracedPart, tensors: TensorWriter) -> dict[str, Any]:
         "may_restart": part.may_restart,
         "is_edited": part.is_edited,
         "prefers_source": [[size, choice] for (size,), choice in part.prefers_source.items()],
-        "nodes": nodes,
+        "nodes": write_graph(part, tensors),
     }
 
 
@@ -99,14 +103,39 @@ def read_part(
     problems: list[str],
 ) -> TracedPart:
     convention = _read_convention(data["convention"], device)
+    entries = data["nodes"]
+    part = read_graph(
+        entries, tensors, device, convention.autocast, problems, python_module, taken_names
+    )
+    require(len(part.graph.find_nodes(op="placeholder")) == len(convention.tensors), "bad inputs")
+    (result,) = part.graph.output_node().args
+    fits = slots_in(convention.result) == set(
+        range(len(result) if isinstance(result, tuple) else 1)
+    )
+    require(fits, "a graph's outputs do not fit its result")
+    part.path, part.convention = data["path"], convention
+    part.is_pure, part.is_edited = bool(data["is_pure"]), bool(data.get("is_edited"))
+    part.may_restart = bool(data.get("may_restart", part.is_pure))
+    require(are_whole([size for size, _ in data["prefers_source"]], 1), "a batch size is bad")
+    part.prefers_source = {(size,): bool(flag) for size, flag in data["prefers_source"]}
+    return part
+
+
+def read_graph(
+    entries: list[dict[str, Any]],
+    tensors: list[Tensor],
+    device: torch.device,
+    autocast: torch.dtype | None,
+    problems: list[str],
+    python_module: Callable[[str], nn.Module] | None = None,
+    taken_names: Container[str] = (),
+) -> TracedPart:
     graph = fx.Graph()
     nodes: list[fx.Node] = []
     held: dict[str, Any] = {}
-    kinds = [entry["op"] for entry in data["nodes"]]
-    inputs, has_python = len(convention.tensors), "python" in kinds
-    require(
-        kinds[:inputs] == ["input"] * inputs == [k for k in kinds if k == "input"], "bad inputs"
-    )
+    kinds = [entry["op"] for entry in entries]
+    inputs, has_python = kinds.count("input"), "python" in kinds
+    require(kinds[:inputs] == ["input"] * inputs, "bad inputs")
     require(kinds.count("output") == 1 and kinds[-1] == "output", "a graph has no single output")
 
     namesakes: collections.Counter[str] = collections.Counter()
@@ -120,7 +149,7 @@ def read_part(
         held[name] = value
         return name
 
-    for entry in data["nodes"]:
+    for entry in entries:
         args = tuple(read_value(entry["args"], device, nodes))
         kwargs = {key: read_value(value, device, nodes) for key, value in entry["kwargs"].items()}
         if problem := _forbidden(entry, args, kwargs, has_python):
@@ -133,9 +162,6 @@ def read_part(
                 node = graph.placeholder(f"input_{len(nodes)}")
             case "output":
                 (result,) = args
-                count = len(result) if isinstance(result, tuple) else 1
-                fits = slots_in(convention.result) == set(range(count))
-                require(fits, "a graph's outputs do not fit its result")
                 node = graph.output(result)
             case "constant":
                 node = graph.get_attr(hold("constant", held_at(tensors, entry["tensor"])))
@@ -145,11 +171,13 @@ def read_part(
                 require(args and isinstance(args[0], fx.Node), "a method has no owner")
                 node = graph.call_method(entry["name"], args, kwargs)
             case "layer":
-                layer = read_layer(entry, tensors, convention.autocast, problems)
+                layer = read_layer(entry, tensors, autocast, problems)
                 _check_operands(layer, args, held)
                 node = graph.call_module(hold(layer.name, layer), args)
             case op:
                 require(op == "python", f"it holds the unknown kind of node {op!r}")
+                require(python_module, "it calls Python code")
+                assert python_module is not None
                 call = read_structure(entry["call"], device)
                 fits = slots_in(call) == set(range(len(args)))
                 require(fits, "a Python part's arguments do not fit its call")
@@ -162,11 +190,7 @@ def read_part(
         node.meta[CAPTURABLE] = bool(entry["capturable"]) and entry["op"] != "python"
         nodes.append(node)
     part = TracedPart(held, graph)
-    part.path, part.device, part.convention = data["path"], device, convention
-    part.is_pure, part.is_edited = bool(data["is_pure"]), bool(data.get("is_edited"))
-    part.may_restart = bool(data.get("may_restart", part.is_pure))
-    require(are_whole([size for size, _ in data["prefers_source"]], 1), "a batch size is bad")
-    part.prefers_source = {(size,): bool(flag) for size, flag in data["prefers_source"]}
+    part.device = device
     return part
 
 

@@ -62,7 +62,7 @@ def read_layer(
     `limits.check_layers` has vouched for the sizes.
     """
     layer = read_unpacked(entry, tensors, autocast)
-    if isinstance(layer, FusedLayer):
+    if isinstance(layer, FusedLayer) and entry["plans"]:
         digest = mask_digest(layer.weight)
         for hint in entry["plans"]:
             _follow(layer, hint, digest, problems)

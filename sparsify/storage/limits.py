@@ -49,8 +49,7 @@ def check_document(document: dict[str, Any], stored: dict[str, Tensor]) -> int:
     """Holds the document to the fixed limits, and returns the bytes that loading it asks for."""
     parts, index = document["parts"], document["tensors"]
     _at_most(len(parts) + len(document["python_parts"]), MOST_PARTS, "parts")
-    _at_most(sum(len(part["nodes"]) for part in parts), MOST_NODES, "nodes")
-    _at_most(len(index), MOST_TENSORS, "tensors")
+    check_counts(parts, index)
     _at_most(len(document["tuned_inputs"]), MOST_PLANS, "tuned inputs")
     _at_most(len(document["report"]["model_times"]), MOST_PLANS, "batch sizes")
     for part in parts:
@@ -61,13 +60,23 @@ def check_document(document: dict[str, Any], stored: dict[str, Tensor]) -> int:
 
     sizes = []
     for number, entry in enumerate(index):
-        check_shape(entry["shape"], entry["order"], f"tensor {number}")
         require(f"{number}.values" in stored, f"tensor {number} has no values")
         sizes.append(stored_bytes(entry, stored[f"{number}.values"]))
     cloned = (n for part in document["python_parts"] for n in part["state"].values())
+    return sum(sizes) + sum(held_at(sizes, n) for n in cloned) + check_parts(parts, sizes)
+
+
+def check_counts(parts: Sequence[dict[str, Any]], index: Sequence[dict[str, Any]]) -> None:
+    _at_most(sum(len(part["nodes"]) for part in parts), MOST_NODES, "nodes")
+    _at_most(len(index), MOST_TENSORS, "tensors")
+    for number, entry in enumerate(index):
+        check_shape(entry["shape"], entry["order"], f"tensor {number}")
+
+
+def check_parts(parts: Sequence[dict[str, Any]], tensor_bytes: Sequence[int]) -> int:
     layers = [node for part in parts for node in part["nodes"] if node["op"] == "layer"]
-    asked = sum(sizes) + sum(held_at(sizes, n) for n in cloned) + check_layers(layers, sizes)
-    return asked + sum(_check_schedules(part, sizes) for part in parts)
+    schedules = sum(_check_schedules(part, tensor_bytes) for part in parts)
+    return check_layers(layers, tensor_bytes) + schedules
 
 
 def _check_schedules(part: dict[str, Any], tensor_bytes: Sequence[int]) -> int:

@@ -27,15 +27,23 @@ _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _WIDEST_JOINED = 2**20
 
 
-def write_schedules(part: TracedPart) -> list[dict[str, Any]]:
-    numbers = {node: number for number, node in enumerate(part.graph.nodes)}
+def write_schedules(
+    part: TracedPart, numbers: dict[fx.Node, int] | None = None
+) -> list[dict[str, Any]]:
+    """Of the nodes that have `numbers`: by default, all."""
+    numbers = numbers or {node: number for number, node in enumerate(part.graph.nodes)}
     return [
         {
             "size": size,
-            "groups": [_write_group(*group, numbers) for group in schedule.groups],
+            "groups": [
+                _write_group(*group, numbers)
+                for group in schedule.groups
+                if group[0].nodes <= numbers.keys()
+            ],
             "joins": [
                 {"node": numbers[join.node], "widths": join.widths, "in_place": join.in_place}
                 for join in schedule.joins
+                if join.node in numbers
             ],
             "side_by_side": schedule.side_by_side,
             "is_replayed": schedule.is_replayed,

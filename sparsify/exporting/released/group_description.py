@@ -1,15 +1,15 @@
-"""What `sparsify::group` is told of its work, to and from text. Its kernels are only hints."""
+"""What `sparsify::group` is told of its work, from text. Its kernels are only hints."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparsify.exporting.ops import DESCRIPTION_VERSION, SUBJECT
+from sparsify.exporting.released.layer_ops import DESCRIPTION_VERSION, SUBJECT
 from sparsify.ir.activations import ACTIVATIONS, Activation
 from sparsify.ir.epilogues import Epilogue, Pool, Step, Window
 from sparsify.ir.layer import DTYPE_NAMES, Layer, Target
@@ -25,12 +25,11 @@ from sparsify.ir.regions import (
     Weights,
 )
 from sparsify.kernels.layouts import LAYOUTS
-from sparsify.runtime.groups import GroupPlan, Ranks
-from sparsify.runtime.layers import FusedLayer
+from sparsify.runtime.groups import Ranks
 from sparsify.storage import container, limits
 from sparsify.storage.container import are_whole, require
-from sparsify.storage.layers import describe_layer, read_geometry
-from sparsify.storage.values import read_value, write_value
+from sparsify.storage.layers import read_geometry
+from sparsify.storage.values import read_value
 
 VERSION = 1
 # Each kind's name in a description, and the roles of its layers in order.
@@ -117,27 +116,6 @@ def resized(
     return replace(fusion, inputs=inputs, **layers)
 
 
-def write_description(
-    fusion: Region,
-    ranks: Ranks,
-    layers: Sequence[FusedLayer],
-    plans: Mapping[Size, GroupPlan | None],
-) -> str:
-    roles = zip(_layers_by_role(fusion).items(), layers, strict=True)
-    entry = {
-        "version": VERSION,
-        "kind": next(name for name, (kind, _) in KINDS.items() if type(fusion) is kind),
-        "takes_rows": ranks.takes_rows,
-        "gives_rows": ranks.gives_rows,
-        "inputs": _write_operands(fusion.inputs),
-        "layers": {role: _write_layer(own, layer) for (role, layer), own in roles},
-        "plans": [{"size": size, **_write_hint(plan)} for size, plan in plans.items()],
-    }
-    if isinstance(fusion, ConvEpilogue):
-        entry["epilogue"] = _write_epilogue(fusion.epilogue)
-    return container.to_text(entry)
-
-
 @functools.lru_cache(maxsize=1024)
 def read_description(text: str) -> Description:
     with container.reading(SUBJECT):
@@ -172,17 +150,6 @@ def _layers_by_role(fusion: Region) -> dict[str, Layer]:
     return {role: value for role, value in values.items() if isinstance(value, Layer)}
 
 
-def _write_layer(own: FusedLayer, layer: Layer) -> dict[str, Any]:
-    """An epilogue may have taken over the layer's residual and activation."""
-    return {
-        **describe_layer(own),
-        "activation": _write_activation(layer.activation),
-        "has_residual": layer.has_residual,
-        "has_bias": layer.has_bias,
-        "dtype": DTYPE_NAMES[layer.dtype],
-    }
-
-
 def _read_layer(entry: dict[str, Any]) -> Layer:
     require(entry["form"] in ("conv2d", "linear"), f"{entry['name']!r} cannot be in a group")
     return Layer(
@@ -197,24 +164,10 @@ def _read_layer(entry: dict[str, Any]) -> Layer:
     )
 
 
-def _write_activation(activation: Activation) -> Any:
-    return write_value([activation.name, activation.alpha, activation.beta], _CPU)
-
-
 def _read_activation(data: Any) -> Activation:
     name, alpha, beta = read_value(data, _CPU)
     require(name in ACTIVATIONS, f"a group has the unknown activation {name!r}")
     return Activation(name, float(alpha), float(beta))
-
-
-def _write_epilogue(epilogue: Epilogue) -> dict[str, Any]:
-    pool = epilogue.pool
-    return {
-        "dtype": DTYPE_NAMES[epilogue.dtype],
-        "steps": [[step.operation, _write_activation(step.activation)] for step in epilogue.steps],
-        "pool": pool and {**asdict(pool.window), "is_average": pool.is_average},
-        "keeps_unpooled": epilogue.keeps_unpooled,
-    }
 
 
 def _read_epilogue(entry: dict[str, Any]) -> Epilogue:
@@ -244,23 +197,12 @@ def _read_pool(entry: dict[str, Any]) -> Pool:
     return Pool(window, bool(entry["is_average"]))
 
 
-def _write_operands(operands: Sequence[TensorType]) -> list[Any]:
-    return [[o.shape, DTYPE_NAMES[o.dtype], o.layout] for o in operands]
-
-
 def _read_operands(entries: list[Any]) -> tuple[TensorType, ...]:
     for shape, _, _ in entries:
         limits.check_shape(shape, list(range(4)), "a group's input")
     return tuple(
         TensorType(tuple(s), _DTYPES[dtype], LAYOUTS[name].name) for s, dtype, name in entries
     )
-
-
-def _write_hint(plan: GroupPlan | None) -> dict[str, Any]:
-    if plan is None:
-        return {"kernel": None}
-    inputs = _write_operands(plan.fusion.inputs)
-    return {"inputs": inputs, "kernel": plan.kernel.name, "config": plan.config.to_dict()}
 
 
 def _read_hint(entry: dict[str, Any], fusion: Region) -> tuple[Size, Hint | None]:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from sparsify.errors import SparsifyWarning
-from sparsify.exporting import ops
-from sparsify.exporting.apart import run_apart
-from sparsify.exporting.group_description import Description, read_description, size_of
-from sparsify.exporting.group_packing import pack_group
 from sparsify.exporting.packing import packed
+from sparsify.exporting.registering import register_over_lists
+from sparsify.exporting.released import layer_ops
+from sparsify.exporting.released.group_description import Description, read_description, size_of
+from sparsify.exporting.released.group_packing import pack_group
+from sparsify.exporting.released.unfused import run_apart
 from sparsify.exporting.strides import OutputStrides
 from sparsify.ir.layer import tf32_allowed
 from sparsify.ir.regions import ShapeMismatch
@@ -81,12 +82,12 @@ def _real(inputs: list[Tensor], constants: list[Tensor], text: str) -> list[Tens
         ready = _packed_without_weights(text, device)
     if problems := ready.problems:
         ready.problems = []
-        message = f"a fused kernel of {ops.SUBJECT} gives way to its layers: {problems[0]}"
+        message = f"a fused kernel of {layer_ops.SUBJECT} gives way to its layers: {problems[0]}"
         warnings.warn(message, SparsifyWarning, stacklevel=1)
     if plan := ready.plan_for(inputs):
         results = plan.kernel.run(plan.packed, _as_images(description, inputs))
     else:
-        results = _apart(description, inputs, constants, ops.run_layer)
+        results = _apart(description, inputs, constants, layer_ops.run_layer)
     if description.ranks.gives_rows:
         return [_ROWS.keep(result.flatten(1)) for result in results]
     return [IMAGES.keep(result) for result in results]
@@ -101,7 +102,7 @@ def _fake(inputs: list[Tensor], constants: list[Tensor], text: str) -> list[Tens
 
 def _plain(inputs: list[Tensor], constants: list[Tensor], text: str) -> list[Tensor]:
     description = read_description(text)
-    results = _apart(description, inputs, constants, ops.plain_layer)
+    results = _apart(description, inputs, constants, layer_ops.plain_layer)
     return [x.flatten(1) for x in results] if description.ranks.gives_rows else results
 
 
@@ -148,38 +149,4 @@ def _misfit(description: Description, inputs: Sequence[Tensor]) -> RuntimeError:
     return RuntimeError(f"this sparsify::group takes shapes like {wanted}, got {found}")
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.count, ctx.text = len(inputs[0]), inputs[2]
-    ctx.save_for_backward(*inputs[0], *inputs[1])
-
-
-def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
-    needs, count = [*ctx.needs_input_grad[0], *ctx.needs_input_grad[1]], ctx.count
-    # Views, so that a tensor which is passed twice gets each share once, and can go on to a
-    # second derivative.
-    with torch.enable_grad(), torch.autocast(gradients[0].device.type, enabled=False):
-        held = zip(ctx.saved_tensors, needs, strict=True)
-        tensors = [x.view_as(x) if is_needed else x.detach() for x, is_needed in held]
-        results = _plain(tensors[:count], tensors[count:], ctx.text)
-        pairs = [pair for pair in zip(results, gradients, strict=True) if pair[0].requires_grad]
-    wanted = [x for x in tensors if x.requires_grad]
-    found = iter(
-        torch.autograd.grad(
-            [result for result, _ in pairs],
-            wanted,
-            [gradient for _, gradient in pairs],
-            create_graph=torch.is_grad_enabled(),
-            allow_unused=True,
-        )
-    )
-    each = [next(found) if is_needed else None for is_needed in needs]
-    return each[:count], each[count:], None
-
-
-group = ops.register(
-    "group(Tensor[] inputs, Tensor[] constants, str description) -> Tensor[]",
-    _real,
-    _fake,
-    _remember,
-    _backward,
-)
+group = register_over_lists("group", _real, _fake, _plain)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from sparsify.errors import Refusal, why_failed
-from sparsify.exporting import ops
-from sparsify.exporting.group_description import Description, Hint, Size, resized
+from sparsify.exporting.released import layer_ops
+from sparsify.exporting.released.group_description import Description, Hint, Size, resized
 from sparsify.ir.layer import Target, mask_digest
 from sparsify.ir.regions import Constants, Region, TensorType
 from sparsify.kernels.triton.launch import can_launch_on
@@ -27,7 +27,7 @@ def pack_group(
     description: Description, constants: Sequence[Tensor], device: torch.device, problems: list[str]
 ) -> dict[Size, GroupPlan | None]:
     """Adds to `problems` the reason for each hint that gives way to the layers' own kernels."""
-    with container.reading(ops.SUBJECT):
+    with container.reading(layer_ops.SUBJECT):
         layers, vectors = _read_layers(description, constants)
     digests = {role: mask_digest(layer.weight) for role, layer in layers.items()}
     placed = replace(description.fusion, target=Target.of(device))
@@ -74,7 +74,7 @@ def _read_layers(
     ]
     layers: dict[str, Any] = {}
     for role, (weight, bias) in weights.items():
-        entry = ops.layer_entry(description.layers[role], bias, None)
+        entry = layer_ops.layer_entry(description.layers[role], bias, None)
         plans = [{"size": getattr(fusion, role).input_size} for fusion in fusions]
         asked += limits.check_layers([{**entry, "plans": plans}], [weight.nbytes])
         layers[role] = read_unpacked(entry, [t for t in (weight, bias) if t is not None], None)

@@ -1,8 +1,4 @@
-"""The `torch.ops.sparsify` operators. Only exported programs call them.
-
-To add one, write three functions and `define` it. Saved programs name an op by its schema, so a
-released schema never changes; what may grow goes in the description.
-"""
+"""`sparsify::layer` and `sparsify::max_pool`."""
 
 import functools
 import warnings
@@ -15,34 +11,16 @@ from torch import Tensor
 
 from sparsify.errors import SparsifyWarning
 from sparsify.exporting.packing import packed
+from sparsify.exporting.registering import SUBJECT, register
 from sparsify.exporting.strides import OutputStrides
+from sparsify.exporting.substitutes import layer_shape
 from sparsify.kernels import max_pool as pooling
 from sparsify.runtime.layers import CompiledLayer, FusedLayer
 from sparsify.storage import container, limits
-from sparsify.storage.layers import describe_layer, read_geometry, read_layer, read_unpacked
-from sparsify.support import private
+from sparsify.storage.layers import read_geometry, read_layer, read_unpacked
 from sparsify.support.spilling import spill
 
 DESCRIPTION_VERSION = 1
-SUBJECT = "the exported program"
-
-_LIBRARY = torch.library.Library("sparsify", "DEF")
-
-
-def register(
-    schema: str,
-    real: Callable[..., Any],
-    fake: Callable[..., Any],
-    remember: Callable[..., None],
-    backward: Callable[..., Any],
-) -> Any:
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"sparsify::{name}", fake, lib=_LIBRARY)
-    torch.library.register_autograd(
-        f"sparsify::{name}", backward, setup_context=remember, lib=_LIBRARY
-    )
-    return getattr(torch.ops.sparsify, name).default
 
 
 def define(
@@ -86,10 +64,6 @@ def define(
     schema = f"{name}({parameters}, int[] order, int alignment) -> Tensor"
     once = torch.autograd.function.once_differentiable(backward)
     return register(schema, real, fake, remember, once)
-
-
-def write_description(layer: FusedLayer) -> str:
-    return container.to_text({"version": DESCRIPTION_VERSION, **describe_layer(layer)})
 
 
 @functools.lru_cache(maxsize=1024)
@@ -149,18 +123,7 @@ def _outline_layer(
     entry = read_description(description)
     with container.reading(SUBJECT):
         form, geometry = entry["form"], read_geometry(entry["geometry"], entry["name"])
-    sizes: tuple[Any, ...] = ()
-    if form == "conv2d":
-        sizes = geometry.output_size(*x.shape[-2:])
-    elif form == "conv1d":
-        sizes = geometry.output_size(1, x.shape[-1])[1:]
-    *batch, channels = x.shape[: x.dim() - len(sizes)]
-    private.check(
-        channels == geometry.in_channels,
-        lambda: f"{entry['name']!r} takes {geometry.in_channels} channels, got {channels}",
-    )
-    shape = (*batch, geometry.out_channels, *sizes)
-    return shape if residual is None else torch.broadcast_shapes(shape, residual.shape), weight
+    return layer_shape(entry["name"], form, geometry, x, residual), weight
 
 
 def plain_layer(
