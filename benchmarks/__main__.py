@@ -6,13 +6,22 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chart, cpu, layers, resnet50, sparsity, unpruned
+from benchmarks import chart, cpu, deployment, layers, resnet50, sparsity, unpruned
 from benchmarks.models import percent_zero
 from sparsify.ir.layer import Target
 
 TABLES = {
-    "cuda": ("resnet50", "unpruned", "families", "workloads", "layers", "sparsity", "chart"),
-    "cpu": ("resnet50", "sparsity"),
+    "cuda": (
+        "resnet50",
+        "deployment",
+        "unpruned",
+        "families",
+        "workloads",
+        "layers",
+        "sparsity",
+        "chart",
+    ),
+    "cpu": ("resnet50", "deployment", "sparsity"),
 }
 
 
@@ -56,6 +65,7 @@ def main() -> None:
             if device == "cuda"
             else cpu.main(masks, batch_sizes, cache.name, arguments.zeros)
         ),
+        "deployment": lambda: deployment.main(masks.get(90), batch_sizes[:2], device),
         "unpruned": lambda: (
             resnet50.main(None, batch_sizes, sparsity=0),
             unpruned.main([unpruned.RESNET_IN_FP32]),

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from sparsify.ir.layer import Target
 from sparsify.reporting.report import Report
 from sparsify.runtime.compacting import compact_weights
-from sparsify.runtime.functions import AssumptionFailed
 from sparsify.runtime.guard import Guard
 from sparsify.runtime.naming import free_name, names_of
 from sparsify.runtime.part import TracedPart
@@ -140,7 +139,7 @@ def _record_graphs(root: TracedPart, spare_bytes: float) -> None:
         if spare_bytes < 0:
             return
         # Too little memory, say: calls still work, without a graph.
-        with contextlib.suppress(RuntimeError, AssumptionFailed):
+        with contextlib.suppress(RuntimeError):
             tensors = [
                 torch.empty_permuted(shape, order, dtype=dtype, device=device).zero_()
                 for (shape, order), (_, dtype, device) in kinds
