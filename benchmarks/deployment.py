@@ -14,6 +14,7 @@ import torch
 import sparsify
 from benchmarks.models import pruned_resnet50
 from benchmarks.timing import in_new_process, print_table, wall_times
+from sparsify.backend import backend
 
 
 def main(masks: Path | None, batch_sizes: list[int], device: str) -> None:
@@ -52,7 +53,7 @@ def measure(masks: Path | None, batch: int, device: str, folder: str) -> dict[st
     row = {"Cold compile": f"{time.perf_counter() - start:.0f} s"}
     sparsify.export(fast, f"{folder}/model.pt2")
     row["The `.pt2`"] = beside_compiled(torch.export.load(f"{folder}/model.pt2").module())
-    row["The `torch.compile` backend"] = beside_compiled(torch.compile(model, backend="sparsify"))
+    row["The `torch.compile` backend"] = beside_compiled(torch.compile(model, backend=backend))
 
     # Each side has its own loaded model, so that the worker is the first to see the batch.
     sparsify.save(fast, f"{folder}/model")

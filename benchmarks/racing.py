@@ -12,6 +12,7 @@ from sparsify.calibration.timer import Timer
 from sparsify.errors import Refusal
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry, Layer, Target
+from sparsify.ir.regions import LoneLayer
 from sparsify.kernels import find_kernel
 from sparsify.kernels.building import build_all
 from sparsify.kernels.layouts import NCHW, NHWC
@@ -40,7 +41,7 @@ class Entry:
         self.operands = (weight, torch.randn(len(mask), device="cuda"))
         self.kernel = find_kernel(kernel, "cuda")
         try:
-            self.configs = self.kernel.configs(self.layer, weight != 0)
+            self.configs = self.kernel.configs(LoneLayer.of(self.layer), [weight != 0])
         except Refusal:
             self.configs = []
 
@@ -61,7 +62,7 @@ def race_all(entries: Sequence[Entry]) -> list[Result | None]:
             program
             for entry in entries
             for config in entry.configs
-            for program in Bench(entry.layer, *entry.operands).programs(entry.kernel, config)
+            for program in Bench.of(entry.layer, *entry.operands).programs(entry.kernel, config)
         }
     )
     timer = Timer(torch.device("cuda", torch.cuda.current_device()), replayed=True)
@@ -76,10 +77,10 @@ def _race(entry: Entry, timer: Timer) -> Result:
         return works[times.index(min(times))]
 
     layer, (weight, bias) = entry.layer, entry.operands
-    bench = Bench(layer, weight, bias)
+    bench = Bench.of(layer, weight, bias)
     x = NHWC.empty(layer.input_shape, weight).normal_()
-    packs = [entry.kernel.pack(layer, config, weight, bias) for config in entry.configs]
-    converted = [lambda p=p: NHWC.convert(entry.kernel.run(p, x, None)) for p in packs]
+    packs = [entry.kernel.pack(bench.region, config, bench.constants) for config in entry.configs]
+    converted = [lambda p=p: NHWC.convert(entry.kernel.run(p, [x])[0]) for p in packs]
     # cuDNN may leave out the bias and ReLU that our kernels compute.
     vendor: list[Callable[[], Tensor]] = []
     for layout in (NHWC, NCHW) if layer.dtype == torch.float32 else (NHWC,):

@@ -12,7 +12,7 @@ from sparsify import options as checks
 from sparsify.calibration.explaining import with_uncompiled
 from sparsify.calibration.identity import Architecture, architecture_of, job_of, mask_names
 from sparsify.calibration.planning import audit, plan_layers
-from sparsify.calibration.scheduling import plan_schedules
+from sparsify.calibration.programs import plan_programs
 from sparsify.calibration.sharing import shared_among_ranks
 from sparsify.calibration.survey import survey
 from sparsify.calibration.whole_model import check_whole_model
@@ -144,7 +144,7 @@ def _compile(
             if not is_trusted:
                 audit(fast, layers)
         with stage("Fusion"):
-            layers = plan_schedules(fast, examples, surveys, layers, rehearse, options, cache)
+            layers = plan_programs(fast, examples, surveys, layers, rehearse, options, cache)
         plan = [(layer.kernel, layer.config, layer.fusion, layer.microseconds) for layer in layers]
         compact_weights(fast)
         with stage("The whole model's check"), fast.warming_up(options.cuda_graphs):

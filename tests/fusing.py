@@ -1,14 +1,17 @@
-"""Compiles with every possible fusion taken: on the GPU, or else in Triton's interpreter."""
+"""Compiles with every possible region taken: on the GPU, or else in Triton's interpreter."""
 
 import contextlib
 from dataclasses import replace
 from unittest import mock
 
 import sparsify
-from sparsify.calibration import contests, measuring, scheduling
-from sparsify.calibration.grouping import Verdict
+from sparsify.calibration import measuring
+from sparsify.calibration import programs as calibrating
+from sparsify.calibration.grouping import MeasuredProposal
 from sparsify.calibration.timer import Timer
+from sparsify.fusion import propose
 from sparsify.ir.layer import Target
+from sparsify.ir.regions import LoneLayer
 from tests.kernels.harness import HAS_GPU, HOPPER, triton_helpers
 
 KERNELS = ["dense", "tiled", "depthwise"]
@@ -33,34 +36,41 @@ def as_on_a_gpu():
         yield
 
 
-def _greedy_saving(verdict):
+def _greedy_saving(fusion):
     """Larger groups win, provided that both sides passed their check."""
-    proposal = verdict.bid.proposal
-    is_sound = verdict.apart and verdict.best
+    proposal = fusion.sized.proposal
+    is_sound = fusion.unfused and fusion.best
     is_stem = proposal.layers and len(proposal.nodes) == 1
     return len(proposal.nodes) ** 2 + len(proposal.layers) if is_sound and not is_stem else 0.0
 
 
 def compile_fused(model, example, saving=_greedy_saving, kernels=KERNELS, **options):
     """Call inside `as_on_a_gpu`."""
-    offers = contests.fused_offers
+    offers = measuring.choices_for
+
+    def last_if_fused(region, *rest):
+        return offers(region, *rest)[0 if isinstance(region, LoneLayer) else -1 :]
+
     with (
-        mock.patch.object(Verdict, "saving", property(saving)),
-        mock.patch.object(scheduling, "_race", return_value=2.0),
+        mock.patch.object(MeasuredProposal, "saving", property(saving)),
+        mock.patch.object(calibrating, "_race", return_value=2.0),
         mock.patch.object(Timer, "sampler", return_value=lambda: 1.0),
-        mock.patch.object(contests, "fused_offers", lambda *args: offers(*args)[-1:]),
+        mock.patch.object(measuring, "choices_for", last_if_fused),
     ):
         return sparsify.compile(model, example, kernels=kernels, cache=False, **options)
 
 
-def schedules(fast):
-    return [schedule for part in fast._root.parts for schedule in part.schedules.values()]
+def programs(fast):
+    return [program for part in fast._root.parts for program in part.programs.values()]
 
 
 def groups(fast):
     """For each group: its kind, and its layers' names."""
     return [
-        (type(plan.fusion).__name__, *(layer.name for layer in proposal.layers))
-        for schedule in schedules(fast)
-        for proposal, plan in schedule.groups
+        (type(step.plan.region).__name__, *(layer.name for layer in proposal.layers))
+        for part in fast._root.parts
+        for program in part.programs.values()
+        for step in program.fused
+        for proposal in propose(part)
+        if proposal.nodes == step.nodes
     ]

@@ -14,7 +14,6 @@ from torch import nn
 
 import sparsify
 from sparsify.calibration import measuring, sharing, whole_model
-from sparsify.calibration.bench import Bench
 
 device = sys.argv[1]
 dist.init_process_group("nccl" if device == "cuda" else "gloo")
@@ -23,11 +22,11 @@ sharing._BEAT_SECONDS = 0.05
 seen, scene, measure = {}, {}, measuring.Measurer._measure
 
 
-def counted(measurer, bench, *rest):
-    scene["layers"] += type(bench) is Bench
+def counted(measurer, subject, *rest):
+    scene["layers"] += not subject.unfused
     store.set(f"measuring {scene['name']}", "")
     scene.pop("interruption", lambda: None)()
-    measure(measurer, bench, *rest)
+    measure(measurer, subject, *rest)
 
 
 def rigged_times(*_):

@@ -21,7 +21,7 @@ from sparsify.kernels.building import build_all, building
 from sparsify.kernels.cpu import csr as cpu_csr
 from sparsify.kernels.triton import csr as triton_csr
 from sparsify.kernels.triton.csr import Block
-from sparsify.kernels.triton.launch import Program
+from sparsify.kernels.triton.launch import TritonProgram
 from sparsify.kernels.vendor import onednn
 from sparsify.kernels.vendor.portable import Call
 from sparsify.support import comparison, workers
@@ -47,7 +47,7 @@ def unwritten(out):
     [
         (lambda out: out * 1.001, "csr gave a wrong result"),
         (unwritten, "csr gave a wrong result"),
-        (torch.nan_to_num, "csr's fused relu drops NaN"),
+        (torch.nan_to_num, "csr drops NaN"),
         (broken, "csr failed to build or run (OSError: no compiler)"),
     ],
 )
@@ -65,7 +65,9 @@ def test_a_bad_candidate_is_a_fault_that_warns_every_time(monkeypatch, tmp_path,
 
 
 def spoil_csr(monkeypatch, spoil):
-    spoiled = replace(cpu_csr.KERNEL, run=lambda *operands: spoil(cpu_csr.KERNEL.run(*operands)))
+    spoiled = replace(
+        cpu_csr.KERNEL, run=lambda *operands: [spoil(cpu_csr.KERNEL.run(*operands)[0])]
+    )
     monkeypatch.setattr(kernels, "KERNELS", (spoiled, *kernels.KERNELS))
 
 
@@ -172,7 +174,7 @@ def test_ctrl_c_while_building_leaves_no_worker(monkeypatch):
         subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1]
     )
 
-    programs = [Program(f"os:missing{i}", (), (), 4, 1, 90) for i in range(3)]
+    programs = [TritonProgram(f"os:missing{i}", (), (), 4, 1, 90) for i in range(3)]
     with pytest.raises(KeyboardInterrupt), building(programs, always=True) as wait_for:
         assert "missing0" in wait_for(programs[0])
         raise KeyboardInterrupt

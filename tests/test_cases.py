@@ -4,16 +4,16 @@ import pytest
 import torch
 
 import sparsify
-from sparsify.kernels import KERNELS
 from sparsify.support.structure import cloned
 from tests.cases import CASES, TAGS, later_calls
 from tests.helpers import assert_same, compile_checked, on, only_kernels
+from tests.kernels.harness import LAYER_KERNELS
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
 
 
 def on_each(kind):
-    names = [None, *(kernel.name for kernel in KERNELS if kernel.device == kind)]
+    names = [None, *(kernel.name for kernel in LAYER_KERNELS if kernel.device == kind)]
     marks = [pytest.mark.gpu] if kind == "cuda" else []
     return [pytest.param(torch.device(kind), name, marks=marks) for name in names]
 

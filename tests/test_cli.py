@@ -269,7 +269,7 @@ def test_layer_accounts_for_every_kernel(cli, device, sizes, operation, output_s
 
 
 def test_layer_fails_on_a_wrong_kernel(cli, monkeypatch):
-    wrong = replace(portable.KERNEL, run=lambda *args: portable.KERNEL.run(*args) * 1.01)
+    wrong = replace(portable.KERNEL, run=lambda *args: [portable.KERNEL.run(*args)[0] * 1.01])
     monkeypatch.setattr("sparsify.kernels.KERNELS", (wrong,))
     assert "dense gave a wrong result" in cli("layer -C 8 -K 8 --device cpu", 1)
 

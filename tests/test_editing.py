@@ -38,7 +38,7 @@ def delete_and_add(module, name, value):
 @pytest.mark.parametrize("replace", [setattr, nn.Module.set_submodule, delete_and_add])
 def test_a_replaced_layer_runs(pair, replace):
     model, fast, x = pair
-    assert fast._root.twins
+    assert fast._root.runners
     replace(model, "last", nn.ReLU())
     replace(fast, "last_layer", nn.ReLU())
     assert_same(fast(x), model(x))
@@ -67,4 +67,4 @@ def test_a_patched_forward_runs_for_as_long_as_it_is_there(pair):
 def test_an_unrelated_attribute_costs_no_speed(pair):
     _, fast, _ = pair
     fast.labels, fast.extra = torch.arange(3), nn.Identity()
-    assert fast._root.twins
+    assert fast._root.runners

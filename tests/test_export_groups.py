@@ -18,15 +18,16 @@ from torch import nn
 from torchvision.ops import SqueezeExcitation
 
 import sparsify
-from sparsify.calibration import contests
+from sparsify.calibration import measuring
 from sparsify.exporting import op
 from sparsify.exporting import program as exporting
 from sparsify.exporting.released import group_description, group_op
 from sparsify.exporting.released.group_op import group
-from sparsify.kernels import FUSED_KERNELS
-from sparsify.runtime.groups import Group, GroupPlan
+from sparsify.ir.regions import Constants
+from sparsify.kernels import KERNEL_NAMES
+from sparsify.kernels.contract import Plan
+from sparsify.runtime.groups import Group
 from sparsify.runtime.layers import FusedLayer
-from sparsify.storage import group_hints
 from tests.fusing import as_on_a_gpu, compile_fused, groups
 from tests.helpers import assert_same, module_of
 from tests.kernels.harness import GPU_OR_INTERPRETER, HAS_GPU
@@ -59,7 +60,7 @@ def exported(tmp_path, gpu_or_pretence):
 
 @contextlib.contextmanager
 def fused_only():
-    with mock.patch.object(group_op, "run_apart", side_effect=AssertionError("ran apart")):
+    with mock.patch.object(group_op, "_unfused", side_effect=AssertionError("ran apart")):
         yield
 
 
@@ -160,7 +161,7 @@ def test_each_batch_runs_its_own_groups(exported):
     with mock.patch.object(Group, "forward", autospec=True, side_effect=Group.forward) as spy:
         for batch in (1, 3, 16):
             assert_same(program(x[:batch]), model(x[:batch]))
-    used = [call.args[0].plan.fusion for call in spy.call_args_list]
+    used = [call.args[0].plan.region for call in spy.call_args_list]
     assert [(r.inputs[0].shape[0], len(r.layers)) for r in used] == [(1, 1), (2, 1), (16, 0)]
 
 
@@ -173,7 +174,7 @@ def test_a_group_that_fits_only_one_batch_runs_as_its_nodes_at_others(exported):
         vector=nn.Parameter(torch.randn(8, 1, 1)),
     )
     fast = compile_fused(model, x[:1], cuda_graphs=False)
-    assert len(fast._root.schedules[1, 128].groups[0][1].fusion.inputs) == 2
+    assert len(fast._root.programs[1, 128].fused[0].plan.region.inputs) == 2
     assert_same(exported(fast)(x), model(x))
 
 
@@ -216,15 +217,15 @@ def hinted(kernel, config):
 
 
 def with_an_offered_kernel(held, allow_tf32=False):
-    """The last that takes this fusion, whatever it is called."""
-    outline = group_description.read_description(json.dumps(DESCRIPTION)).fusion
+    """The last that takes this region, whatever it is called."""
+    outline = group_description.read_description(json.dumps(DESCRIPTION)).region
     target = type(outline.target).of(held[0].device)
     layer = replace(outline.layer, input_size=(2, 4, 4), target=target, allow_tf32=allow_tf32)
-    kernel, config = contests.fused_offers(
+    kernel, config = measuring.choices_for(
         replace(outline, target=target, layer=layer),
-        contests.Constants([held[:2]], held[2]),
-        [kernel.name for kernel in FUSED_KERNELS],
-        contests.Outcome([], {}),
+        Constants([held[:2]], held[2]),
+        KERNEL_NAMES,
+        measuring.Outcome([], {}),
     )[-1]
     return hinted(kernel.name, config.to_dict())
 
@@ -286,17 +287,19 @@ def test_a_group_is_packed_once_and_never_stale():
 
 @pytest.mark.usefixtures("gpu_or_pretence")
 def test_a_kernel_packed_for_tf32_gives_way_once_that_is_forbidden(monkeypatch):
-    def as_if_tf32(kernel, config, fusion, packed):  # the interpreter cannot round to it
-        layer = replace(fusion.layer, allow_tf32=True)
-        return GroupPlan(kernel, config, replace(fusion, layer=layer), packed)
+    def as_if_tf32(kernel, config, region, constants):  # the interpreter cannot round to it
+        layer = replace(region.layer, allow_tf32=True)
+        return Plan(
+            kernel, config, replace(region, layer=layer), kernel.pack(region, config, constants)
+        )
 
     x, held = images(1), constants()
     with monkeypatch.context() as patch, fused_only():
         patch.setattr(torch.backends.cudnn, "allow_tf32", True)
         if not HAS_GPU:
-            patch.setattr(group_hints, "GroupPlan", as_if_tf32)
+            patch.setattr(Plan, "of", as_if_tf32)
         group([x], held, text := with_an_offered_kernel(held, allow_tf32=HAS_GPU))
-    with mock.patch.object(group_op, "run_apart", wraps=group_op.run_apart) as apart:
+    with mock.patch.object(group_op, "_unfused", wraps=group_op._unfused) as apart:
         assert_same(group([x], held, text), meaning(x, *held))
     assert apart.called
 

@@ -12,12 +12,12 @@ from torchvision.ops import SqueezeExcitation
 
 import sparsify
 from examples.threshold_pool import ThresholdPool
-from sparsify.fusion.schedule import Schedule
 from sparsify.runtime.branches import SideBySide
 from sparsify.runtime.groups import Group
 from sparsify.runtime.joins import Assembly
+from sparsify.runtime.program import Program
 from sparsify.storage import container
-from tests.fusing import as_on_a_gpu, compile_fused, groups, schedules
+from tests.fusing import as_on_a_gpu, compile_fused, groups, programs
 from tests.helpers import assert_same, compiled_layers, module_of
 from tests.kernels.harness import GPU_OR_INTERPRETER
 
@@ -53,7 +53,7 @@ def fused(model, x, **options):
     forward, ran = Group.forward, []
 
     def watched(group, *values, **destination):
-        with mock.patch.object(group, "apart", side_effect=AssertionError):
+        with mock.patch.object(group, "unfused", side_effect=AssertionError):
             ran.append(group)
             return forward(group, *values, **destination)
 
@@ -91,9 +91,9 @@ def chain_model(chain, first=None):
 def test_a_whole_epilogue_joins_its_layer(name):
     fast = fused(chain_model(CHAINS[name]), images())
     assert groups(fast) == [("ConvEpilogue", "a")]
-    ((proposal, _),) = schedules(fast)[0].groups
+    (step,) = programs(fast)[0].fused
     computing = [node for node in fast.graph.nodes if node.op.startswith("call")]
-    assert {n.name for n in set(computing) - proposal.nodes} <= {
+    assert {n.name for n in set(computing) - step.nodes} <= {
         "restore",
         "is_channels_last",
         "reaches",
@@ -126,15 +126,15 @@ def test_a_value_that_is_pooled_and_read_again_is_kept():
         return F.max_pool2d(y, 2), y
 
     fast = fused(module_of(forward, a=conv(size=3)), images(height=7))
-    assert schedules(fast)[0].groups[0][1].fusion.epilogue.keeps_unpooled
+    assert programs(fast)[0].fused[0].plan.region.epilogue.keeps_unpooled
 
 
 def test_the_stem_reads_the_input_in_its_own_dtype():
     model = nn.Sequential(conv(3, 16, 5, stride=2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)).eval()
     x = images(channels=3, height=12, width=9)
     fast = compile_fused(model.to(x), x, dtype=torch.float16)
-    ((_, plan),) = schedules(fast)[0].groups
-    assert (plan.fusion.inputs[0].dtype, plan.fusion.out_dtype) == (torch.float32, torch.float16)
+    plan = programs(fast)[0].fused[0].plan
+    assert (plan.region.inputs[0].dtype, plan.region.out_dtype) == (torch.float32, torch.float16)
     assert_same(fast(x), model(x).detach(), 1e-2)
 
 
@@ -143,9 +143,9 @@ def test_the_threshold_example_is_one_kernel_under_autocast():
     with torch.no_grad(), torch.autocast(x.device.type, torch.float16):
         fast = compile_fused(model, x)
         assert_same(fast(x), model(x), 1e-2)
-    ((proposal, plan),) = schedules(fast)[0].groups
-    assert [node.name for node in sorted(proposal.nodes)] == ["conv", "maximum", "max_pool2d"]
-    assert plan.fusion.out_dtype == torch.float32
+    (step,) = programs(fast)[0].fused
+    assert [node.name for node in sorted(step.nodes)] == ["conv", "maximum", "max_pool2d"]
+    assert step.plan.region.out_dtype == torch.float32
 
 
 def bottlenecks():
@@ -232,12 +232,14 @@ def test_branches_write_into_their_concatenation_side_by_side():
     layers = {"a": conv(), "b": conv(size=3), "c": conv(filters=4), "d": conv(28, 8, 3)}
     model, x = module_of(forward, vector=per_channel(), **layers), images(width=8)
     fast = fused(model, x)
-    (schedule,) = schedules(fast)
-    assert [(join.widths, join.in_place) for join in schedule.joins] == [((8, 8, 8, 4), (0, 2, 3))]
+    (program,) = programs(fast)
+    assert [(join.widths, join.in_place) for join in program.joins] == [((8, 8, 8, 4), (0, 2, 3))]
     with mock.patch.object(torch, "cat", side_effect=AssertionError):
         fast._root.runner_for([x])(x)
-    (schedule,) = schedules(fast := compile_fused(model, x))
-    assert any(isinstance(child, SideBySide) for child in schedule.twin(fast._root).children())
+    (program,) = programs(fast := compile_fused(model, x))
+    assert any(
+        isinstance(child, SideBySide) for child in program.module(fast._root, x.device).children()
+    )
     for x in [images(width=8) for _ in range(4)]:
         assert_same(fast(x), model(x))
 
@@ -356,7 +358,7 @@ def test_calls_that_a_kernel_was_not_made_for_run_apart():
     torch.testing.assert_close(*gradients)
 
 
-def test_each_batch_size_has_its_own_schedule():
+def test_each_batch_size_has_its_own_program():
     model = module_of(lambda m, x: m.fc(m.a(x).mean((2, 3))), a=conv(), fc=nn.Linear(8, 5))
     fast = compile_fused(model.to(images()), images(), batch_sizes=[1, 16])
     assert groups(fast) == [("GlobalPool", "fc"), ("GlobalPool",)]
@@ -382,10 +384,10 @@ def saved(tmp_path):
 
 
 def outline(fast):
-    return [(s.side_by_side, [(j.widths, j.in_place) for j in s.joins]) for s in schedules(fast)]
+    return [(s.side_by_side, [(j.widths, j.in_place) for j in s.joins]) for s in programs(fast)]
 
 
-def test_files_and_copies_keep_their_schedules(saved):
+def test_files_and_copies_keep_their_programs(saved):
     fast, x, path = saved
     assert {kind for kind, *_ in groups(fast)} == {
         "ConvEpilogue",
@@ -423,9 +425,9 @@ def test_a_hook_on_a_fused_layer_fires():
     assert seen == [1]
 
 
-def test_editing_the_graph_drops_its_schedules():
+def test_editing_the_graph_drops_its_programs():
     fast = fused(chain_model(CHAINS["threshold"]), images())
-    assert schedules(fast) != [Schedule()]
+    assert programs(fast) != [Program()]
     (node,) = fast.graph.find_nodes(op="call_function", target=torch.maximum)
     before, node.target = fast(x := images()), torch.minimum
     fast.recompile()

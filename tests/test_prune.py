@@ -40,8 +40,8 @@ def test_patterns_line_up_with_the_kernels():
         return sparsify.prune(network(), amount, pattern=pattern)[1].weight != 0
 
     assert two_four.relative_work(mask("2:4", 0.5)) == 1
-    assert not block_sparse.KERNEL.configs(layer, mask("block", 0.75))[0].gathers
-    assert block_sparse.KERNEL.configs(layer, mask("vector", 0.75))[0].gathers
+    assert not block_sparse.configs(layer, mask("block", 0.75))[0].gathers
+    assert block_sparse.configs(layer, mask("vector", 0.75))[0].gathers
     assert mask("channel", 0.5).flatten(1).any(1).sum() == 64
 
 

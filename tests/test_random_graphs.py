@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sparsify.calibration.contests import FusionBench
+from sparsify.calibration.bench import Bench
 from tests.cases import bn, conv
 from tests.fusing import as_on_a_gpu, compile_fused, groups
 from tests.helpers import assert_same, compile_checked, python_parts
@@ -109,7 +109,7 @@ def assert_later_calls_match(fast, model, example, seed, tolerance=1e-3):
     later = [torch.randn(3, WIDTH, 4, 7).to(example), torch.randn_like(example)]
     later.append(example.contiguous(memory_format=torch.channels_last))
     # A shape's second call is the one that plays a tape or a CUDA graph.
-    later += [x.clone() for x in later] if fast._root.twins and not fast._root.schedules else []
+    later += [x.clone() for x in later] if not fast._root.programs else []
     ours, theirs = copy.deepcopy(later), copy.deepcopy(later)
     try:
         results = [fast(x) for x in ours], [model(x) for x in theirs]
@@ -137,7 +137,7 @@ def check_fused_program(seed):
     model = Program(seed, OPERATIONS + 2 * FUSIBLE).eval().to(GPU_OR_INTERPRETER)
     example = torch.randn(2, WIDTH, 5, 6, device=GPU_OR_INTERPRETER)
     savings = collections.defaultdict(lambda: draw.uniform(-0.2, 1))
-    with mock.patch.object(FusionBench, "checked"):
+    with mock.patch.object(Bench, "checked"):
         fast = compile_fused(model, example, lambda v: savings[v] if v.best else 0.0)
     assert_later_calls_match(fast, model, example, seed)
     return len(groups(fast))

@@ -10,7 +10,6 @@ from torch.nn.utils import prune
 
 import sparsify
 from sparsify import kernels, refit
-from sparsify.calibration.bench import Bench
 from sparsify.calibration.measuring import Measurer
 from sparsify.calibration.timer import Timer
 from sparsify.kernels.cpu import csr as cpu_csr
@@ -75,9 +74,10 @@ def measured(monkeypatch):
     """The number of filters of each layer that gets measured."""
     filters, measure = [], Measurer._measure
 
-    def spy(self, bench, *rest):
-        filters.extend([len(bench.weight)] if type(bench) is Bench else [])
-        measure(self, bench, *rest)
+    def spy(self, subject, *rest):
+        if not subject.unfused:
+            filters.append(subject.region.layer.geometry.out_channels)
+        measure(self, subject, *rest)
 
     monkeypatch.setattr(Measurer, "_measure", spy)
     return filters
@@ -257,7 +257,7 @@ def test_a_file_cannot_vouch_for_a_kernel_that_fails_its_check(monkeypatch, tmp_
     loaded = through_a_file(compiled(model, x), tmp_path)
     run = cpu_csr.KERNEL.run
     spoiled = copy.copy(cpu_csr.KERNEL)
-    object.__setattr__(spoiled, "run", lambda *operands: run(*operands).nan_to_num())
+    object.__setattr__(spoiled, "run", lambda *operands: [run(*operands)[0].nan_to_num()])
     monkeypatch.setattr(kernels, "KERNELS", (spoiled, *kernels.KERNELS))
     with pytest.warns(sparsify.SparsifyWarning, match="drops NaN"):
         assert layer_named(refit(loaded, model), "0").kernel == "dense"

@@ -11,7 +11,8 @@ import torch
 import sparsify
 from sparsify import kernels
 from sparsify.ir.layer import Layer
-from sparsify.storage import container, group_hints
+from sparsify.ir.regions import LoneLayer
+from sparsify.storage import container
 from sparsify.storage.layers import read_geometry
 from tests.helpers import assert_same
 from tests.kernels.harness import HAS_HOPPER, HOPPER
@@ -52,7 +53,6 @@ def retuned(monkeypatch):
         return tuple(replace(kernel, configs=lambda *_: []) for kernel in listed)
 
     monkeypatch.setattr(kernels, "KERNELS", blind(kernels.KERNELS))
-    monkeypatch.setattr(group_hints, "FUSED_KERNELS", blind(kernels.FUSED_KERNELS))
 
 
 @pytest.mark.usefixtures("retuned")
@@ -87,5 +87,7 @@ def test_the_gpus_layers_choices_are_valid_without_a_gpu():
         layer = Layer(
             geometry, plan["size"], torch.float16, HOPPER, has_residual=node["has_residual"]
         )
-        config = kernels.find_kernel(plan["kernel"], "cuda").validate(layer, plan["config"])
+        config = kernels.find_kernel(plan["kernel"], "cuda").validate(
+            LoneLayer.of(layer), plan["config"]
+        )
         assert config.to_dict() == plan["config"]

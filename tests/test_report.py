@@ -97,7 +97,7 @@ def test_sparsity_is_credited_only_with_what_it_gains_over_the_best_other_kernel
     model = sparsify.prune(nn.Conv2d(64, 64, 3, padding=1), 0.9).eval()
     times = {"dense": 100.0, "panel": 60.0, "winograd": 40.0, "csr": 10.0}
 
-    def measure(self, bench, offers, outcome):
+    def measure(self, subject, bench, offers, failures, outcome):
         outcome.candidates += [Candidate(k, config, times[k.name]) for k, config in offers]
 
     with mock.patch.object(Measurer, "_measure", measure):

@@ -152,6 +152,6 @@ def test_large_layers_are_left_off_tapes(pair, monkeypatch):
 def test_ever_new_shapes_do_not_pile_up(pair):
     for width in range(1, 2 * taping._MOST_TAPES):
         played(pair[1], images(1, (2, width)))
-    (twin,) = pair[1]._root.twins.values()
+    (twin,) = pair[1]._root.runners.values()
     (run,) = (child for child in twin.__self__.children() if isinstance(child, taping.Taped))
     assert len(run._runners) <= taping._MOST_TAPES

@@ -1,116 +1,184 @@
-"""One layer on the test bench: made-up input, the right answer, and each candidate against it."""
+"""A region on the test bench: made-up inputs, the right answer, and each candidate against it."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from sparsify.errors import Fault
 from sparsify.ir.layer import Layer
-from sparsify.ir.reference import convolve, in_float64, reference
+from sparsify.ir.reference import convolve, in_float64
+from sparsify.ir.regions import Constants, LoneLayer, Region, TensorType
 from sparsify.kernels.building import Buildable, dry_run
 from sparsify.kernels.contract import Config, Kernel
-from sparsify.kernels.layouts import Layout, poisoned_allocations
+from sparsify.kernels.layouts import LAYOUTS, NHWC, Layout, poisoned_allocations
 from sparsify.support.comparison import rounding, tensor_mismatch
 
 ROUNDINGS_ALLOWED = 3
 _PIXELS_CHECKED = 1024  # in whole images; the rest are only searched for unwritten elements
 
+Work = Callable[[], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Unfused:
+    """A fused region's own nodes, which its kernels have to beat."""
+
+    run: Callable[..., Sequence[Tensor]]  # from images to images
+    sources: Sequence[int]  # for each input, the first that is the same value
+    overwrites: bool  # it may write to an input
+    layouts: tuple[Layout, ...]  # in which it leaves the results, and their readers want them
+
+
+@dataclass(frozen=True)
+class AsItIs(Config):
+    @property
+    def layout(self) -> Layout:
+        return NHWC
+
+
+UNFUSED = Kernel(
+    "unfused",
+    "cuda",
+    Region,
+    skips_zeros=True,  # its layers may, so its time is never shared between masks
+    configs=lambda region, masks: [AsItIs()],
+    validate=lambda region, saved: AsItIs(),
+    pack=lambda region, config, unfused: unfused,
+    run=lambda unfused, inputs: unfused.run(*inputs),
+)
+
 
 class Bench:
-    def __init__(self, layer: Layer, weight: Tensor, bias: Tensor | None) -> None:
-        self.layer = layer
-        self.weight = weight
-        self.bias = bias
-        self._operands: dict[Layout, tuple[Tensor, Tensor | None]] = {}
+    def __init__(
+        self,
+        region: Region,
+        constants: Constants,
+        device: torch.device,
+        unfused: Unfused | None = None,
+    ) -> None:
+        self.region, self.constants, self.device, self.unfused = region, constants, device, unfused
+        self._inputs: dict[tuple[Layout, ...], list[Tensor]] = {}
+
+    @staticmethod
+    def of(layer: Layer, weight: Tensor, bias: Tensor | None) -> "Bench":
+        return Bench(LoneLayer.of(layer), Constants([(weight, bias)]), weight.device)
+
+    def fresh(self) -> "Bench":
+        """A bench keeps its inputs and answers, so work on one that is soon dropped."""
+        return Bench(self.region, self.constants, self.device, self.unfused)
 
     def programs(self, kernel: Kernel, config: Config) -> list[Buildable]:
         """What running this candidate would compile."""
+        like = torch.empty(0, device=self.device)
+        kinds = zip(self.region.inputs, self._layouts(config), strict=True)
         with dry_run() as programs:
-            layout, like = config.layout, self.weight
-            x = layout.empty(self.layer.input_shape, like)
-            residual = (
-                layout.empty(self.layer.output_shape, like) if self.layer.has_residual else None
-            )
-            kernel.run(kernel.pack(self.layer, config, self.weight, self.bias), x, residual)
+            self._prepared(kernel, config)([k.empty(x.shape, like, x.dtype) for x, k in kinds])
         return programs
 
-    def checked(self, kernel: Kernel, config: Config) -> Callable[[], Tensor]:
-        """The candidate, ready to time, or raises `Fault` if its result is wrong."""
-        run = functools.partial(kernel.run, kernel.pack(self.layer, config, self.weight, self.bias))
-        x, residual = self._in_layout(config.layout)
+    def checked(self, kernel: Kernel, config: Config) -> Work:
+        """The candidate, ready to time, or raises `Fault` if a result is wrong."""
+        region, run, inputs = self.region, self._prepared(kernel, config), self._inputs_for(config)
+        if kernel is UNFUSED and self.unfused and self.unfused.overwrites:
+            copies = {id(x): x.clone() for x in inputs}
+            inputs = [copies[id(x)] for x in inputs]
+        expected = self._expected
         with poisoned_allocations():
-            out = run(x, residual)
-        tolerance = ROUNDINGS_ALLOWED * rounding(self.layer.dtype, self.layer.allow_tf32)
-        require_right(kernel.name, out, self._sample, self._expected, tolerance)
-        del out
-        if self.layer.activation:
-            # A GPU's kernel may be built for its batch; a CPU's runs the same code for one image.
-            images = 1 if self.layer.target.kind == "cpu" else len(x)
-            spoiled = config.layout.empty((images, *x.shape[1:]), x).copy_(x[:images])
-            spoiled[0] = torch.nan
-            addend = residual if residual is None or images == len(x) else residual[:images]
-            if not (run(spoiled, addend)[0].isnan() | ~self._reads_input).all():
-                raise Fault(f"{kernel.name}'s fused {self.layer.activation.name} drops NaN")
-        return functools.partial(run, x, residual)
+            results = run(inputs)
+        dtypes = {region.out_dtype, region.inputs[0].dtype, *(k.dtype for k in region.layers)}
+        tf32 = any(layer.allow_tf32 for layer in region.layers)
+        tolerance = max(rounding(dtype, tf32) for dtype in dtypes) * max(1, len(region.layers))
+        for result, wanted in zip(results, expected, strict=True):
+            if result.dtype != region.out_dtype:
+                raise Fault(f"{kernel.name} gave {result.dtype}, not {region.out_dtype}")
+            sample = result[self._sample]
+            if problem := tensor_mismatch(sample, wanted, ROUNDINGS_ALLOWED * tolerance):
+                raise Fault(f"{kernel.name} gave a wrong result: it {problem}")
+            if result.isnan().any():
+                raise Fault(f"{kernel.name} left part of its output unwritten")
+        del results, result
+        is_bare = isinstance(region, LoneLayer) and not region.layer.activation
+        if not (is_bare or kernel is UNFUSED):  # whose layers have had their own checks
+            self._require_nan(kernel, run, inputs)
+        return functools.partial(run, inputs)
 
-    def _in_layout(self, layout: Layout) -> tuple[Tensor, Tensor | None]:
-        if layout not in self._operands:
-            x, residual = self._values
-            residual = None if residual is None else layout.convert(residual)
-            self._operands[layout] = layout.convert(x), residual
-        return self._operands[layout]
+    def _require_nan(
+        self, kernel: Kernel, run: Callable[..., Sequence[Tensor]], inputs: list[Tensor]
+    ) -> None:
+        """With NaN all over the first image of the first input."""
+        image = inputs[0][0]
+        kept = image.clone()
+        image.fill_(torch.nan)
+        try:
+            # A GPU's kernel may be built for its batch; a CPU's runs the same code for one image.
+            results = run([x[:1] for x in inputs] if kernel.device == "cpu" else inputs)
+            pairs = zip(results, self._reached, strict=True)
+            if any((is_reached & ~result[:1].isnan()).any() for result, is_reached in pairs):
+                raise Fault(f"{kernel.name} drops NaN")
+        finally:
+            image.copy_(kept)
+
+    def _prepared(self, kernel: Kernel, config: Config) -> Callable[..., Sequence[Tensor]]:
+        held = self.unfused if kernel is UNFUSED else self.constants
+        run = functools.partial(kernel.run, kernel.pack(self.region, config, held))
+        if self.unfused is None or kernel is UNFUSED:
+            return run
+        layouts = self.unfused.layouts
+        return lambda inputs: [k.convert(x) for k, x in zip(layouts, run(inputs), strict=True)]
+
+    def _layouts(self, config: Config) -> tuple[Layout, ...]:
+        return tuple(LAYOUTS[x.layout] if x.layout else config.layout for x in self.region.inputs)
+
+    def _inputs_for(self, config: Config) -> list[Tensor]:
+        if (layouts := self._layouts(config)) not in self._inputs:
+            pairs = zip(self._values, layouts, strict=True)
+            laid = {id(x): layout.convert(x) for x, layout in pairs}
+            self._inputs[layouts] = [laid[id(x)] for x in self._values]
+        return self._inputs[layouts]
 
     @functools.cached_property
-    def _values(self) -> tuple[Tensor, Tensor | None]:
-        device = self.weight.device
-        generator = torch.Generator(device).manual_seed(0)
+    def _values(self) -> list[Tensor]:
+        generator = torch.Generator(self.device).manual_seed(0)
+        takes_rows = any(layer.is_linear for layer in self.region.layers[:1])
 
-        def draw(shape: tuple[int, int, int, int]) -> Tensor:
-            batch, channels, height, width = shape
-            values = self.weight.new_empty((batch, height, width, channels))
+        def draw(kind: TensorType) -> Tensor:
+            batch, channels, height, width = kind.shape
+            values = torch.empty(
+                (batch, height, width, channels), dtype=kind.dtype, device=self.device
+            )
             values.normal_(generator=generator)
             # torch chooses by strides, so a Linear's rows get those that they have in a model.
-            is_rows = self.layer.is_linear and height == width == 1
-            return values.view(shape) if is_rows else values.permute(0, 3, 1, 2)
+            is_rows = takes_rows and height == width == 1
+            return values.view(kind.shape) if is_rows else values.permute(0, 3, 1, 2)
 
-        layer = self.layer
-        return draw(layer.input_shape), draw(layer.output_shape) if layer.has_residual else None
+        values = list(map(draw, self.region.inputs))
+        return values if self.unfused is None else [values[i] for i in self.unfused.sources]
 
     @functools.cached_property
     def _sample(self) -> Tensor:
-        return sampled_images(self.layer.output_shape, self.weight.device)
+        batch, _, *image = self.region.inputs[0].shape
+        count = min(batch, max(2, _PIXELS_CHECKED // math.prod(image)))
+        return torch.linspace(0, batch - 1, count, dtype=torch.float64).long().to(self.device)
 
     @functools.cached_property
-    def _expected(self) -> Tensor:
-        x, residual = (None if t is None else t[self._sample] for t in self._values)
-        assert x is not None
-        return (
-            reference(self.layer, x, self.weight, self.bias, residual)
-            .to(self.layer.dtype)
-            .to(x.device)
-        )
+    def _expected(self) -> list[Tensor]:
+        results = self.region.reference(self.constants, *(x[self._sample] for x in self._values))
+        return [result.to(self.region.out_dtype).to(self.device) for result in results]
 
     @functools.cached_property
-    def _reads_input(self) -> Tensor:
-        """Where, in one image, a non-zero weight meets a real pixel."""
-        geometry = self.layer.geometry
-        taps = in_float64((self.weight != 0).any(1, keepdim=True))
-        ones = taps.new_ones((1, geometry.groups, *self.layer.input_size[1:]))
-        return (convolve(ones, taps, None, geometry)[0] > 0.5).to(self.weight.device)
-
-
-def sampled_images(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    batch, _, height, width = shape
-    count = min(batch, max(2, _PIXELS_CHECKED // (height * width)))
-    return torch.linspace(0, batch - 1, count, dtype=torch.float64).long().to(device)
-
-
-def require_right(
-    kernel: str, out: Tensor, sample: Tensor, expected: Tensor, tolerance: float
-) -> None:
-    if problem := tensor_mismatch(out[sample], expected, tolerance):
-        raise Fault(f"{kernel} gave a wrong result: it {problem}")
-    if out.isnan().any():
-        raise Fault(f"{kernel} left part of its output unwritten")
+    def _reached(self) -> list[Tensor]:
+        """Where that image's NaN must arrive: wherever non-zero weights lead."""
+        masks = [weight != 0 for weight, _ in self.constants.weights]
+        first, *others = (x[:1] for x in self._values)
+        if isinstance(self.region, LoneLayer):  # one channel for each group is enough
+            geometry, taps = self.region.layer.geometry, in_float64(masks[0].any(1, keepdim=True))
+            ones = taps.new_ones((1, geometry.groups, *first.shape[2:]))
+            counts = [convolve(ones, taps, None, geometry)]
+        else:
+            constants = Constants([(mask, None) for mask in masks])
+            inputs = torch.ones_like(first), *map(torch.zeros_like, others)
+            counts = self.region.bare().reference(constants, *inputs)
+        return [(count > 0).to(self.device) for count in counts]

@@ -12,12 +12,12 @@ from sparsify.calibration.measuring import Outcome
 from sparsify.calibration.survey import Call, Uncompiled
 from sparsify.ir.layer import Layer
 from sparsify.kernels import KERNEL_NAMES, SPARSE_KERNEL_NAMES
-from sparsify.kernels.contract import Config
+from sparsify.kernels.contract import Config, Plan
 from sparsify.options import Options
 from sparsify.reporting.data import LayerReport, Trial, percent
 from sparsify.reporting.masks import thumbnail
 from sparsify.reporting.summary import sparsity_to_draw_level
-from sparsify.runtime.layers import FusedLayer, Plan
+from sparsify.runtime.layers import FusedLayer
 
 # Below these, a GPU layer waits on its launch or on memory, and skipping products cannot help.
 _FEWEST_PRODUCTS = 2**29

@@ -1,4 +1,4 @@
-"""Adds to a layer's entry in the report what its schedule does with it."""
+"""Adds to a layer's entry in the report what its program does with it."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,11 @@ from torch import fx
 
 from sparsify.calibration.explaining import with_floor, with_tiling
 from sparsify.calibration.floors import Ceilings, Floor
-from sparsify.calibration.grouping import Verdict
-from sparsify.fusion.joins import joined
-from sparsify.fusion.schedule import Schedule
+from sparsify.calibration.grouping import MeasuredProposal
 from sparsify.passes.nodes import layer_of
 from sparsify.reporting.data import LayerReport, Trial
 from sparsify.runtime.operations import operation
+from sparsify.runtime.program import Program
 
 _UNREMARKABLE = frozenset(
     ("", "restore", "contiguous", "flatten", "view", "reshape", "squeeze", "unsqueeze", "getitem")
@@ -23,54 +22,56 @@ _UNREMARKABLE = frozenset(
 def with_groups(
     report: LayerReport,
     node: fx.Node,
-    verdicts: Sequence[Verdict],
-    chosen: Sequence[Verdict],
-    schedule: Schedule,
+    measured: Sequence[MeasuredProposal],
+    chosen: Sequence[MeasuredProposal],
+    program: Program,
     ceilings: Ceilings,
 ) -> LayerReport:
     result, sentences = node, []
-    if own := next((v for v in chosen if node in v.bid.proposal.nodes), None):
-        report, result = _fused(report, node, own, ceilings), own.bid.proposal.outputs[0]
-        sentences.append(f"{_verdict(own, node)}")
-    elif tried := [v for v in verdicts if node in v.bid.proposal.nodes and v.best and v.apart]:
-        closest = max(tried, key=lambda verdict: verdict.saving)
+    if own := next((v for v in chosen if node in v.sized.proposal.nodes), None):
+        report, result = _fused(report, node, own, ceilings), own.sized.proposal.outputs[0]
+        sentences.append(f"{_sentence(own, node)}")
+    elif tried := [v for v in measured if node in v.sized.proposal.nodes and v.best and v.unfused]:
+        closest = max(tried, key=lambda fusion: fusion.saving)
         why = "its neighbours fuse to more gain" if closest.saving > 0 else "it does not pay"
-        sentences.append(f"not fused, because {why}: {_verdict(closest, node)}")
-    own_verdicts = (
-        v for v in verdicts if node in (*v.bid.proposal.nodes, v.bid.proposal.inputs[0])
+        sentences.append(f"not fused, because {why}: {_sentence(closest, node)}")
+    own_fusions = (
+        v for v in measured if node in (*v.sized.proposal.nodes, v.sized.proposal.inputs[0])
     )
-    sentences += dict.fromkeys(f"fused, {f}" for v in own_verdicts for f in v.outcome.faults)
-    for verdict in chosen:
-        proposal = verdict.bid.proposal
+    sentences += dict.fromkeys(f"fused, {f}" for v in own_fusions for f in v.outcome.faults)
+    for fusion in chosen:
+        proposal = fusion.sized.proposal
         if not proposal.layers and proposal.inputs[0] is result:
-            sentences.append(f"then {_verdict(verdict, node)}")
+            sentences.append(f"then {_sentence(fusion, node)}")
             result = proposal.outputs[0]
-    if any(joined(join.node)[i] is result for join in schedule.joins for i in join.in_place):
+    if any(join.operands[i] is result for join in program.joins for i in join.in_place):
         sentences.append("the result is written straight into its concatenation")
     return replace(report, fusion="; ".join(sentences) or None)
 
 
-def _verdict(verdict: Verdict, node: fx.Node) -> str:
-    assert verdict.best and verdict.apart
-    proposal, names = verdict.bid.proposal, []
+def _sentence(fusion: MeasuredProposal, node: fx.Node) -> str:
+    assert fusion.best and fusion.unfused
+    proposal, names = fusion.sized.proposal, []
     for member in sorted(proposal.nodes):
         layer = layer_of(proposal.part, member)
         if layer is not None:
             names.append("this layer" if member is node else layer.name)
         elif operation(member) not in _UNREMARKABLE:
             names.append(operation(member))
-    runner = verdict.best.kernel.name if proposal.layers else "one pass"
+    runner = fusion.best.kernel.name if proposal.layers else "one pass"
     return (
-        f"{runner} runs {' + '.join(names)} in {verdict.best.microseconds:,.1f} us, "
-        f"against {verdict.apart:,.1f} apart"
+        f"{runner} runs {' + '.join(names)} in {fusion.best.microseconds:,.1f} us, "
+        f"against {fusion.unfused:,.1f} apart"
     )
 
 
-def _fused(report: LayerReport, node: fx.Node, verdict: Verdict, ceilings: Ceilings) -> LayerReport:
+def _fused(
+    report: LayerReport, node: fx.Node, fusion: MeasuredProposal, ceilings: Ceilings
+) -> LayerReport:
     """The group's time and floor are shared among its layers, by their products."""
-    assert verdict.best and verdict.apart
-    best, proposal, fusion = verdict.best, verdict.bid.proposal, verdict.bid.contest.fusion
-    layers = dict(zip(proposal.layers, fusion.layers, strict=True))
+    assert fusion.best and fusion.unfused
+    best, proposal, region = fusion.best, fusion.sized.proposal, fusion.sized.subject.region
+    layers = dict(zip(proposal.layers, region.layers, strict=True))
     called = next(layer for layer in layers if layer is layer_of(proposal.part, node))
     work = {k: math.prod(v.geometry.weight_shape) * v.output_pixels for k, v in layers.items()}
     share = work[called] / sum(work.values())
@@ -83,15 +84,15 @@ def _fused(report: LayerReport, node: fx.Node, verdict: Verdict, ceilings: Ceili
     for module in (n.meta["module"] for n in plain):
         if module and not f"{called.name}.".startswith(f"{module}."):
             modules.append(module)
-    dense = [c.microseconds for c in verdict.outcome.candidates if not c.kernel.skips_zeros]
+    dense = [c.microseconds for c in fusion.outcome.candidates if not c.kernel.skips_zeros]
     is_sparse = best.kernel.skips_zeros
     report = replace(
         report,
         kernel=name,
         config=str(best.config),
         microseconds=time,
-        sparsity_gain=min(dense, default=verdict.apart) / best.microseconds if is_sparse else 1.0,
-        reason=f"{name} wins, fused, at {verdict.apart / best.microseconds:.2f}x the speed apart",
+        sparsity_gain=min(dense, default=fusion.unfused) / best.microseconds if is_sparse else 1.0,
+        reason=f"{name} wins, fused, at {fusion.unfused / best.microseconds:.2f}x the speed apart",
         faster_pattern=None if is_sparse else report.faster_pattern,
         fused_with=tuple(dict.fromkeys((*report.fused_with, *modules))),
         fused_operations=tuple(dict.fromkeys((*report.fused_operations, *map(operation, plain)))),
@@ -100,9 +101,9 @@ def _fused(report: LayerReport, node: fx.Node, verdict: Verdict, ceilings: Ceili
             for trial in report.trials
         ),
     )
-    shapes = fusion.output_shapes(*(operand.shape for operand in fusion.inputs))
-    moved = sum(map(math.prod, shapes)) * fusion.out_dtype.itemsize
-    moved += sum(math.prod(operand.shape) * operand.dtype.itemsize for operand in fusion.inputs)
+    shapes = region.output_shapes(*(operand.shape for operand in region.inputs))
+    moved = sum(map(math.prod, shapes)) * region.out_dtype.itemsize
+    moved += sum(math.prod(operand.shape) * operand.dtype.itemsize for operand in region.inputs)
     floor = ceilings.floor([(v, 1 - is_sparse * k.sparsity) for k, v in layers.items()], moved)
     report = with_floor(report, floor and Floor(share * floor.microseconds, floor.limit))
     return with_tiling(report, best.config, layers[called], called.weight)

@@ -3,68 +3,63 @@
 import graphlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from sparsify.calibration.bench import UNFUSED, Bench, Unfused
 from sparsify.calibration.choice import NOISE
-from sparsify.calibration.contests import APART, Contest, Entry
-from sparsify.calibration.measuring import Candidate, Outcome
-from sparsify.calibration.witness import Run
+from sparsify.calibration.measuring import Candidate, Outcome, Subject
+from sparsify.calibration.value_types import Run
 from sparsify.fusion.proposal import Proposal
-from sparsify.fusion.schedule import in_order
 from sparsify.ir.regions import ShapeMismatch, TensorType
+from sparsify.kernels.contract import Plan
 from sparsify.kernels.layouts import LAYOUTS
 from sparsify.passes.nodes import layer_of
-from sparsify.runtime.groups import GroupPlan
-from sparsify.runtime.layers import FusedLayer, Plan
+from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.operations import is_in_place, operation
+from sparsify.runtime.program import in_order
 
 _BEAM = 64
 _LEAST_SPARSITY = 0.25  # below this, all masks are alike to every kernel
 
 
 @dataclass(frozen=True, eq=False)
-class Bid:
+class SizedProposal:
     """A proposal at one size."""
 
     proposal: Proposal
-    contest: Contest
-    entry: Entry
-    plans: dict[FusedLayer, Plan]  # that run its layers apart
+    subject: Subject
+    bench: Bench
 
 
 @dataclass(frozen=True, eq=False)
-class Verdict:
-    bid: Bid
+class MeasuredProposal:
+    sized: SizedProposal
     outcome: Outcome
 
     @property
-    def apart(self) -> float | None:
+    def unfused(self) -> float | None:
         """None if the nodes themselves disagree with the description, which then must not run."""
-        return next((c.microseconds for c in self.outcome.candidates if c.kernel is APART), None)
+        return next((c.microseconds for c in self.outcome.candidates if c.kernel is UNFUSED), None)
 
     @property
     def best(self) -> Candidate | None:
-        fused = (c for c in self.outcome.candidates if c.kernel is not APART)
+        fused = (c for c in self.outcome.candidates if c.kernel is not UNFUSED)
         return min(fused, key=lambda candidate: candidate.microseconds, default=None)
 
     @property
     def saving(self) -> float:
-        apart, best = self.apart, self.best
-        return apart - NOISE * best.microseconds if apart and best else 0.0
+        unfused, best = self.unfused, self.best
+        return unfused - NOISE * best.microseconds if unfused and best else 0.0
 
-    def plan(self) -> GroupPlan:
+    def plan(self) -> Plan:
         assert self.best is not None
-        kernel: Any = self.best.kernel
-        fusion, config = self.bid.contest.fusion, self.best.config
-        return GroupPlan(
-            kernel, config, fusion, kernel.pack(fusion, config, self.bid.entry.constants)
-        )
+        bench = self.sized.bench
+        return Plan.of(self.best.kernel, self.best.config, bench.region, bench.constants)
 
 
-def make_bid(proposal: Proposal, run: Run) -> Bid | None:
+def at_size(proposal: Proposal, run: Run) -> SizedProposal | None:
     """None if the values in this run are not of a kind that the proposal is for."""
     count, ranks = len(proposal.inputs), proposal.ranks
     if not run.values.keys() >= {*proposal.arguments, *proposal.outputs}:
@@ -81,33 +76,32 @@ def make_bid(proposal: Proposal, run: Run) -> Bid | None:
     if ranks.takes_rows:
         inputs = [replace(operand, shape=(*operand.shape, 1, 1)) for operand in inputs]
     try:
-        fusion, constants = proposal.describe(tuple(inputs), results[0].dtype)
+        region, constants = proposal.describe(tuple(inputs), results[0].dtype)
     except ShapeMismatch:
         return None
     plans = {
         layer: layer.plans.get(described.input_size)
-        for layer, described in zip(proposal.layers, fusion.layers, strict=True)
+        for layer, described in zip(proposal.layers, region.layers, strict=True)
     }
     known = {layer: plan for layer, plan in plans.items() if plan is not None}
     if len(known) < len(plans):
         return None
     if all(k.sparsity < _LEAST_SPARSITY and not p.kernel.skips_zeros for k, p in known.items()):
-        fusion = fusion.without_mask()
-    nodes, part = proposal.apart(), proposal.part
+        region = region.without_mask()
+    nodes, part = proposal.unfused(), proposal.part
     autocast = part.convention.autocast if part.convention else None
 
-    def apart(*images: Tensor) -> Sequence[Tensor]:
+    def run_nodes(*images: Tensor) -> Sequence[Tensor]:
         with torch.autocast(part.device.type, autocast, autocast is not None, cache_enabled=False):
             outputs = nodes(*(x.flatten(1) if ranks.takes_rows else x for x in images), *extras)
         return [x[..., None, None] for x in outputs] if ranks.gives_rows else outputs
 
     steps = "; ".join(_doing(proposal, node, known) for node in sorted(proposal.nodes))
     sources = [proposal.inputs.index(node) for node in proposal.inputs]
-    contest = Contest(
-        fusion, f"{steps} of {sources}", tuple(LAYOUTS[result.layout] for result in results)
-    )
-    overwrites = any(map(is_in_place, proposal.nodes))
-    return Bid(proposal, contest, Entry(constants, part.device, apart, sources, overwrites), known)
+    layouts = tuple(LAYOUTS[str(result.layout)] for result in results)
+    unfused = Unfused(run_nodes, sources, any(map(is_in_place, proposal.nodes)), layouts)
+    subject = Subject(region, f"{steps} of {sources} into {[layout.name for layout in layouts]}")
+    return SizedProposal(proposal, subject, Bench(region, constants, part.device, unfused))
 
 
 def _doing(proposal: Proposal, node: fx.Node, plans: dict[FusedLayer, Plan]) -> str:
@@ -117,16 +111,18 @@ def _doing(proposal: Proposal, node: fx.Node, plans: dict[FusedLayer, Plan]) -> 
     return operation(node)
 
 
-def choose_groups(verdicts: Sequence[Verdict]) -> list[Verdict]:
+def choose_groups(measured: Sequence[MeasuredProposal]) -> list[MeasuredProposal]:
     """Dynamic programming along the graph, over the nodes ahead that are already taken."""
-    winners = [verdict for verdict in verdicts if verdict.saving > 0]
-    states: dict[frozenset[fx.Node], tuple[float, tuple[Verdict, ...]]] = {frozenset(): (0.0, ())}
-    for verdict in sorted(winners, key=lambda verdict: min(verdict.bid.proposal.nodes)):
-        nodes = verdict.bid.proposal.nodes
+    winners = [fusion for fusion in measured if fusion.saving > 0]
+    states: dict[frozenset[fx.Node], tuple[float, tuple[MeasuredProposal, ...]]] = {
+        frozenset(): (0.0, ())
+    }
+    for fusion in sorted(winners, key=lambda fusion: min(fusion.sized.proposal.nodes)):
+        nodes = fusion.sized.proposal.nodes
         first = min(nodes)
         options = list(states.items())
         options += [
-            (taken | nodes, (saved + verdict.saving, (*chosen, verdict)))
+            (taken | nodes, (saved + fusion.saving, (*chosen, fusion)))
             for taken, (saved, chosen) in states.items()
             if taken.isdisjoint(nodes)
         ]
@@ -137,20 +133,20 @@ def choose_groups(verdicts: Sequence[Verdict]) -> list[Verdict]:
     return _without_cycles(list(next(iter(states.values()))[1]))
 
 
-def _without_cycles(chosen: list[Verdict]) -> list[Verdict]:
+def _without_cycles(chosen: list[MeasuredProposal]) -> list[MeasuredProposal]:
     """Two groups on crossing branches can each need a result of the other."""
 
-    def can_be_ordered(verdicts: list[Verdict]) -> bool:
+    def can_be_ordered(measured: list[MeasuredProposal]) -> bool:
         try:
-            in_order(verdicts[0].bid.proposal.part.graph, [v.bid.proposal for v in verdicts])
+            in_order(measured[0].sized.proposal.part.graph, [v.sized.proposal for v in measured])
         except graphlib.CycleError:
             return False
         return True
 
     if not chosen or can_be_ordered(chosen):
         return chosen
-    kept: list[Verdict] = []
-    for verdict in sorted(chosen, key=lambda verdict: -verdict.saving):
-        if can_be_ordered([*kept, verdict]):
-            kept.append(verdict)
+    kept: list[MeasuredProposal] = []
+    for fusion in sorted(chosen, key=lambda fusion: -fusion.saving):
+        if can_be_ordered([*kept, fusion]):
+            kept.append(fusion)
     return kept

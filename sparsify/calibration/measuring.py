@@ -1,23 +1,24 @@
-"""Measures every kernel on a set of layers: list, build, screen, then time the finalists."""
+"""Measures every kernel on a set of regions: list, build, screen, then time the finalists."""
 
+import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 
-from sparsify.calibration.bench import Bench
+from sparsify.calibration.bench import UNFUSED, AsItIs, Bench
 from sparsify.calibration.progress import progress_bar
 from sparsify.calibration.screening import how_many
 from sparsify.calibration.timer import Sampler, Timer
 from sparsify.errors import Fault, Refusal, is_out_of_memory, why_failed
 from sparsify.ir.layer import Layer
-from sparsify.kernels import SPARSE_KERNEL_NAMES, find_kernel
+from sparsify.ir.regions import Constants, Region
+from sparsify.kernels import KERNELS, SPARSE_KERNEL_NAMES, kernels_for
 from sparsify.kernels.building import Buildable, building
-from sparsify.kernels.contract import Config, FusedKernel, Kernel
+from sparsify.kernels.contract import Choice, Config, Kernel
 from sparsify.kernels.layouts import Layout
 from sparsify.support.cache import Cache
 from sparsify.support.log import logger, warn_of_fault
@@ -25,16 +26,24 @@ from sparsify.support.log import logger, warn_of_fault
 _CLOSE = 1.08  # a runner-up within this of its kernel's best goes to the final too
 _HOPELESS = 2.5  # a kernel this far behind the best keeps its screening time
 LEAST_SPARSITY = 0.01  # below this, sparse kernels are timed only if the user names them
-_BASELINES = ("dense", "apart")  # what runs without sparsify's own kernels
+_BASELINES = ("dense", UNFUSED.name)  # what runs without sparsify's own kernels
 UNAFFORDABLE = 1e12  # microseconds
 
-Subject = Any  # a `Layer`, or whatever a subclass measures: hashable, and has `without_mask`
-Offer = tuple[Kernel | FusedKernel, Config]
+
+@dataclass(frozen=True)
+class Subject:
+    """All that a measurement depends on, and so the cache's key."""
+
+    region: Region
+    unfused: str = ""  # what a fused region's own nodes do, by which kernels, and in what layouts
+
+    def without_mask(self) -> "Subject":
+        return replace(self, region=self.region.without_mask())
 
 
 @dataclass(frozen=True)
 class Candidate:
-    kernel: Any  # a `Kernel`, or a `FusedKernel`
+    kernel: Kernel
     config: Config
     microseconds: float
 
@@ -66,8 +75,6 @@ class Outcome:
 
 
 class Measurer:
-    title = "Measuring layers"
-
     def __init__(
         self, kernels: Sequence[str], timer: Timer, cache: Cache, progress: bool | None
     ) -> None:
@@ -75,57 +82,60 @@ class Measurer:
         self._timer = timer
         self._cache = cache
         self._progress = progress
-        self._rankings: dict[tuple[Layer, Offer], float] = {}  # from any mask of that shape
-        self._screening_times: dict[tuple[Layer, Offer], float] = {}
+        self._rankings: dict[tuple[Subject, Choice], float] = {}  # from any mask of that shape
+        self._screening_times: dict[tuple[Subject, Choice], float] = {}
         self._conversions: dict[object, float] = {}
 
-    def measure(self, layers: dict[Subject, Any]) -> dict[Subject, Outcome]:
-        """Each comes with its tensors: for a layer, the weight and the bias."""
-        outcomes = {layer: Outcome([], {}) for layer in layers}
-        missing: dict[Layer, list[Offer]] = {}
-        for layer, tensors in layers.items():
-            if not (offers := self._offers(layer, tensors, outcomes[layer])):
+    def measure(self, benches: dict[Subject, Bench], title: str) -> dict[Subject, Outcome]:
+        outcomes = {subject: Outcome([], {}) for subject in benches}
+        missing: dict[Subject, list[Choice]] = {}
+        for subject, bench in benches.items():
+            outcome = outcomes[subject]
+            if not (choices := choices_for(bench.region, bench.constants, self._kernels, outcome)):
                 continue
-            if (entry := self._cache.get(self._subject(layer, offers))) is None:
-                missing[layer] = offers
+            choices = [Choice(UNFUSED, AsItIs()), *choices] if bench.unfused else choices
+            if (entry := self._cache.get(self._key(subject, choices))) is None:
+                missing[subject] = choices
             else:
                 times, refusals = entry
-                outcomes[layer].candidates = [
-                    Candidate(offers[i][0], offers[i][1], t) for i, t in times
+                outcome.candidates = [
+                    Candidate(choices[i].kernel, choices[i].config, t) for i, t in times
                 ]
-                outcomes[layer].refusals.update(refusals)
-        logger.info("%s: %d, of which %d are new", self.title, len(layers), len(missing))
-        needs = self._programs(missing, layers)
+                outcome.refusals.update(refusals)
+        logger.info("%s: %d, of which %d are new", title, len(benches), len(missing))
+        needs = _programs(missing, benches)
         programs = [program for needed in needs.values() for program in needed]
-        bar = progress_bar(self._progress, self.title, len(missing))
+        bar = progress_bar(self._progress, title, len(missing))
         with bar as advance, building(programs) as wait_for:
             # A replay is timed by the GPU's clock, so compilers may run meanwhile.
             for program in () if self._timer.replayed else programs:
                 wait_for(program)
-            for position, (layer, offers) in enumerate(missing.items()):
+            for position, (subject, choices) in enumerate(missing.items()):
+                shape, outcome = subject.without_mask(), outcomes[subject]
                 failures = {
-                    offer: failure
-                    for offer in offers
-                    for program in needs.get((layer.without_mask(), offer), ())
+                    choice: failure
+                    for choice in choices
+                    for program in needs.get((shape, choice), ())
                     if (failure := wait_for(program))
                 }
                 if not position:
                     self._timer.warm_up()
-                outcome = outcomes[layer]
-                self._measure(self._bench(layer, layers[layer]), offers, failures, outcome)
-                times = [
-                    (offers.index((c.kernel, c.config)), c.microseconds) for c in outcome.candidates
-                ]
-                timed = {candidate.kernel.name for candidate in outcome.candidates}
-                logger.debug("%s: %s", layer, list(map(str, outcome.candidates)))
-                outcome.excuse()
-                is_whole = outcome.is_repeatable or timed >= {kernel.name for kernel, _ in offers}
-                if is_whole and not outcome.faults:
-                    self._cache.put(self._subject(layer, offers), [times, outcome.refusals])
+                self._measure(subject, benches[subject].fresh(), choices, failures, outcome)
+                self._remember(subject, choices, outcome)
                 advance()
         for fault in dict.fromkeys(f for outcome in outcomes.values() for f in outcome.faults):
             warn_of_fault(fault)
         return outcomes
+
+    def _remember(self, subject: Subject, choices: list[Choice], outcome: Outcome) -> None:
+        found = outcome.candidates
+        logger.debug("%s: %s", subject, list(map(str, found)))
+        outcome.excuse()
+        timed = {candidate.kernel.name for candidate in found}
+        is_whole = outcome.is_repeatable or timed >= {kernel.name for kernel, _ in choices}
+        if is_whole and not outcome.faults:
+            times = [(choices.index(Choice(c.kernel, c.config)), c.microseconds) for c in found]
+            self._cache.put(self._key(subject, choices), [times, outcome.refusals])
 
     def conversion(self, layer: Layer, shape: tuple[int, ...], old: Layout, new: Layout) -> float:
         """Microseconds to change the layout of a tensor that `layer` reads or writes."""
@@ -146,82 +156,50 @@ class Measurer:
             self._conversions[subject] = self._cache.get(subject) or UNAFFORDABLE
         return self._conversions[subject]
 
-    def _bench(self, layer: Subject, tensors: Any) -> Any:
-        return Bench(layer, *tensors)
-
-    def _offers(self, layer: Subject, tensors: Any, outcome: Outcome) -> list[Offer]:
-        offers: list[Offer] = []
-        mask = tensors[0] != 0
-        for name in self._kernels:
-            try:
-                kernel = find_kernel(name, layer.target.kind)
-                configs = kernel.configs(layer, mask)
-                if kernel.skips_zeros and not layer.mask_digest:
-                    raise Refusal(
-                        f"{name} needs {LEAST_SPARSITY:.0%} zeros or more; prune the layer"
-                    )
-                offers += [(kernel, config) for config in configs]
-            except Exception as error:
-                outcome.refuse(name, error)
-        return screened(offers, [layer], [mask], outcome, is_fused=False)
-
-    def _subject(self, layer: Layer, offers: list[Offer]) -> tuple[object, ...]:
-        """With the offers in it, installing Triton or a C compiler measures again."""
-        named = [(kernel.name, config) for kernel, config in offers]
+    def _key(self, subject: Subject, choices: list[Choice]) -> tuple[object, ...]:
+        """With the choices in it, installing Triton or a C compiler measures again."""
+        named = [(kernel.name, config) for kernel, config in choices]
         is_blind = SPARSE_KERNEL_NAMES.isdisjoint(self._kernels)
-        return (
-            layer.without_mask() if is_blind else layer,
-            self._kernels,
-            named,
-            self._timer.replayed,
-        )
+        shown = subject.without_mask() if is_blind else subject
+        return shown, self._kernels, named, self._timer.replayed
 
-    def _programs(
-        self, missing: dict[Layer, list[Offer]], weights: dict[Layer, Any]
-    ) -> dict[tuple[Layer, Offer], list[Buildable]]:
-        """What each offer compiles, which depends on the layer's shape and not on its mask."""
-        needs: dict[tuple[Layer, Offer], list[Buildable]] = {}
-        for layer, offers in missing.items():
-            # A dry run of a library's kernel, or of any on a CPU, would be a real run.
-            for offer in (o for o in offers if o[0].name != "dense" and o[0].device != "cpu"):
-                if (key := (layer.without_mask(), offer)) not in needs:
-                    # What goes wrong here goes wrong again, and is reported, when measuring.
-                    with contextlib.suppress(Exception):
-                        needs[key] = self._bench(layer, weights[layer]).programs(*offer)
-        return needs
-
-    def _promising(self, layer: Layer, offers: list[Offer]) -> list[Offer]:
+    def _promising(self, shape: Subject, choices: list[Choice]) -> list[Choice]:
         """Of each kernel's configs, the two that were fastest with another mask."""
-        shape, kept = layer.without_mask(), []
-        for _, group in itertools.groupby(offers, lambda offer: (offer[0], offer[1].layout)):
+        kept = []
+        for _, group in itertools.groupby(choices, lambda c: (c.kernel, c.config.layout)):
             own = list(group)
-            is_ranked = all((shape, offer) in self._rankings for offer in own)
-            kept += sorted(own, key=lambda o: self._rankings[shape, o])[:2] if is_ranked else own
+            is_ranked = all((shape, choice) in self._rankings for choice in own)
+            kept += sorted(own, key=lambda c: self._rankings[shape, c])[:2] if is_ranked else own
         return kept
 
     def _measure(
-        self, bench: Any, offers: list[Offer], failures: dict[Offer, str], outcome: Outcome
+        self,
+        subject: Subject,
+        bench: Bench,
+        choices: list[Choice],
+        failures: dict[Choice, str],
+        outcome: Outcome,
     ) -> None:
         @functools.cache
-        def sampler_of(offer: Offer) -> Sampler | None:
+        def sampler_of(choice: Choice) -> Sampler | None:
             try:
-                if failure := failures.get(offer):
+                if failure := failures.get(choice):
                     raise RuntimeError(failure)
-                return self._timer.sampler(bench.checked(*offer))
+                return self._timer.sampler(bench.checked(*choice))
             except Exception as error:
-                outcome.refuse(offer[0].name, error)
+                outcome.refuse(choice.kernel.name, error)
                 return None
 
-        rivals: dict[tuple[str, Layout], list[Candidate]] = {}
-        for kernel, config in self._promising(bench.layer, offers):
-            key = _screening_key(bench.layer, (kernel, config))
-            if key not in self._screening_times and (sampler := sampler_of((kernel, config))):
+        shape, rivals = subject.without_mask(), dict[tuple[str, Layout], list[Candidate]]()
+        for choice in self._promising(shape, choices):
+            # Kernels that ignore the mask are screened once for all regions of one shape.
+            key = subject if choice.kernel.skips_zeros else shape, choice
+            if key not in self._screening_times and (sampler := sampler_of(choice)):
                 self._screening_times[key] = min(sampler(), sampler())
-                shape = bench.layer.without_mask()
-                self._rankings.setdefault((shape, (kernel, config)), self._screening_times[key])
+                self._rankings.setdefault((shape, choice), self._screening_times[key])
             if key in self._screening_times:
-                candidate = Candidate(kernel, config, self._screening_times[key])
-                rivals.setdefault((kernel.name, config.layout), []).append(candidate)
+                candidate = Candidate(*choice, self._screening_times[key])
+                rivals.setdefault((choice.kernel.name, choice.config.layout), []).append(candidate)
 
         ranked = [sorted(own, key=lambda c: c.microseconds)[:2] for own in rivals.values()]
         best = min((own[0].microseconds for own in ranked), default=0.0)
@@ -232,7 +210,7 @@ class Measurer:
                 continue
             for candidate in own:
                 is_close = candidate.microseconds <= _CLOSE * own[0].microseconds
-                if is_close and (sampler := sampler_of((candidate.kernel, candidate.config))):
+                if is_close and (sampler := sampler_of(Choice(candidate.kernel, candidate.config))):
                     finalists[candidate] = sampler
         times = self._timer.interleaved(list(finalists.values()))
         outcome.candidates += [
@@ -241,22 +219,49 @@ class Measurer:
         sampler_of.cache_clear()
 
 
-def screened(
-    offers: list[Offer],
-    layers: Sequence[Layer],
-    masks: Sequence[torch.Tensor],
-    outcome: Outcome,
-    is_fused: bool,
-) -> list[Offer]:
-    kept, rivals = [], {kernel.name for kernel, _ in offers}
-    for name, own in itertools.groupby(offers, lambda offer: offer[0].name):
-        try:
-            kept += list(own)[: how_many(name, rivals, layers, masks, is_fused)]
-        except Refusal as refusal:
-            outcome.refuse(name, refusal)
-    return kept
+def choices_for(
+    region: Region, constants: Constants, names: Sequence[str], outcome: Outcome
+) -> list[Choice]:
+    """Those worth timing. Notes in `outcome` why the other kernels have none."""
+    masks = [weight != 0 for weight, _ in constants.weights]
+    if not masks:  # a pass that takes over no layer is nobody's kernel, so `names` do not bind it
+        names = list(dict.fromkeys(kernel.name for kernel in KERNELS))
+    offered: dict[str, list[Choice]] = collections.defaultdict(list)
+    for name in names:
+        with _noting(outcome, name):
+            for kernel in kernels_for(region, name):
+                with _noting(outcome, name):
+                    configs = kernel.configs(region, masks)
+                    if kernel.skips_zeros and not any(k.mask_digest for k in region.layers):
+                        raise Refusal(
+                            f"{name} needs {LEAST_SPARSITY:.0%} zeros or more; prune the layer"
+                        )
+                    offered[name] += [Choice(kernel, config) for config in configs]
+    choices = []
+    for name, own in offered.items():
+        with _noting(outcome, name):
+            choices += own[: how_many(name, set(offered), region, masks)]
+    return choices
 
 
-def _screening_key(layer: Layer, offer: Offer) -> tuple[Layer, Offer]:
-    """Kernels that ignore the mask are screened once for all layers of one shape."""
-    return layer if offer[0].skips_zeros else layer.without_mask(), offer
+@contextlib.contextmanager
+def _noting(outcome: Outcome, kernel: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        outcome.refuse(kernel, error)
+
+
+def _programs(
+    missing: dict[Subject, list[Choice]], benches: dict[Subject, Bench]
+) -> dict[tuple[Subject, Choice], list[Buildable]]:
+    """What each choice compiles, which depends on the region's shape and not on its masks."""
+    needs: dict[tuple[Subject, Choice], list[Buildable]] = {}
+    for subject, choices in missing.items():
+        # A dry run of a library's kernel, or of any on a CPU, would be a real run.
+        for choice in (c for c in choices if c.kernel.name != "dense" and c.kernel.device != "cpu"):
+            if (key := (subject.without_mask(), choice)) not in needs:
+                # What goes wrong here goes wrong again, and is reported, when measuring.
+                with contextlib.suppress(Exception):
+                    needs[key] = benches[subject].programs(*choice)
+    return needs

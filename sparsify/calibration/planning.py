@@ -15,6 +15,7 @@ from sparsify.calibration.measuring import (
     Candidate,
     Measurer,
     Outcome,
+    Subject,
 )
 from sparsify.calibration.survey import Call
 from sparsify.calibration.timer import Timer
@@ -58,8 +59,11 @@ def plan_layers(
         )
     timer = Timer(root.device, replayed=options.cuda_graphs)
     measurer = Measurer(kernels, timer, cache, options.progress)
-    weights = {layer: (call.layer.weight, call.layer.bias) for call, layer in layers.items()}
-    outcomes = measurer.measure(weights)
+    benches = {k: Bench.of(k, call.layer.weight, call.layer.bias) for call, k in layers.items()}
+    measured = measurer.measure(
+        {Subject(b.region): b for b in benches.values()}, "Measuring layers"
+    )
+    outcomes = {layer: measured[Subject(bench.region)] for layer, bench in benches.items()}
 
     reports, ceilings = [], Ceilings(root.device, cache)
     for batch_size, calls in surveys.items():
@@ -94,7 +98,7 @@ def _competing(call: Call, layer: Layer, outcome: Outcome, options: Options) -> 
     if allowed := [c for c in outcome.candidates if c.kernel.name in options.kernels]:
         return allowed
     # If even the vendor's library could not be measured, make the call that the source makes.
-    plain = portable.KERNEL.configs(layer, call.layer.weight != 0)[0]
+    plain = portable.configs(layer, call.layer.weight != 0)[0]
     return outcome.candidates or [Candidate(portable.KERNEL, plain, UNAFFORDABLE)]
 
 
@@ -106,4 +110,4 @@ def audit(root: TracedPart, layers: list[LayerReport]) -> None:
             raise Refusal(f"{trial.kernel} has neither a time nor a refusal")
     for module in (module for part in root.parts for _, module in part.layers()):
         for plan in module.plans.values() if isinstance(module, FusedLayer) else ():
-            Bench(plan.layer, module.weight, module.bias).checked(plan.kernel, plan.config)
+            Bench.of(plan.layer, module.weight, module.bias).checked(plan.kernel, plan.config)

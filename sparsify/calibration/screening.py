@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from sparsify.errors import Refusal
-from sparsify.ir.layer import Layer
+from sparsify.ir.regions import LoneLayer, Region
 
 # From timing every candidate on ResNet-50's layers: past these, the kernel never came close.
 _MANY_PIXELS = 1024
@@ -13,12 +13,11 @@ _WIDE = 64
 _DENSEST_FOR_CSR = 0.02
 
 
-def how_many(
-    kernel: str, rivals: set[str], layers: Sequence[Layer], masks: Sequence[Tensor], is_fused: bool
-) -> int | None:
+def how_many(kernel: str, rivals: set[str], region: Region, masks: Sequence[Tensor]) -> int | None:
     """Of a kernel's configs, likeliest first; None for all. Raises `Refusal` for none."""
     if "patch" not in rivals:
         return None
+    layers = region.layers
     is_large = all(layer.output_pixels >= _MANY_PIXELS for layer in layers)
     untimed = f"{kernel} is not timed, since patch is faster on a layer this large"
     if (
@@ -35,4 +34,5 @@ def how_many(
     if is_large and not any(side % _WIDE for side in sides):
         raise Refusal(f"{untimed}; force it with kernels=")
     # Where `patch` reuses its input, `tiled` seldom wins.
-    return 1 if is_fused or layers[0].geometry.kernel_size != (1, 1) else None
+    is_product = isinstance(region, LoneLayer) and layers[0].geometry.kernel_size == (1, 1)
+    return None if is_product else 1

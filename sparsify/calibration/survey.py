@@ -1,7 +1,6 @@
 """Runs the model to see which layers it calls, in what order and at what sizes."""
 
 import collections
-import functools
 import re
 import sys
 from dataclasses import dataclass
@@ -45,15 +44,9 @@ class Uncompiled:
 
 def survey(root: TracedPart, example: Example) -> tuple[list[Call], list[Uncompiled]]:
     found = _Survey(root)
-    try:
-        for part in root.parts:
-            part.twins = {(1, 1): functools.partial(_Runner.run_once, part, found)}
-        with Dispatched(found.on_operator):
-            fix = f"it may not take batch {example.batch_size}, so change batch_sizes"
-            example.try_on(root, fix)
-    finally:
-        for part in root.parts:
-            part.twins = {}
+    running = root.run_by(lambda part, *tensors: _Runner.run_once(part, found, *tensors))
+    with running, Dispatched(found.on_operator):
+        example.try_on(root, f"it may not take batch {example.batch_size}, so change batch_sizes")
     return found.calls, found.uncompiled
 
 

@@ -101,8 +101,8 @@ class Pair:
         """What a reader of the layers' table has to know."""
         if not layers:
             return [_NO_LAYERS]
-        schedules = (schedule for part in self.root.parts for schedule in part.schedules.values())
-        return [_APART] * any(getattr(schedule, "groups", ()) for schedule in schedules)
+        programs = (program for part in self.root.parts for program in part.programs.values())
+        return [_APART] * any(getattr(program, "groups", ()) for program in programs)
 
     def visit_layers(self, visit: Callable[[LayerCall], None], close_enough: float) -> None:
         """Shows `visit` each call of a module, which was given the source's values to work on."""
@@ -148,7 +148,7 @@ def _take(
     is_reordered: bool,
     close: float,
 ) -> Counterpart | None:
-    """Removes the first call that agrees, or else the nearest: fusion may reorder calls."""
+    """Removes the first call that agrees, or else the nearest: region may reorder calls."""
     best: tuple[int, Counterpart] | None = None
     for index, values in enumerate(calls):
         for value in (value for value in values if value.stage == stage_of(layer)):

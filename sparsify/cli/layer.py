@@ -112,7 +112,7 @@ def layer(
                 wanted = replace(on_gpu, mask_digest=wanted.mask_digest)
                 found, refusals = _offers(wanted, weight, names, own_tile)
             best = {r.kernel: [r.config] for r in best_of_each(results) if r.microseconds}
-            bench = Bench(wanted, weight, None)
+            bench = Bench.of(wanted, weight, None)
             listings = _listings(bench, {**found, **best}, result_dtype, refusals)
     data = as_data(wanted, weight, result_dtype, results if every_config else best_of_each(results))
     data["results"] += [refused(name, why) for name, why in refusals.items()]
@@ -190,6 +190,8 @@ def _listings(
         try:
             listings[f"{kernel.name} {config}"] = ptx_of(bench, kernel, config, out_dtype)
         except Refusal as refusal:
-            if not bench.weight.is_cuda:  # otherwise its result says what became of it
+            if not bench.constants.weights[0][
+                0
+            ].is_cuda:  # otherwise its result says what became of it
                 refusals[kernel.name] = str(refusal)
     return listings

@@ -18,13 +18,13 @@ def ptx_of(bench: Bench, kernel: Kernel, config: Config, out_dtype: torch.dtype)
         raise Refusal("dense is the vendor's library, and has no PTX to show")
     if launch.interpreting():
         raise SparsifyError("Triton's interpreter builds no PTX; unset TRITON_INTERPRET")
-    x = config.layout.empty(bench.layer.input_shape, bench.weight)
+    x = config.layout.empty(bench.region.inputs[0].shape, bench.constants.weights[0][0])
     with dry_run() as programs:
         prepare(bench, kernel, config, x, out_dtype)()
     listings = []
     program: Any
     for program in dict.fromkeys(programs):
-        if isinstance(program, launch.Program):
+        if isinstance(program, launch.TritonProgram):
             listings.append(_for_target(program, bench, config).build().asm["ptx"])
         elif hasattr(program, "ptx"):
             listings.append(program.ptx())
@@ -33,10 +33,12 @@ def ptx_of(bench: Bench, kernel: Kernel, config: Config, out_dtype: torch.dtype)
     return "\n".join(listings)
 
 
-def _for_target(program: launch.Program, bench: Bench, config: Config) -> launch.Program:
+def _for_target(
+    program: launch.TritonProgram, bench: Bench, config: Config
+) -> launch.TritonProgram:
     """A launch on CPU tensors describes a program for no GPU at all."""
     if program.capability:
         return program
     constants = {**dict(program.constants), "OVERLAP": getattr(config, "overlap", False)}
-    capability = bench.layer.target.capability
+    capability = bench.region.target.capability
     return program._replace(capability=capability, constants=tuple(constants.items()))

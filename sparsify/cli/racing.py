@@ -1,7 +1,6 @@
 """Checks and times candidates on one made-up layer."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -39,7 +38,7 @@ class Result:
 
 class Race:
     def __init__(self, layer: Layer, weight: Tensor, out_dtype: torch.dtype) -> None:
-        self.bench = Bench(layer, weight, None)
+        self.bench = Bench.of(layer, weight, None)
         self._out_dtype = out_dtype
         generator = torch.Generator(weight.device).manual_seed(1)
         self._x = NHWC.empty(layer.input_shape, weight)
@@ -88,7 +87,7 @@ class Race:
         build_all(dict.fromkeys(programs))
 
     def _checked(self, kernel: Kernel, config: Config, work: Callable[[], Tensor]) -> Tensor:
-        layer = self.bench.layer
+        (layer,) = self.bench.region.layers
         if self._out_dtype == layer.dtype:
             self.bench.checked(kernel, config)
             return work()
@@ -110,12 +109,13 @@ def prepare(
     bench: Bench, kernel: Kernel, config: Config, x: Tensor, out_dtype: torch.dtype
 ) -> Callable[[], Tensor]:
     """The candidate as a function of nothing, or raises `Refusal`."""
-    layer, weight = bench.layer, bench.weight
+    (layer,), ((weight, _),) = bench.region.layers, bench.constants.weights
     if out_dtype == layer.dtype:
-        return functools.partial(kernel.run, kernel.pack(layer, config, weight, None), x, None)
+        packed = kernel.pack(bench.region, config, bench.constants)
+        return lambda: kernel.run(packed, [x])[0]
     if kernel is tiled.KERNEL:
-        packed = kernel.pack(layer, config, weight, None)
-        return lambda: kernel.run(packed, x, None, NHWC.empty(layer.output_shape, x, out_dtype))
+        packed = kernel.pack(bench.region, config, bench.constants)
+        return lambda: kernel.run(packed, [x], NHWC.empty(layer.output_shape, x, out_dtype))[0]
     if kernel is cudnn.KERNEL and config == CudaCall("matmul"):
         batch, channels, height, width = x.shape
         rows, columns = x.permute(NHWC.order).reshape(-1, channels), weight.flatten(1).T

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sparsify.errors import Refusal
 from sparsify.ir.layer import Layer, Target
+from sparsify.ir.regions import LoneLayer
 from sparsify.kernels import find_kernel
 from sparsify.kernels.contract import Config, Kernel
 
@@ -20,7 +21,7 @@ def offers(layer: Layer, weight: Tensor, names: Iterable[str]) -> tuple[Offers, 
     for name in names:
         try:
             kernel = find_kernel(name, layer.target.kind)
-            found[kernel] = kernel.configs(layer, weight != 0)
+            found[kernel] = kernel.configs(LoneLayer.of(layer), [weight != 0])
         except Refusal as refusal:
             refusals[name] = str(refusal)
     return found, refusals

@@ -20,7 +20,7 @@ from sparsify.runtime.part import TracedPart
 from sparsify.runtime.partition import CAPTURABLE, held_by
 from sparsify.runtime.python_part import PythonPart
 from sparsify.storage.graphs import write_graph
-from sparsify.storage.schedules import write_schedules
+from sparsify.storage.programs import write_programs
 from sparsify.storage.values import write_value
 from sparsify.support import private
 from sparsify.support.storages import axis_order
@@ -123,12 +123,12 @@ class _Stretch:
         self.whole, self.part = whole, TracedPart(held_by(whole, graph), graph)
         self.part.device = whole.device
 
-    def schedules(self) -> list[dict[str, Any]]:
+    def programs(self) -> list[dict[str, Any]]:
         """The whole part's, less what reaches outside."""
         own = {node: number for number, node in enumerate(self.part.graph.nodes)}
         numbers = {old: own[new] for old, new in self.copies.items() if old not in self.inputs}
         possible = {frozenset(own[node] for node in p.nodes) for p in propose(self.part)}
-        entries = write_schedules(self.whole, numbers)
+        entries = write_programs(self.whole, numbers)
         for entry in entries:
             entry["groups"] = [g for g in entry["groups"] if frozenset(g["nodes"]) in possible]
         return entries
@@ -154,7 +154,7 @@ class ExportedRun(nn.Module):
         self._document = {
             "nodes": write_graph(part, writer),
             "tensors": writer.index,
-            "schedules": stretch.schedules(),
+            "schedules": stretch.programs(),
             "autocast": write_value(convention.autocast, part.device),
             "cuda_graphs": uses_cuda_graphs,
         }

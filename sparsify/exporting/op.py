@@ -20,7 +20,7 @@ from sparsify.runtime.part import TracedPart
 from sparsify.storage import container, limits
 from sparsify.storage.graphs import read_graph
 from sparsify.storage.layers import read_unpacked
-from sparsify.storage.schedules import read_schedules
+from sparsify.storage.programs import read_programs
 from sparsify.storage.values import read_value
 from sparsify.support import private
 from sparsify.support.modes import autocast_dtype
@@ -43,7 +43,7 @@ class _Loaded:
             self._part = part = read_graph(
                 document["nodes"], tensors, device, self._autocast, self.problems
             )
-            read_schedules(part, document["schedules"], self.problems)
+            read_programs(part, document["schedules"], self.problems)
         compact_weights(part)
         with part.warming_up(bool(document["cuda_graphs"])):
             self._constants = set(map(memory_of, part.buffers(recurse=False)))

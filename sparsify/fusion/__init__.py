@@ -1,7 +1,4 @@
-"""Finds the groups of nodes that one kernel could run, and builds graphs that run them so.
-
-The compiled graph is never changed. A schedule is a twin of it, for one size of input.
-"""
+"""Proposes regions: the groups of nodes that one kernel could run."""
 
 from sparsify.fusion.conv_chains import propose_conv_chains
 from sparsify.fusion.conv_epilogues import propose_conv_epilogues

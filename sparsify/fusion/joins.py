@@ -1,24 +1,16 @@
 """Finds the operands of a concatenation that could be written straight into it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from torch import fx
 
-from sparsify.fusion.safety import between
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.hide_layouts import FREE
 from sparsify.passes.nodes import arguments, example
 from sparsify.runtime.operations import JOINS, is_shape_query, operation
 from sparsify.runtime.part import TracedPart
-from sparsify.runtime.partition import CAPTURABLE
-
-
-@dataclass(frozen=True)
-class Join:
-    node: fx.Node
-    widths: tuple[int, ...]  # each operand's channels
-    in_place: tuple[int, ...]  # positions among the operands
+from sparsify.runtime.partition import CAPTURABLE, between
+from sparsify.runtime.program import Join
 
 
 def joined(node: fx.Node) -> list[fx.Node]:
@@ -45,7 +37,7 @@ def find_joins(part: TracedPart, can_write: Callable[[fx.Node], bool]) -> Iterat
             and _may_share(operand, node, aliasing)
         )
         if in_place:
-            yield Join(node, widths, in_place)
+            yield Join(node, tuple(operands), widths, in_place)
 
 
 def _may_share(operand: fx.Node, join: fx.Node, aliasing: Aliasing) -> bool:

@@ -9,11 +9,13 @@ from torch import Tensor, fx
 
 from sparsify.ir.layer import Layer, Target
 from sparsify.ir.regions import Constants, Region, Shape, ShapeMismatch, TensorType
+from sparsify.kernels.contract import Plan
 from sparsify.passes.nodes import layer_of
 from sparsify.runtime.groups import Ranks
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.partition import extract
+from sparsify.runtime.program import FusedStep
 
 Operands = tuple[TensorType, ...]
 
@@ -22,9 +24,9 @@ Operands = tuple[TensorType, ...]
 class Proposal:
     part: TracedPart
     nodes: frozenset[fx.Node]
-    inputs: tuple[fx.Node, ...]  # as the fusion takes them
+    inputs: tuple[fx.Node, ...]  # as the region takes them
     outputs: tuple[fx.Node, ...]
-    layers: tuple[FusedLayer, ...]  # as the fusion lists them
+    layers: tuple[FusedLayer, ...]  # as the region lists them
     # From the inputs and the results' dtype: the region and its vectors. May raise `ShapeMismatch`.
     build: Callable[[Operands, torch.dtype], tuple[Region, Tensor | None]]
     ranks: Ranks = field(default_factory=Ranks)
@@ -43,18 +45,21 @@ class Proposal:
         known = self.nodes | set(self.inputs)
         return [*self.inputs, *(n for n in read if n not in known and n.op != "get_attr")]
 
-    def apart(self) -> Callable[..., Any]:
+    def unfused(self) -> Callable[..., Any]:
         return extract(self.part, sorted(self.nodes), self.arguments, self.outputs).forward
+
+    def as_step(self, plan: Plan) -> FusedStep:
+        return FusedStep(self.nodes, tuple(self.arguments), self.outputs, self.ranks, plan)
 
     def describe(self, operands: Operands, dtype: torch.dtype) -> tuple[Region, Constants]:
         """Or raises `ShapeMismatch`."""
         if len(operands) != len(self.inputs) or any(len(o.shape) != 4 for o in operands):
             raise ShapeMismatch
-        fusion, vectors = self.build(operands, dtype)
-        fusion.output_shapes(*(operand.shape for operand in operands))
-        if fusion.out_dtype != dtype:
+        region, vectors = self.build(operands, dtype)
+        region.output_shapes(*(operand.shape for operand in operands))
+        if region.out_dtype != dtype:
             raise ShapeMismatch
-        return fusion, Constants([(layer.weight, layer.bias) for layer in self.layers], vectors)
+        return region, Constants([(layer.weight, layer.bias) for layer in self.layers], vectors)
 
 
 def layer_at(part: TracedPart, node: Any, form: str | None = None) -> FusedLayer | None:

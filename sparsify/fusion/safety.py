@@ -1,26 +1,9 @@
 """Which rearrangements of a freshly compiled graph nobody could notice."""
 
-from torch import fx
-
 from sparsify.fusion.proposal import Proposal
 from sparsify.passes.hide_layouts import FREE
 from sparsify.runtime.operations import is_in_place
-from sparsify.runtime.partition import CAPTURABLE
-
-
-def has_effects(node: fx.Node) -> bool:
-    """It writes to memory, draws random numbers, waits, or runs Python: nothing may pass it."""
-    if node.op in ("get_attr", "placeholder"):
-        return False
-    return not node.meta.get(CAPTURABLE) or is_in_place(node) or bool(node.meta.get("writes_all"))
-
-
-def between(first: fx.Node, last: fx.Node) -> list[fx.Node]:
-    """Both ends included."""
-    nodes = [first]
-    while nodes[-1] is not last:
-        nodes.append(nodes[-1].next)
-    return nodes
+from sparsify.runtime.partition import CAPTURABLE, between, has_effects
 
 
 def is_safe(proposal: Proposal) -> bool:

@@ -89,8 +89,3 @@ class Epilogue:
     def output_shapes(self, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
         pooled = [(*shape[:2], *self.pool.output_size(*shape[2:]))] if self.pool else []
         return [shape] * self.keeps_unpooled + pooled
-
-    def __call__(self, x: Tensor, vectors: Tensor | None, addend: Tensor | None) -> list[Tensor]:
-        for step, vector in zip(self.steps, () if vectors is None else vectors, strict=True):
-            x = step(x, vector.to(x.dtype)[:, None, None], addend)
-        return [x] * self.keeps_unpooled + ([self.pool(x)] if self.pool else [])

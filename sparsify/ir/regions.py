@@ -1,9 +1,11 @@
-"""Frozen, tensor-free descriptions of work that a fused kernel does in place of several nodes.
+"""Regions: the work of one kernel, as a small graph of `ops` without tensors.
 
-As with a `Layer`, sizes are what it is tuned for, and a packed kernel must be right at any size
-for which `output_shapes` has an answer.
+Each class is a form that kernels can take, and gives names to its parts. Its `outputs` alone say
+what it computes. Sizes are what it is tuned for: a packed kernel must be right at any size for
+which `output_shapes` has an answer.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self
@@ -14,7 +16,8 @@ from torch import Tensor
 from sparsify.ir.activations import Activation
 from sparsify.ir.epilogues import Epilogue
 from sparsify.ir.layer import Layer, Target
-from sparsify.ir.reference import reference
+from sparsify.ir.ops import Conv, Gate, Input, Mean, Op, Pointwise, Pooling, Semantics
+from sparsify.ir.reference import in_float64, reference
 
 Shape = tuple[int, ...]
 Weights = tuple[Tensor, Tensor | None]  # as a kernel's `pack` takes them
@@ -31,7 +34,7 @@ class TensorType:
 
     shape: Shape
     dtype: torch.dtype
-    layout: str = "NHWC"
+    layout: str | None = "NHWC"  # None for whichever the kernel wants
 
 
 class ShapeMismatch(Exception):
@@ -61,17 +64,48 @@ class Region:
         plain: Any = {name: replace(layer, activation=Activation()) for name, layer in layers}
         return replace(self, **plain)
 
+    @functools.cached_property
+    def outputs(self) -> tuple[Op, ...]:
+        raise NotImplementedError
+
     def output_shapes(self, *shapes: Shape) -> list[Shape]:
         """Or raises `ShapeMismatch`."""
-        raise NotImplementedError
+        _require([shape[1] for shape in shapes] == [x.shape[1] for x in self.inputs])
+        _require(min(map(min, shapes)) > 0)
+        return _SHAPES.evaluate(self.outputs, list(map(tuple, shapes)))
 
     def reference(self, constants: Constants, *inputs: Tensor) -> list[Tensor]:
         """The results in float64."""
-        raise NotImplementedError
+        return _Float64(constants).evaluate(self.outputs, inputs)
+
+    def _through(self, field: str, x: Op, residual: Op | None = None) -> Op:
+        """`x` itself if the layer is absent. It reads `residual` only if it has one."""
+        layers = self._layers_by_field()
+        if (layer := layers.get(field)) is None:
+            return x
+        return Conv(list(layers).index(field), layer, x, residual if layer.has_residual else None)
 
     def _layers_by_field(self) -> dict[str, Layer]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, Layer)}
+
+
+@dataclass(frozen=True)
+class LoneLayer(Region):
+    """Inputs: `x`; the residual, if any."""
+
+    layer: Layer
+
+    @staticmethod
+    def of(layer: Layer) -> "LoneLayer":
+        shapes = [layer.input_shape, layer.output_shape][: 1 + layer.has_residual]
+        return LoneLayer(
+            tuple(TensorType(s, layer.dtype, None) for s in shapes), layer.target, layer
+        )
+
+    @functools.cached_property
+    def outputs(self) -> tuple[Op, ...]:
+        return (self._through("layer", Input(0), Input(1)),)
 
 
 @dataclass(frozen=True)
@@ -91,19 +125,14 @@ class ConvEpilogue(Region):
     def bare(self) -> Self:
         return replace(super().bare(), epilogue=replace(self.epilogue, steps=()))
 
-    def output_shapes(self, *shapes: Shape) -> list[Shape]:
-        shape = _through(self.layer, shapes[0])
-        _require(shape[1] == _through(self.layer, self.inputs[0].shape)[1])
-        results = self.epilogue.output_shapes(shape)
-        _require(all(other == shape for other in shapes[1:]) and min(results[-1]) > 0)
-        return results
-
-    def reference(self, constants: Constants, *inputs: Tensor) -> list[Tensor]:
-        x = inputs[0]
-        if layer := self.layer:
-            residual = inputs[1] if layer.has_residual else None
-            x = reference(layer, x.to(layer.dtype), *constants.weights[0], residual)
-        return self.epilogue(x.double(), constants.vectors, inputs[-1].double())
+    @functools.cached_property
+    def outputs(self) -> tuple[Op, ...]:
+        x, epilogue = self._through("layer", Input(0), Input(1)), self.epilogue
+        x = Pointwise(epilogue, x, Input(-1) if epilogue.has_addend else None)
+        if epilogue.pool is None:
+            return (x,)
+        pooled = Pooling(epilogue.pool, x)
+        return (x, pooled) if epilogue.keeps_unpooled else (pooled,)
 
 
 @dataclass(frozen=True)
@@ -123,25 +152,11 @@ class ConvChain(Region):
     shortcut: Layer | None
     tail: Layer | None
 
-    def output_shapes(self, *shapes: Shape) -> list[Shape]:
-        inner = _through(self.head, shapes[0])
-        if self.head and self.head.has_residual:
-            _require(shapes[1] == inner)
-        shape = _through(self.body, inner)
-        if self.body.has_residual:
-            _require(_through(self.shortcut, shapes[-1]) == shape)
-        return [shape, _through(self.tail, shape)] if self.tail else [shape]
-
-    def reference(self, constants: Constants, *inputs: Tensor) -> list[Tensor]:
-        weights = iter(constants.weights)
-        x, residual = inputs[0], inputs[-1] if self.body.has_residual else None
-        if head := self.head:
-            x = reference(head, x, *next(weights), inputs[1] if head.has_residual else None)
-        body_weights = next(weights)
-        if self.shortcut:
-            residual = reference(self.shortcut, inputs[-1], *next(weights), None)
-        out = reference(self.body, x, *body_weights, residual)
-        return [out, reference(self.tail, out, *next(weights), None)] if self.tail else [out]
+    @functools.cached_property
+    def outputs(self) -> tuple[Op, ...]:
+        inner = self._through("head", Input(0), Input(1))
+        out = self._through("body", inner, self._through("shortcut", Input(-1)))
+        return (out, self._through("tail", out)) if self.tail else (out,)
 
 
 @dataclass(frozen=True)
@@ -156,22 +171,11 @@ class SqueezeExcite(Region):
     expand: Layer
     project: Layer | None
 
-    def output_shapes(self, *shapes: Shape) -> list[Shape]:
-        inner = _through(self.depthwise, shapes[0])
-        _require(_through(self.expand, _through(self.reduce, inner)) == inner)
-        shape = _through(self.project, inner)
-        _require(all(other == shape for other in shapes[1:]))
-        return [shape]
-
-    def reference(self, constants: Constants, *inputs: Tensor) -> list[Tensor]:
-        weights, x = iter(constants.weights), inputs[0].double()
-        if self.depthwise:
-            x = reference(self.depthwise, x, *next(weights), None)
-        hidden = reference(self.reduce, x.mean((2, 3), keepdim=True), *next(weights), None)
-        x = x * reference(self.expand, hidden, *next(weights), None)
-        if project := self.project:
-            x = reference(project, x, *next(weights), inputs[1] if project.has_residual else None)
-        return [x]
+    @functools.cached_property
+    def outputs(self) -> tuple[Op, ...]:
+        x = self._through("depthwise", Input(0))
+        gates = self._through("expand", self._through("reduce", Mean(x)))
+        return (self._through("project", Gate(x, gates), Input(1)),)
 
 
 @dataclass(frozen=True)
@@ -180,24 +184,76 @@ class GlobalPool(Region):
 
     classifier: Layer | None
 
-    def output_shapes(self, *shapes: Shape) -> list[Shape]:
-        _require(min(shapes[0]) > 0 and shapes[0][1] == self.inputs[0].shape[1])
-        return [_through(self.classifier, (*shapes[0][:2], 1, 1))]
-
-    def reference(self, constants: Constants, *inputs: Tensor) -> list[Tensor]:
-        x = inputs[0].double().mean((2, 3), keepdim=True)
-        return [
-            reference(self.classifier, x, *constants.weights[0], None) if self.classifier else x
-        ]
+    @functools.cached_property
+    def outputs(self) -> tuple[Op, ...]:
+        return (self._through("classifier", Mean(Input(0))),)
 
 
-def _through(layer: Layer | None, shape: Shape) -> Shape:
-    _require(min(shape) > 0)
-    if layer is None:
-        return tuple(shape)
-    out = layer.geometry.output_shape(shape[0], shape[2], shape[3])
-    _require(shape[1] == layer.geometry.in_channels and min(out) > 0)
-    return out
+class _Shapes(Semantics[Shape]):
+    """Nothing broadcasts."""
+
+    def conv(self, op: Conv, x: Shape, residual: Shape | None) -> Shape:
+        geometry = op.layer.geometry
+        out = geometry.output_shape(x[0], x[2], x[3])
+        _require(x[1] == geometry.in_channels and min(out) > 0 and residual in (None, out))
+        return out
+
+    def pointwise(self, op: Pointwise, x: Shape, addend: Shape | None) -> Shape:
+        _require(addend in (None, x))
+        return x
+
+    def pooling(self, op: Pooling, x: Shape) -> Shape:
+        size = op.pool.output_size(*x[2:])
+        _require(min(size) > 0)
+        return (*x[:2], *size)
+
+    def mean(self, x: Shape) -> Shape:
+        return (*x[:2], 1, 1)
+
+    def gate(self, x: Shape, gates: Shape) -> Shape:
+        _require(gates == self.mean(x))
+        return x
+
+
+_SHAPES = _Shapes()
+
+
+class OnTensors(Semantics[Tensor]):
+    """By torch's operations, in the dtype of what comes in."""
+
+    def __init__(self, vectors: Tensor | None) -> None:
+        self._vectors = vectors
+
+    def pointwise(self, op: Pointwise, x: Tensor, addend: Tensor | None) -> Tensor:
+        vectors = () if self._vectors is None else self._vectors
+        for step, vector in zip(op.epilogue.steps, vectors, strict=True):
+            x = step(x, vector.to(x.dtype)[:, None, None], addend)
+        return x
+
+    def pooling(self, op: Pooling, x: Tensor) -> Tensor:
+        return op.pool(x)
+
+    def mean(self, x: Tensor) -> Tensor:
+        return x.mean((2, 3), keepdim=True)
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x * gates
+
+
+class _Float64(OnTensors):
+    def __init__(self, constants: Constants) -> None:
+        super().__init__(constants.vectors)
+        self._weights = constants.weights
+
+    def conv(self, op: Conv, x: Tensor, residual: Tensor | None) -> Tensor:
+        given = x.to(op.layer.dtype) if isinstance(op.x, Input) else x  # a stem rounds as it reads
+        return reference(op.layer, given, *self._weights[op.number], residual)
+
+    def pointwise(self, op: Pointwise, x: Tensor, addend: Tensor | None) -> Tensor:
+        return super().pointwise(op, in_float64(x), None if addend is None else in_float64(addend))
+
+    def mean(self, x: Tensor) -> Tensor:
+        return super().mean(in_float64(x))
 
 
 def _require(condition: bool) -> None:

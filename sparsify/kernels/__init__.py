@@ -1,7 +1,8 @@
 """Every kernel that competes in calibration."""
 
 from sparsify.errors import Refusal
-from sparsify.kernels.contract import FusedKernel, Kernel
+from sparsify.ir.regions import LoneLayer, Region
+from sparsify.kernels.contract import Kernel
 from sparsify.kernels.cpu import csr as cpu_csr
 from sparsify.kernels.cpu import panel, winograd
 from sparsify.kernels.cuda.sm90 import patch, two_four
@@ -25,8 +26,6 @@ KERNELS: tuple[Kernel, ...] = (
     block_sparse.KERNEL,
     depthwise.KERNEL,
     patch.KERNEL,
-)
-FUSED_KERNELS: tuple[FusedKernel, ...] = (
     tiled_epilogue.KERNEL,
     shortcut.KERNEL,
     conv_chain.KERNEL,
@@ -39,13 +38,13 @@ FUSED_KERNELS: tuple[FusedKernel, ...] = (
     two_four.CONV_EPILOGUE,
     two_four.CONV_CHAIN,
 )
-KERNEL_NAMES = tuple(dict.fromkeys(kernel.name for kernel in KERNELS))
+KERNEL_NAMES = tuple(dict.fromkeys(kernel.name for kernel in KERNELS if kernel.takes is LoneLayer))
 SPARSE_KERNEL_NAMES = frozenset(kernel.name for kernel in KERNELS if kernel.skips_zeros)
 
 
 def find_kernel(name: str, device: str) -> Kernel:
-    """The kernel called `name` for a kind of device, or raises `Refusal`."""
-    namesakes = [kernel for kernel in KERNELS if kernel.name == name]
+    """The one called `name` for lone layers on a kind of device, or raises `Refusal`."""
+    namesakes = [kernel for kernel in KERNELS if (kernel.name, kernel.takes) == (name, LoneLayer)]
     for kernel in namesakes:
         if kernel.device in (device, "any"):
             return kernel
@@ -53,3 +52,10 @@ def find_kernel(name: str, device: str) -> Kernel:
         raise Refusal(f"this version of sparsify has no kernel called {name!r}")
     homes = " or ".join("a CUDA GPU" if k.device == "cuda" else "a CPU" for k in namesakes)
     raise Refusal(f"{name} needs {homes}, got {device}")
+
+
+def kernels_for(region: Region, name: str) -> list[Kernel]:
+    """Those of this name that take the region's form. May raise `Refusal`."""
+    if isinstance(region, LoneLayer):
+        return [find_kernel(name, region.target.kind)]
+    return [kernel for kernel in KERNELS if (kernel.name, kernel.takes) == (name, type(region))]

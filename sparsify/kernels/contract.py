@@ -1,16 +1,17 @@
 """What every kernel provides. Calibration, the cache, the report and the tests loop over it."""
 
+import functools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import MISSING, asdict, dataclass, fields
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from sparsify.errors import Refusal
 from sparsify.ir.layer import DTYPE_NAMES, Layer
-from sparsify.ir.regions import Constants, Region
-from sparsify.kernels.layouts import Layout
+from sparsify.ir.regions import Constants, LoneLayer, Region
+from sparsify.kernels.layouts import NHWC, Layout
 
 
 @dataclass(frozen=True)
@@ -49,59 +50,98 @@ def powers_of_two(least: int, most: int) -> tuple[int, ...]:
     return tuple(1 << bits for bits in range(least.bit_length() - 1, most.bit_length()))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
-    """Four functions. One name may have a `Kernel` for each kind of device.
+    """Four functions, for one form of region on one kind of device. Several may share a name.
 
-    configs(layer, mask)
-        The configs worth timing, likeliest first, or raises `Refusal`. `mask` is `weight != 0`.
-    validate(layer, saved)
+    configs(region, masks)
+        The configs worth timing, likeliest first, or raises `Refusal`. There is a mask,
+        `weight != 0`, for each of `region.layers`.
+    validate(region, saved)
         The config whose `to_dict` a file holds, or raises `Refusal`. It asks only whether the
         kernel can run that config, so a saved choice outlives any change to `configs`.
-    pack(layer, config, weight, bias)
-        Whatever `run` needs. `weight` is (K, C / groups, R, S) in `layer.dtype` with channels-last
-        strides, and may be kept but not changed. `bias` is fp32 or wider, or None.
-    run(packed, x, residual)
-        The layer's result in new memory from `layouts.allocate`. `x` and `residual` have the
-        layer's dtype, logical NCHW shapes of any non-empty size, and any strides. It neither
-        synchronises nor keeps state, so that graphs can capture it and threads can share it.
-
-    With `takes_out`, `run` takes a fourth argument, `out`, for configs whose layout is NHWC. If
-    given, that receives the result and is returned. It is an NHWC tensor, or a range of the
-    channels of one; then its start, its width and the whole's width are multiples of 16 bytes.
-    """
-
-    name: str
-    device: str  # as in torch.device.type, or "any"
-    skips_zeros: bool
-    configs: Callable[[Layer, Tensor], Sequence[Config]]
-    validate: Callable[[Layer, Any], Config]
-    pack: Callable[[Layer, Any, Tensor, Tensor | None], Any]
-    run: Callable[..., Tensor]
-    takes_out: bool = False
-
-
-@dataclass(frozen=True)
-class FusedKernel:
-    """The same four functions for one kind of `Region`, on a CUDA GPU.
-
-    configs(fusion, masks)
-        With a mask for each of `fusion.layers`.
-    validate(fusion, saved)
-    pack(fusion, config, constants)
+    pack(region, config, constants)
+        Whatever `run` needs. A weight is (K, C / groups, R, S) in its layer's dtype with
+        channels-last strides, and may be kept but not changed. A bias is fp32 or wider, or None.
     run(packed, inputs, out=None)
-        The fusion's results, in NHWC. The inputs have the described dtypes, any strides, and any
-        shapes that `fusion.output_shapes` accepts. `out` is for the first result.
+        The region's results, in new memory from `layouts.allocate` and in `config.layout`. The
+        inputs have the described dtypes, any strides, and any shapes that `region.output_shapes`
+        accepts. It neither synchronises nor keeps state, so that graphs can capture it and threads
+        can share it.
+
+    `out` is given only with `takes_out`, and for configs whose layout is NHWC. It receives the
+    first result. It is an NHWC tensor, or a range of the channels of one; then its start, its width
+    and the whole's width are multiples of 16 bytes.
     """
 
-    name: str  # of the `Kernel` that it extends: `kernels=` admits both or neither
-    fuses: type[Region]
+    name: str  # `kernels=` admits all of one name, or none
+    device: str  # as in torch.device.type, or "any"
+    takes: type[Region]
     skips_zeros: bool
     configs: Callable[[Any, Sequence[Tensor]], Sequence[Config]]
     validate: Callable[[Any, Any], Config]
-    pack: Callable[[Any, Any, Constants], Any]
-    run: Callable[..., list[Tensor]]
-    device: str = "cuda"
+    pack: Callable[[Any, Any, Any], Any]
+    run: Callable[..., Sequence[Tensor]]
+    takes_out: bool = True
+
+
+class Choice(NamedTuple):
+    kernel: Kernel
+    config: Config
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A choice, packed with a region's weights."""
+
+    kernel: Kernel
+    config: Config
+    region: Region
+    packed: Any
+
+    @staticmethod
+    def of(kernel: Kernel, config: Config, region: Region, constants: Constants) -> "Plan":
+        return Plan(kernel, config, region, kernel.pack(region, config, constants))
+
+    @functools.cached_property
+    def layer(self) -> Layer:
+        """Of a lone layer's plan."""
+        (layer,) = self.region.layers
+        return layer
+
+    @property
+    def takes_out(self) -> bool:
+        return self.kernel.takes_out and self.config.layout == NHWC
+
+
+def layer_kernel(
+    name: str,
+    device: str,
+    skips_zeros: bool,
+    configs: Callable[[Layer, Tensor], Sequence[Config]],
+    validate: Callable[[Layer, Any], Config],
+    pack: Callable[[Layer, Any, Tensor, Tensor | None], Any],
+    run: Callable[..., Tensor],
+    takes_out: bool = False,
+) -> Kernel:
+    """For a lone layer, from functions of its one mask, weight, bias, input and residual."""
+
+    @functools.wraps(run)
+    def run_layer(packed: Any, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
+        x, residual = inputs[0], inputs[1] if len(inputs) > 1 else None
+        return [run(packed, x, residual) if out is None else run(packed, x, residual, out)]
+
+    return Kernel(
+        name,
+        device,
+        LoneLayer,
+        skips_zeros,
+        lambda region, masks: configs(region.layer, masks[0]),
+        lambda region, saved: validate(region.layer, saved),
+        lambda region, config, constants: pack(region.layer, config, *constants.weights[0]),
+        run_layer,
+        takes_out,
+    )
 
 
 def require_dtype(kernel: str, layer: Layer, *dtypes: torch.dtype) -> None:

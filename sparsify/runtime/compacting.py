@@ -51,9 +51,13 @@ def _weights_of(root: TracedPart) -> list[Tensor]:
     for part in root.parts:
         for _, layer in part.layers():
             plans = getattr(layer, "plans", {}).values()
-            held += [*layer.buffers(), *((plan.packed, plan.border_map) for plan in plans)]
-        for schedule in part.schedules.values():
-            held += [plan.packed for _, plan in getattr(schedule, "groups", ())]
+            held += [
+                *layer.buffers(),
+                *(plan.packed for plan in plans),
+                getattr(layer, "border_maps", {}),
+            ]
+        for program in part.programs.values():
+            held += [step.plan.packed for step in program.fused]
     return tensors_in(held)
 
 

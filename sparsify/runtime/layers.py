@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -12,8 +11,8 @@ from sparsify.errors import SparsifyError
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry, Layer, Target, tf32_allowed
 from sparsify.ir.reference import convolve, in_float64
-from sparsify.kernels.contract import Config, Kernel
-from sparsify.kernels.layouts import NHWC
+from sparsify.ir.regions import Constants, LoneLayer
+from sparsify.kernels.contract import Config, Kernel, Plan
 from sparsify.runtime.joins import Slot
 from sparsify.runtime.watched import ReadOnly
 from sparsify.support import private
@@ -104,19 +103,6 @@ class PlainConvolution(CompiledLayer):
         return getattr(torch, self.form)(x, self.weight, self.bias, **self.options)
 
 
-@dataclass(frozen=True)
-class Plan:
-    kernel: Kernel
-    config: Config
-    layer: Layer
-    packed: Any
-    border_map: Tensor | None  # at the tuned size, for the whole batch or for one image
-
-    @property
-    def takes_out(self) -> bool:
-        return self.kernel.takes_out and self.config.layout == NHWC
-
-
 class _Route(NamedTuple):
     """What follows from an input's shape alone."""
 
@@ -148,6 +134,7 @@ class FusedLayer(CompiledLayer):
         self.activation = Activation()
         self.has_residual = False
         self.register_buffer("border", None)
+        self.border_maps: dict[Size, Tensor] = {}  # for the whole batch, or for one image
         self._routes: dict[torch.Size, _Route] = {}
 
     def set_weights(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -178,14 +165,14 @@ class FusedLayer(CompiledLayer):
         )
 
     def adopt(self, kernel: Kernel, config: Config, layer: Layer) -> None:
-        packed = kernel.pack(layer, config, self.weight, self.bias)
-        border_map = None
+        constants = Constants([(self.weight, self.bias)])
+        self.plans[layer.input_size] = Plan.of(kernel, config, LoneLayer.of(layer), constants)
         if self.border is not None:
             border_map = self._border_map(*layer.input_size[1:])
             whole = border_map.expand(layer.output_shape)
             is_small = whole.numel() <= _LARGEST_WHOLE_BORDER_MAP and not self.has_residual
-            border_map = config.layout.convert(whole if is_small else border_map)
-        self.plans[layer.input_size] = Plan(kernel, config, layer, packed, border_map)
+            laid = config.layout.convert(whole if is_small else border_map)
+            self.border_maps[layer.input_size] = laid
         self._routes.clear()
 
     def forward(
@@ -215,13 +202,12 @@ class FusedLayer(CompiledLayer):
             images = plan.config.layout.convert(images, self.dtype)
         if residual is not None and not (is_images and residual.dtype is self.dtype):
             residual = self.as_images(residual).to(self.dtype)
-        if plan.border_map is not None:
+        if self.border_maps:
             residual = self._with_border(plan, images, residual)
+        inputs = (images,) if residual is None else (images, residual)
         if into is not None and is_images and plan.takes_out:
-            return plan.kernel.run(
-                plan.packed, images, residual, into(route.out_shape, self.dtype, x)
-            )
-        out = plan.kernel.run(plan.packed, images, residual)
+            return plan.kernel.run(plan.packed, inputs, into(route.out_shape, self.dtype, x))[0]
+        (out,) = plan.kernel.run(plan.packed, inputs)
         return out if is_images else self.from_images(out, x)
 
     def as_images(self, x: Tensor) -> Tensor:
@@ -276,8 +262,8 @@ class FusedLayer(CompiledLayer):
 
     def _with_border(self, plan: Plan, images: Tensor, residual: Tensor | None) -> Tensor:
         batch, _, height, width = images.shape
-        border_map = plan.border_map
-        if border_map is None or (height, width) != plan.layer.input_size[1:]:
+        border_map = self.border_maps[plan.layer.input_size]
+        if (height, width) != plan.layer.input_size[1:]:
             border_map = self._border_map(height, width)
         if len(border_map) != batch:
             border_map = border_map[:1].expand(batch, -1, -1, -1)

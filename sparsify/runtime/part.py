@@ -1,11 +1,12 @@
 """A compiled graph, and the choice on each call between it and the source model."""
 
 import contextlib
+import functools
 import gc
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -19,11 +20,10 @@ from sparsify.runtime.functions import AssumptionFailed, assume
 from sparsify.runtime.guard import Guard
 from sparsify.runtime.layers import CompiledLayer, hook_tables, nearest
 from sparsify.runtime.overrides import Override, own_method
-from sparsify.runtime.partition import held_by, with_replays
+from sparsify.runtime.program import ANY_SIZE, Program, Size
 from sparsify.runtime.python_part import Journal, PythonPart, WholeModel, replaying
 from sparsify.runtime.replay import Lanes
 from sparsify.runtime.source import Source, SourceModel
-from sparsify.runtime.taping import taped_twins
 from sparsify.runtime.watched import ReadOnly
 from sparsify.support.modes import autocast_dtype, has_global_hooks, refuse_torch_export
 from sparsify.support.spilling import dismiss_threads, return_freed_memory, spill
@@ -32,15 +32,6 @@ from sparsify.support.structure import build
 _POOLED_TENSORS = 8  # of the largest size that the model was tuned for
 _OTHER_CALL = "call it like the example, or compile for such calls too"
 _CHANGED = "undo the change, or call sparsify.refit(fast) to compile it in"
-
-
-class Scheduled(Protocol):
-    """A faster way to run a graph, at one size of input."""
-
-    @property
-    def is_replayed(self) -> bool: ...
-
-    def twin(self, part: "TracedPart") -> fx.GraphModule: ...
 
 
 class Observer:
@@ -74,7 +65,7 @@ class TracedPart(fx.GraphModule):
     is_compiling = False  # then nothing warns, and global hooks count for nothing
     forgives_errors = True  # the source answers a call on which the graph raises
     prefers_source: dict[tuple[int], bool]  # by the first input's leading size
-    schedules: dict[tuple[int, int], Scheduled]  # by `input_size`
+    programs: dict[Size, Program]  # by `input_size`
     nested: tuple["TracedPart", ...] = ()
     device = torch.device("cpu")
     uses_cuda_graphs = False
@@ -82,7 +73,7 @@ class TracedPart(fx.GraphModule):
     report: Report | None = None
     recipe: Any = None  # what `refit` needs to compile the same way again
     origin: tuple[str, str] | None = None  # the document before the first move, and a digest
-    twins: dict[tuple[int, int], Callable[..., Any]]  # what runs, unless a layer has a hook
+    runners: dict[Size, Callable[..., Any]]  # what runs, unless a layer has a hook
     run_graph: Callable[..., Any]
     calls_python: bool
     is_specialised: bool  # it holds for some shapes only
@@ -140,7 +131,7 @@ class TracedPart(fx.GraphModule):
         own_class: Any = type(self)
         own_class.run_graph, own_class.forward = own_class.forward, TracedPart._dispatch
         del own_class.__call__  # it prints the graph's code at any error
-        self.schedules, self.twins = {}, {}
+        self.programs, self.runners = {}, {}
         self.calls_python = any(isinstance(m, PythonPart | WholeModel) for m in self.children())
         self.is_specialised = any(node.target is assume for node in self.graph.nodes)
         return code
@@ -160,18 +151,29 @@ class TracedPart(fx.GraphModule):
     def note_edit(self) -> None:
         """The graph has parted from its source, and from all that was planned for it."""
         self.is_edited, self.source = True, None
-        self.schedules, self.twins, self.prefers_source = {}, {}, {}
+        self.programs, self.runners, self.prefers_source = {}, {}, {}
 
     @contextlib.contextmanager
     def warming_up(self, cuda_graphs: bool) -> Iterator[None]:
-        """Turns schedules on, and CUDA graphs if wanted. Calls inside record those, whatever other
+        """Turns programs on, and CUDA graphs if wanted. Calls inside record those, whatever other
         threads run."""
         self.uses_cuda_graphs, lanes = cuda_graphs, Lanes(self.device)
         replays = cuda_graphs and has_graphs(self.device)
         for part in self.parts:
-            part._build_twins(lanes if replays else None)
+            part._build_runners(lanes if replays else None)
         yield
         lanes.is_warming_up = False
+
+    @contextlib.contextmanager
+    def run_by(self, runner: Callable[..., Any]) -> Iterator[None]:
+        """Inside, `runner(part, *tensors)` answers for the graph of each part of the model."""
+        try:
+            for part in self.parts:
+                part.runners = {ANY_SIZE: functools.partial(runner, part)}
+            yield
+        finally:
+            for part in self.parts:
+                part.runners = {}
 
     def record(self, tensors: list[Tensor]) -> None:
         """Records the CUDA graphs for inputs like these; a signature's second call does that."""
@@ -208,22 +210,12 @@ class TracedPart(fx.GraphModule):
             torch.cuda.empty_cache()
         dismiss_threads()
 
-    def _build_twins(self, lanes: Lanes | None) -> None:
-        def runner(graph: fx.GraphModule, is_replayed: bool) -> Callable[..., Any]:
-            return (with_replays(graph, lanes) if lanes and is_replayed else graph).forward
-
-        self.twins = {
-            size: runner(schedule.twin(self), schedule.is_replayed)
-            for size, schedule in self.schedules.items()
-        }
-        if lanes is not None and not self.twins:
-            self.twins = {(1, 1): runner(self, True)}
-        elif self.device.type == "cpu" and not self.twins:
-            self.twins = taped_twins(self)
-        if not self.twins and self._buffers:  # the graph's own constants will be slow to read
-            graph = fx.Graph()
-            graph.output(graph.graph_copy(self.graph, {}))
-            self.twins = {(1, 1): fx.GraphModule(held_by(self), graph).forward}
+    def _build_runners(self, lanes: Lanes | None) -> None:
+        # Without fusion, a CPU still has a program for each batch, since each has its own kernels.
+        first = next((layer for _, layer in self.layers() if layer.plans), None)
+        sizes = [(batch, 1) for batch, _, _ in first.plans] if first and lanes is None else []
+        programs = self.programs.values() or map(Program, sizes or [ANY_SIZE])
+        self.runners = {p.size: p.runner(self, self.device, lanes) for p in programs}
         self._hooks = hook_tables(layer for _, layer in self.layers())
 
     def _dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -243,7 +235,7 @@ class TracedPart(fx.GraphModule):
                 return self._run_source("autocast differs", _OTHER_CALL, args, kwargs)
         elif self.source is not None and self._source_is_preferred(tensors):
             return self._run_preferred_source(self.source, args, kwargs)
-        elif self.twins and not is_hooked:
+        elif self.runners and not is_hooked:
             run = self.runner_for(tensors)
         journal = Journal(self.guard) if self.calls_python else None
         try:
@@ -284,11 +276,11 @@ class TracedPart(fx.GraphModule):
         raise both from error  # callers that catch the source's own error still do
 
     def runner_for(self, tensors: list[Tensor]) -> Callable[..., Any]:
-        twins = self.twins
-        if len(twins) <= 1:
-            return next(iter(twins.values()), self.run_graph)
+        runners = self.runners
+        if len(runners) <= 1:
+            return next(iter(runners.values()), self.run_graph)
         size = input_size(tensors)
-        return twins.get(size) or twins[nearest(twins, size)]
+        return runners.get(size) or runners[nearest(runners, size)]
 
     def _source_is_preferred(self, tensors: list[Tensor]) -> bool:
         choices = self.prefers_source

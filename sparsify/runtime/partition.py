@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from sparsify.runtime.operations import is_in_place
 from sparsify.runtime.replay import Lanes, Replayed
 
 CAPTURABLE = "capturable"  # the key in a node's meta
@@ -78,3 +79,18 @@ def extract(
 def resolver(graph: fx.Graph, values: dict[fx.Node, fx.Node]) -> Callable[[fx.Node], fx.Node]:
     """Constants are fetched again wherever they are read, so they are never copied as inputs."""
     return lambda node: graph.node_copy(node) if node.op == "get_attr" else values[node]
+
+
+def has_effects(node: fx.Node) -> bool:
+    """It writes to memory, draws random numbers, waits, or runs Python: nothing may pass it."""
+    if node.op in ("get_attr", "placeholder"):
+        return False
+    return not node.meta.get(CAPTURABLE) or is_in_place(node) or bool(node.meta.get("writes_all"))
+
+
+def between(first: fx.Node, last: fx.Node) -> list[fx.Node]:
+    """Both ends included."""
+    nodes = [first]
+    while nodes[-1] is not last:
+        nodes.append(nodes[-1].next)
+    return nodes

@@ -41,29 +41,20 @@ class Taped(nn.Module):
             if len(self._runners) >= _MOST_TAPES:
                 self._runners.clear()
             self._runners[key] = None
-            return self._apart
+            return self._directly
         try:
             runner: Callable[[Sequence[Tensor]], Any] = _record(self.body, values)
         except (Refusal, RuntimeError):  # if it is an error, `body` raises it
-            runner = self._apart
+            runner = self._directly
         self._runners[key] = runner
         return runner
 
-    def _apart(self, values: Sequence[Tensor]) -> Any:
+    def _directly(self, values: Sequence[Tensor]) -> Any:
         return self.body.forward(*values)
 
 
-def taped_twins(part: fx.GraphModule) -> dict[tuple[int, int], Callable[..., Any]]:
-    """For each tuned batch size, since each has its own kernels; none if no run is worth it."""
-    layers = (layer for layer in part.children() if isinstance(layer, FusedLayer) and layer.plans)
-    batches = {batch for layer in list(layers)[:1] for batch, _, _ in layer.plans}
-    twins = {batch: _twin(part, batch) for batch in batches}
-    if not any(isinstance(child, Taped) for twin in twins.values() for child in twin.children()):
-        return {}
-    return {(batch, 1): twin.forward for batch, twin in twins.items()}
-
-
-def _twin(part: fx.GraphModule, batch: int) -> fx.GraphModule:
+def with_tapes(part: fx.GraphModule, batch: int) -> fx.GraphModule:
+    """Shares the layers. Those that the engine runs at this batch size are played from tapes."""
     members: set[fx.Node] = set()
     for node in part.graph.nodes:
         is_pool = node.target is max_pool and node.args[0] in members
@@ -112,10 +103,10 @@ def _record_layer(
         return value._replace(like=layer.as_images(value.like))
 
     plan, images, addend = route.plan, as_images(x), residual and as_images(residual)
-    if plan.border_map is not None:
-        is_whole = plan.border_map.shape == plan.layer.output_shape
+    if (border_map := layer.border_maps.get(plan.layer.input_size)) is not None:
+        is_whole = border_map.shape == plan.layer.output_shape
         if not is_whole or images.like.shape != plan.layer.input_shape:
             raise Refusal(f"{layer.name} has no border map of this size")
-        addend = draft.keep(plan.border_map)
+        addend = draft.keep(border_map)
     out = draft.convolve(plan.packed, images, addend)
     return out._replace(like=layer.from_images(out.like, x.like))

@@ -18,6 +18,7 @@ from sparsify.runtime.source import SourceModel
 from sparsify.storage.container import require
 from sparsify.storage.graphs import read_part
 from sparsify.storage.guards import read_guard, rows_before_version_3
+from sparsify.storage.programs import fused_layers, read_programs
 from sparsify.storage.python_parts import (
     require_hooks,
     restore_python_part,
@@ -25,7 +26,6 @@ from sparsify.storage.python_parts import (
     source_digest,
 )
 from sparsify.storage.recipe import Recipe
-from sparsify.storage.schedules import fused_layers, read_schedules
 from sparsify.storage.tensors import read_tensors
 from sparsify.support.modes import working_on
 
@@ -103,7 +103,7 @@ def _read_model(
         if not isinstance(rows, list):
             rows = rows_before_version_3(rows, model if rows or not python_paths else None)
         part.guard = read_guard(rows, model)
-        read_schedules(part, data.get("schedules", []), problems)
+        read_programs(part, data.get("schedules", []), problems)
     name = free_name("model", lambda _: False, taken)
     root = parts.pop(0) if is_traced else TracedPart.around(python_module(""), name)
     root.device, root.nested, root.source_digest = device, tuple(parts), document["source_digest"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,7 +51,8 @@ def write_guard(guard: Guard | None) -> list[Any]:
             numbers[read] = len(rows)
             row = [numbers[read.parent], read.how, key, digest, read.is_shared]
             rows.append([*row, read.first, read.last])
-        elif read.may_change and not (rows and rows[-1][1] == UNNAMED):
+        elif read.how == "object" and not isinstance(read.value, dict | types.ModuleType):
+            # Those are namespaces, as of generated code, which nobody sets anything in.
             rows.append([None, UNNAMED, None, _CHANGED, True, 0, LAST])
     return rows
 

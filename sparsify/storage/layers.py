@@ -10,8 +10,10 @@ from sparsify.calibration.bench import Bench
 from sparsify.errors import why_failed
 from sparsify.ir.activations import ACTIVATIONS, Activation
 from sparsify.ir.layer import DTYPE_NAMES, Geometry, mask_digest
+from sparsify.ir.regions import LoneLayer
 from sparsify.kernels import find_kernel
 from sparsify.runtime.layers import PLAIN_FORMS, CompiledLayer, FusedLayer, PlainConvolution, Size
+from sparsify.storage.choices import checked_choice
 from sparsify.storage.container import are_whole, require
 from sparsify.storage.tensors import TensorWriter, held_at
 from sparsify.storage.values import read_value, write_value
@@ -160,13 +162,12 @@ def _follow(module: FusedLayer, hint: dict[str, Any], digest: str, problems: lis
     require(size not in module.plans, f"{module.name!r} has two plans for one size")
     layer = module.describe((batch, height, width), digest)
     try:
-        kernel = find_kernel(hint["kernel"], layer.target.kind)
-        config = kernel.validate(layer, hint["config"])
-        small = checked_size(module.geometry, layer.input_size)
-        Bench(replace(layer, input_size=small), module.weight, module.bias).checked(kernel, config)
+        small = replace(layer, input_size=checked_size(module.geometry, layer.input_size))
+        bench = Bench.of(small, module.weight, module.bias)
+        kernel, config = checked_choice(hint["kernel"], hint["config"], LoneLayer.of(layer), bench)
     except Exception as error:
         if hint["kernel"] != "dense":
             problems.append(why_failed(hint["kernel"], error))
         kernel = find_kernel("dense", layer.target.kind)
-        config = kernel.configs(layer, module.weight != 0)[0]
+        config = kernel.configs(LoneLayer.of(layer), [module.weight != 0])[0]
     module.adopt(kernel, config, layer)

@@ -14,8 +14,8 @@ from sparsify.storage import container, limits
 from sparsify.storage.attachments import require_none
 from sparsify.storage.graphs import write_part
 from sparsify.storage.guards import write_guard
+from sparsify.storage.programs import write_programs
 from sparsify.storage.python_parts import holds, source_digest, write_python_part, write_settings
-from sparsify.storage.schedules import write_schedules
 from sparsify.storage.tensors import TensorWriter
 from sparsify.support.files import user_path
 
@@ -86,7 +86,7 @@ def describe_model(
             {
                 **write_part(part, tensors),
                 "guard": write_guard(part.guard),
-                "schedules": write_schedules(part),
+                "schedules": write_programs(part),
             }
             for part in parts
         ],

@@ -185,7 +185,7 @@ def check_tape(rng):
             activation=Activation("hardtanh", -2, 6),
         )
         config = problem.configs(kernel)[0]
-        layer = kernel.pack(problem.layer, config, problem.weight, problem.bias)
+        layer = problem.pack(kernel, config)
         shape = problem.layer.output_shape
         addend = rng.choice([(None, None), *(v for v in values if v[1].shape == shape)])
         values.append((draft.convolve(layer, planned, addend[0]), layer(real, addend[1])))

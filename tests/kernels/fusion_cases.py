@@ -34,28 +34,28 @@ VECTOR_STEPS = ("scale", "shift", "maximum", "minimum", "slope")
 
 @dataclass
 class Case:
-    fusion: Region
+    region: Region
     constants: Constants
 
     def inputs(self):
         return [
             torch.randint(-2, 3, operand.shape).to(GPU_OR_INTERPRETER, operand.dtype)
-            for operand in self.fusion.inputs
+            for operand in self.region.inputs
         ]
 
     def configs(self, kernel):
-        return kernel.configs(self.fusion, [weight != 0 for weight, _ in self.constants.weights])
+        return kernel.configs(self.region, [weight != 0 for weight, _ in self.constants.weights])
 
     def run(self, kernel, config, inputs, out=None):
         with poisoned_allocations(), triton_helpers():
-            return kernel.run(kernel.pack(self.fusion, config, self.constants), inputs, out)
+            return kernel.run(kernel.pack(self.region, config, self.constants), inputs, out)
 
     def expected(self, inputs):
-        return self.fusion.reference(self.constants, *inputs)
+        return self.region.reference(self.constants, *inputs)
 
     def fits(self):
         try:
-            return bool(self.fusion.output_shapes(*(o.shape for o in self.fusion.inputs)))
+            return bool(self.region.output_shapes(*(o.shape for o in self.region.inputs)))
         except ShapeMismatch:
             return False
 
@@ -74,8 +74,8 @@ def assemble(kind, shapes, problems, *fields, dtype=torch.float16, vectors=None)
     operands = tuple(
         s if isinstance(s, TensorType) else TensorType(tuple(s), dtype) for s in shapes
     )
-    fusion = kind(operands, target, *(p and p.layer for p in problems), *fields)
-    return Case(fusion, Constants([(p.weight, p.bias) for p in present], vectors))
+    region = kind(operands, target, *(p and p.layer for p in problems), *fields)
+    return Case(region, Constants([(p.weight, p.bias) for p in present], vectors))
 
 
 def finished(problem, shape, steps=(), pool=None, keeps_unpooled=False, **dtypes):

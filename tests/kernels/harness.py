@@ -10,9 +10,13 @@ from hypothesis import strategies as st
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry, Layer, Target, mask_digest
 from sparsify.ir.reference import reference
+from sparsify.ir.regions import Constants, LoneLayer
+from sparsify.kernels import KERNELS
 from sparsify.kernels.layouts import CHWN, NCHW, NHWC, poisoned_allocations
 from sparsify.kernels.triton import launch
 
+LAYER_KERNELS = [kernel for kernel in KERNELS if kernel.takes is LoneLayer]
+FUSED_KERNELS = [kernel for kernel in KERNELS if kernel.takes is not LoneLayer]
 HAS_GPU = torch.cuda.is_available()
 GPU_OR_INTERPRETER = torch.device("cuda" if HAS_GPU else "cpu")
 AMPERE = Target("cuda", "A100", 80, 108, 166912)
@@ -72,6 +76,10 @@ def random_mask(shape, density, block=(1, 1)):
     return mask[:filters, :channels].contiguous()
 
 
+def run_layer(kernel, packed, x, residual, out=None):
+    return kernel.run(packed, [x] if residual is None else [x, residual], out)[0]
+
+
 @dataclass
 class Problem:
     layer: Layer
@@ -91,11 +99,14 @@ class Problem:
         return values.to(self.weight)
 
     def configs(self, kernel):
-        return kernel.configs(self.layer, self.weight != 0)
+        return kernel.configs(LoneLayer.of(self.layer), [self.weight != 0])
+
+    def pack(self, kernel, config):
+        return kernel.pack(LoneLayer.of(self.layer), config, Constants([(self.weight, self.bias)]))
 
     def run(self, kernel, config, x, residual):
         with poisoned_allocations(), triton_helpers(kernel.device == "cuda"):
-            return kernel.run(kernel.pack(self.layer, config, self.weight, self.bias), x, residual)
+            return run_layer(kernel, self.pack(kernel, config), x, residual)
 
     def expected(self, x, residual):
         return reference(self.layer, x, self.weight, self.bias, residual)

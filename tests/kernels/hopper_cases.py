@@ -42,15 +42,15 @@ def channel_range(shape, dtype):
 
 @dataclass
 class Case:
-    fusion: Region
+    region: Region
     constants: Constants
 
     def configs(self, kernel):
-        return kernel.configs(self.fusion, [weight != 0 for weight, _ in self.constants.weights])
+        return kernel.configs(self.region, [weight != 0 for weight, _ in self.constants.weights])
 
     def inputs(self, size=None):
-        first, *others = self.fusion.inputs
-        layer, shortcut = self.fusion.layers[0], getattr(self.fusion, "shortcut", None)
+        first, *others = self.region.inputs
+        layer, shortcut = self.region.layers[0], getattr(self.region, "shortcut", None)
         batch, height, width = size or layer.input_size
         shapes = [(batch, first.shape[1], height, width)]
         if others:
@@ -63,30 +63,30 @@ class Case:
             shapes.append((batch, others[0].shape[1], *image))
         return [
             torch.randint(-2, 3, shape, device=GPU_OR_INTERPRETER).to(operand.dtype)
-            for shape, operand in zip(shapes, self.fusion.inputs, strict=True)
+            for shape, operand in zip(shapes, self.region.inputs, strict=True)
         ]
 
     def run(self, kernel, config, inputs, out=None):
         with on_hopper_or_emulated(), poisoned_allocations():
-            return kernel.run(kernel.pack(self.fusion, config, self.constants), inputs, out)
+            return kernel.run(kernel.pack(self.region, config, self.constants), inputs, out)
 
     def expected(self, inputs):
         """On the CPU, where a convolution spreads a NaN no further than it must."""
         weights = [(w.cpu(), b if b is None else b.cpu()) for w, b in self.constants.weights]
         vectors = self.constants.vectors
         constants = Constants(weights, vectors if vectors is None else vectors.cpu())
-        return self.fusion.reference(constants, *[x.cpu() for x in inputs])
+        return self.region.reference(constants, *[x.cpu() for x in inputs])
 
     def assert_exact(self, kernel, config, inputs, layout="NHWC", into_range=False):
         expected = self.expected(inputs)
         out, neighbours = None, []
         if into_range and expected[0].shape[1] % 8 == 0:
-            out, neighbours = channel_range(expected[0].shape, self.fusion.out_dtype)
+            out, neighbours = channel_range(expected[0].shape, self.region.out_dtype)
         results = self.run(kernel, config, [in_layout(x, layout) for x in inputs], out)
         assert results[0] is out if out is not None else NHWC.holds(results[0])
         assert all((neighbour == 7).all() for neighbour in neighbours)
         for result, wanted in zip(results, expected, strict=True):
-            assert result.dtype == self.fusion.out_dtype
+            assert result.dtype == self.region.out_dtype
             assert_same(result.cpu(), wanted)
 
 
@@ -110,8 +110,8 @@ def stacked(body, head=None, shortcut=None, tail=None):
         inputs.append(
             TensorType(shortcut.layer.input_shape if shortcut else body.layer.output_shape, dtype)
         )
-    fusion = ConvChain(tuple(inputs), body.layer.target, *[part and part.layer for part in parts])
-    return Case(fusion, Constants([(part.weight, part.bias) for part in parts if part]))
+    region = ConvChain(tuple(inputs), body.layer.target, *[part and part.layer for part in parts])
+    return Case(region, Constants([(part.weight, part.bias) for part in parts if part]))
 
 
 def shortcut_to(body, channels, stride, density=1.0):

@@ -233,7 +233,7 @@ def _store(buffer, tensor, boxes, corner):
 
 def emulate_stem(packed, x, result):
     program = packed.program
-    a, (_, filter_blocks) = stem.describe_launch(packed.fusion, program, x.shape)
+    a, (_, filter_blocks) = stem.describe_launch(packed.region, program, x.shape)
     assert program.shared_bytes <= SHARED_BYTES
     x = x.to(packed.weights.dtype).cpu().float()
     # A thread's 8 weights are rows g and g + 8 of the product, for the first unit and the second.

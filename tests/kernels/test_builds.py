@@ -69,5 +69,7 @@ def test_fused_programs_build(target, monkeypatch):
 
 
 def test_a_program_that_cannot_build_is_reported():
-    broken = launch.Program("sparsify.kernels.triton.tiled.programs:missing", (), (), 4, 1, 90)
+    broken = launch.TritonProgram(
+        "sparsify.kernels.triton.tiled.programs:missing", (), (), 4, 1, 90
+    )
     assert "missing" in build_all([broken], always=True)[broken]

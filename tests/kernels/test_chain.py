@@ -101,7 +101,7 @@ def test_refusals_name_the_cause(first, filters, tail, reason):
 def test_blocks_that_take_many_tiles_are_exact(first, side, filters, tail, addend):
     case = block(first, (101, side, side), filters, tail, addend)
     inputs = [in_layout(x, "NHWC") for x in case.inputs()]
-    expected = case.fusion.reference(case.constants, *inputs)
+    expected = case.region.reference(case.constants, *inputs)
     for tile in case.configs(CONV_CHAIN) * 3:
         for result, wanted in zip(case.run(CONV_CHAIN, tile, inputs), expected, strict=True):
             assert_same(result, wanted)

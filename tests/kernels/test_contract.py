@@ -8,16 +8,25 @@ from hypothesis import strategies as st
 from sparsify.errors import Refusal
 from sparsify.ir.activations import ACTIVATIONS, Activation
 from sparsify.ir.layer import Geometry
-from sparsify.kernels import KERNELS, find_kernel
+from sparsify.kernels import find_kernel
 from sparsify.kernels.triton import launch
 from tests.kernels import harness
-from tests.kernels.harness import HAS_GPU, HAS_HOPPER, domain_of, in_layout, make_problem
+from tests.kernels.harness import (
+    HAS_GPU,
+    HAS_HOPPER,
+    LAYER_KERNELS,
+    domain_of,
+    in_layout,
+    make_problem,
+)
 
 SAME_3X3 = Geometry(16, 24, (3, 3), padding=(1, 1, 1, 1))
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 
 
-@pytest.fixture(params=KERNELS, ids=lambda kernel: f"{kernel.name}-{kernel.device}", scope="module")
+@pytest.fixture(
+    params=LAYER_KERNELS, ids=lambda kernel: f"{kernel.name}-{kernel.device}", scope="module"
+)
 def kernel(request):
     if request.param is find_kernel("dense", "cuda") and not HAS_GPU:
         pytest.skip("cuDNN needs a GPU")

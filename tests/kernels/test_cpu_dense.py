@@ -11,7 +11,7 @@ from sparsify.ir.layer import Geometry
 from sparsify.kernels.vendor import onednn
 from sparsify.kernels.vendor.onednn import Prepacked
 from tests.kernels import cpu_cases
-from tests.kernels.harness import make_problem
+from tests.kernels.harness import make_problem, run_layer
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
@@ -32,13 +32,13 @@ def test_any_geometry_size_and_strides_are_exact(sliced, monkeypatch):
             has_residual=rng.random() < 0.5,
             is_linear=geometry.is_pointwise and geometry.groups == 1 and not sliced,
         )
-        packed = onednn.KERNEL.pack(problem.layer, Prepacked(sliced), problem.weight, problem.bias)
+        packed = problem.pack(onednn.KERNEL, Prepacked(sliced))
         for size in (None, cpu_cases.random_size(rng, geometry)):
             operands = [
                 cpu_cases.restride(t, rng.choice(cpu_cases.LAYOUTS)) for t in problem.operands(size)
             ]
             expected = problem.expected(*operands)
-            assert torch.equal(onednn.KERNEL.run(packed, *operands).double(), expected), (
+            assert torch.equal(run_layer(onednn.KERNEL, packed, *operands).double(), expected), (
                 problem.layer
             )
             assert torch.equal(problem.expected(*operands), expected)

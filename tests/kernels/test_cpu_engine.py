@@ -49,7 +49,7 @@ def kernel_3x3(request):
 
 
 def packed(kernel, problem):
-    return kernel.pack(problem.layer, problem.configs(kernel)[0], problem.weight, problem.bias)
+    return problem.pack(kernel, problem.configs(kernel)[0])
 
 
 def test_any_geometry_blocking_and_strides_are_exact(kernel_3x3):

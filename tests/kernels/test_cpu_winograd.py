@@ -65,7 +65,7 @@ def test_a_deep_layer_rounds_well_within_what_calibration_allows():
 
 def test_the_weights_do_not_grow():
     problem = make_problem(KERNEL, SAME_3X3, (1, 7, 7))
-    packed = KERNEL.pack(problem.layer, problem.configs(KERNEL)[0], problem.weight, None)
+    packed = problem.pack(KERNEL, problem.configs(KERNEL)[0])
     assert packed.filters.values.nbytes == problem.weight.nbytes
 
 

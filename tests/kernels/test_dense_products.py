@@ -49,7 +49,7 @@ def test_products_with_a_transposed_weight_are_exact(activation, has_residual):
     assert len(calls) == (2 if activation == "relu" and not has_residual else 1)
     x, residual = problem.operands()
     for call in calls:
-        packed = cudnn.KERNEL.pack(problem.layer, call, problem.weight, problem.bias)
+        packed = problem.pack(cudnn.KERNEL, call)
         assert packed.library.weight.stride() == (1, 16)
         out = problem.run(cudnn.KERNEL, call, x, residual)
         assert torch.equal(out.double(), problem.expected(x, residual)), call

@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 
 from sparsify.errors import Refusal
 from sparsify.ir.regions import GlobalPool, SqueezeExcite
-from sparsify.kernels import FUSED_KERNELS
 from sparsify.kernels.triton import launch
 from tests.kernels.fusion_cases import CASES, slice_for
-from tests.kernels.harness import in_layout, layouts
+from tests.kernels.harness import FUSED_KERNELS, in_layout, layouts
 
 IN_TRITON = [kernel for kernel in FUSED_KERNELS if kernel.name in ("tiled", "depthwise")]
 
@@ -22,7 +21,7 @@ def kernel(request):
 
 def draw_case(kernel, data):
     torch.manual_seed(data.draw(st.integers(0, 999)))
-    case = data.draw(CASES[kernel.fuses](kernel))
+    case = data.draw(CASES[kernel.takes](kernel))
     assume(case.fits())
     try:
         return case, data.draw(st.sampled_from(case.configs(kernel)))
@@ -32,9 +31,9 @@ def draw_case(kernel, data):
 
 def assert_matches(case, results, inputs):
     # Means and gates are not whole numbers.
-    slack = 4e-3 if isinstance(case.fusion, GlobalPool | SqueezeExcite) else 0
+    slack = 4e-3 if isinstance(case.region, GlobalPool | SqueezeExcite) else 0
     for result, expected in zip(results, case.expected(inputs), strict=True):
-        assert result.dtype == case.fusion.out_dtype
+        assert result.dtype == case.region.out_dtype
         scale = float(expected.nan_to_num(0, 0, 0).abs().max())
         torch.testing.assert_close(
             result, expected.to(result.dtype), atol=slack * scale, rtol=0, equal_nan=True
@@ -46,8 +45,8 @@ def assert_matches(case, results, inputs):
 def test_small_integers_are_exact_for_any_strides_and_destination(kernel, data):
     case, config = draw_case(kernel, data)
     inputs = case.inputs()
-    shape = case.fusion.output_shapes(*(x.shape for x in inputs))[0]
-    out, around = slice_for(shape, case.fusion.out_dtype)
+    shape = case.region.output_shapes(*(x.shape for x in inputs))[0]
+    out, around = slice_for(shape, case.region.out_dtype)
     if data.draw(st.booleans()):
         out = None
     results = case.run(kernel, config, [in_layout(x, data.draw(layouts)) for x in inputs], out)

@@ -18,7 +18,7 @@ from sparsify.kernels.cuda.sm90.patch.space import ranked_tiles
 from sparsify.kernels.cuda.sm90.tiling import DenseTile, Plan, Tile, Work
 from sparsify.kernels.layouts import poisoned_allocations
 from tests.kernels import harness
-from tests.kernels.harness import HAS_HOPPER, HOPPER, in_layout
+from tests.kernels.harness import HAS_HOPPER, HOPPER, in_layout, run_layer
 from tests.kernels.hopper_cases import (
     assert_same,
     channel_range,
@@ -44,9 +44,7 @@ targets = st.sampled_from([HOPPER, replace(HOPPER, processors=2)])
 
 def run(problem, tile, x, residual, out=None, kernel=patch.KERNEL):
     with on_hopper_or_emulated(), poisoned_allocations():
-        return kernel.run(
-            kernel.pack(problem.layer, tile, problem.weight, problem.bias), x, residual, out
-        )
+        return run_layer(kernel, problem.pack(kernel, tile), x, residual, out)
 
 
 def assert_exact(problem, tile, size=None, layout="NHWC"):
@@ -195,14 +193,14 @@ def test_tiling_counts_tiles_and_empty_cells():
 @pytest.mark.parametrize(
     "variant",
     [
-        program.Program("patch", "bf16", 256, False, 1, 6, "relu", True, teams=2, pools=True),
-        program.Program("patch", "f16", 128, False, 1, 6, "silu", True, splits=2),
-        program.Program("two_four", "bf16", 256, True, 2, 6, "relu", True),
-        stem.Program.of(
-            finished(make_problem(same(3, 64, 2, taps=7), (1, 9, 9)), pool=max_pool(3, 1)).fusion,
+        program.Variant("patch", "bf16", 256, False, 1, 6, "relu", True, teams=2, pools=True),
+        program.Variant("patch", "f16", 128, False, 1, 6, "silu", True, splits=2),
+        program.Variant("two_four", "bf16", 256, True, 2, 6, "relu", True),
+        stem.Variant.of(
+            finished(make_problem(same(3, 64, 2, taps=7), (1, 9, 9)), pool=max_pool(3, 1)).region,
             120,
         ),
-        chain.Program("chain", "f16", 2, 2, 2, 0, 2, True, (RELU,) * 3),
+        chain.Variant("chain", "f16", 2, 2, 2, 0, 2, True, (RELU,) * 3),
     ],
     ids=["teams", "splits", "sparse", "stem", "chain"],
 )
@@ -253,11 +251,13 @@ def test_a_chain_of_layers_is_exact_under_graph_replay(size):
         return current
 
     for tile in problem.configs(patch.KERNEL):
-        packed = patch.KERNEL.pack(problem.layer, tile, problem.weight, problem.bias)
-        patch.KERNEL.run(packed, x, x)
+        packed = problem.pack(patch.KERNEL, tile)
+        run_layer(patch.KERNEL, packed, x, x)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            out = chain(lambda x, residual, packed=packed: patch.KERNEL.run(packed, x, residual))
+            out = chain(
+                lambda x, residual, packed=packed: run_layer(patch.KERNEL, packed, x, residual)
+            )
         for _ in range(3):
             x.copy_(problem.operands()[0])
             graph.replay()

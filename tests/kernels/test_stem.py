@@ -77,7 +77,7 @@ def test_any_stem_is_exact_at_any_size_and_spreads_no_nan(pool, data):
     )
     try:
         for inputs in (clean, dirty):
-            case.fusion.output_shapes(inputs[0].shape)
+            case.region.output_shapes(inputs[0].shape)
     except ShapeMismatch:
         assume(False)
     strip = data.draw(st.sampled_from(case.configs(CONV_EPILOGUE)))

@@ -19,7 +19,7 @@ from sparsify.kernels.cuda.sm90.two_four import KERNEL
 from sparsify.kernels.cuda.sm90.two_four.space import ranked_tiles
 from sparsify.kernels.layouts import poisoned_allocations
 from tests.kernels import harness
-from tests.kernels.harness import AMPERE, HAS_HOPPER, HOPPER, in_layout, random_mask
+from tests.kernels.harness import AMPERE, HAS_HOPPER, HOPPER, in_layout, random_mask, run_layer
 from tests.kernels.hopper_cases import same
 from tests.kernels.hopper_emulator import on_hopper_or_emulated
 
@@ -36,8 +36,8 @@ def make_problem(geometry, size, dtype=None, **options):
 
 def run(problem, tile, x, residual):
     with on_hopper_or_emulated(), poisoned_allocations():
-        packed = KERNEL.pack(problem.layer, tile, problem.weight, problem.bias)
-        return KERNEL.run(packed, x, residual)
+        packed = problem.pack(KERNEL, tile)
+        return run_layer(KERNEL, packed, x, residual)
 
 
 def assert_exact(problem, tile, size=None, layout="NHWC"):
@@ -116,7 +116,7 @@ def test_steps_are_one_for_two_four_two_for_a_conflict_and_none_for_an_empty_cel
     mask[5, 1, 0, 0] = mask[9, 7, 0, 0] = mask[0, 33, 2, 1] = True
     mask[:, 32:, 1, 1] = False
     problem = make_problem(same(64, 64), (1, 8, 8), mask=mask)
-    packed = KERNEL.pack(problem.layer, Tile(8, 8, 1, 9, 1, 6), problem.weight, None)
+    packed = problem.pack(KERNEL, Tile(8, 8, 1, 9, 1, 6))
     assert packed.step_counts.tolist() == [[5, 5, 5, 4, 0]]
 
 
@@ -140,15 +140,15 @@ def test_refusals_name_the_value(geometry, options, reason):
 def test_a_tile_from_another_layer_is_refused_if_it_cannot_fit():
     problem = make_problem(same(128, 128), (2, 14, 14), has_residual=True)
     with pytest.raises(Refusal, match="shared memory"):
-        KERNEL.pack(problem.layer, Tile(7, 14, 2, 15, 2, 6), problem.weight, None)
+        problem.pack(KERNEL, Tile(7, 14, 2, 15, 2, 6))
 
 
 def test_a_dry_run_lists_a_program_that_a_worker_can_build(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     problem = make_problem(same(64, 64), (1, 4, 4))
-    packed = KERNEL.pack(problem.layer, problem.configs(KERNEL)[0], problem.weight, None)
+    packed = problem.pack(KERNEL, problem.configs(KERNEL)[0])
     with building.dry_run() as programs:
-        KERNEL.run(packed, in_layout(problem.operands()[0], "NHWC"), None)
+        run_layer(KERNEL, packed, in_layout(problem.operands()[0], "NHWC"), None)
     cubin = pickle.loads(pickle.dumps(programs[0])).build()
     assert cubin.startswith(b"\x7fELF")
     monkeypatch.setattr(nvrtc, "compile_cubin", None)
@@ -183,7 +183,7 @@ def test_a_chain_of_layers_is_exact_under_graph_replay_and_from_a_new_thread():
     mask = random_mask(geometry.weight_shape, 0.002)
     clamp = Activation("hardtanh", -4.0, 4.0)
     problem = make_problem(geometry, (32, 14, 14), mask=mask, activation=clamp, has_residual=True)
-    packed = KERNEL.pack(problem.layer, problem.configs(KERNEL)[0], problem.weight, problem.bias)
+    packed = problem.pack(KERNEL, problem.configs(KERNEL)[0])
     x = in_layout(problem.operands()[0], "NHWC")
 
     def chain(layer):
@@ -193,13 +193,13 @@ def test_a_chain_of_layers_is_exact_under_graph_replay_and_from_a_new_thread():
         return current
 
     outputs = []
-    thread = threading.Thread(target=lambda: outputs.append(KERNEL.run(packed, x, x)))
+    thread = threading.Thread(target=lambda: outputs.append(run_layer(KERNEL, packed, x, x)))
     thread.start()
     thread.join()
     assert torch.equal(outputs[0].double(), problem.expected(x, x))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = chain(lambda x, residual: KERNEL.run(packed, x, residual))
+        out = chain(lambda x, residual: run_layer(KERNEL, packed, x, residual))
     for _ in range(3):
         x.copy_(problem.operands()[0])
         graph.replay()

@@ -58,23 +58,23 @@ class Hint(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Description:
-    fusion: Region  # for no device, so it answers only for shapes and dtypes
+    region: Region  # for no device, so it answers only for shapes and dtypes
     ranks: Ranks
     layers: dict[str, str]  # by role, as `sparsify::layer` takes them
     hints: dict[Size, Hint | None]  # None where the layers run apart
 
     def split(self, constants: Sequence[Tensor]) -> tuple[dict[str, Weights], Tensor | None]:
         """Each role's weight and bias, and the vectors of the steps."""
-        fusion, rest = self.fusion, iter(constants)
-        steps = fusion.epilogue.steps if isinstance(fusion, ConvEpilogue) else ()
-        count = sum(1 + layer.has_bias for layer in fusion.layers) + bool(steps)
+        region, rest = self.region, iter(constants)
+        steps = region.epilogue.steps if isinstance(region, ConvEpilogue) else ()
+        count = sum(1 + layer.has_bias for layer in region.layers) + bool(steps)
         if len(constants) != count:
             raise RuntimeError(
                 f"this sparsify::group takes {count} constants, got {len(constants)}"
             )
         weights = {
             role: (next(rest), next(rest) if layer.has_bias else None)
-            for role, layer in zip(self.layers, fusion.layers, strict=True)
+            for role, layer in zip(self.layers, region.layers, strict=True)
         }
         vectors = next(rest, None)
         if vectors is not None and vectors.shape != (len(steps), self._channels):
@@ -86,16 +86,16 @@ class Description:
 
     def result_shapes(self, shapes: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
         """Or raises `ShapeMismatch`. The batch is the first input's, and nothing is asked of it."""
-        ranks = [2 if self.ranks.takes_rows else 4] * len(self.fusion.inputs)
+        ranks = [2 if self.ranks.takes_rows else 4] * len(self.region.inputs)
         if [len(shape) for shape in shapes] != ranks:
             raise ShapeMismatch
         images = [(1, *map(int, shape[1:]), 1, 1)[:4] for shape in shapes]
         end = 2 if self.ranks.gives_rows else 4
-        return [(shapes[0][0], *shape[1:end]) for shape in self.fusion.output_shapes(*images)]
+        return [(shapes[0][0], *shape[1:end]) for shape in self.region.output_shapes(*images)]
 
     @functools.cached_property
     def _channels(self) -> int:
-        return self.fusion.output_shapes(*(o.shape for o in self.fusion.inputs))[0][1]
+        return self.region.output_shapes(*(o.shape for o in self.region.inputs))[0][1]
 
 
 def size_of(shape: Shape) -> Size:
@@ -103,17 +103,17 @@ def size_of(shape: Shape) -> Size:
 
 
 def resized(
-    fusion: Region, inputs: tuple[TensorType, ...], describe: Callable[[str, Any], Layer]
+    region: Region, inputs: tuple[TensorType, ...], describe: Callable[[str, Any], Layer]
 ) -> Region:
     """For other inputs, with each layer as `describe(role, its input's size)` has it."""
     shape, layers = inputs[0].shape, dict[str, Any]()
-    for role in _layers_by_role(fusion):
+    for role in _layers_by_role(region):
         read = inputs[-1].shape if role == "shortcut" else shape
         size = (read[0], 1, 1) if role in _READ_MEANS else (read[0], read[2], read[3])
         layers[role] = describe(role, size)
         if role not in ("shortcut", *_READ_MEANS):
             shape = layers[role].output_shape
-    return replace(fusion, inputs=inputs, **layers)
+    return replace(region, inputs=inputs, **layers)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -129,24 +129,24 @@ def read_description(text: str) -> Description:
         parts |= {role: _read_layer(layer) for role, layer in layers.items()}
         if kind is ConvEpilogue:
             parts["epilogue"] = _read_epilogue(entry["epilogue"])
-        fusion = kind(_read_operands(entry["inputs"]), _NOWHERE, **parts)
+        region = kind(_read_operands(entry["inputs"]), _NOWHERE, **parts)
         ranks = Ranks(bool(entry["takes_rows"]), bool(entry["gives_rows"]))
-        require(_is_sound(fusion, ranks), "a group's layers and inputs do not fit its kind")
+        require(_is_sound(region, ranks), "a group's layers and inputs do not fit its kind")
         if len(entry["plans"]) > limits.MOST_PLANS:
             raise container.PastLimit(
                 f"a group has over {limits.MOST_PLANS} plans; compile for fewer batch sizes"
             )
-        hints = dict(_read_hint(plan, fusion) for plan in entry["plans"])
+        hints = dict(_read_hint(plan, region) for plan in entry["plans"])
         require(hints, "a group has no plan")
         texts = {
             role: container.to_text({**layer, "version": DESCRIPTION_VERSION})
             for role, layer in layers.items()
         }
-    return Description(fusion, ranks, texts, hints)
+    return Description(region, ranks, texts, hints)
 
 
-def _layers_by_role(fusion: Region) -> dict[str, Layer]:
-    values = {field.name: getattr(fusion, field.name) for field in fields(fusion)}
+def _layers_by_role(region: Region) -> dict[str, Layer]:
+    values = {field.name: getattr(region, field.name) for field in fields(region)}
     return {role: value for role, value in values.items() if isinstance(value, Layer)}
 
 
@@ -205,46 +205,46 @@ def _read_operands(entries: list[Any]) -> tuple[TensorType, ...]:
     )
 
 
-def _read_hint(entry: dict[str, Any], fusion: Region) -> tuple[Size, Hint | None]:
+def _read_hint(entry: dict[str, Any], region: Region) -> tuple[Size, Hint | None]:
     size = tuple(entry["size"])
     limits.check_shape(size, [0, 1], "a group's plan")
     require(min(size) > 0, "a group's plan has no size")
     if entry["kernel"] is None:
         return size, None
     inputs = _read_operands(entry["inputs"])
-    is_alike = [o.dtype for o in inputs] == [o.dtype for o in fusion.inputs]
-    require(is_alike and _result_shapes(fusion, inputs), "a plan does not fit its group")
+    is_alike = [o.dtype for o in inputs] == [o.dtype for o in region.inputs]
+    require(is_alike and _result_shapes(region, inputs), "a plan does not fit its group")
     return size, Hint(inputs, str(entry["kernel"]), entry["config"])
 
 
-def _result_shapes(fusion: Region, inputs: Sequence[TensorType]) -> list[Shape]:
+def _result_shapes(region: Region, inputs: Sequence[TensorType]) -> list[Shape]:
     try:
-        return fusion.output_shapes(*(operand.shape for operand in inputs))
+        return region.output_shapes(*(operand.shape for operand in inputs))
     except ShapeMismatch:
         return []
 
 
-def _is_sound(fusion: Region, ranks: Ranks) -> bool:
+def _is_sound(region: Region, ranks: Ranks) -> bool:
     """What each kind's docstring promises its kernels, which check none of it."""
 
     def is_product(layer: Layer | None) -> bool:
         return layer is None or (layer.geometry.is_pointwise and layer.geometry.groups == 1)
 
-    roles, typed = _layers_by_role(fusion), fusion.inputs
+    roles, typed = _layers_by_role(region), region.inputs
     residuals = [role for role, layer in roles.items() if layer.has_residual]
     count = 1 + len(residuals)
     linear = {role for role, layer in roles.items() if layer.is_linear}
     fits = linear <= {*_READ_MEANS, *["layer"] * ranks.takes_rows}
     fits &= all(is_product(roles.get(role)) for role in (*_READ_MEANS, *linear, "tail", "project"))
     fits &= set(residuals) <= {"layer", "head", "body", "project"}
-    match fusion:
+    match region:
         case ConvEpilogue(layer=layer, epilogue=epilogue):
             addends = sum(step.operation == "add" for step in epilogue.steps)
             makes_first = bool(layer or epilogue.steps or not epilogue.keeps_unpooled)
             fits &= addends <= 1 and makes_first and bool(epilogue.pool or epilogue.keeps_unpooled)
-            typed, count = fusion.inputs[1:count], count + addends
+            typed, count = region.inputs[1:count], count + addends
         case ConvChain(head=head, body=body, shortcut=shortcut, tail=tail) if body:
-            fits &= all(layer.geometry.groups == 1 for layer in fusion.layers)
+            fits &= all(layer.geometry.groups == 1 for layer in region.layers)
             fits &= not (head or tail) or is_product(body)
             if shortcut:
                 g = shortcut.geometry
@@ -253,10 +253,10 @@ def _is_sound(fusion: Region, ranks: Ranks) -> bool:
         case SqueezeExcite(depthwise=depthwise, reduce=reduce, expand=expand) if reduce and expand:
             fits &= depthwise is None or depthwise.geometry.is_depthwise
         case _:
-            fits &= isinstance(fusion, GlobalPool)
-    fits &= len({o.dtype for o in typed} | {layer.dtype for layer in fusion.layers}) <= 1
-    if not (fits and len(fusion.inputs) == count):
+            fits &= isinstance(region, GlobalPool)
+    fits &= len({o.dtype for o in typed} | {layer.dtype for layer in region.layers}) <= 1
+    if not (fits and len(region.inputs) == count):
         return False
-    results = _result_shapes(fusion, fusion.inputs)
-    rows = [o.shape for o in fusion.inputs] * ranks.takes_rows + results * ranks.gives_rows
+    results = _result_shapes(region, region.inputs)
+    rows = [o.shape for o in region.inputs] * ranks.takes_rows + results * ranks.gives_rows
     return bool(results) and all(shape[2:] == (1, 1) for shape in rows)

@@ -14,12 +14,13 @@ from sparsify.exporting.registering import register_over_lists
 from sparsify.exporting.released import layer_ops
 from sparsify.exporting.released.group_description import Description, read_description, size_of
 from sparsify.exporting.released.group_packing import pack_group
-from sparsify.exporting.released.unfused import run_apart
 from sparsify.exporting.strides import OutputStrides
 from sparsify.ir.layer import tf32_allowed
-from sparsify.ir.regions import ShapeMismatch
+from sparsify.ir.ops import Conv, Pointwise, Pooling
+from sparsify.ir.regions import OnTensors, ShapeMismatch
+from sparsify.kernels.contract import Plan
 from sparsify.kernels.layouts import NHWC
-from sparsify.runtime.groups import GroupPlan
+from sparsify.kernels.max_pool import max_pool
 from sparsify.runtime.layers import nearest
 from sparsify.support import private
 from sparsify.support.modes import working_on
@@ -30,7 +31,7 @@ _MOST_ROUTES = 64
 
 
 class _Route(NamedTuple):
-    plan: GroupPlan | None
+    plan: Plan | None
     tf32_flags: frozenset[bool]
 
 
@@ -44,7 +45,7 @@ class _Packed:
         self._routes: dict[Any, _Route] = {}
         spill(constants)
 
-    def plan_for(self, inputs: Sequence[Tensor]) -> GroupPlan | None:
+    def plan_for(self, inputs: Sequence[Tensor]) -> Plan | None:
         key = tuple([(x.shape, x.dtype, x.device) for x in inputs])
         if (route := self._routes.get(key)) is None:
             if len(self._routes) >= _MOST_ROUTES:
@@ -54,11 +55,11 @@ class _Packed:
 
     def _route(self, inputs: Sequence[Tensor]) -> _Route:
         _result_shapes(self._description, inputs)
-        operands = zip(inputs, self._description.fusion.inputs, strict=True)
+        operands = zip(inputs, self._description.region.inputs, strict=True)
         plan = None
         if all(len(x) and (x.dtype, x.device) == (o.dtype, self._device) for x, o in operands):
             plan = self._plans[nearest(self._plans, size_of(inputs[0].shape))]
-        layers = plan.fusion.layers if plan else ()
+        layers = plan.region.layers if plan else ()
         return _Route(plan, frozenset(layer.is_linear for layer in layers if layer.allow_tf32))
 
 
@@ -87,7 +88,7 @@ def _real(inputs: list[Tensor], constants: list[Tensor], text: str) -> list[Tens
     if plan := ready.plan_for(inputs):
         results = plan.kernel.run(plan.packed, _as_images(description, inputs))
     else:
-        results = _apart(description, inputs, constants, layer_ops.run_layer)
+        results = _unfused(description, inputs, constants, layer_ops.run_layer)
     if description.ranks.gives_rows:
         return [_ROWS.keep(result.flatten(1)) for result in results]
     return [IMAGES.keep(result) for result in results]
@@ -96,32 +97,49 @@ def _real(inputs: list[Tensor], constants: list[Tensor], text: str) -> list[Tens
 def _fake(inputs: list[Tensor], constants: list[Tensor], text: str) -> list[Tensor]:
     description = read_description(text)
     shapes = _result_shapes(description, inputs)
-    like = inputs[0].new_empty(0, dtype=description.fusion.out_dtype)
+    like = inputs[0].new_empty(0, dtype=description.region.out_dtype)
     return [(_ROWS if len(shape) == 2 else IMAGES).empty(shape, like) for shape in shapes]
 
 
 def _plain(inputs: list[Tensor], constants: list[Tensor], text: str) -> list[Tensor]:
     description = read_description(text)
-    results = _apart(description, inputs, constants, layer_ops.plain_layer)
+    results = _unfused(description, inputs, constants, layer_ops.plain_layer)
     return [x.flatten(1) for x in results] if description.ranks.gives_rows else results
 
 
-def _apart(
+def _unfused(
     description: Description,
     inputs: list[Tensor],
     constants: list[Tensor],
     run_layer: Callable[..., Tensor],
 ) -> list[Tensor]:
-    weights, vectors = description.split(constants)
+    semantics, region = _ByLayer(description, constants, run_layer), description.region
+    results = semantics.evaluate(region.outputs, _as_images(description, inputs))
+    return [result.to(region.out_dtype) for result in results]
 
-    def run(role: str, x: Tensor, residual: Tensor | None) -> Tensor:
-        held = *weights[role], None, description.layers[role]
-        if not getattr(description.fusion, role).is_linear:
-            return run_layer(x, residual, *held)
+
+class _ByLayer(OnTensors):
+    def __init__(
+        self, description: Description, constants: list[Tensor], run_layer: Callable[..., Tensor]
+    ) -> None:
+        weights, vectors = description.split(constants)
+        super().__init__(vectors)
+        self._held = [(*weights[role], None, text) for role, text in description.layers.items()]
+        self._run_layer = run_layer
+
+    def conv(self, op: Conv, x: Tensor, residual: Tensor | None) -> Tensor:
+        if not op.layer.is_linear:
+            return self._run_layer(x, residual, *self._held[op.number])
         rows = None if residual is None else residual.flatten(1)
-        return run_layer(x.flatten(1), rows, *held)[:, :, None, None]
+        return self._run_layer(x.flatten(1), rows, *self._held[op.number])[:, :, None, None]
 
-    return run_apart(description.fusion, run, vectors, _as_images(description, inputs))
+    def pointwise(self, op: Pointwise, x: Tensor, addend: Tensor | None) -> Tensor:
+        if op.epilogue.steps:  # a folded norm's vectors may not fit a narrow dtype
+            x = x.to(torch.promote_types(op.epilogue.dtype, torch.float32))
+        return super().pointwise(op, x, addend).to(op.epilogue.dtype)
+
+    def pooling(self, op: Pooling, x: Tensor) -> Tensor:
+        return op.pool(x) if op.pool.is_average or not len(x) else max_pool(x, op.pool.window)
 
 
 def _as_images(description: Description, inputs: list[Tensor]) -> list[Tensor]:
@@ -144,7 +162,7 @@ def _result_shapes(description: Description, inputs: Sequence[Tensor]) -> list[t
 
 def _misfit(description: Description, inputs: Sequence[Tensor]) -> RuntimeError:
     rank = 2 if description.ranks.takes_rows else 4
-    wanted = [operand.shape[:rank] for operand in description.fusion.inputs]
+    wanted = [operand.shape[:rank] for operand in description.region.inputs]
     found = [tuple(x.shape) for x in inputs]
     return RuntimeError(f"this sparsify::group takes shapes like {wanted}, got {found}")
 

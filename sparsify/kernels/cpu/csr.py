@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsify.ir.layer import Layer
-from sparsify.kernels.contract import Config, Kernel, require_dtype
+from sparsify.kernels.contract import Config, layer_kernel, require_dtype
 from sparsify.kernels.cpu import fallback, tiling
 from sparsify.kernels.cpu.blocking import BlockedFilters
 from sparsify.kernels.cpu.convolution import Convolution, why_not_native
@@ -54,6 +54,6 @@ def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
     return packed(x, residual)
 
 
-KERNEL = Kernel(
+KERNEL = layer_kernel(
     "csr", "cpu", skips_zeros=True, configs=configs, validate=validate, pack=pack, run=run
 )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sparsify.errors import Refusal
 from sparsify.ir.layer import Layer
-from sparsify.kernels.contract import Kernel
+from sparsify.kernels.contract import layer_kernel
 from sparsify.kernels.cpu.abi import FILTERS_AT_ONCE
 from sparsify.kernels.cpu.blocking import DenseFilters
 from sparsify.kernels.cpu.convolution import Convolution, require_engine
@@ -29,7 +29,7 @@ def pack(layer: Layer, tiling: Tiling, weight: Tensor, bias: Tensor | None) -> C
     return Convolution(layer, DenseFilters.of(weight, layer.geometry, blocking), bias)
 
 
-KERNEL = Kernel(
+KERNEL = layer_kernel(
     "panel",
     "cpu",
     False,

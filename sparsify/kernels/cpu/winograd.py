@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparsify.errors import Refusal
 from sparsify.ir.layer import Geometry, Layer
-from sparsify.kernels.contract import Config, Kernel
+from sparsify.kernels.contract import Config, layer_kernel
 from sparsify.kernels.cpu import abi, host
 from sparsify.kernels.cpu.convolution import Convolution, require_engine
 from sparsify.kernels.cpu.layout import CNHW
@@ -93,7 +93,7 @@ def pack(layer: Layer, config: Squares, weight: Tensor, bias: Tensor | None) -> 
     return Convolution(layer, filters, bias)
 
 
-KERNEL = Kernel(
+KERNEL = layer_kernel(
     "winograd",
     "cpu",
     False,

@@ -61,7 +61,7 @@ class _Fields:
         return constexpr(self.around(value))
 
 
-class Program(NamedTuple):
+class TritonProgram(NamedTuple):
     function: str  # "module:name"
     arguments: tuple[tuple[str, bool], ...]  # each one's type, and whether it is 16-byte aligned
     constants: tuple[tuple[str, Any], ...]
@@ -118,7 +118,7 @@ def launch(
     capability = capability_of(device)
     constants = {**constants, "WIDE": wide, "OVERLAP": overlap and capability >= 90}
     kinds = tuple([_describe(argument, wide) for argument in arguments])
-    program = Program(function, kinds, tuple(constants.items()), warps, stages, capability)
+    program = TritonProgram(function, kinds, tuple(constants.items()), warps, stages, capability)
     if deferred(program) or not blocks:
         return
     if interpreting():
@@ -192,7 +192,7 @@ def _resolve(function: str) -> Any:
 # torch's allocator hands out the same addresses call after call. No tensor is kept alive here.
 @functools.lru_cache(maxsize=2048)
 def _encode(
-    program: Program, blocks: int, values: tuple[int, ...], device_index: int, stream: int
+    program: TritonProgram, blocks: int, values: tuple[int, ...], device_index: int, stream: int
 ) -> Launch:
     function, threads, shared_bytes = _load(program, device_index)
     # A 32-bit parameter reads the low half. Triton adds two pointers to scratch that we never use.
@@ -202,7 +202,7 @@ def _encode(
 
 
 @functools.cache
-def _load(program: Program, device_index: int) -> tuple[Any, int, int]:
+def _load(program: TritonProgram, device_index: int) -> tuple[Any, int, int]:
     """The function, with the threads and the shared memory of each block."""
     binary = program.build()
     needs = binary.metadata

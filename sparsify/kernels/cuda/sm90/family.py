@@ -10,7 +10,7 @@ from sparsify.errors import Refusal
 from sparsify.ir.epilogues import Pool, Window
 from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants, ConvChain, ConvEpilogue, Region, Weights
-from sparsify.kernels.contract import FusedKernel, Kernel
+from sparsify.kernels.contract import Kernel, layer_kernel
 from sparsify.kernels.cuda.sm90 import pipeline
 from sparsify.kernels.cuda.sm90.pipeline import Packed
 from sparsify.kernels.cuda.sm90.program import require_hopper
@@ -54,7 +54,7 @@ class Family:
         ) -> Tensor:
             return pipeline.run(packed, x, residual, out)[0]
 
-        return Kernel(
+        return layer_kernel(
             self.name,
             "cuda",
             self.tile_type.is_sparse,
@@ -65,39 +65,41 @@ class Family:
             takes_out=True,
         )
 
-    def stacked(self) -> FusedKernel:
+    def stacked(self) -> Kernel:
         """A layer and its shortcut."""
         return self._fused(ConvChain, self._with_shortcut)
 
-    def finished(self) -> FusedKernel:
+    def finished(self) -> Kernel:
         """A layer and a 2x2 max-pool."""
         return self._fused(ConvEpilogue, self._with_pool)
 
-    def _fused(self, kind: type[F], describe: Callable[[F], Work]) -> FusedKernel:
-        def configs(fusion: F, masks: Sequence[Tensor]) -> Sequence[Tile]:
-            return self._configs(fusion.layers, describe(fusion), masks)
+    def _fused(self, kind: type[F], describe: Callable[[F], Work]) -> Kernel:
+        def configs(region: F, masks: Sequence[Tensor]) -> Sequence[Tile]:
+            return self._configs(region.layers, describe(region), masks)
 
-        def validate(fusion: F, saved: Any) -> Tile:
-            return self._validate(fusion.layers, describe(fusion), saved)
+        def validate(region: F, saved: Any) -> Tile:
+            return self._validate(region.layers, describe(region), saved)
 
-        def pack(fusion: F, tile: Tile, constants: Constants) -> Packed:
-            work = describe(fusion)
-            return self._pack(fusion.layers[0], work, tile, constants.weights)
+        def pack(region: F, tile: Tile, constants: Constants) -> Packed:
+            work = describe(region)
+            return self._pack(region.layers[0], work, tile, constants.weights)
 
         def run(
             packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None
         ) -> list[Tensor]:
             return pipeline.run(packed, inputs[0], inputs[1] if len(inputs) > 1 else None, out)
 
-        return FusedKernel(self.name, kind, self.tile_type.is_sparse, configs, validate, pack, run)
+        return Kernel(
+            self.name, "cuda", kind, self.tile_type.is_sparse, configs, validate, pack, run
+        )
 
-    def _with_shortcut(self, fusion: ConvChain) -> Work:
-        if fusion.head or fusion.tail or not fusion.shortcut:
+    def _with_shortcut(self, region: ConvChain) -> Work:
+        if region.head or region.tail or not region.shortcut:
             raise Refusal(f"{self.name} stacks a layer with its shortcut, and with no other layer")
-        return Work(fusion.body.geometry, shortcut=fusion.shortcut.geometry)
+        return Work(region.body.geometry, shortcut=region.shortcut.geometry)
 
-    def _with_pool(self, fusion: ConvEpilogue) -> Work:
-        layer, epilogue = fusion.layer, fusion.epilogue
+    def _with_pool(self, region: ConvEpilogue) -> Work:
+        layer, epilogue = region.layer, region.epilogue
         if not layer or epilogue.steps or epilogue.pool != _HALVING:
             raise Refusal(
                 f"{self.name} finishes a wide layer with a 2x2 max-pool, and nothing else"

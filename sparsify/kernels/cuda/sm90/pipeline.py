@@ -19,7 +19,7 @@ from sparsify.kernels.cuda.sm90.operands import (
     readable,
     writable,
 )
-from sparsify.kernels.cuda.sm90.program import ELEMENTS, Program, load
+from sparsify.kernels.cuda.sm90.program import ELEMENTS, Variant, load
 from sparsify.kernels.cuda.sm90.stream import Stream
 from sparsify.kernels.cuda.sm90.tiling import BLOCK, Plan
 from sparsify.support import private
@@ -29,7 +29,7 @@ from sparsify.support.cuda_driver import Context
 @dataclass(frozen=True)
 class Packed:
     plan: Plan
-    program: Program
+    program: Variant
     dtype: torch.dtype
     activation: Activation
     stages: Tensor
@@ -41,7 +41,7 @@ def assemble(
     name: str, layer: Layer, plan: Plan, stream: Stream, biases: Sequence[Tensor | None]
 ) -> Packed:
     tile, work = plan.tile, plan.work
-    program = Program(
+    program = Variant(
         name,
         ELEMENTS[layer.dtype],
         tile.pixels,
@@ -104,7 +104,7 @@ def _launch(packed: Packed, x: Tensor, addend: Tensor | None, results: list[Tens
 @functools.lru_cache(maxsize=2048)
 def _encode(
     plan: Plan,
-    program: Program,
+    program: Variant,
     activation: Activation,
     stages_per_block: int,
     size: tuple[int, int, int],

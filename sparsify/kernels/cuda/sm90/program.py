@@ -62,7 +62,7 @@ class CudaProgram:
 
 
 @dataclass(frozen=True)
-class Program(CudaProgram):
+class Variant(CudaProgram):
     """Of convolve.cu. No size of the layer or the image is part of it."""
 
     pixels: int

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from sparsify.ir.layer import Layer
-from sparsify.kernels.contract import Kernel
+from sparsify.kernels.contract import layer_kernel
 from sparsify.kernels.layouts import CHWN, NHWC
 from sparsify.kernels.triton.block_sparse.packing import Steps, pack_tiles, pack_vectors
 from sparsify.kernels.triton.block_sparse.space import Blocks, configs, validate
@@ -77,7 +77,7 @@ def run(packed: Packed, x: Tensor, residual: Tensor | None, out: Tensor | None =
     return out
 
 
-KERNEL = Kernel(
+KERNEL = layer_kernel(
     "block_sparse",
     "cuda",
     skips_zeros=True,

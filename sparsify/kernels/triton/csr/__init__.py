@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsify.ir.layer import Geometry, Layer
-from sparsify.kernels.contract import Config, Kernel, powers_of_two
+from sparsify.kernels.contract import Config, layer_kernel, powers_of_two
 from sparsify.kernels.csr_matrix import SparseFilters, require_zeros, stretch
 from sparsify.kernels.layouts import CHWN, Layout
 from sparsify.kernels.triton.launch import NARROW_LIMIT, ceil_div, launch, next_power_of_two
@@ -117,6 +117,6 @@ def _offsets(columns: Tensor, geometry: Geometry, height: int, width: int) -> Te
     return stretch(columns, geometry, height * width, width)
 
 
-KERNEL = Kernel(
+KERNEL = layer_kernel(
     "csr", "cuda", skips_zeros=True, configs=configs, validate=validate, pack=pack, run=run
 )

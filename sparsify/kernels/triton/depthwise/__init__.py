@@ -10,7 +10,7 @@ from sparsify.errors import Refusal
 from sparsify.ir.epilogues import Epilogue
 from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants, ConvEpilogue
-from sparsify.kernels.contract import Config, FusedKernel, Kernel, powers_of_two
+from sparsify.kernels.contract import Config, Kernel, layer_kernel, powers_of_two
 from sparsify.kernels.layouts import NHWC, Layout
 from sparsify.kernels.triton.epilogue import pitch_of
 from sparsify.kernels.triton.launch import ceil_div, launch
@@ -122,30 +122,30 @@ def run(
 PackedFinish = tuple[Packed, ConvEpilogue, Tensor | None]
 
 
-def _finished_layer(fusion: ConvEpilogue) -> Layer:
-    if fusion.layer is None or fusion.epilogue.pool or not fusion.epilogue.steps:
+def _finished_layer(region: ConvEpilogue) -> Layer:
+    if region.layer is None or region.epilogue.pool or not region.epilogue.steps:
         raise Refusal("depthwise fuses only a layer's elementwise steps")
-    return fusion.layer
+    return region.layer
 
 
-def _pack_finish(fusion: ConvEpilogue, strip: Strip, constants: Constants) -> PackedFinish:
-    assert fusion.layer
-    return pack(fusion.layer, strip, *constants.weights[0]), fusion, constants.vectors
+def _pack_finish(region: ConvEpilogue, strip: Strip, constants: Constants) -> PackedFinish:
+    assert region.layer
+    return pack(region.layer, strip, *constants.weights[0]), region, constants.vectors
 
 
 def _finish(
     packed: PackedFinish, inputs: Sequence[Tensor], out: Tensor | None = None
 ) -> list[Tensor]:
-    layer, fusion, vectors = packed
+    layer, region, vectors = packed
     if out is None:
-        (shape,) = fusion.output_shapes(*(x.shape for x in inputs))
-        out = NHWC.empty(shape, inputs[0], fusion.out_dtype)
+        (shape,) = region.output_shapes(*(x.shape for x in inputs))
+        out = NHWC.empty(shape, inputs[0], region.out_dtype)
     residual = inputs[1] if layer.layer.has_residual else None
-    addend = inputs[-1] if fusion.epilogue.has_addend else None
-    return [run(layer, inputs[0], residual, out, epilogue=(fusion.epilogue, vectors, addend))]
+    addend = inputs[-1] if region.epilogue.has_addend else None
+    return [run(layer, inputs[0], residual, out, epilogue=(region.epilogue, vectors, addend))]
 
 
-KERNEL = Kernel(
+KERNEL = layer_kernel(
     "depthwise",
     "cuda",
     skips_zeros=False,
@@ -155,12 +155,13 @@ KERNEL = Kernel(
     run=run,
     takes_out=True,
 )
-CONV_EPILOGUE = FusedKernel(
+CONV_EPILOGUE = Kernel(
     "depthwise",
+    "cuda",
     ConvEpilogue,
     False,
-    configs=lambda fusion, masks: configs(_finished_layer(fusion), masks[0]),
-    validate=lambda fusion, saved: validate(_finished_layer(fusion), saved),
+    configs=lambda region, masks: configs(_finished_layer(region), masks[0]),
+    validate=lambda region, saved: validate(_finished_layer(region), saved),
     pack=_pack_finish,
     run=_finish,
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants, GlobalPool, Weights
-from sparsify.kernels.contract import FusedKernel
+from sparsify.kernels.contract import Kernel
 from sparsify.kernels.layouts import NHWC, allocate
 from sparsify.kernels.triton.epilogue import finish, pitch_of
 from sparsify.kernels.triton.launch import ceil_div, launch
@@ -49,10 +49,10 @@ def _average(x: Tensor, out: Tensor, rows: int, parts: int, divisor: int, pitch:
     )
 
 
-def configs(fusion: GlobalPool, masks: Sequence[Tensor]) -> list[OnePass]:
-    require_support(fusion)
-    batch, channels, height, width = fusion.inputs[0].shape
-    if fusion.classifier and (
+def configs(region: GlobalPool, masks: Sequence[Tensor]) -> list[OnePass]:
+    require_support(region)
+    batch, channels, height, width = region.inputs[0].shape
+    if region.classifier and (
         batch > _MOST_CLASSIFIED
         or height * width > _ROWS_OF_A_PART
         or channels > _MOST_PARTS * _CLASSIFIED_CHANNELS
@@ -64,16 +64,16 @@ def configs(fusion: GlobalPool, masks: Sequence[Tensor]) -> list[OnePass]:
     return [OnePass()]
 
 
-def validate(fusion: GlobalPool, saved: Any) -> OnePass:
-    require_support(fusion)
+def validate(region: GlobalPool, saved: Any) -> OnePass:
+    require_support(region)
     return OnePass.from_dict(saved)
 
 
-def pack(fusion: GlobalPool, config: OnePass, constants: Constants) -> Packed:
-    if fusion.classifier is None:
+def pack(region: GlobalPool, config: OnePass, constants: Constants) -> Packed:
+    if region.classifier is None:
         return None
     weight, bias = constants.weights[0]
-    return fusion.classifier, (weight.flatten(1).contiguous(), bias)
+    return region.classifier, (weight.flatten(1).contiguous(), bias)
 
 
 def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
@@ -105,6 +105,13 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     return [finish(sums, bias, None, layer.activation, out)]
 
 
-KERNEL = FusedKernel(
-    "tiled", GlobalPool, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+KERNEL = Kernel(
+    "tiled",
+    "cuda",
+    GlobalPool,
+    skips_zeros=False,
+    configs=configs,
+    validate=validate,
+    pack=pack,
+    run=run,
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.ir.epilogues import Epilogue, Pool, Window
 from sparsify.ir.regions import Constants, ConvEpilogue
-from sparsify.kernels.contract import FusedKernel
+from sparsify.kernels.contract import Kernel
 from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.triton.epilogue import has_pitch, pitch_of
 from sparsify.kernels.triton.launch import ceil_div, launch
@@ -52,22 +52,22 @@ def sweep(
     return out
 
 
-def validate(fusion: ConvEpilogue, saved: Any) -> OnePass:
-    require_support(fusion)
-    pool = fusion.epilogue.pool
-    if fusion.layer or (pool and fusion.epilogue.keeps_unpooled):
+def validate(region: ConvEpilogue, saved: Any) -> OnePass:
+    require_support(region)
+    pool = region.epilogue.pool
+    if region.layer or (pool and region.epilogue.keeps_unpooled):
         raise Refusal("a pass takes no layer, and has one result")
     if pool and pool.window.kernel_size[0] * pool.window.kernel_size[1] > MOST_TAPS:
         raise Refusal(f"a pass pools at most {MOST_TAPS} pixels, got {pool.window.kernel_size}")
     return OnePass.from_dict(saved)
 
 
-def configs(fusion: ConvEpilogue, masks: Sequence[Tensor]) -> list[OnePass]:
-    return [validate(fusion, {})]
+def configs(region: ConvEpilogue, masks: Sequence[Tensor]) -> list[OnePass]:
+    return [validate(region, {})]
 
 
-def pack(fusion: ConvEpilogue, config: OnePass, constants: Constants) -> Packed:
-    return fusion.epilogue, constants.vectors
+def pack(region: ConvEpilogue, config: OnePass, constants: Constants) -> Packed:
+    return region.epilogue, constants.vectors
 
 
 def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
@@ -75,6 +75,13 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     return [sweep(inputs[0], epilogue, vectors, inputs[-1] if epilogue.has_addend else None, out)]
 
 
-KERNEL = FusedKernel(
-    "tiled", ConvEpilogue, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+KERNEL = Kernel(
+    "tiled",
+    "cuda",
+    ConvEpilogue,
+    skips_zeros=False,
+    configs=configs,
+    validate=validate,
+    pack=pack,
+    run=run,
 )

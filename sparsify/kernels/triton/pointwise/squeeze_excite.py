@@ -15,7 +15,7 @@ from sparsify.errors import Refusal
 from sparsify.ir.epilogues import Epilogue
 from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants, SqueezeExcite
-from sparsify.kernels.contract import FusedKernel
+from sparsify.kernels.contract import Kernel
 from sparsify.kernels.layouts import NHWC, allocate
 from sparsify.kernels.triton import depthwise
 from sparsify.kernels.triton.depthwise import Strip
@@ -54,51 +54,51 @@ class Packed:
     project: convolution.Packed | None
 
 
-def _require_support(fusion: SqueezeExcite) -> None:
-    require_support(fusion)
-    if (hidden := fusion.reduce.geometry.out_channels) > _MOST_HIDDEN:
+def _require_support(region: SqueezeExcite) -> None:
+    require_support(region)
+    if (hidden := region.reduce.geometry.out_channels) > _MOST_HIDDEN:
         raise Refusal(f"tiled excites through at most {_MOST_HIDDEN} channels, got {hidden}")
-    project = fusion.project
+    project = region.project
     if project and space.aligned_channels(project) != project.geometry.in_channels:
         raise Refusal("tiled gates only whole vectors of channels")
 
 
-def validate(fusion: SqueezeExcite, saved: Any) -> Neighbours:
-    _require_support(fusion)
+def validate(region: SqueezeExcite, saved: Any) -> Neighbours:
+    _require_support(region)
     if not isinstance(saved, dict) or saved.keys() != {"strip", "tile"}:
         raise Refusal("the saved config does not have strip, tile")
     return Neighbours(
-        depthwise.validate(fusion.depthwise, saved["strip"]) if fusion.depthwise else None,
-        space.validate(fusion.project, saved["tile"]) if fusion.project else None,
+        depthwise.validate(region.depthwise, saved["strip"]) if region.depthwise else None,
+        space.validate(region.project, saved["tile"]) if region.project else None,
     )
 
 
-def configs(fusion: SqueezeExcite, masks: Sequence[Tensor]) -> list[Neighbours]:
-    _require_support(fusion)
+def configs(region: SqueezeExcite, masks: Sequence[Tensor]) -> list[Neighbours]:
+    _require_support(region)
     strips: Sequence[Strip | None] = [None]
-    if fusion.depthwise:
-        strips = depthwise.configs(fusion.depthwise, masks[0])
-    if (project := fusion.project) is None:
+    if region.depthwise:
+        strips = depthwise.configs(region.depthwise, masks[0])
+    if (project := region.project) is None:
         return [Neighbours(strip, None) for strip in strips]
     tiles = space.configs(project, masks[-1])
     tiles = [tile for tile in tiles if tile.splits > 1][:1] + tiles
     return [Neighbours(s, tile) for s in strips for tile in dict.fromkeys(tiles[:_MOST_TILES])]
 
 
-def pack(fusion: SqueezeExcite, config: Neighbours, constants: Constants) -> Packed:
+def pack(region: SqueezeExcite, config: Neighbours, constants: Constants) -> Packed:
     weights, first, last = list(constants.weights), None, None
-    if fusion.depthwise and config.strip:
-        first = depthwise.pack(fusion.depthwise, config.strip, *weights.pop(0))
-    if fusion.project and config.tile:
-        last = convolution.pack(fusion.project, config.tile, *weights.pop())
+    if region.depthwise and config.strip:
+        first = depthwise.pack(region.depthwise, config.strip, *weights.pop(0))
+    if region.project and config.tile:
+        last = convolution.pack(region.project, config.tile, *weights.pop())
     (reduce, reduce_bias), (expand, expand_bias) = weights
     matrices = reduce.flatten(1).contiguous(), expand.flatten(1).T.contiguous()
     hidden, channels = (max(8, next_power_of_two(n)) for n in matrices[0].shape)
     block_c = min(channels, _TILE // hidden, 512)
     block_gates = min(block_c, 256)
     sizes: dict[str, Product | int] = {
-        "REDUCE": Product.of(fusion.reduce),
-        "EXPAND": Product.of(fusion.expand),
+        "REDUCE": Product.of(region.reduce),
+        "EXPAND": Product.of(region.expand),
         "BLOCK_PARTS": min(64, 4096 // block_c),
         "BLOCK_HIDDEN": hidden,
         "BLOCK_C": block_c,
@@ -132,8 +132,9 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     return [convolution.run(packed.project, x, residual, out, gates=gates)]
 
 
-KERNEL = FusedKernel(
+KERNEL = Kernel(
     "tiled",
+    "cuda",
     SqueezeExcite,
     skips_zeros=False,
     configs=configs,

@@ -23,9 +23,9 @@ class OnePass(Config):
         return "one pass"
 
 
-def require_support(fusion: Region) -> None:
-    require_triton("tiled", fusion.target.capability)
-    if wide := {fusion.out_dtype, *(operand.dtype for operand in fusion.inputs)} - set(_DTYPES):
+def require_support(region: Region) -> None:
+    require_triton("tiled", region.target.capability)
+    if wide := {region.out_dtype, *(operand.dtype for operand in region.inputs)} - set(_DTYPES):
         raise Refusal(f"tiled needs fp16, bf16 or fp32, got {wide.pop()}")
 
 

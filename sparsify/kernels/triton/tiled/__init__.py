@@ -3,11 +3,11 @@
 M runs over output pixels, N over filters, and K over a filter's taps and channels.
 """
 
-from sparsify.kernels.contract import Kernel
+from sparsify.kernels.contract import layer_kernel
 from sparsify.kernels.triton.tiled.convolution import pack, run
 from sparsify.kernels.triton.tiled.space import configs, validate
 
-KERNEL = Kernel(
+KERNEL = layer_kernel(
     "tiled",
     "cuda",
     skips_zeros=False,

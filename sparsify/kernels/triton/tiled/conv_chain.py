@@ -11,7 +11,7 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants, ConvChain
-from sparsify.kernels.contract import FusedKernel
+from sparsify.kernels.contract import Kernel
 from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.triton.epilogue import pitch_of
 from sparsify.kernels.triton.launch import ceil_div, launch, next_power_of_two
@@ -54,16 +54,16 @@ class Widths:
     tail: int
 
     @staticmethod
-    def of(fusion: ConvChain) -> "Widths":
-        body = fusion.body.geometry.in_channels
-        shortcut = fusion.shortcut.geometry.in_channels if fusion.shortcut else 0
-        tail = fusion.tail.geometry.out_channels if fusion.tail else 0
+    def of(region: ConvChain) -> "Widths":
+        body = region.body.geometry.in_channels
+        shortcut = region.shortcut.geometry.in_channels if region.shortcut else 0
+        tail = region.tail.geometry.out_channels if region.tail else 0
         return Widths(*(n and max(16, next_power_of_two(n)) for n in (body, shortcut, tail)))
 
 
 @dataclass(frozen=True)
 class Packed:
-    fusion: ConvChain
+    region: ConvChain
     tile: StackTile
     head: convolution.Packed | None
     weight: Tensor
@@ -73,23 +73,23 @@ class Packed:
     constants: dict[str, object]
 
 
-def _require_support(fusion: ConvChain) -> None:
-    if not (fusion.head or fusion.tail):
+def _require_support(region: ConvChain) -> None:
+    if not (region.head or region.tail):
         raise Refusal("tiled stacks only two layers or more")
-    require_triton_layer("tiled", fusion.body)
+    require_triton_layer("tiled", region.body)
 
 
-def validate(fusion: ConvChain, saved: Any) -> StackTile:
-    _require_support(fusion)
+def validate(region: ConvChain, saved: Any) -> StackTile:
+    _require_support(region)
     tile = StackTile.from_dict(saved, **space.RANGES, chunk_stages=STAGES)
-    if max(astuple(Widths.of(fusion))) > max(SIDES):
+    if max(astuple(Widths.of(region))) > max(SIDES):
         raise Refusal("tiled cannot keep so many channels of a pixel on chip")
     return tile
 
 
-def configs(fusion: ConvChain, masks: Sequence[Tensor]) -> list[StackTile]:
-    body, widths = fusion.body, Widths.of(fusion)
-    _require_support(fusion)
+def configs(region: ConvChain, masks: Sequence[Tensor]) -> list[StackTile]:
+    body, widths = region.body, Widths.of(region)
+    _require_support(region)
     widest = max(widths.body, widths.shortcut, widths.tail)
     if widest > _WIDEST:
         raise Refusal(f"tiled keeps at most {_WIDEST} channels of a pixel on chip, got {widest}")
@@ -100,33 +100,33 @@ def configs(fusion: ConvChain, masks: Sequence[Tensor]) -> list[StackTile]:
         StackTile(m, n, k, warps, stages, overlap=is_small, chunk_stages=chunk_stages)
         for m, n, k, warps, stages, chunk_stages in (_FEW_PIXELS if is_small else _MANY_PIXELS)
     ]
-    offered = [fit for tile in tiles if (fit := fitted(fusion, tile))]
+    offered = [fit for tile in tiles if (fit := fitted(region, tile))]
     if not offered:
         raise Refusal("tiled cannot fit these layers' tiles in shared memory")
     return list(dict.fromkeys(offered))
 
 
-def fitted(fusion: ConvChain, tile: StackTile) -> StackTile | None:
+def fitted(region: ConvChain, tile: StackTile) -> StackTile | None:
     """No larger than the layers, the registers or shared memory."""
-    body, widths = fusion.body, Widths.of(fusion)
+    body, widths = region.body, Widths.of(region)
     itemsize, room = body.dtype.itemsize, body.target.shared_memory // body.dtype.itemsize
     n = max(16, min(tile.n * 2 // itemsize, next_power_of_two(body.geometry.out_channels)))
-    depth = fusion.head.geometry.filter_length if fusion.head else 16
+    depth = region.head.geometry.filter_length if region.head else 16
     k = max(16, min(tile.k * 2 // itemsize, next_power_of_two(depth)))
     if tile.m * (n + max(widths.body, widths.tail)) > _MOST_SUMS * 32 * tile.warps:
         return None
     resident = tile.m * (widths.body + widths.shortcut + n)
     chunk = n * (widths.body + widths.tail + (widths.shortcut or tile.m))
     chunk_stages = min(tile.chunk_stages, (room - resident) // chunk)
-    stages = min(tile.stages, room // (k * (tile.m + widths.body))) if fusion.head else 1
+    stages = min(tile.stages, room // (k * (tile.m + widths.body))) if region.head else 1
     if min(stages, chunk_stages) < 1:
         return None
     return replace(tile, n=n, k=k, stages=stages, chunk_stages=chunk_stages)
 
 
-def pack(fusion: ConvChain, tile: StackTile, constants: Constants) -> Packed:
-    widths, weights = Widths.of(fusion), iter(constants.weights)
-    filters = ceil_div(fusion.body.geometry.out_channels, tile.n) * tile.n
+def pack(region: ConvChain, tile: StackTile, constants: Constants) -> Packed:
+    widths, weights = Widths.of(region), iter(constants.weights)
+    filters = ceil_div(region.body.geometry.out_channels, tile.n) * tile.n
     like = constants.weights[0][0]
 
     def matrix(layer: Layer, weight: Tensor, rows: int, columns: int) -> Tensor:
@@ -140,36 +140,36 @@ def pack(fusion: ConvChain, tile: StackTile, constants: Constants) -> Packed:
         return F.pad(bias, (0, length - len(bias)))
 
     head = side_weight = None
-    if fusion.head:
+    if region.head:
         weight, bias = next(weights)
-        head = convolution.pack(fusion.head, tile, weight, vector(bias, widths.body))
+        head = convolution.pack(region.head, tile, weight, vector(bias, widths.body))
     weight, bias = next(weights)
-    if fusion.shortcut:
+    if region.shortcut:
         side_weight, side_bias = next(weights)
-        side_weight = matrix(fusion.shortcut, side_weight, filters, widths.shortcut)
+        side_weight = matrix(region.shortcut, side_weight, filters, widths.shortcut)
         bias = summed(bias, side_bias)
     tail: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)
-    if fusion.tail:
+    if region.tail:
         last, last_bias = next(weights)
-        tail = matrix(fusion.tail, last, widths.tail, filters), vector(last_bias, widths.tail)
+        tail = matrix(region.tail, last, widths.tail, filters), vector(last_bias, widths.tail)
     products = {
         "HEAD": head and head.product,
-        "BODY": Product.of(fusion.body),
-        "SHORTCUT": fusion.shortcut and Product.of(fusion.shortcut),
-        "TAIL": fusion.tail and Product.of(fusion.tail),
+        "BODY": Product.of(region.body),
+        "SHORTCUT": region.shortcut and Product.of(region.shortcut),
+        "TAIL": region.tail and Product.of(region.tail),
     }
-    body = matrix(fusion.body, weight, filters, widths.body), vector(bias, filters)
+    body = matrix(region.body, weight, filters, widths.body), vector(bias, filters)
     return Packed(
-        fusion, tile, head, *body, side_weight, tail, {**products, "WIDTHS": widths, "T": tile}
+        region, tile, head, *body, side_weight, tail, {**products, "WIDTHS": widths, "T": tile}
     )
 
 
 def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
-    fusion, tile, head = packed.fusion, packed.tile, packed.head
-    shape, *others = fusion.output_shapes(*(x.shape for x in inputs))
+    region, tile, head = packed.region, packed.tile, packed.head
+    shape, *others = region.output_shapes(*(x.shape for x in inputs))
     x = head.readable(inputs[0]) if head else NHWC.convert(inputs[0])
     head_residual = inputs[1] if head and head.layer.has_residual else None
-    residual = nhwc(inputs[-1] if fusion.body.has_residual else None)
+    residual = nhwc(inputs[-1] if region.body.has_residual else None)
     out = NHWC.empty(shape, x) if out is None else out
     tails = [NHWC.empty(other, x) for other in others]
     pixels = out.numel() // shape[1]
@@ -190,6 +190,13 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     return [out, *tails]
 
 
-KERNEL = FusedKernel(
-    "tiled", ConvChain, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+KERNEL = Kernel(
+    "tiled",
+    "cuda",
+    ConvChain,
+    skips_zeros=False,
+    configs=configs,
+    validate=validate,
+    pack=pack,
+    run=run,
 )

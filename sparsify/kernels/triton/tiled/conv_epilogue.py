@@ -11,7 +11,7 @@ from sparsify.errors import Refusal
 from sparsify.ir.epilogues import Window
 from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants, ConvEpilogue
-from sparsify.kernels.contract import FusedKernel, powers_of_two
+from sparsify.kernels.contract import Kernel, powers_of_two
 from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.triton.epilogue import pitch_of
 from sparsify.kernels.triton.launch import ceil_div, launch, next_power_of_two
@@ -79,35 +79,35 @@ class Span:
 
 @dataclass(frozen=True)
 class Packed:
-    fusion: ConvEpilogue
+    region: ConvEpilogue
     tile: FinishingTile
     layer: convolution.Packed
     vectors: Tensor | None
 
 
-def _layer(fusion: ConvEpilogue) -> Layer:
-    if (layer := fusion.layer) is None:
+def _layer(region: ConvEpilogue) -> Layer:
+    if (layer := region.layer) is None:
         raise Refusal("tiled needs a layer to finish")
     require_triton_layer("tiled", layer)
-    if fusion.epilogue.pool and layer.geometry.groups > 1:
+    if region.epilogue.pool and layer.geometry.groups > 1:
         raise Refusal(f"tiled pools only with groups=1, got {layer.geometry.groups}")
     return layer
 
 
-def validate(fusion: ConvEpilogue, saved: Any) -> FinishingTile:
-    _layer(fusion)
-    columns = powers_of_two(1, max(SIDES)) if fusion.epilogue.pool else [0]
+def validate(region: ConvEpilogue, saved: Any) -> FinishingTile:
+    _layer(region)
+    columns = powers_of_two(1, max(SIDES)) if region.epilogue.pool else [0]
     tile = FinishingTile.from_dict(saved, **space.RANGES, columns=columns)
-    if fusion.epilogue.pool and not (0 < tile.columns <= tile.m and _covered(fusion, tile)):
+    if region.epilogue.pool and not (0 < tile.columns <= tile.m and _covered(region, tile)):
         raise Refusal(f"tiled cannot pool a tile of {tile} in {tile.columns} columns")
     return tile
 
 
-def configs(fusion: ConvEpilogue, masks: Sequence[Tensor]) -> list[FinishingTile]:
-    layer, epilogue = _layer(fusion), fusion.epilogue
+def configs(region: ConvEpilogue, masks: Sequence[Tensor]) -> list[FinishingTile]:
+    layer, epilogue = _layer(region), region.epilogue
     tiles = [FinishingTile(**t.to_dict()) for t in space.configs(layer, masks[0]) if t.splits == 1]
     if epilogue.pool:
-        tiles = [shaped for tile in tiles for shaped in _rectangle(fusion, tile)]
+        tiles = [shaped for tile in tiles for shaped in _rectangle(region, tile)]
         if not tiles:
             raise Refusal("tiled's tiles are too small for these pooling windows")
     is_narrow = layer.geometry.in_channels <= _MOST_GATHERED_CHANNELS
@@ -120,47 +120,47 @@ def configs(fusion: ConvEpilogue, masks: Sequence[Tensor]) -> list[FinishingTile
     return offered
 
 
-def _rectangle(fusion: ConvEpilogue, tile: FinishingTile) -> list[FinishingTile]:
+def _rectangle(region: ConvEpilogue, tile: FinishingTile) -> list[FinishingTile]:
     """The shape of this many pixels that wastes the fewest, if any will do."""
-    assert fusion.layer
-    assert fusion.epilogue.pool
-    window, size = fusion.epilogue.pool.window, fusion.layer.output_shape[2:]
+    assert region.layer
+    assert region.epilogue.pool
+    window, size = region.epilogue.pool.window, region.layer.output_shape[2:]
     costs = {}
     for columns in (1 << bits for bits in range(tile.m.bit_length())):
         shaped = replace(tile, columns=columns)
-        if _covered(fusion, shaped) * _MOST_RECOMPUTED >= tile.m:
-            counts = _tile_counts(fusion, Span.both(shaped, window), size)
+        if _covered(region, shaped) * _MOST_RECOMPUTED >= tile.m:
+            counts = _tile_counts(region, Span.both(shaped, window), size)
             costs[shaped] = math.prod(counts), -min(columns, 16)
     return [min(costs, key=costs.__getitem__)] if costs else []
 
 
-def _covered(fusion: ConvEpilogue, tile: FinishingTile) -> int:
+def _covered(region: ConvEpilogue, tile: FinishingTile) -> int:
     """The pixels that one tile advances by; 0 if it would leave out some that are kept."""
-    assert fusion.epilogue.pool
-    spans = Span.both(tile, fusion.epilogue.pool.window)
+    assert region.epilogue.pool
+    spans = Span.both(tile, region.epilogue.pool.window)
     has_gaps = any(span.windows * span.stride > span.length for span in spans)
-    if has_gaps and fusion.epilogue.keeps_unpooled:
+    if has_gaps and region.epilogue.keeps_unpooled:
         return 0
     return math.prod(max(0, span.windows) * span.stride for span in spans)
 
 
-def _tile_counts(fusion: ConvEpilogue, spans: Sequence[Span], size: Sequence[int]) -> list[int]:
-    assert fusion.epilogue.pool
-    pooled = fusion.epilogue.pool.output_size(*size)
+def _tile_counts(region: ConvEpilogue, spans: Sequence[Span], size: Sequence[int]) -> list[int]:
+    assert region.epilogue.pool
+    pooled = region.epilogue.pool.output_size(*size)
     return [
-        span.tiles(length, windows, fusion.epilogue.keeps_unpooled)
+        span.tiles(length, windows, region.epilogue.keeps_unpooled)
         for span, length, windows in zip(spans, size, pooled, strict=True)
     ]
 
 
-def pack(fusion: ConvEpilogue, tile: FinishingTile, constants: Constants) -> Packed:
-    assert fusion.layer
-    layer = convolution.pack(fusion.layer, tile, *constants.weights[0])
-    return Packed(fusion, tile, layer, constants.vectors)
+def pack(region: ConvEpilogue, tile: FinishingTile, constants: Constants) -> Packed:
+    assert region.layer
+    layer = convolution.pack(region.layer, tile, *constants.weights[0])
+    return Packed(region, tile, layer, constants.vectors)
 
 
 def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
-    epilogue, tile, layer = packed.fusion.epilogue, packed.tile, packed.layer
+    epilogue, tile, layer = packed.region.epilogue, packed.tile, packed.layer
     x = inputs[0]
     residual = inputs[1] if layer.layer.has_residual else None
     addend = inputs[-1] if epilogue.has_addend else None
@@ -173,7 +173,7 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
         return results
 
     down, across = Span.both(tile, epilogue.pool.window)
-    counts = _tile_counts(packed.fusion, (down, across), shape[2:])
+    counts = _tile_counts(packed.region, (down, across), shape[2:])
     x = layer.readable(x)
     launch(
         "sparsify.kernels.triton.tiled.pooling_programs:convolve_and_pool",
@@ -191,6 +191,13 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     return results
 
 
-KERNEL = FusedKernel(
-    "tiled", ConvEpilogue, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+KERNEL = Kernel(
+    "tiled",
+    "cuda",
+    ConvEpilogue,
+    skips_zeros=False,
+    configs=configs,
+    validate=validate,
+    pack=pack,
+    run=run,
 )

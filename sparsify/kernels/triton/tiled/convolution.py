@@ -1,4 +1,4 @@
-"""Packs and launches the implicit GEMM, with whatever a fusion adds to it."""
+"""Packs and launches the implicit GEMM, with whatever a region adds to it."""
 
 from dataclasses import dataclass, replace
 

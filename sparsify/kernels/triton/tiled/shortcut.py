@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants, ConvChain
-from sparsify.kernels.contract import FusedKernel
+from sparsify.kernels.contract import Kernel
 from sparsify.kernels.triton.product import require_triton_layer
 from sparsify.kernels.triton.tiled import convolution, space
 from sparsify.kernels.triton.tiled.space import Tile
@@ -17,19 +17,19 @@ from sparsify.kernels.triton.tiled.space import Tile
 Packed = tuple[convolution.Packed, convolution.Packed]
 
 
-def _shortcut(fusion: ConvChain) -> Layer:
-    if fusion.head or fusion.tail or fusion.shortcut is None:
+def _shortcut(region: ConvChain) -> Layer:
+    if region.head or region.tail or region.shortcut is None:
         raise Refusal("tiled merges only a layer and its shortcut")
-    return fusion.shortcut
+    return region.shortcut
 
 
-def validate(fusion: ConvChain, saved: Any) -> Tile:
-    require_triton_layer("tiled", _shortcut(fusion))
+def validate(region: ConvChain, saved: Any) -> Tile:
+    require_triton_layer("tiled", _shortcut(region))
     return Tile.from_dict(saved, **space.RANGES)
 
 
-def configs(fusion: ConvChain, masks: Sequence[Tensor]) -> list[Tile]:
-    body, shortcut = fusion.body, _shortcut(fusion)
+def configs(region: ConvChain, masks: Sequence[Tensor]) -> list[Tile]:
+    body, shortcut = region.body, _shortcut(region)
     geometry = body.geometry
     taps = geometry.filter_length // geometry.in_channels
     channels = geometry.in_channels + shortcut.geometry.in_channels // taps
@@ -37,12 +37,12 @@ def configs(fusion: ConvChain, masks: Sequence[Tensor]) -> list[Tile]:
     return [tile for tile in space.configs(as_one, masks[0]) if tile.splits == 1]
 
 
-def pack(fusion: ConvChain, tile: Tile, constants: Constants) -> Packed:
-    assert fusion.shortcut
+def pack(region: ConvChain, tile: Tile, constants: Constants) -> Packed:
+    assert region.shortcut
     (weight, bias), (side_weight, side_bias) = constants.weights
     return (
-        convolution.pack(fusion.body, tile, weight, summed(bias, side_bias)),
-        convolution.pack(fusion.shortcut, tile, side_weight, None),
+        convolution.pack(region.body, tile, weight, summed(bias, side_bias)),
+        convolution.pack(region.shortcut, tile, side_weight, None),
     )
 
 
@@ -56,6 +56,13 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     return [convolution.run(packed[0], inputs[0], None, out, shortcut=(packed[1], inputs[1]))]
 
 
-KERNEL = FusedKernel(
-    "tiled", ConvChain, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+KERNEL = Kernel(
+    "tiled",
+    "cuda",
+    ConvChain,
+    skips_zeros=False,
+    configs=configs,
+    validate=validate,
+    pack=pack,
+    run=run,
 )

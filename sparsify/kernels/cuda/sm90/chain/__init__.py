@@ -13,12 +13,12 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.ir.regions import Constants, ConvChain
 from sparsify.kernels.building import deferred
-from sparsify.kernels.contract import FusedKernel
+from sparsify.kernels.contract import Kernel
 from sparsify.kernels.cuda import launch
 from sparsify.kernels.cuda.sm90.arguments import describe_launch
 from sparsify.kernels.cuda.sm90.chain.arguments import describe_chain
 from sparsify.kernels.cuda.sm90.chain.packing import pack_constants
-from sparsify.kernels.cuda.sm90.chain.program import Program
+from sparsify.kernels.cuda.sm90.chain.program import Variant
 from sparsify.kernels.cuda.sm90.chain.space import configs, validate
 from sparsify.kernels.cuda.sm90.chain.tiling import ChainPlan, Links
 from sparsify.kernels.cuda.sm90.operands import (
@@ -36,25 +36,25 @@ from sparsify.support.cuda_driver import Context
 
 @dataclass(frozen=True)
 class Packed:
-    fusion: ConvChain
+    region: ConvChain
     plan: ChainPlan
-    program: Program
+    program: Variant
     panels: Tensor
     biases: Tensor
 
 
-def pack(fusion: ConvChain, tile: Tile, constants: Constants) -> Packed:
-    plan = ChainPlan.of_links(Links.of(fusion), tile)
+def pack(region: ConvChain, tile: Tile, constants: Constants) -> Packed:
+    plan = ChainPlan.of_links(Links.of(region), tile)
     if not plan.fits():
         raise Refusal(f"patch cannot keep a tile of {tile} on chip for these layers")
     panels, biases = pack_constants(plan, constants)
     await_packing(panels)
-    return Packed(fusion, plan, Program.of(fusion, plan), panels, biases)
+    return Packed(region, plan, Variant.of(region, plan), panels, biases)
 
 
 def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
     dtype = packed.panels.dtype
-    shapes = packed.fusion.output_shapes(*[tuple(x.shape) for x in inputs])
+    shapes = packed.region.output_shapes(*[tuple(x.shape) for x in inputs])
     outs = list(zip(shapes, (out, None), strict=False))
     results = [writable(shape, inputs[0], dtype, out) for shape, out in outs]
     inputs = [readable(x, dtype) for x in inputs]
@@ -84,7 +84,7 @@ def _launch(packed: Packed, inputs: Sequence[Tensor], results: Sequence[Tensor])
 @functools.lru_cache(maxsize=1024)
 def _encode(
     plan: ChainPlan,
-    program: Program,
+    program: Variant,
     size: tuple[int, int, int],
     addend_size: tuple[int, int, int],
     out_stride: int,
@@ -107,6 +107,13 @@ def _encode(
     )
 
 
-CONV_CHAIN = FusedKernel(
-    "patch", ConvChain, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+CONV_CHAIN = Kernel(
+    "patch",
+    "cuda",
+    ConvChain,
+    skips_zeros=False,
+    configs=configs,
+    validate=validate,
+    pack=pack,
+    run=run,
 )

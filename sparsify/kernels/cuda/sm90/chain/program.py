@@ -21,7 +21,7 @@ from sparsify.kernels.cuda.sm90.tiling import BLOCK
 
 
 @dataclass(frozen=True)
-class Program(CudaProgram):
+class Variant(CudaProgram):
     warpgroups: int
     stage_panels: int
     head_blocks: int
@@ -31,11 +31,11 @@ class Program(CudaProgram):
     activations: tuple[Activation, ...]  # of head, body and tail
 
     @staticmethod
-    def of(fusion: ConvChain, plan: ChainPlan) -> "Program":
-        layers = (fusion.head, fusion.body, fusion.tail)
-        return Program(
+    def of(region: ConvChain, plan: ChainPlan) -> "Variant":
+        layers = (region.head, region.body, region.tail)
+        return Variant(
             "chain",
-            ELEMENTS[fusion.body.dtype],
+            ELEMENTS[region.body.dtype],
             plan.tile.warpgroups,
             plan.tile.stage_steps,
             plan.links.head_blocks,

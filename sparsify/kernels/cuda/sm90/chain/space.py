@@ -24,34 +24,34 @@ from sparsify.kernels.triton.launch import ceil_div
 _HEAD_FILTERS = (BLOCK, 2 * BLOCK)
 
 
-def configs(fusion: ConvChain, masks: Sequence[Tensor]) -> list[Tile]:
-    _require_support(fusion)
-    size = fusion.layers[0].input_size
-    if tiles := _best_tiles(Links.of(fusion), size, fusion.target.processors):
+def configs(region: ConvChain, masks: Sequence[Tensor]) -> list[Tile]:
+    _require_support(region)
+    size = region.layers[0].input_size
+    if tiles := _best_tiles(Links.of(region), size, region.target.processors):
         return list(tiles)
     raise Refusal("patch cannot keep a tile of all these layers on chip")
 
 
-def validate(fusion: ConvChain, saved: Any) -> Tile:
-    _require_support(fusion)
-    links = Links.of(fusion)
+def validate(region: ConvChain, saved: Any) -> Tile:
+    _require_support(region)
+    links = Links.of(region)
     tile = ChainTile.validated(links.work, saved, max(REGISTERS))
     if tile.stage_steps != links.stage_panels or not ChainPlan.of_links(links, tile).fits():
         raise Refusal(f"patch cannot keep a tile of {tile} on chip for these layers")
     return tile
 
 
-def _require_support(fusion: ConvChain) -> None:
-    for layer in fusion.layers:
+def _require_support(region: ConvChain) -> None:
+    for layer in region.layers:
         require_wide_layer("patch", layer)
     # A filter of padding would turn an infinite input into a NaN, which the next layer would read.
-    if head := fusion.head:
+    if head := region.head:
         filters, _, rows, columns = head.geometry.weight_shape
         if filters not in _HEAD_FILTERS:
             raise Refusal(f"patch keeps 64 or 128 filters in registers, got {filters}")
         if head.has_residual or rows * columns > MAX_TAPS:
             raise Refusal(f"patch starts a stack with at most {MAX_TAPS} taps and no residual")
-    if fusion.tail and (filters := fusion.body.geometry.out_channels) % BLOCK:
+    if region.tail and (filters := region.body.geometry.out_channels) % BLOCK:
         raise Refusal(f"patch passes on filters in multiples of {BLOCK}, got {filters}")
 
 

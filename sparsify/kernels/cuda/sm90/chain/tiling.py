@@ -58,12 +58,12 @@ class Links:
     tail_blocks: int
 
     @staticmethod
-    def of(fusion: ConvChain) -> "Links":
-        body, shortcut = fusion.body, fusion.shortcut
-        geometry = replace(fusion.layers[0].geometry, out_channels=body.geometry.out_channels)
+    def of(region: ConvChain) -> "Links":
+        body, shortcut = region.body, region.shortcut
+        geometry = replace(region.layers[0].geometry, out_channels=body.geometry.out_channels)
         has_residual = body.has_residual and not shortcut
         work = Work(geometry, has_residual, shortcut.geometry if shortcut else None)
-        ends = (fusion.head, fusion.tail)
+        ends = (region.head, region.tail)
         return Links(
             work, *[ceil_div(end.geometry.out_channels, BLOCK) if end else 0 for end in ends]
         )

@@ -13,12 +13,12 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.ir.regions import Constants, ConvEpilogue
 from sparsify.kernels.building import deferred
-from sparsify.kernels.contract import FusedKernel
+from sparsify.kernels.contract import Kernel
 from sparsify.kernels.cuda import launch
 from sparsify.kernels.cuda.sm90.operands import await_packing, delivered, pixel_stride, writable
 from sparsify.kernels.cuda.sm90.program import load
 from sparsify.kernels.cuda.sm90.stem.arguments import describe_launch
-from sparsify.kernels.cuda.sm90.stem.program import Program
+from sparsify.kernels.cuda.sm90.stem.program import Variant
 from sparsify.kernels.cuda.sm90.stem.space import Strip, configs, fits, validate
 from sparsify.kernels.cuda.sm90.stem.units import MAX_CHANNELS
 from sparsify.kernels.cuda.sm90.tiling import BLOCK
@@ -30,14 +30,14 @@ __all__ = ["CONV_EPILOGUE", "MAX_CHANNELS"]
 
 @dataclass(frozen=True)
 class Packed:
-    fusion: ConvEpilogue
-    program: Program
+    region: ConvEpilogue
+    program: Variant
     weights: Tensor
     vectors: Tensor  # [filter block][bias, then each step's][filter]
 
 
-def pack(fusion: ConvEpilogue, strip: Strip, constants: Constants) -> Packed:
-    program = Program.of(fusion, strip.pixels)
+def pack(region: ConvEpilogue, strip: Strip, constants: Constants) -> Packed:
+    program = Variant.of(region, strip.pixels)
     if not fits(program):
         raise Refusal(f"patch cannot fit {strip} in registers for this layer")
     ((weight, bias),) = constants.weights
@@ -49,14 +49,14 @@ def pack(fusion: ConvEpilogue, strip: Strip, constants: Constants) -> Packed:
         vectors[1:, : len(weight)] = constants.vectors
     by_block = vectors.unflatten(1, (-1, BLOCK)).transpose(0, 1).contiguous()
     await_packing(by_block)
-    return Packed(fusion, program, weights, by_block)
+    return Packed(region, program, weights, by_block)
 
 
 def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
-    fusion = packed.fusion
-    x = inputs[0].to(fusion.inputs[0].dtype)
-    (shape,) = fusion.output_shapes(tuple(x.shape))
-    result = writable(shape, x, fusion.out_dtype, out)
+    region = packed.region
+    x = inputs[0].to(region.inputs[0].dtype)
+    (shape,) = region.output_shapes(tuple(x.shape))
+    result = writable(shape, x, region.out_dtype, out)
     if not deferred(packed.program):
         _launch(packed, x, result)
     return [delivered(result, shape[1], out)]
@@ -66,7 +66,7 @@ def _launch(packed: Packed, x: Tensor, result: Tensor) -> None:
     device = x.device.index
     with Context(device):
         _encode(
-            packed.fusion,
+            packed.region,
             packed.program,
             x.shape,
             tuple([stride * x.element_size() for stride in x.stride()]),
@@ -79,8 +79,8 @@ def _launch(packed: Packed, x: Tensor, result: Tensor) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _encode(
-    fusion: ConvEpilogue,
-    program: Program,
+    region: ConvEpilogue,
+    program: Variant,
     shape: tuple[int, ...],
     byte_strides: tuple[int, ...],
     out_pixel_bytes: int,
@@ -88,7 +88,7 @@ def _encode(
     device: int,
     stream: int,
 ) -> launch.Launch:
-    a, grid = describe_launch(fusion, program, shape)
+    a, grid = describe_launch(region, program, shape)
     a.input, a.output, a.weights, a.vectors = addresses
     a.image_bytes, a.channel_bytes, a.row_bytes, a.column_bytes = byte_strides
     a.out_pixel_bytes = out_pixel_bytes
@@ -99,6 +99,13 @@ def _encode(
     return launch.Launch(function, grid, 128, program.shared_bytes, stream, True, parameters)
 
 
-CONV_EPILOGUE = FusedKernel(
-    "patch", ConvEpilogue, skips_zeros=False, configs=configs, validate=validate, pack=pack, run=run
+CONV_EPILOGUE = Kernel(
+    "patch",
+    "cuda",
+    ConvEpilogue,
+    skips_zeros=False,
+    configs=configs,
+    validate=validate,
+    pack=pack,
+    run=run,
 )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from sparsify.ir.regions import ConvEpilogue
 from sparsify.kernels.cuda.launch import fields
 from sparsify.kernels.cuda.sm90.operands import CHANNEL_MULTIPLE
-from sparsify.kernels.cuda.sm90.stem.program import Program
+from sparsify.kernels.cuda.sm90.stem.program import Variant
 from sparsify.kernels.cuda.sm90.tiling import BLOCK, round_up
 from sparsify.kernels.triton.launch import ceil_div
 
@@ -28,10 +28,10 @@ class Arguments(ctypes.Structure):
 
 
 def describe_launch(
-    fusion: ConvEpilogue, program: Program, shape: Sequence[int]
+    region: ConvEpilogue, program: Variant, shape: Sequence[int]
 ) -> tuple[Arguments, tuple[int, int]]:
     """All that follows from the input's shape, and the grid."""
-    geometry, pool = fusion.layers[0].geometry, fusion.epilogue.pool
+    geometry, pool = region.layers[0].geometry, region.epilogue.pool
     batch, _, height, width = shape
     sum_rows, sum_columns = geometry.output_size(height, width)
     out_rows, out_columns = (
@@ -42,7 +42,7 @@ def describe_launch(
         ceil_div(geometry.out_channels, BLOCK),
     )
     rows = batch * column_tiles * out_rows
-    blocks = min(rows, max(1, fusion.target.processors * program.resident_blocks // filter_blocks))
+    blocks = min(rows, max(1, region.target.processors * program.resident_blocks // filter_blocks))
     arguments = Arguments(
         height=height,
         width=width,

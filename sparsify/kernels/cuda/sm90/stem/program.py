@@ -32,7 +32,7 @@ _MOST_RESIDENT_BLOCKS = 5
 
 
 @dataclass(frozen=True)
-class Program(CudaProgram):
+class Variant(CudaProgram):
     pixels: int
     units: Units
     filter_rows: int
@@ -45,18 +45,18 @@ class Program(CudaProgram):
     folds: int
 
     @staticmethod
-    def of(fusion: ConvEpilogue, pixels: int) -> "Program":
-        (layer,), epilogue = fusion.layers, fusion.epilogue
+    def of(region: ConvEpilogue, pixels: int) -> "Variant":
+        (layer,), epilogue = region.layers, region.epilogue
         geometry = layer.geometry
         folds = not epilogue.pool and geometry.out_channels <= BLOCK // 2 and pixels % 16 == 0
-        return Program(
+        return Variant(
             "stem",
             ELEMENTS[layer.dtype],
             pixels,
             Units(geometry.in_channels, geometry.kernel_size[1], geometry.stride[1]),
             geometry.kernel_size[0],
             geometry.stride[0],
-            INPUTS[fusion.inputs[0].dtype],
+            INPUTS[region.inputs[0].dtype],
             epilogue.dtype == torch.float32,
             layer.activation,
             epilogue.steps,

@@ -12,7 +12,7 @@ from sparsify.ir.regions import ConvEpilogue
 from sparsify.kernels.contract import Config
 from sparsify.kernels.cuda.sm90.program import require_hopper
 from sparsify.kernels.cuda.sm90.stem.arguments import describe_launch
-from sparsify.kernels.cuda.sm90.stem.program import INPUTS, Program
+from sparsify.kernels.cuda.sm90.stem.program import INPUTS, Variant
 from sparsify.kernels.cuda.sm90.stem.units import MAX_CHANNELS, PLANE_UNITS
 from sparsify.kernels.layouts import NHWC, Layout
 from sparsify.kernels.triton.launch import ceil_div
@@ -33,33 +33,33 @@ class Strip(Config):
         return f"64 filters x strips of {self.pixels} pixels"
 
 
-def configs(fusion: ConvEpilogue, masks: Sequence[Tensor]) -> list[Strip]:
-    _require_support(fusion)
+def configs(region: ConvEpilogue, masks: Sequence[Tensor]) -> list[Strip]:
+    _require_support(region)
     # Of the strips that cover the image in the same number, only the narrowest is of use.
-    narrowest: dict[tuple[int, int], Program] = {}
-    width = fusion.output_shapes(fusion.inputs[0].shape)[0][3]
+    narrowest: dict[tuple[int, int], Variant] = {}
+    width = region.output_shapes(region.inputs[0].shape)[0][3]
     for pixels in _WIDTHS:
-        program = Program.of(fusion, pixels)
+        program = Variant.of(region, pixels)
         if fits(program):
             narrowest.setdefault((ceil_div(width, program.columns), program.folds), program)
     if not narrowest:
-        size = "x".join(map(str, fusion.layers[0].geometry.kernel_size))
+        size = "x".join(map(str, region.layers[0].geometry.kernel_size))
         raise Refusal(f"patch cannot keep a {size} filter in registers")
-    ranked = sorted(narrowest.values(), key=lambda program: _cycles(fusion, program))
+    ranked = sorted(narrowest.values(), key=lambda program: _cycles(region, program))
     return [Strip(program.pixels) for program in ranked[:_MOST_CONFIGS]]
 
 
-def validate(fusion: ConvEpilogue, saved: Any) -> Strip:
-    _require_support(fusion)
+def validate(region: ConvEpilogue, saved: Any) -> Strip:
+    _require_support(region)
     return Strip.from_dict(saved, pixels=_WIDTHS)
 
 
-def fits(program: Program) -> bool:
+def fits(program: Variant) -> bool:
     return program.resident_blocks > 0 and program.pixels + program.units.halo <= PLANE_UNITS
 
 
-def _require_support(fusion: ConvEpilogue) -> None:
-    layer, epilogue = fusion.layer, fusion.epilogue
+def _require_support(region: ConvEpilogue) -> None:
+    layer, epilogue = region.layer, region.epilogue
     if layer is None or layer.geometry.in_channels > MAX_CHANNELS:
         raise Refusal(f"patch's stem needs a layer of at most {MAX_CHANNELS} input channels")
     require_hopper("patch", layer)
@@ -68,10 +68,10 @@ def _require_support(fusion: ConvEpilogue) -> None:
         raise Refusal(
             f"patch's stem needs a stride of 1 or 2 and no dilation, got {stride} and {dilation}"
         )
-    if len(fusion.inputs) > 1:
+    if len(region.inputs) > 1:
         raise Refusal("patch's stem adds no second input")
-    if fusion.inputs[0].dtype not in INPUTS or epilogue.dtype not in (layer.dtype, torch.float32):
-        raise Refusal(f"patch's stem cannot turn {fusion.inputs[0].dtype} into {epilogue.dtype}")
+    if region.inputs[0].dtype not in INPUTS or epilogue.dtype not in (layer.dtype, torch.float32):
+        raise Refusal(f"patch's stem cannot turn {region.inputs[0].dtype} into {epilogue.dtype}")
     if pool := epilogue.pool:
         window = pool.window
         is_usual = window.kernel_size in ((2, 2), (3, 3)) and window.stride == (2, 2)
@@ -82,12 +82,12 @@ def _require_support(fusion: ConvEpilogue) -> None:
             )
 
 
-def _cycles(fusion: ConvEpilogue, program: Program) -> float:
+def _cycles(region: ConvEpilogue, program: Variant) -> float:
     """A rough time, only to rank strips by. The constants were fitted on an H200."""
-    a, grid = describe_launch(fusion, program, fusion.inputs[0].shape)
+    a, grid = describe_launch(region, program, region.inputs[0].shape)
     rows = a.block_rows + (a.longer_blocks > 0)
     rounds = 2 * rows + program.pool - 2 if program.pool else rows
     products = program.products * max(16, program.pixels / 2)
     finishing = 5 * program.pixels / program.folds
-    sharing = ceil_div(grid[0] * grid[1], fusion.target.processors)
+    sharing = ceil_div(grid[0] * grid[1], region.target.processors)
     return rounds * max(sharing * (240 + max(products, finishing)), 600 + products + finishing)

@@ -1,4 +1,4 @@
-"""Gives each traced part a schedule for each size of input that it is called with."""
+"""Gives each traced part a program for each size of input that it is called with."""
 
 import contextlib
 import functools
@@ -9,19 +9,18 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from sparsify.calibration.contests import FusionMeasurer
 from sparsify.calibration.explaining_groups import with_groups
 from sparsify.calibration.floors import Ceilings
-from sparsify.calibration.grouping import Verdict, choose_groups, make_bid
+from sparsify.calibration.grouping import MeasuredProposal, at_size, choose_groups
+from sparsify.calibration.measuring import Measurer
 from sparsify.calibration.survey import Call
 from sparsify.calibration.timer import Sampler, Timer
+from sparsify.calibration.value_types import Run, value_types
 from sparsify.calibration.whole_model import Rehearse
-from sparsify.calibration.witness import Run, witness
 from sparsify.errors import is_out_of_memory, why_failed
 from sparsify.fusion import propose
 from sparsify.fusion.joins import find_joins
 from sparsify.fusion.safety import is_safe
-from sparsify.fusion.schedule import Schedule
 from sparsify.ir.regions import TensorType
 from sparsify.kernels.triton.launch import can_launch_on
 from sparsify.options import Options
@@ -30,6 +29,7 @@ from sparsify.reporting.data import LayerReport
 from sparsify.runtime.branches import SideBySide
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.part import TracedPart
+from sparsify.runtime.program import Program
 from sparsify.runtime.replay import unpin_cached_blocks
 from sparsify.support.cache import Cache
 from sparsify.support.example import Example
@@ -42,10 +42,10 @@ _LARGEST_SIDE_BY_SIDE = 2**24
 _LEAST_COPIED = 2**22  # less than this costs a replay less than launching one by one would
 
 Place = tuple[TracedPart, tuple[int, int]]
-Schedules = dict[Place, Schedule]
+Programs = dict[Place, Program]
 
 
-def plan_schedules(
+def plan_programs(
     root: TracedPart,
     examples: dict[int, Example],
     surveys: dict[int, list[Call]],
@@ -57,40 +57,40 @@ def plan_schedules(
     """`layers` has an entry for each surveyed call, and comes back with the fusions in it."""
     if not can_launch_on(root.device):
         return layers
-    witnessed = {}
+    recorded = {}
     for batch_size, example in examples.items():
         # A graph that fails here fails the check of the whole model too, which says why.
         with rehearse(), contextlib.suppress(Exception):
-            witnessed[batch_size] = witness(root, example)
+            recorded[batch_size] = value_types(root, example)
     runs: dict[Place, Run] = {}
-    for parts in witnessed.values():
+    for parts in recorded.values():
         for part, own in parts.items():
             for run in own:
                 runs.setdefault((part, run.size), run)
 
     with torch.autocast(root.device.type, enabled=False):
-        verdicts = _measure(runs, root.device, options, cache)
-        chosen = {place: choose_groups(own) for place, own in verdicts.items()}
+        measured = _measure(runs, root.device, options, cache)
+        chosen = {place: choose_groups(own) for place, own in measured.items()}
         unpin_cached_blocks(root.device)
-        schedules = {
-            place: Schedule(tuple((v.bid.proposal, v.plan()) for v in own))
+        programs = {
+            place: Program(place[1], tuple(v.sized.proposal.as_step(v.plan()) for v in own))
             for place, own in chosen.items()
         }
-    for batch_size, parts in witnessed.items():
+    for batch_size, parts in recorded.items():
         places = {(part, run.size): runs[part, run.size] for part in parts for run in parts[part]}
         with rehearse():
             race = functools.partial(_race, root, examples[batch_size], options)
-            schedules |= _refined({p: schedules[p] for p in places}, places, race, options, cache)
-    _install(root, schedules)
+            programs |= _refined({p: programs[p] for p in places}, places, race, options, cache)
+    _install(root, programs)
 
     ceilings, reports = Ceilings(root.device, cache), iter(layers)
     explained = []
     for batch_size, calls in surveys.items():
         for call, report in zip(calls, reports, strict=False):
-            own = witnessed.get(batch_size, {}).get(call.part, [])
+            own = recorded.get(batch_size, {}).get(call.part, [])
             if call.repeat < len(own):
                 place = call.part, own[call.repeat].size
-                found = verdicts[place], chosen[place], schedules[place]
+                found = measured[place], chosen[place], programs[place]
                 report = with_groups(report, call.node, *found, ceilings)
             explained.append(report)
     return explained
@@ -98,45 +98,49 @@ def plan_schedules(
 
 def _measure(
     runs: dict[Place, Run], device: torch.device, options: Options, cache: Cache
-) -> dict[Place, list[Verdict]]:
+) -> dict[Place, list[MeasuredProposal]]:
     proposals = functools.cache(lambda part: [p for p in propose(part) if is_safe(p)])
-    bids = {
-        place: [bid for proposal in proposals(place[0]) if (bid := make_bid(proposal, run))]
+    all_sized = {
+        place: [sized for proposal in proposals(place[0]) if (sized := at_size(proposal, run))]
         for place, run in runs.items()
     }
     timer = Timer(device, replayed=options.cuda_graphs)
-    measurer = FusionMeasurer(options.kernels, timer, cache, options.progress)
-    outcomes = measurer.measure({bid.contest: bid.entry for own in bids.values() for bid in own})
+    measurer = Measurer(options.kernels, timer, cache, options.progress)
+    outcomes = measurer.measure(
+        {sized.subject: sized.bench for own in all_sized.values() for sized in own},
+        "Measuring fusions",
+    )
     return {
-        place: [Verdict(bid, outcomes[bid.contest]) for bid in own] for place, own in bids.items()
+        place: [MeasuredProposal(sized, outcomes[sized.subject]) for sized in own]
+        for place, own in all_sized.items()
     }
 
 
 def _refined(
-    schedules: Schedules,
+    programs: Programs,
     runs: dict[Place, Run],
-    race: Callable[[Schedules, Schedules], float],
+    race: Callable[[Programs, Programs], float],
     options: Options,
     cache: Cache,
-) -> Schedules:
+) -> Programs:
     """Tries what only the whole model's time can judge, one change after another."""
     changes = [_with_joins, *([_with_branches, _without_replay] if options.cuda_graphs else [])]
     for change in changes:
-        changed = {place: change(place[0], schedules[place], runs[place]) for place in schedules}
-        if all(changed[place] is schedules[place] for place in schedules):
+        changed = {place: change(place[0], programs[place], runs[place]) for place in programs}
+        if all(changed[place] is programs[place] for place in programs):
             continue
         subject = change.__name__, options.cuda_graphs, _outline(changed, runs)
-        if type(gain := cache.get(subject)) is not float and (gain := race(schedules, changed)):
+        if type(gain := cache.get(subject)) is not float and (gain := race(programs, changed)):
             cache.put(subject, gain)
         logger.debug("%s runs the model at %.3fx the speed", change.__name__, gain)
         if gain > _WORTH_IT:
-            schedules = changed
-    return schedules
+            programs = changed
+    return programs
 
 
-def _with_joins(part: TracedPart, schedule: Schedule, run: Run) -> Schedule:
-    members = {node for proposal, _ in schedule.groups for node in proposal.nodes}
-    firsts = {proposal.outputs[0] for proposal, _ in schedule.groups}
+def _with_joins(part: TracedPart, program: Program, run: Run) -> Program:
+    members = {node for step in program.fused for node in step.nodes}
+    firsts = {step.outputs[0] for step in program.fused}
 
     def can_write(node: fx.Node) -> bool:
         layer = layer_of(part, node)
@@ -145,31 +149,33 @@ def _with_joins(part: TracedPart, schedule: Schedule, run: Run) -> Schedule:
         return any(plan.takes_out for plan in layer.plans.values())
 
     joins = tuple(find_joins(part, can_write))
-    return replace(schedule, joins=joins) if joins else schedule
+    return replace(program, joins=joins) if joins else program
 
 
-def _with_branches(part: TracedPart, schedule: Schedule, run: Run) -> Schedule:
+def _with_branches(part: TracedPart, program: Program, run: Run) -> Program:
     made = [value for node, value in run.values.items() if node.op != "get_attr"]
     # A loaded graph does not know these writes, and finds its branches again by itself.
     hides_writes = any(node.meta.get("writes_all") for node in part.graph.nodes)
     if hides_writes or max(map(_bytes, made), default=0) > _LARGEST_SIDE_BY_SIDE:
-        return schedule
-    changed = replace(schedule, side_by_side=True)
-    has_any = any(isinstance(child, SideBySide) for child in changed.twin(part).children())
-    return changed if has_any else schedule
+        return program
+    changed = replace(program, side_by_side=True)
+    has_any = any(
+        isinstance(child, SideBySide) for child in changed.module(part, part.device).children()
+    )
+    return changed if has_any else program
 
 
-def _without_replay(part: TracedPart, schedule: Schedule, run: Run) -> Schedule:
+def _without_replay(part: TracedPart, program: Program, run: Run) -> Program:
     ends = [*part.graph.find_nodes(op="placeholder"), *part.graph.output_node().all_input_nodes]
     copied = sum(_bytes(run.values.get(node)) for node in ends)
-    return schedule if copied < _LEAST_COPIED else replace(schedule, is_replayed=False)
+    return program if copied < _LEAST_COPIED else replace(program, is_replayed=False)
 
 
 def _bytes(value: object) -> int:
     return math.prod(value.shape) * value.dtype.itemsize if isinstance(value, TensorType) else 0
 
 
-def _outline(schedules: Schedules, runs: dict[Place, Run]) -> list[object]:
+def _outline(programs: Programs, runs: dict[Place, Run]) -> list[object]:
     """What the whole model's time depends on, without the weights' values."""
     return [
         (
@@ -180,48 +186,48 @@ def _outline(schedules: Schedules, runs: dict[Place, Run]) -> list[object]:
                 for _, layer in part.layers()
                 for plan in getattr(layer, "plans", {}).values()
             ],
-            [(plan.fusion.without_mask(), plan.config) for _, plan in schedule.groups],
-            (schedule.joins, schedule.side_by_side),
+            [(step.plan.region.without_mask(), step.plan.config) for step in program.fused],
+            (program.joins, program.side_by_side),
         )
-        for (part, size), schedule in schedules.items()
+        for (part, size), program in programs.items()
     ]
 
 
 def _race(
-    root: TracedPart, example: Example, options: Options, old: Schedules, new: Schedules
+    root: TracedPart, example: Example, options: Options, old: Programs, new: Programs
 ) -> float:
-    """How many times as fast the model is with the new schedules; 0 if it fails with them."""
+    """How many times as fast the model is with the new programs; 0 if it fails with them."""
     timer = Timer(root.device)
 
-    def sampler(schedules: Schedules) -> Sampler:
-        _install(root, schedules)
+    def sampler(programs: Programs) -> Sampler:
+        _install(root, programs)
         with root.warming_up(options.cuda_graphs):
             run = example.repeated(root)
             for _ in range(2):
                 run()
-        twins = [(part, part.twins) for part in root.parts]
+        runners = [(part, part.runners) for part in root.parts]
         sample = timer.sampler(run, _SAMPLE_MICROSECONDS)
 
-        def sample_with_twins() -> float:
-            for part, own in twins:
-                part.twins = own
+        def sample_with_runners() -> float:
+            for part, own in runners:
+                part.runners = own
             return sample()
 
-        return sample_with_twins
+        return sample_with_runners
 
     try:
         before, after = timer.interleaved([sampler(old), sampler(new)], rounds=9, seconds=0.3)
     except Exception as error:
         if not is_out_of_memory(error):
-            warn_of_fault(why_failed("a schedule of the whole model", error))
+            warn_of_fault(why_failed("a program of the whole model", error))
         return 0.0
     finally:
         for part in root.parts:
-            part.twins = {}
+            part.runners = {}
     return before / after
 
 
-def _install(root: TracedPart, schedules: Schedules) -> None:
+def _install(root: TracedPart, programs: Programs) -> None:
     for part in root.parts:
-        own = {size: schedule for (owner, size), schedule in schedules.items() if owner is part}
-        part.schedules = {} if all(s == Schedule() for s in own.values()) else dict(own)
+        own = {size: program for (owner, size), program in programs.items() if owner is part}
+        part.programs = {} if all(s.is_plain for s in own.values()) else dict(own)

@@ -1,7 +1,6 @@
 """Runs the model to see the value of every node, once its layers have their kernels."""
 
 import collections
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,25 +20,20 @@ class Run:
     values: dict[fx.Node, Any]
 
 
-def witness(root: TracedPart, example: Example) -> dict[TracedPart, list[Run]]:
+def value_types(root: TracedPart, example: Example) -> dict[TracedPart, list[Run]]:
     runs: dict[TracedPart, list[Run]] = collections.defaultdict(list)
 
     def run(part: TracedPart, *tensors: Tensor) -> Any:
-        interpreter = _Witness(part)
+        interpreter = _Recorder(part)
         runs[part].append(Run(input_size(tensors), interpreter.values))
         return interpreter.run(*tensors)
 
-    try:
-        for part in root.parts:
-            part.twins = {(1, 1): functools.partial(run, part)}
+    with root.run_by(run):
         example.run(root)
-    finally:
-        for part in root.parts:
-            part.twins = {}
     return runs
 
 
-class _Witness(fx.Interpreter):
+class _Recorder(fx.Interpreter):
     def __init__(self, part: TracedPart) -> None:
         super().__init__(part)
         self.extra_traceback = False

@@ -1,0 +1,159 @@
+"""What finally runs, as frozen data: the kernels of one graph at one size of input.
+
+The direct runner, the CUDA graph, the CPU's tape, the saved file and the export all take this. The
+graph itself is never changed, and is right without it.
+"""
+
+import graphlib
+import heapq
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import fx
+
+from sparsify.kernels.contract import Plan
+from sparsify.runtime.branches import gather_branches
+from sparsify.runtime.groups import Group, Ranks
+from sparsify.runtime.joins import Assembly
+from sparsify.runtime.partition import CAPTURABLE, extract, held_by, resolver, with_replays
+from sparsify.runtime.replay import Lanes
+from sparsify.runtime.taping import with_tapes
+
+Size = tuple[int, int]  # of the first input: its leading size, and the elements of each row
+ANY_SIZE = (1, 1)  # for a graph with one program, which is the nearest to every size
+
+
+@dataclass(frozen=True)
+class FusedStep:
+    """Nodes that run as one kernel."""
+
+    nodes: frozenset[fx.Node]
+    arguments: tuple[fx.Node, ...]  # the region's inputs, and then all else that the nodes read
+    outputs: tuple[fx.Node, ...]
+    ranks: Ranks
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Join:
+    """A concatenation that some of its operands are written straight into."""
+
+    node: fx.Node
+    operands: tuple[fx.Node, ...]
+    widths: tuple[int, ...]  # each one's channels
+    in_place: tuple[int, ...]  # positions among them
+
+
+@dataclass(frozen=True)
+class Program:
+    """A node that is in no fused step runs by itself: a layer by its own plan for the size."""
+
+    size: Size
+    fused: tuple[FusedStep, ...] = ()
+    joins: tuple[Join, ...] = ()
+    side_by_side: bool = False
+    is_replayed: bool = True  # False where copying into and out of a CUDA graph costs too much
+
+    @property
+    def is_plain(self) -> bool:
+        return self == Program(self.size)
+
+    def module(self, part: fx.GraphModule, device: torch.device) -> fx.GraphModule:
+        """Launches the steps one by one. It shares `part`'s layers."""
+        builder = _Builder(part, self.joins, device)
+        for step in in_order(part.graph, self.fused):
+            if isinstance(step, FusedStep):
+                builder.add_fused(step)
+            else:
+                builder.add_node(step)
+        module = fx.GraphModule(builder.held, builder.graph)
+        if self.side_by_side:
+            gather_branches(module)
+        return module
+
+    def runner(
+        self, part: fx.GraphModule, device: torch.device, lanes: Lanes | None
+    ) -> Callable[..., Any]:
+        """Plays runs of steps from tapes on a CPU, and with `lanes`, from CUDA graphs."""
+        module = self.module(part, device)
+        if lanes is not None and self.is_replayed:
+            module = with_replays(module, lanes)
+        elif device.type == "cpu":
+            module = with_tapes(module, self.size[0])
+        return module.forward
+
+
+class _HasNodes(Protocol):
+    @property
+    def nodes(self) -> frozenset[fx.Node]: ...
+
+
+_Group = TypeVar("_Group", bound=_HasNodes)
+
+
+def in_order(graph: fx.Graph, proposals: Iterable[_Group]) -> list[fx.Node | _Group]:
+    """Each group at its last node's place, and what needs it after it. May raise `CycleError`."""
+    nodes = list(graph.nodes)
+    number = {node: index for index, node in enumerate(nodes)}
+    groups = {number[max(proposal.nodes)]: proposal for proposal in proposals}
+    place = number | {node: last for last, proposal in groups.items() for node in proposal.nodes}
+    sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
+    for node in nodes:
+        sorter.add(place[node], *{place[value] for value in node.all_input_nodes} - {place[node]})
+    sorter.prepare()
+    ready: list[int] = []
+    order = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
+    return [groups.get(index, nodes[index]) for index in order]
+
+
+class _Builder:
+    def __init__(self, part: fx.GraphModule, joins: Sequence[Join], device: torch.device) -> None:
+        self.graph = fx.Graph()
+        self.held: dict[str, Any] = held_by(part)
+        self._part, self._device = part, device
+        self._values: dict[fx.Node, fx.Node] = {}
+        self._resolve = resolver(self.graph, self._values)
+        self._places = {j.operands[i]: (j, i) for j in joins for i in j.in_place}
+        self._joins = {join.node: join for join in joins}
+        self._assemblies: dict[fx.Node, fx.Node] = {}
+
+    def add_node(self, node: fx.Node) -> None:
+        if node in self._assemblies:
+            operands = [self._resolve(operand) for operand in self._joins[node].operands]
+            self._values[node] = self._emit("call_method", "join", self._assemblies[node], operands)
+        elif node.op != "get_attr":
+            into = self._destination(node)
+            self._values[node] = copy = self.graph.node_copy(node, self._resolve)
+            if into:
+                copy.kwargs = into
+
+    def add_fused(self, step: FusedStep) -> None:
+        name = f"_group_{len(self.held)}"
+        unfused = extract(self._part, sorted(step.nodes), step.arguments, step.outputs).forward
+        self.held[name] = Group(step.plan, step.ranks, unfused)
+        into = self._destination(step.outputs[0])
+        call = self._emit("call_module", name, *map(self._resolve, step.arguments), **into)
+        for position, node in enumerate(step.outputs):
+            self._values[node] = self._emit("call_function", operator.getitem, call, position)
+
+    def _destination(self, node: fx.Node) -> dict[str, Any]:
+        if node not in self._places:
+            return {}
+        join, index = self._places[node]
+        if join.node not in self._assemblies:
+            assembly = self._emit("call_function", Assembly, join.widths, self._device)
+            self._assemblies[join.node] = assembly
+        return {"into": self._emit("call_method", "slot", self._assemblies[join.node], index)}
+
+    def _emit(self, op: str, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        node = self.graph.create_node(op, target, args, kwargs)
+        node.meta[CAPTURABLE] = True
+        return node
