@@ -182,21 +182,21 @@ def test_weights_are_packed_once_and_never_stale(exported, packings, monkeypatch
     fast = forced(nn.Sequential(layer), x)
     with mode():
         program = exported(fast)
-        (holder,) = (m for m in program.modules() if "weights_float32" in m._buffers)
+        (holder,) = (m for m in program.modules() if "weights_0" in m._buffers)
         changes = [
             lambda: None,
-            lambda: holder.weights_float32.mul_(2),
-            lambda: holder.weights_float32.data[35].fill_(1),
-            lambda: holder.weights_float32.data[-32:].neg_(),
+            lambda: holder.weights_0.mul_(2),
+            lambda: holder.weights_0.data[35].fill_(1),
+            lambda: holder.weights_0.data[-32:].neg_(),
             lambda: program.load_state_dict(
                 {k: v.flip(0) for k, v in program.state_dict().items()}
             ),
-            lambda: setattr(holder, "weights_float32", holder.weights_float32.roll(1)),
+            lambda: setattr(holder, "weights_0", holder.weights_0.roll(1)),
         ]
         for change in changes:
             change()
             packings.clear()
-            weight, bias = holder.weights_float32.clone().split([32 * 32 * 9, 32])
+            weight, bias = holder.weights_0.clone().split([32 * 32 * 9, 32])
             weight = weight.view(32, 3, 3, 32).permute(0, 3, 1, 2).contiguous()
             assert_same(program(x), F.conv2d(x, weight, bias, padding=1))
             with monkeypatch.context() as patch:

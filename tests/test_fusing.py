@@ -15,7 +15,6 @@ from examples.threshold_pool import ThresholdPool
 from sparsify.runtime.branches import SideBySide
 from sparsify.runtime.groups import Group
 from sparsify.runtime.joins import Assembly
-from sparsify.runtime.program import Program
 from sparsify.storage import container
 from tests.fusing import as_on_a_gpu, compile_fused, groups, programs
 from tests.helpers import assert_same, compiled_layers, module_of
@@ -427,7 +426,7 @@ def test_a_hook_on_a_fused_layer_fires():
 
 def test_editing_the_graph_drops_its_programs():
     fast = fused(chain_model(CHAINS["threshold"]), images())
-    assert programs(fast) != [Program()]
+    assert programs(fast)[0].fused
     (node,) = fast.graph.find_nodes(op="call_function", target=torch.maximum)
     before, node.target = fast(x := images()), torch.minimum
     fast.recompile()

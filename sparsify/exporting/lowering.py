@@ -144,7 +144,7 @@ def _owner(node: fx.Node, inside: set[fx.Node]) -> fx.Node:
 
 
 class ExportedRun(nn.Module):
-    """Holds the logical weights, so that they are the program's state."""
+    """One op. Its logical weights are the program's state, once it has an owner for them."""
 
     def __init__(self, stretch: _Stretch, uses_cuda_graphs: bool) -> None:
         super().__init__()
@@ -159,12 +159,19 @@ class ExportedRun(nn.Module):
             "cuda_graphs": uses_cuda_graphs,
         }
         self._orders = functools.partial(_orders, part.run_graph)
-        for buffer in writer.buffers():
-            self.register_buffer(str(buffer.dtype).replace("torch.", "weights_"), buffer)
+        self._weights = writer.buffers()
+
+    def hand_weights_to(self, owner: nn.Module) -> None:
+        """The outermost module, since each step of a buffer's path costs the host a lookup."""
+        number = len(owner._buffers)
+        names = [f"weights_{number + position}" for position in range(len(self._weights))]
+        for name, buffer in zip(names, self._weights, strict=True):
+            owner.register_buffer(name, buffer)
+        self._weights, self._fetch = [], lambda: [getattr(owner, name) for name in names]
 
     def forward(self, *inputs: Tensor) -> Any:
         text = write_description({**self._document, "orders": self._orders(inputs)})
-        return op.run(list(inputs), list(self._buffers.values()), text)
+        return op.run(list(inputs), self._fetch(), text)
 
 
 def _orders(run: Callable[..., Any], fakes: Sequence[Tensor]) -> list[Sequence[int]]:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsify.support import private
+
 SUBJECT = "the exported program"
 _LIBRARY = torch.library.Library("sparsify", "DEF")
 
@@ -61,4 +63,24 @@ def register_over_lists(name: str, real: OverLists, fake: OverLists, plain: Over
         return each[:count], each[count:], None
 
     schema = f"{name}(Tensor[] inputs, Tensor[] constants, str description) -> Tensor[]"
-    return register(schema, real, fake, remember, backward)
+    op = register(schema, real, fake, remember, backward)
+    for kind in ("CPU", "CUDA"):
+        _add_shortcut(op, kind, real)
+    return op
+
+
+def _add_shortcut(op: Any, kind: str, real: OverLists) -> None:
+    """With no gradient to record, a call need not go back through the dispatcher into Python."""
+    key = getattr(torch.DispatchKey, f"Autograd{kind}")
+    general = torch.library.get_kernel(op, key)
+
+    def first(keys: Any, inputs: list[Tensor], constants: list[Tensor], text: str) -> Any:
+        # Any other key below stands for a tracer, a mode or a subclass.
+        if keys.remove(key).highestPriorityTypeId() == below and not private.is_in_forward_mode():
+            tracks = torch.is_grad_enabled() and any(x.requires_grad for x in inputs + constants)
+            if not tracks:
+                return real(inputs, constants, text)
+        return general.call_boxed(keys, inputs, constants, text)
+
+    below = getattr(torch.DispatchKey, kind)
+    _LIBRARY.impl(op, first, key.name, with_keyset=True)

@@ -11,7 +11,7 @@ from torch import nn
 
 from sparsify.capture.copying import deep_copy
 from sparsify.errors import SparsifyError
-from sparsify.exporting.lowering import lower
+from sparsify.exporting.lowering import ExportedRun, lower
 from sparsify.exporting.results import portable
 from sparsify.runtime.convention import Convention, Parameters, kind_of
 from sparsify.runtime.guard import Guard, is_literal
@@ -49,6 +49,9 @@ def traceable(root: TracedPart, positional: int, keywords: list[str], is_whole: 
 
     forward.__signature__ = _signature(names, positional, keywords)  # type: ignore[attr-defined]
     model: nn.Module = type("Compiled", (nn.Module,), {"forward": forward})()
+    for module in (child for graph in graphs.values() for child in graph.children()):
+        if isinstance(module, ExportedRun):
+            module.hand_weights_to(model)
     if root.convention is not None:
         model.layers = graphs[root]
     if root.nested:

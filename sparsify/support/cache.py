@@ -61,7 +61,7 @@ class Cache:
         entry = {"value": value, "check": _digest(key + json.dumps(value))}
         try:
             self._path(key).parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._path(key), json.dumps(entry).encode())
+            write_atomically(self._path(key), json.dumps(entry).encode(), is_durable=False)
         except OSError as error:
             self._is_writable = False
             warnings.warn(

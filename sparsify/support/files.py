@@ -12,8 +12,11 @@ from sparsify.errors import SparsifyError
 _ACCESS_LIST = "system.posix_acl_access"
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """The new file has the old one's owner and permissions. A pipe or device is written to."""
+def write_atomically(path: Path, content: bytes, is_durable: bool = True) -> None:
+    """The new file has the old one's owner and permissions. A pipe or device is written to.
+
+    A cache that checks its entries need not wait for the disk.
+    """
     old = path.stat() if path.exists() else None
     if old is not None and not stat.S_ISREG(old.st_mode):
         path.write_bytes(content)
@@ -28,13 +31,14 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.flush()
             if old is not None and os.name == "posix":
                 _copy_access(target, old, file.fileno())
-            os.fsync(file.fileno())
+            if is_durable:
+                os.fsync(file.fileno())
             if not draft.exists():
                 # Any `src_dir_fd` makes Python call `linkat`, which alone follows this link.
                 name = f"/proc/self/fd/{file.fileno()}"
                 os.link(name, target if old is None else draft, src_dir_fd=file.fileno())
     except FileExistsError:  # another process has just made the file
-        write_atomically(path, content)
+        write_atomically(path, content, is_durable)
     else:
         if draft.exists():
             draft.replace(target)

@@ -4,10 +4,12 @@ It imports torch and Triton once and then forks, because importing takes longer 
 """
 
 import contextlib
+import functools
 import importlib
 import multiprocessing
 import os
 import pickle
+import select
 import sys
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
@@ -21,16 +23,22 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # compilers print
     os.nice(5)  # the parent times kernels meanwhile
-    importlib.import_module("scipy.optimize")  # for the searches
-    with contextlib.suppress(ImportError, AttributeError):
-        importlib.import_module("triton.runtime.cache").triton_key()  # hashes the whole compiler
+    chores: list[Job] = [_hash_triton, functools.partial(importlib.import_module, "scipy.optimize")]
     while True:
+        # What each child would otherwise do for itself.
+        while chores and not select.select([sys.stdin], [], [], 0)[0]:
+            chores.pop()()
         try:
             jobs, processes = pickle.load(sys.stdin.buffer)
         except EOFError:
             return
         for reply in _run(jobs, processes):
             pickle.dump(reply, replies)
+
+
+def _hash_triton() -> None:
+    with contextlib.suppress(ImportError, AttributeError):
+        importlib.import_module("triton.runtime.cache").triton_key()
 
 
 def _run(jobs: Sequence[Job], processes: int) -> Iterator[tuple[int, Any, str | None]]:

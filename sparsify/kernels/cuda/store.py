@@ -24,7 +24,7 @@ def remembered(kind: str, key: bytes, compute: Callable[[], bytes]) -> bytes:
     content = compute()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, _digest(name, content) + content)
+        write_atomically(path, _digest(name, content) + content, is_durable=False)
     return content
 
 
