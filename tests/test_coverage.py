@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import sparsify
+from sparsify.backend import backend
 from tests.cases import block, conv, image
 from tests.helpers import assert_same, compile_checked, layer_named, module_of, only_kernels
 
@@ -83,7 +84,7 @@ LAYERS = [InPlace, Reassigned, KeepsProduct, Wrapper, PlainAttribute, CachesBySi
 
 def through_the_backend(model, x):
     torch.compiler.reset()
-    fast = torch.compile(model, backend="sparsify", options={"kernels": ["csr"]})
+    fast = torch.compile(model, backend=backend, options={"kernels": ["csr"]})
     for _ in range(3):
         fast(x)
     return fast
