@@ -31,7 +31,8 @@ def how_many(kernel: str, rivals: set[str], region: Region, masks: Sequence[Tens
     if kernel != "tiled":
         return None
     sides = [side for k in layers for side in (k.geometry.in_channels, k.geometry.out_channels)]
-    if is_large and not any(side % _WIDE for side in sides):
+    # Other widths can leave part of patch's tiles empty, and were not among those timed.
+    if is_large and all(side >= _WIDE and side.bit_count() == 1 for side in sides):
         raise Refusal(f"{untimed}; force it with kernels=")
     # Where `patch` reuses its input, `tiled` seldom wins.
     is_product = isinstance(region, LoneLayer) and layers[0].geometry.kernel_size == (1, 1)

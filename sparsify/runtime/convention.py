@@ -81,24 +81,26 @@ class Convention:
     hides_grad_mode: bool  # forward turns gradients off or has its own backward
 
     @functools.cached_property
-    def _takes_one_tensor(self) -> bool:
-        """The commonest call, which need not be bound and flattened every time."""
+    def _only_tensor(self) -> TensorKind | None:
+        """Of the commonest call, which need not be bound and flattened every time."""
         call = self.parameters.bind((torch.empty(0, device="meta"),), {})
-        return flatten(call)[0] == self.arguments
+        return self.tensors[0] if flatten(call)[0] == self.arguments else None
 
     def match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | str:
         """The graph's inputs, or what differs from the call that was traced."""
         if is_being_transformed():
             return "it runs under a tracer, a function transform or a mode of torch's"
-        if self._takes_one_tensor and len(args) == 1 and type(args[0]) is Tensor and not kwargs:
-            tensors = [args[0]]
-        else:
-            try:
-                structure, tensors = flatten(self.parameters.bind(args, kwargs))
-            except UnknownObject as error:
-                return f"an argument is {error}"
-            if structure != self.arguments:
-                return "the arguments that are not tensors differ from the example's"
+        if len(args) == 1 and type(x := args[0]) is Tensor and not kwargs:
+            kind = x.ndim, x.dtype, x.device
+            is_tracked = self.hides_grad_mode and x.requires_grad
+            if kind == self._only_tensor and x.layout is torch.strided and not is_tracked:
+                return [x]
+        try:
+            structure, tensors = flatten(self.parameters.bind(args, kwargs))
+        except UnknownObject as error:
+            return f"an argument is {error}"
+        if structure != self.arguments:
+            return "the arguments that are not tensors differ from the example's"
         for tensor, kind in zip(tensors, self.tensors, strict=True):
             if kind_of(tensor) != kind or tensor.layout != torch.strided:
                 wanted, found = ("{}-D {} on {}".format(*k) for k in (kind, kind_of(tensor)))

@@ -47,6 +47,7 @@ _FIXED = (
 )
 PLUMBING = frozenset(vars(nn.Module())) - {"training"} | {"forward", "_compiled_call_impl"}
 UNNAMED = "unnamed"  # how a file stands for a read that has no path; it never holds
+_ALL_MISSING = itertools.repeat(MISSING)
 LAST = 2**31  # an epoch after all others
 
 # torch's settings that a model may read. Those under `torch.backends` go by their own names.
@@ -288,13 +289,15 @@ class _Checks:
         self._lengths = [length for _, length in lengths]
 
     def changes(self) -> list[Read]:
-        is_quick = list(map(len, self._sized)) == self._lengths
+        is_quick = not self._sized or list(map(len, self._sized)) == self._lengths
         try:
             for get, tables, keys, values in self._lookups:
-                found = map(get, tables, keys, itertools.repeat(MISSING))
-                is_quick = is_quick and all(map(operator.is_, found, values))
+                if not all(map(operator.is_, map(get, tables, keys, _ALL_MISSING), values)):
+                    is_quick = False
         except ValueError:  # a closure's variable has been deleted
             is_quick = False
+        if is_quick and not self._slow:
+            return []
         suspects = self._slow if is_quick else self._reads
         changed = [read for read in suspects if not is_same(read.now(), read.value)]
         if not (is_quick or changed):

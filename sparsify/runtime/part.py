@@ -27,7 +27,7 @@ from sparsify.runtime.source import Source, SourceModel
 from sparsify.runtime.watched import ReadOnly
 from sparsify.support.modes import autocast_dtype, has_global_hooks, refuse_torch_export
 from sparsify.support.spilling import dismiss_threads, return_freed_memory, spill
-from sparsify.support.structure import build
+from sparsify.support.structure import Slot, build
 
 _POOLED_TENSORS = 8  # of the largest size that the model was tuned for
 _OTHER_CALL = "call it like the example, or compile for such calls too"
@@ -247,6 +247,8 @@ class TracedPart(fx.GraphModule):
         except Exception as error:
             cause = self._why_source(error, journal)
         else:
+            if type(result) is Tensor and type(convention.result) is Slot:
+                return result
             return build(convention.result, result if type(result) is tuple else (result,))
         with replaying(journal.calls if journal else ()):
             return self._run_source(cause, _OTHER_CALL, args, kwargs)
@@ -284,8 +286,9 @@ class TracedPart(fx.GraphModule):
 
     def _source_is_preferred(self, tensors: list[Tensor]) -> bool:
         choices = self.prefers_source
-        is_slower = any(choices.values()) and choices[nearest(choices, leading_size(tensors))]
-        return is_slower and not self._has_own_hooks()
+        if True not in choices.values():
+            return False
+        return choices[nearest(choices, leading_size(tensors))] and not self._has_own_hooks()
 
     def _run_preferred_source(self, source: Source, args: Any, kwargs: dict[str, Any]) -> Any:
         # Unless shapes can lead it elsewhere, it does what was traced, and so changes nothing.
