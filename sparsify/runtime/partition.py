@@ -14,7 +14,7 @@ CAPTURABLE = "capturable"  # the key in a node's meta
 
 
 def with_replays(module: fx.GraphModule, lanes: Lanes) -> fx.GraphModule:
-    """A twin of `module` that shares its layers, with each long enough run as one `Replayed`."""
+    """A copy of `module` that shares its layers, with each long enough run as one `Replayed`."""
     return with_runs(
         module,
         lambda node: bool(node.meta.get(CAPTURABLE)),
@@ -29,7 +29,7 @@ def with_runs(
     is_worth_it: Callable[[list[fx.Node]], bool],
     player: Callable[[fx.GraphModule], nn.Module],
 ) -> fx.GraphModule:
-    """A twin of `module` that shares its layers, in which a `player` stands for each run."""
+    """A copy of `module` that shares its layers, in which a `player` stands for each run."""
     attributes = held_by(module)
     graph = fx.Graph()
     values: dict[fx.Node, fx.Node] = {}
