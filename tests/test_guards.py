@@ -86,6 +86,25 @@ def cached_settings(_):
     return lambda: settings().gain, lambda: setattr(settings(), "gain", 3.0)
 
 
+def cached_dict(maxsize):
+    def prepare(_):
+        settings = functools.lru_cache(maxsize)(lambda name: {name: 1.0})
+        settings("other"), settings(name="gain")
+        return lambda: settings(name="gain")["gain"], lambda: settings(name="gain").update(gain=3.0)
+
+    return prepare
+
+
+def cleared_cache(maxsize):
+    def prepare(_):
+        values = [1.0]
+        gain = functools.lru_cache(maxsize)(lambda: values[0])
+        gain()
+        return lambda: gain(), lambda: (values.insert(0, 3.0), gain.cache_clear())
+
+    return prepare
+
+
 def helper():
     return GAIN
 
@@ -108,6 +127,8 @@ OUTSIDE = {
     "context variable": context_variable,
     "thread-local": thread_local,
     "cached settings": cached_settings,
+    **{f"dict in a cache of {size}": cached_dict(size) for size in (None, 8)},
+    **{f"cleared cache of {size}": cleared_cache(size) for size in (None, 8)},
     "environment": lambda patch: (
         lambda: float(os.environ.get("GAIN_FOR_A_TEST", "1")),
         lambda: patch.setenv("GAIN_FOR_A_TEST", "3"),
@@ -128,13 +149,46 @@ def test_a_value_from_outside_the_model_is_followed(name, monkeypatch, tmp_path)
         assert_same(fast(x), before)
     sparsify.save(fast, tmp_path / "model")
     sides = [fast, copy.deepcopy(fast), sparsify.load(tmp_path / "model", model=model)]
-    if name != "cached settings":  # which a file has no name for, so the source answers
-        with only_kernels():
-            sides[-1](x)
+    with only_kernels():
+        sides[-1](x)
     change()
     assert not torch.allclose(model(x), before)
     for side in sides:
         assert_same(side(x), model(x))
+
+
+def test_a_cache_that_is_too_large_to_check_keeps_its_reader_in_python():
+    gain = functools.cache(lambda number: [1.0])
+    for number in range(65):
+        gain(number)
+    model, x = module_of(lambda self, x: self.conv(x) * gain(0)[0], conv=conv()), image()
+    fast = compile_checked(model, x, kernels=["csr"])
+    assert "cache is too large" in sparsify.report(fast).python_parts[0].cause
+    gain(0)[0] = 3.0
+    assert_same(fast(x), model(x))
+
+
+def test_a_methods_cache_is_followed_for_its_own_model_alone():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.gain = conv(), 1.0
+
+        @functools.lru_cache(8)  # noqa: B019
+        def scale(self):
+            return self.gain
+
+        def forward(self, x):
+            return self.conv(x) * self.scale()
+
+    model, x = Scaled().eval(), image()
+    before = model(x)
+    fast = compile_checked(model, x, kernels=["csr"])
+    with only_kernels():
+        assert_same(fast(x), before)
+    fast.gain = 3.0
+    Scaled.scale.cache_clear()
+    assert_same(fast(x), 3 * before)
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ from torch import Tensor, nn
 
 from sparsify.capture import bytecode, outside
 from sparsify.capture.sizes import Number
+from sparsify.runtime import memoized
 from sparsify.runtime.guard import (
     GETTERS,
     LAST,
@@ -43,6 +44,7 @@ from sparsify.runtime.overrides import MISSING, underlying
 Key = tuple[int, str, Any]  # the owner's id, how, and the key
 _MOST_ITEMS = 4096  # each is checked on every call
 _MOST_BYTES = 2**18
+_MOST_RESULTS = 64  # of a cached function, where finding one means listing them all
 _SEQUENCES = (list, tuple, collections.deque)
 _BY_TEXT = frozenset(("getattr", "hasattr", "setattr", "attrgetter", "get_submodule"))
 _ALL_ATTRIBUTES = frozenset(("vars", "dir", "__dict__", "__reduce_ex__"))
@@ -54,8 +56,7 @@ _HELD = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_CODE = (type, types.ModuleType, types.FunctionType, types.CellType)
-_CACHED_FUNCTION = type(functools.cache(len))
+_CODE = (type, types.ModuleType, types.FunctionType, types.CellType, memoized.CACHED_FUNCTION)
 
 
 class Scope:
@@ -168,6 +169,11 @@ class Observer:
         else:
             self.keep(origin)
 
+    def may_pass(self, arguments: Any) -> bool:
+        """A method's cache also holds the calls of other models."""
+        first = arguments[0] if type(arguments) is tuple and arguments else None
+        return not isinstance(first, nn.Module) or id(first) in self._modules
+
     def keep(self, read: Read) -> None:
         """Counts a read of another scope in this one too."""
         if read.parent is not None:
@@ -240,7 +246,7 @@ class _Reach:
             return
         if isinstance(value, types.ModuleType):
             observer.origin_of(value)
-        elif read.how in ("field", "item") and callable(value):  # it is called without its name
+        elif read.how in ("field", "item", "result") and callable(value):  # called without a name
             self._note_use(value, is_by_torch=False)
         origin = observer.known.setdefault(id(value), read)
         if isinstance(value, Tensor) or id(value) in self.objects:
@@ -252,8 +258,8 @@ class _Reach:
             observer._functions[value.__code__][id(value)] = origin
         elif isinstance(value, ContextVar | weakref.ref):
             self.take(observer.note(origin, "referent", None))
-        elif type(value) is _CACHED_FUNCTION:
-            self._take_cached(value)
+        elif type(value) is memoized.CACHED_FUNCTION:
+            self._take_results(origin)
         for name in next((names for kind, names in _HELD.items() if isinstance(value, kind)), ()):
             self.take(observer.note(origin, "field", name))
 
@@ -276,13 +282,14 @@ class _Reach:
             for key in list(dict.keys(value)) if isinstance(value, dict) else range(len(value)):
                 self.take(note(origin, "item", key))
 
-    def _take_cached(self, function: Any) -> None:
-        """Its results, such as a settings object, come back without any frame being run."""
-        for table in (held for held in gc.get_referents(function) if type(held) is dict):
-            if table is not vars(function):
-                for result in (*gc.get_referents(function), *list(table.values())):
-                    if type(result).__flags__ & _HEAP_TYPE and not callable(result):
-                        self.take(self.observer.origin_of(result))
+    def _take_results(self, function: Read) -> None:
+        """Those of a cached function come back without any frame being run."""
+        keys = list(filter(self.observer.may_pass, memoized.keys_of(function.value)))
+        if len(keys) > _MOST_RESULTS:
+            self.observer.refuse(f"calls {function}, whose cache is too large to check every time")
+            return
+        for key in keys:
+            self.take(self.observer.note(function, "result", key))
 
     def find_in(self, values: Iterable[Any], depth: int = 4) -> None:
         """Looks through values that the call itself has made."""
@@ -321,7 +328,7 @@ class _Reach:
             yield note(origin, "field", name)
             return
         is_mutable = (
-            bool(type(owner).__flags__ & _HEAP_TYPE) and type(owner) is not _CACHED_FUNCTION
+            bool(type(owner).__flags__ & _HEAP_TYPE) and type(owner) is not memoized.CACHED_FUNCTION
         )
         if is_mutable and (inherited is not MISSING or even_if_absent):
             kind = note(origin, "field", "__class__")

@@ -24,6 +24,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparsify.runtime import memoized
 from sparsify.runtime.overrides import MISSING, underlying
 from sparsify.runtime.watched import Memory
 from sparsify.support.storages import is_plain, same_tensor
@@ -99,6 +100,8 @@ class Read:
             return f"torch's {self.key}" if self.how == "mode" else str(self.key or "")
         if self.how == "item":
             return f"{self.parent}[{str(self.key)[:40]!r}]"
+        if self.how == "result":
+            return f"{self.parent}()"
         if self.how == "hooks":
             return f"the set of hooks on {str(self.parent) or 'the model'}"
         is_named = isinstance(self.key, str) and self.how != "field"
@@ -249,6 +252,7 @@ GETTERS: dict[str, Callable[[Any, Any], Any]] = {
     "hooks": lambda owner, _: tuple(len(vars(owner)[table]) for table in HOOK_TABLES),
     "content": _content,
     "referent": _referent,
+    "result": memoized.result_for,
     "environment": lambda _, name: os.environ.get(name),
     "mode": _mode,
     UNNAMED: lambda *_: MISSING,

@@ -51,8 +51,10 @@ def write_guard(guard: Guard | None) -> list[Any]:
             numbers[read] = len(rows)
             row = [numbers[read.parent], read.how, key, digest, read.is_shared]
             rows.append([*row, read.first, read.last])
-        elif read.how == "object" and not isinstance(read.value, dict | types.ModuleType):
+        elif read.how == "result" or (
             # Those are namespaces, as of generated code, which nobody sets anything in.
+            read.how == "object" and not isinstance(read.value, dict | types.ModuleType)
+        ):
             rows.append([None, UNNAMED, None, _CHANGED, True, 0, LAST])
     return rows
 
@@ -66,7 +68,7 @@ def _write_key(read: Read) -> Any:
     with contextlib.suppress(SparsifyError):
         if is_literal(read.key) and not isinstance(read.key, torch.device):
             return write_value(read.key, _HOST)
-    keys = list(dict.keys(read.owner))
+    keys = list(dict.keys(read.owner)) if isinstance(read.owner, dict) else []
     return {"position": keys.index(read.key)} if read.key in keys else MISSING
 
 
