@@ -1,8 +1,10 @@
 """A compiled model has the source's names, and whatever is done to them takes effect or raises."""
 
 import copy
+import functools
 import io
 import pickle
+import types
 
 import pytest
 import torch
@@ -174,3 +176,82 @@ def test_it_drops_into_a_transformers_pipeline():
 def test_a_tracer_sees_the_whole_computation(pair):
     (model, fast), x = pair, image()
     assert_same(make_fx(fast)(image())(x), model(x))
+
+
+class Head(nn.Module):
+    """Stays Python, since it branches on values."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.gains, self.classes = conv(), [1.0], None
+        self.config = types.SimpleNamespace(shift=0.0, limits={"top": 9.0}, steps=[abs])
+
+    def forward(self, x):
+        y = self.conv(x) * sum(self.gains) + self.config.shift
+        y = self.config.steps[-1](y.clamp(max=self.config.limits["top"]) if y.any() else y)
+        return y if self.classes is None else y[:, self.classes]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda head: head.gains.append(2.0),
+        lambda head: setattr(head, "gains", [3.0]),
+        lambda head: setattr(head, "classes", [0, 2]),
+        lambda head: setattr(head.config, "shift", 1.0),
+        lambda head: head.config.limits.update(top=0.1),
+    ],
+)
+def test_a_file_keeps_what_was_set_inside_a_python_part(edit, tmp_path):
+    model, x = nn.Sequential(Head()).eval().requires_grad_(False), image()
+    fast, edited, before = compile_checked(model, x), copy.deepcopy(model), model(x)
+    edit(fast[0]), edit(edited[0])
+    for side in (fast, copy.deepcopy(fast)):
+        sparsify.save(side, tmp_path / "model")
+        assert_same(sparsify.load(tmp_path / "model", model=model)(x), edited(x))
+    assert torch.equal(model(x), before)
+
+
+def test_code_that_was_put_in_a_python_parts_container_is_not_left_out_of_a_file(tmp_path):
+    fast = compile_checked(nn.Sequential(Head()).eval(), image())
+    fast[0].config.steps.append(torch.neg)
+    with pytest.raises(sparsify.SparsifyError, match=r"0\.config\.steps has changed"):
+        sparsify.save(fast, tmp_path / "model")
+
+
+def test_a_file_holds_no_index_of_a_cache_without_the_cache(tmp_path):
+    class Cached(Head):
+        def __init__(self):
+            super().__init__()
+            self.sizes, self.ramps = [], []
+
+        def forward(self, x):
+            if (size := x.shape[-1]) not in self.sizes:
+                self.sizes.append(size), self.ramps.append(torch.arange(size))
+            return super().forward(x) + self.ramps[self.sizes.index(size)]
+
+    model, x = nn.Sequential(Cached()).eval().requires_grad_(False), image()
+    fast = compile_checked(model, x)
+    expected = fast(x)
+    sparsify.save(fast, tmp_path / "model")
+    assert_same(sparsify.load(tmp_path / "model", model=model)(x), expected)
+
+
+def test_a_helper_that_forward_builds_for_itself_does_not_stop_a_save(tmp_path):
+    class Lazy(Head):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.sizes = None, None
+
+        def forward(self, x):
+            if self.sizes is None:
+                self.scale, self.sizes = functools.partial(torch.mul, other=2), [1]
+            return self.scale(super().forward(x))
+
+    model, x = nn.Sequential(Lazy()).eval().requires_grad_(False), image()
+    fresh = copy.deepcopy(model)
+    fast, expected = compile_checked(model, x), model(x)
+    for _ in range(2):
+        assert_same(fast(x), expected)
+        sparsify.save(copy.deepcopy(fast), tmp_path / "model")
+        fast = sparsify.load(tmp_path / "model", model=fresh)

@@ -199,7 +199,13 @@ class _Chain:
         )
         for part in root.parts:
             part.is_compiling = True
-        root.adopt(SourceModel(model))
+        whole, by_id = SourceModel(model), {id(module): path for module, path in paths.items()}
+        whole.set_by_forward = {
+            (by_id[owner], name)
+            for owner, how, name in self._subject.effects.volatile
+            if how == "attribute" and owner in by_id
+        }
+        root.adopt(whole)
         opaque = [m.module for p in root.parts for m in p.children() if isinstance(m, PythonPart)]
         causes = {
             paths[module]: HAS_HOOKS if has_hooks(module) else self._untraceable[module]

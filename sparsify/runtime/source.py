@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsify.runtime.guard import HOOK_TABLES, PLUMBING, Guard, is_literal, is_same
-from sparsify.runtime.overrides import MISSING, underlying
+from sparsify.runtime import settings
+from sparsify.runtime.guard import Guard
 from sparsify.runtime.state import reachable
 from sparsify.runtime.watched import Memory, unwatch
 from sparsify.support.spilling import spill
@@ -27,21 +27,17 @@ class SourceModel:
         self.model = model
         self.has_weights = has_weights  # False if only its Python parts are as compiled
         self.guards: list[Guard] = []
+        self.set_by_forward: set[tuple[str, str]] = set()  # by a module's path and a name
         self.is_exposed = False
         self._parked: list[tuple[Tensor, torch.device]] = []
         self._watched: list[Tensor] = []
-        self._settings = _settings_of(model)
+        self._settings = settings.settings_of(model)
 
-    def changed_settings(self) -> dict[tuple[str, str], Any]:
-        """By a module's path and a name: numbers and the like, children, functions and hooks."""
-        now, then = _settings_of(self.model), self._settings
-        values = {key: now.get(key, MISSING) for key in {**then, **now}}
-        return {
-            key: value
-            for key, value in values.items()
-            if not is_same(value, then.get(key, MISSING))
-            and (value is not MISSING or not is_literal(then[key]))  # such as a cache, now filled
-        }
+    def changed_settings(self) -> settings.Settings:
+        """Numbers and the like, containers, children, functions and hooks."""
+        return settings.changes(
+            settings.settings_of(self.model), self._settings, self.set_by_forward
+        )
 
     def inherit_settings(self, changed: Iterable[tuple[str, str]]) -> None:
         """For a copy, in which these count as changed too."""
@@ -111,19 +107,6 @@ class Source:
     whole: SourceModel
     module: nn.Module
     forward: Callable[..., Any]
-
-
-def _settings_of(model: nn.Module) -> dict[tuple[str, str], Any]:
-    settings: dict[tuple[str, str], Any] = {}
-    for path, module in model.named_modules():
-        own = {name: underlying(value) for name, value in vars(module).items()}
-        settings |= {
-            (path, name): value
-            for name, value in {**own, **module._modules}.items()
-            if (is_literal(value) and name not in PLUMBING) or callable(value)
-        }
-        settings |= {(path, table): frozenset(own[table]) for table in HOOK_TABLES[:2]}
-    return settings
 
 
 def _tensors_of(model: nn.Module) -> list[Tensor]:

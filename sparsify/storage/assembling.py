@@ -82,6 +82,8 @@ def _read_model(
     require(has_root and is_sound and (python_paths or len(paths) == 1), "its parts make no model")
     tensors = read_tensors(document["tensors"], stored, device)
     model = None if whole is None else whole.model
+    if whole is not None:
+        whole.set_by_forward = {(path, name) for path, name in document.get("set_by_forward", ())}
     if model is not None and not is_a_copy:
         for entry in document["python_parts"]:
             restore_python_part(entry, model, tensors)

@@ -10,8 +10,8 @@ from sparsify.capture.chain import HAS_HOOKS
 from sparsify.capture.copying import has_hooks
 from sparsify.errors import SparsifyError
 from sparsify.reporting.report import Report
-from sparsify.runtime.guard import is_literal, table_of
-from sparsify.runtime.overrides import MISSING
+from sparsify.runtime.guard import PLUMBING, own_attributes, table_of
+from sparsify.runtime.settings import has_settings, is_data
 from sparsify.runtime.source import SourceModel
 from sparsify.storage.container import digest, require
 from sparsify.storage.tensors import TensorWriter, held_at
@@ -74,7 +74,7 @@ def write_settings(whole: SourceModel | None, paths: list[str], device: torch.de
     settings = []
     for (path, name), value in whole.changed_settings().items() if whole else ():
         if any(outer == path or holds(outer, path) for outer in paths):
-            if value is MISSING or not is_literal(value):
+            if not is_data(value):
                 raise SparsifyError(
                     f"{f'{path}.{name}'.lstrip('.')} has changed since compiling, and a file holds "
                     "no code; undo that, use torch.save, or save what sparsify.refit(fast) returns "
@@ -86,10 +86,21 @@ def write_settings(whole: SourceModel | None, paths: list[str], device: torch.de
 
 def restore_settings(settings: Any, model: nn.Module, device: torch.device) -> None:
     for path, name, data in settings:
-        owner, value = model.get_submodule(path), read_value(data, device)
-        is_setting = is_literal(getattr(owner, name, None)) and not name.startswith("__")
-        require(is_setting and is_literal(value), f"{name!r} is no setting of a module")
-        vars(owner)[name] = value
+        owner: Any = model.get_submodule(path)
+        value = read_value(data, device)
+        *steps, last = name.split(".")
+        for step in steps:
+            owner = own_attributes(owner).get(step)
+            if not has_settings(owner):
+                raise SparsifyError(
+                    f"{describe(path)} in model= lacks {name!r}; pass a model built like the "
+                    "compiled one"
+                )
+        held = getattr(owner, last, None)
+        is_setting = is_data(held) or type(held) in (list, tuple, dict)
+        is_own = last not in PLUMBING and not last.startswith("__")
+        require(is_setting and is_own and is_data(value), f"{name!r} is no setting of a module")
+        vars(owner)[last] = value
 
 
 def holds(outer: str, inner: str) -> bool:

@@ -97,6 +97,7 @@ def describe_model(
         "settings": write_settings(root.source_model, outermost, root.device)
         if with_python_state
         else [],
+        "set_by_forward": sorted(root.source_model.set_by_forward) if root.source_model else [],
         "assumed_names": sorted(root.assumed_names),
         "source_digest": digest,
         "tensors": tensors.index,

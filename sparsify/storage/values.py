@@ -62,6 +62,8 @@ def write_value(
         return [write(item) for item in value]
     if isinstance(value, tuple):
         return {"tuple": [write(item) for item in value]}
+    if type(value) is dict and nodes is None:
+        return {"dict": [write(list(pair)) for pair in value.items()]}
     if isinstance(value, slice):
         return {"slice": [write(value.start), write(value.stop), write(value.step)]}
     if isinstance(value, torch.device):
@@ -86,6 +88,8 @@ def read_value(data: Any, device: torch.device, nodes: Sequence[fx.Node] = ()) -
             return nodes[number]
         case [("tuple", list(items))]:
             return tuple(read(items))
+        case [("dict", list(pairs))] if not nodes:
+            return dict(read(pairs))
         case [("slice", [start, stop, step])]:
             return slice(read(start), read(stop), read(step))
         case [("float", "inf" | "-inf" | "nan" as text)]:
