@@ -3,8 +3,7 @@
 from sparsify.errors import Refusal
 from sparsify.ir.regions import LoneLayer, Region
 from sparsify.kernels.contract import Kernel
-from sparsify.kernels.cpu import csr as cpu_csr
-from sparsify.kernels.cpu import panel, winograd
+from sparsify.kernels.cpu import kernels as cpu
 from sparsify.kernels.cuda.sm90 import patch, two_four
 from sparsify.kernels.triton import block_sparse, depthwise, tiled
 from sparsify.kernels.triton import csr as triton_csr
@@ -19,9 +18,7 @@ KERNELS: tuple[Kernel, ...] = (
     portable.KERNEL,
     tiled.KERNEL,
     triton_csr.KERNEL,
-    cpu_csr.KERNEL,
-    panel.KERNEL,
-    winograd.KERNEL,
+    *cpu.KERNELS,
     two_four.KERNEL,
     block_sparse.KERNEL,
     depthwise.KERNEL,

@@ -62,6 +62,22 @@ def strided_as(x: Tensor, channels_last: bool) -> Tensor:
     return x if x.stride() == strides or not x.numel() else x.as_strided(x.shape, strides)
 
 
+def interleave(x: Tensor, stride: Sequence[int], crop: Sequence[int]) -> Tensor:
+    """Spreads `x`'s channels over `stride` times as many rows and columns, in new memory.
+
+    Channel `(i * stride[1] + j) * channels + k` of pixel `(y, x)` becomes channel `k` of pixel
+    `(y * stride[0] + i, x * stride[1] + j)`. Then `crop` leaves the top, bottom, left and right.
+    """
+    batch, phased, height, width = x.shape
+    (rows, columns), (top, bottom, left, right) = stride, crop
+    channels = phased // (rows * columns)
+    phases = x.unflatten(1, (rows, columns, channels)).permute(0, 4, 1, 5, 2, 3)
+    whole = phases.reshape(batch, height * rows, width * columns, channels)
+    kept = whole[:, top : height * rows - bottom, left : width * columns - right]
+    is_new = min(rows, columns, height, width) > 1 and not any(crop)
+    return (kept if is_new else kept.clone()).permute(0, 3, 1, 2)
+
+
 def max_pool(
     x: Tensor,
     kernel_size: tuple[int, int],

@@ -58,7 +58,7 @@ FRESH = (
         nanmean cummax cummin diff count_nonzero outer dot mv kron cross tensordot cdist trace
         diag diag_embed dstack column_stack pairwise_distance lp_pool1d lp_pool3d complex angle
         rrelu vector_norm fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn
-        fftshift ifftshift"""
+        fftshift ifftshift interleave"""
     )
 )
 # These read no element of their input.
@@ -96,7 +96,7 @@ _NAMESPACES: dict[str, tuple[Any, frozenset[str]]] = {
     "operator": (operator, _KNOWN | AUGMENTED),
     "math": (math, _names("ceil floor trunc sqrt")),
     "builtins": (builtins, _names("getattr len max min round")),
-    "sparsify": (functions, _names("assume is_channels_last reaches restore max_pool")),
+    "sparsify": (functions, _names("assume is_channels_last reaches restore max_pool interleave")),
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     f"{prefix}.{name}": function
