@@ -1,31 +1,57 @@
 """Prints the tables in docs/benchmarks.md."""
 
 import argparse
+import sys
 import tempfile
 from pathlib import Path
 
 import torch
 
-from benchmarks import chart, cpu, deployment, layers, resnet50, sparsity, unpruned
+from benchmarks import chart, deployment, layers, sparsity, workloads
 from benchmarks.models import percent_zero
+from benchmarks.networks import table
+from benchmarks.networks.cases import cases_for
+from benchmarks.networks.measuring import Settings
 from sparsify.ir.layer import Target
 
 TABLES = {
-    "cuda": (
-        "resnet50",
-        "deployment",
-        "unpruned",
-        "families",
-        "workloads",
-        "layers",
-        "sparsity",
-        "chart",
-    ),
-    "cpu": ("resnet50", "deployment", "sparsity"),
+    "cuda": ("networks", "deployment", "workloads", "layers", "sparsity", "chart"),
+    "cpu": ("networks", "deployment", "sparsity"),
 }
 
 
 def main() -> None:
+    arguments = _parsed()
+    device = arguments.device
+    masks = {percent_zero(path): path for path in arguments.masks}
+    print(f"{Target.of(torch.device(device)).name}, torch {torch.__version__}")
+    given = ", ".join(f"{percent}% from {path.name}" for percent, path in masks.items())
+    print(f"ResNet-50's masks: {given or 'made up'}\n", flush=True)
+    torch.manual_seed(0)
+    batch_sizes = arguments.batch_sizes or ([1, 32] if device == "cuda" else [1, 16])
+    runs = {
+        "networks": lambda: _networks(arguments, masks),
+        "deployment": lambda: deployment.main(masks.get(90), batch_sizes, device),
+        "workloads": workloads.main,
+        "layers": lambda: layers.main(masks),
+        "sparsity": lambda: sparsity.main(masks, device),
+        "chart": lambda: chart.main(arguments.chart),
+    }
+    if False in [runs[name]() for name in arguments.only]:
+        sys.exit("A row failed, or a side's result was wrong.")
+
+
+def _networks(arguments: argparse.Namespace, masks: dict[int, Path]) -> bool:
+    chosen = arguments.networks, arguments.batch_sizes, arguments.zeros
+    cases = cases_for(*chosen, arguments.device, masks, arguments.image_size)
+    if arguments.reports is not None:
+        arguments.reports.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        flags = arguments.profile, arguments.together, arguments.reports
+        return table.main(cases, Settings(Path(folder), torch.get_num_threads(), *flags))
+
+
+def _parsed() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=TABLES, help="by default, the GPU if there is one")
     parser.add_argument("--only", nargs="+", choices=TABLES["cuda"])
@@ -34,51 +60,47 @@ def main() -> None:
         type=Path,
         nargs="+",
         default=[],
-        help="ResNet-50's masks, an .npz for each sparsity; random ones stand in for the rest",
+        help="ResNet-50's masks, an .npz for each sparsity; made-up ones stand in for the rest",
     )
-    parser.add_argument("--batch-sizes", type=int, nargs="+", help="of the tables of ResNet-50")
-    parser.add_argument(
-        "--zeros", type=int, nargs="+", default=cpu.PERCENTS, help="in percent, of that on a CPU"
-    )
+    parser.add_argument("--batch-sizes", type=int, nargs="+", help="of networks and deployment")
     parser.add_argument("--chart", type=Path, default=Path("patterns.svg"), help="where it goes")
+    group = parser.add_argument_group("the table of networks")
+    group.add_argument(
+        "--networks",
+        nargs="+",
+        default=["main", "others"],
+        metavar="NAME",
+        help="torchvision's or timm's names (timm/NAME where both have it), ultralytics' such as "
+        "yolov8s, unet or unet_2015; 'main' and 'others' stand for the two default lists",
+    )
+    group.add_argument("--zeros", type=int, nargs="+", help="in percent; by default 90")
+    group.add_argument("--image-size", type=int, help="by default, each network's own")
+    group.add_argument("--profile", action="store_true", help="list each row's slowest kernels")
+    group.add_argument("--reports", type=Path, help="a folder for each row's report")
+    group.add_argument(
+        "--together",
+        action="store_true",
+        help="compile several at once on the GPU: quicker, but not cold, and the choice of "
+        "kernels is noisier; races still have the GPU alone",
+    )
+
     arguments = parser.parse_args()
-    device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    tables = arguments.only or TABLES[device]
-    if device == "cuda" and not torch.cuda.is_available():
+    arguments.device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    arguments.only = arguments.only or TABLES[arguments.device]
+    if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA GPU; pass --device cpu")
-    if missing := set(tables) - set(TABLES[device]):
+    if missing := set(arguments.only) - set(TABLES[arguments.device]):
         parser.error(f"{min(missing)} needs a CUDA GPU")
+    if arguments.together and arguments.device != "cuda":
+        parser.error("--together needs a CUDA GPU")
     if absent := [path for path in arguments.masks if not path.is_file()]:
         parser.error(f"there is no file {absent[0]}")
-    masks = {percent_zero(path): path for path in arguments.masks}
-
-    print(f"{Target.of(torch.device(device)).name}, torch {torch.__version__}")
-    print(
-        f"Masks: {', '.join(f'{p}% from {path.name}' for p, path in masks.items()) or 'random'}\n"
-    )
-    torch.manual_seed(0)
-    batch_sizes = arguments.batch_sizes or ([1, 32, 256] if device == "cuda" else [1, 16])
-    cache = tempfile.TemporaryDirectory()
-    runs = {
-        "resnet50": lambda: (
-            resnet50.main(masks.get(90), batch_sizes)
-            if device == "cuda"
-            else cpu.main(masks, batch_sizes, cache.name, arguments.zeros)
-        ),
-        "deployment": lambda: deployment.main(masks.get(90), batch_sizes[:2], device),
-        "unpruned": lambda: (
-            resnet50.main(None, batch_sizes, sparsity=0),
-            unpruned.main([unpruned.RESNET_IN_FP32]),
-        ),
-        "families": lambda: unpruned.main(unpruned.FAMILIES),
-        "workloads": lambda: unpruned.main(unpruned.WORKLOADS),
-        "layers": lambda: layers.main(masks),
-        "sparsity": lambda: sparsity.main(masks, device),
-        "chart": lambda: chart.main(arguments.chart),
-    }
-    with cache:
-        for table in tables:
-            runs[table]()
+    if not all(0 <= percent < 100 for percent in arguments.zeros or ()):
+        parser.error("--zeros takes percentages from 0 to 99")
+    sizes = [*(arguments.batch_sizes or ()), arguments.image_size]
+    if any(size is not None and size < 1 for size in sizes):
+        parser.error("--batch-sizes and --image-size take positive numbers")
+    return arguments
 
 
 if __name__ == "__main__":

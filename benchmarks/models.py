@@ -33,15 +33,17 @@ def prune_at_random(model: nn.Module, sparsity: float) -> None:
         layer.weight.data *= torch.rand(layer.weight.shape, generator=generator) >= sparsity
 
 
-def settle_norms(model: nn.Module) -> nn.Module:
+def settle_norms(model: nn.Module, side: int = 128) -> nn.Module:
     """Keeps activations near unit scale, as in a trained model: zeros would run faster."""
-    for name, norm in model.named_modules():
-        if isinstance(norm, nn.BatchNorm2d):
-            norm.momentum = 1.0
+    norms = {n: m for n, m in model.eval().named_modules() if isinstance(m, nn.BatchNorm2d)}
+    for name, norm in norms.items():
+        norm.train().momentum = 1.0
+        if norm.affine:
             nn.init.constant_(norm.weight, 0.2 if name.endswith("bn3") else 1.0)
             nn.init.normal_(norm.bias, std=0.1)
-    with torch.no_grad():
-        model.train()(torch.randn(4, 3, 128, 128).to(next(model.parameters())))
+    if norms:
+        with torch.no_grad():
+            model(torch.randn(4, 3, side, side).to(next(model.parameters())))
     return model.eval()
 
 

@@ -37,5 +37,9 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |")
+        print_row(row)
     print(flush=True)
+
+
+def print_row(cells: Sequence[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,4 +1,4 @@
-"""Unpruned models and small workloads, beside torch.compile with freezing and CUDA graphs."""
+"""Small workloads and fp32, beside torch.compile with freezing and CUDA graphs."""
 
 import functools
 import statistics
@@ -13,9 +13,8 @@ import torch._inductor.config
 from torch import nn
 
 import sparsify
-from benchmarks.models import random_model, settle_norms
+from benchmarks.models import pruned_resnet50
 from benchmarks.timing import in_new_process, print_table, wall_times
-from benchmarks.unet import UNet
 from examples import matrix_products, threshold_pool, wide_filters
 
 _BURST_MICROSECONDS = 20_000
@@ -31,23 +30,6 @@ class Case:
     channels_last: bool = True
 
 
-def _network(name: str) -> nn.Module:
-    with torch.device("cuda"):
-        return settle_norms(UNet() if name == "unet" else random_model(name, "cuda"))
-
-
-def _images(title: str, name: str, batch: int, precision: str = "fp16") -> Case:
-    return Case(title, functools.partial(_network, name), (batch, 3, 224, 224), precision)
-
-
-_NETWORKS = {
-    "MobileNetV2": "mobilenet_v2",
-    "EfficientNet-B0": "efficientnet_b0",
-    "VGG16-BN": "vgg16_bn",
-    "UNet": "unet",
-}
-FAMILIES = [_images(*network, batch) for network in _NETWORKS.items() for batch in (1, 32)]
-RESNET_IN_FP32 = _images("ResNet-50", "resnet50", 32, "fp32")
 WORKLOADS = [
     # Its `view` needs NCHW.
     *(
@@ -67,10 +49,11 @@ WORKLOADS = [
         )
         for p in ("fp32", "fp16")
     ),
+    Case("ResNet-50", functools.partial(pruned_resnet50, None, 0), (32, 3, 224, 224), "fp32"),
 ]
 
 
-def main(cases: Sequence[Case]) -> None:
+def main(cases: Sequence[Case] = WORKLOADS) -> None:
     results = []
     for case in cases:
         results.append(in_new_process(measure, case))

@@ -1,0 +1,1 @@
+"""Whole networks, each beside the strongest peer on its device."""
