@@ -206,6 +206,38 @@ def test_weights_are_packed_once_and_never_stale(exported, packings, monkeypatch
     assert_same(fast(x), layer(x))
 
 
+def step_of_a_fused_optimiser(weight):
+    weight.grad = torch.ones_like(weight)
+    torch.optim.SGD([weight], lr=0.5, fused=True).step()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_foreach_and_fused_kernels_do_not_write_unseen(exported, packings, device, mode):
+    x = torch.randn(2, 16, device=device)
+    fast = forced(nn.Sequential(thin(nn.Linear(16, 8))).to(device), x)
+    with mode():
+        program, aliases = exported(fast), []
+        (weights,) = program.buffers()
+        changes = [
+            lambda: None,
+            lambda: torch._foreach_mul_([weights], 2),
+            lambda: torch._foreach_add_([weights[-8:]], 1),
+            lambda: (aliases.append(weights.data), torch._foreach_neg_(aliases)),
+            lambda: torch._foreach_neg_(aliases),
+            lambda: step_of_a_fused_optimiser(aliases[0]),
+            lambda: (aliases.clear(), weights.mul_(2)),
+            lambda: step_of_a_fused_optimiser(weights),
+            lambda: step_of_a_fused_optimiser(weights),
+        ]
+        for change in changes:
+            change()
+            packings.clear()
+            weight, bias = weights.clone().split([8 * 16, 8])
+            for _ in range(3):
+                assert_same(program(x), F.linear(x, weight.view(8, 16), bias))
+            assert len(packings) == 1
+
+
 @torch.no_grad()
 def test_a_whole_network_is_one_op_that_plays_a_tape_or_a_graph(exported, device):
     model = nn.Sequential(block(), nn.MaxPool2d(2), block(), nn.Flatten()).to(device)

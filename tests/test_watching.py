@@ -6,7 +6,9 @@ import itertools
 import pytest
 import torch
 
-from sparsify.dynamo.watching import Contents, Marks, Watch
+from sparsify.runtime import watching
+from sparsify.runtime.watching import Contents, Marks, Watch
+from sparsify.support import private
 from tests.kernels.harness import GPU_OR_INTERPRETER, triton_helpers
 
 
@@ -31,10 +33,10 @@ def test_the_last_word_and_the_last_byte_of_a_long_tensor_are_compared():
     weight = torch.ones(20_001, dtype=torch.half, device=GPU_OR_INTERPRETER)
     for tensor, index in itertools.product((weight, weight[1:]), (8191, 8192, -2, -1)):
         with triton_helpers():
-            watching = Contents([tensor])
-            assert not watching.touched([tensor])
+            watcher = Contents([tensor])
+            assert not watcher.touched([tensor])
             tensor[index] += 1
-            assert watching.touched([tensor])
+            assert watcher.touched([tensor])
 
 
 def test_a_write_to_any_element_of_any_layout_is_seen(screen):
@@ -47,13 +49,13 @@ def test_a_write_to_any_element_of_any_layout_is_seen(screen):
     ]
     for position, tensor in enumerate(tensors):
         for index in itertools.product(*map(range, tensor.shape)):
-            watching = screen(tensors)
-            assert position not in watching.touched(tensors)
+            watcher = screen(tensors)
+            assert position not in watcher.touched(tensors)
             tensor.data[index] = -1
-            assert position in watching.touched(tensors)
-    watching = screen(tensors)
+            assert position in watcher.touched(tensors)
+    watcher = screen(tensors)
     tensors[0].data = tensors[0] + 1
-    assert 0 in watching.touched(tensors)
+    assert 0 in watcher.touched(tensors)
 
 
 def test_a_kernel_that_takes_the_address_counts_as_a_write():
@@ -61,3 +63,22 @@ def test_a_kernel_that_takes_the_address_counts_as_a_write():
     marks = Marks([weight])
     ctypes.memset(weight.data_ptr(), 0, 4)
     assert weight[0] == 0 and marks.touched([weight])
+
+
+@pytest.mark.parametrize("way", ["version", "alias", "gradient", "inference"])
+def test_kernels_that_write_without_asking_are_seen(monkeypatch, way):
+    """As a GPU's foreach and fused ones do."""
+    monkeypatch.setattr(watching, "_asks_before_writing", lambda tensor: False)
+    with torch.inference_mode(way == "inference"):
+        weight = torch.ones(8)[:4]
+    watch = Watch([weight])
+    watch.settle([weight], may_mark=True)
+    assert watch.has_marks == (way != "inference")
+    alias = weight.data if way == "alias" else None
+    if way == "gradient":
+        weight.grad = torch.ones(4)
+    assert watch.holds([weight])
+    ctypes.memset(private.data_address(weight if alias is None else alias), 0, 4)
+    if way == "version":
+        torch.autograd.graph.increment_version(weight)
+    assert weight[0] == 0 and not watch.holds([weight])

@@ -20,12 +20,12 @@ from sparsify.dynamo import reports
 from sparsify.dynamo.gradients import Recomputed
 from sparsify.dynamo.pieces import Piece, child_name, constants_behind
 from sparsify.dynamo.roles import Role, value_of
-from sparsify.dynamo.watching import Marks, Watch
 from sparsify.errors import SparsifyError, SparsifyWarning
 from sparsify.options import check_model, check_options
 from sparsify.pipeline import build
 from sparsify.reporting.report import Report
 from sparsify.runtime.part import TracedPart
+from sparsify.runtime.watching import Marks, Watch
 from sparsify.support.cache import Entries
 from sparsify.support.example import Example
 from sparsify.support.modes import autocast_dtype, is_being_transformed
@@ -125,7 +125,8 @@ class Segment:
             self._hasty_refits += 1
         setting = _setting_of(weights, inputs)
         if setting not in variant.compiled and len(variant.compiled) < _MOST_SETTINGS:
-            variant.watch.settle(weights, may_mark=not self._options.get(COMPARE_WEIGHTS, True))
+            trusts_marks = not self._options.get(COMPARE_WEIGHTS, True)
+            variant.watch.settle(weights, trusts_marks and weights[0].is_cpu)
             variant.compiled[setting] = self._compile(variant, weights, inputs)
         return variant.compiled.get(setting)
 

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from sparsify.errors import SparsifyWarning
 from sparsify.exporting.description import read_description, strides_of, tensors_of
-from sparsify.exporting.packing import packed
+from sparsify.exporting.packing import run_packed
 from sparsify.exporting.registering import SUBJECT, register_over_lists
 from sparsify.exporting.substitutes import SUBSTITUTES, layer_shape
 from sparsify.runtime.compacting import compact_weights
@@ -32,7 +32,7 @@ _UNCHANGED = contextlib.nullcontext()
 class _Loaded:
     def __init__(self, text: str, buffers: list[Tensor]) -> None:
         document, device = read_description(text), buffers[0].device
-        self.problems: list[str] = []
+        self._problems: list[str] = []
         with container.reading(SUBJECT):
             views = tensors_of(document, buffers)
             sizes, size = [view.nbytes for view in views], sum(b.nbytes for b in buffers)
@@ -41,15 +41,19 @@ class _Loaded:
             self._autocast, self._strides = _autocast_of(document), strides_of(document)
             tensors = [view.clone() for view in views]
             self._part = part = read_graph(
-                document["nodes"], tensors, device, self._autocast, self.problems
+                document["nodes"], tensors, device, self._autocast, self._problems
             )
-            read_programs(part, document["schedules"], self.problems)
+            read_programs(part, document["schedules"], self._problems)
         compact_weights(part)
         with part.warming_up(bool(document["cuda_graphs"])):
             self._constants = set(map(memory_of, part.buffers(recurse=False)))
         part.finish()
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+        if problems := self._problems:
+            self._problems = []
+            message = f"{len(problems)} of {SUBJECT}'s kernel choices give way: {problems[0]}"
+            warnings.warn(message, SparsifyWarning, stacklevel=1)
         with _under(self._autocast, self._part.device):
             results = self._part.runner_for(inputs)(*inputs)
         taken, own = {*map(memory_of, inputs), *self._constants}, []
@@ -76,12 +80,7 @@ def _under(dtype: torch.dtype | None, device: torch.device) -> Any:
 def _real(inputs: list[Tensor], constants: list[Tensor], text: str) -> list[Tensor]:
     if not constants:
         raise RuntimeError("sparsify::run needs the program's buffers, and got none")
-    loaded = packed(text, constants, functools.partial(_Loaded, text))
-    if problems := loaded.problems:
-        loaded.problems = []
-        message = f"{len(problems)} of {SUBJECT}'s kernel choices give way: {problems[0]}"
-        warnings.warn(message, SparsifyWarning, stacklevel=1)
-    return loaded(inputs)
+    return run_packed(text, constants, functools.partial(_Loaded, text), lambda own: own(inputs))
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,10 +1,5 @@
-"""Keeps what an op packs for as long as its weights live, and notices when they change.
+"""Keeps what an op packs for as long as its weights live and keep their values."""
 
-Version counters miss writes through `.data` and all writes in inference mode. So each weight gets
-a copy-on-write clone: it costs no memory, and any write moves the weight to another address.
-"""
-
-import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,45 +8,17 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from sparsify.runtime.watching import Watch
 from sparsify.support import private
 from sparsify.support.modes import working_on
 
 _Packed = TypeVar("_Packed")
-
-
-class _Witness:
-    """Remembers a tensor's values."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._copy = _lazy_clone(tensor)
-        if self._copy is None:
-            self._copy = tensor.detach().clone()
-        self._form = _form(self._copy)
-
-    def vouches_for(self, tensor: Tensor) -> bool:
-        """Fast, and true until anything may have written to the tensor."""
-        address = private.data_address  # `data_ptr` would count as a write
-        return address(tensor) == address(self._copy) and _form(tensor) == self._form
-
-    def agrees_with(self, tensor: Tensor) -> bool:
-        """Compares every bit."""
-        copy = self._copy
-        if (tensor.shape, tensor.dtype, tensor.device) != (copy.shape, copy.dtype, copy.device):
-            return False
-        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
-        if not torch.equal(tensor.view(bits), copy.view(bits)):
-            return False
-        if (fresh := _lazy_clone(tensor)) is not None:
-            self._copy, self._form = fresh, _form(fresh)
-        return True
-
-
-def _form(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.storage_offset()
+_Result = TypeVar("_Result")
 
 
 class _Entry(NamedTuple):
-    witnesses: list[_Witness]
+    forms: list[tuple[Any, ...]]
+    watch: Watch
     packed: Any
 
 
@@ -63,34 +30,58 @@ def packed(
     description: str, weights: Sequence[Tensor], pack: Callable[[list[Tensor]], _Packed]
 ) -> _Packed:
     """`pack(copies of the weights)`, called again only if the weights' values change."""
+    return run_packed(description, weights, pack, lambda ready: ready)
+
+
+def run_packed(
+    description: str,
+    weights: Sequence[Tensor],
+    pack: Callable[[list[Tensor]], _Packed],
+    run: Callable[[_Packed], _Result],
+) -> _Result:
+    """`run(packed(...))`. Where a GPU compares the weights, the work is queued behind that, and
+    thrown away if they have changed."""
     key = description, len(weights), weights[0].storage_offset()
     entry = _entries.get(weights[0].untyped_storage(), {}).get(key)
-    if entry is not None and all(map(_Witness.vouches_for, entry.witnesses, weights)):
-        return entry.packed  # type: ignore[no-any-return]
+    if entry is not None and entry.forms == _forms(weights):
+        watch = entry.watch
+        # The caller's CUDA graph can wait for no comparison, and replays today's weights anyway.
+        if not watch.has_marks and weights[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            return run(entry.packed)
+        if (holds := watch.start(weights)) is not None:
+            try:
+                result = run(entry.packed)
+            finally:
+                is_current = holds()
+            if is_current:
+                return result
+        elif watch.holds(weights):
+            return run(entry.packed)
+    del entry  # so that its memory is free for the next
+    return run(_current(key, weights, pack).packed)
+
+
+def _current(key: Any, weights: Sequence[Tensor], pack: Callable[[list[Tensor]], Any]) -> _Entry:
     device = weights[0].device
     with _packing, working_on(device), torch.autocast(device.type, enabled=False):
         known = _entries.get(weights[0].untyped_storage(), {})
         for weight in weights:
             _take_from_archive(weight)
         known = _entries.setdefault(weights[0].untyped_storage(), known)
-        entry = known.get(key)
-        if entry is None or not all(map(_Witness.agrees_with, entry.witnesses, weights)):
-            known.pop(key, None)
-            copies = [weight.detach().clone() for weight in weights]
-            entry = _Entry([_Witness(weight) for weight in weights], pack(copies))
+        entry = known.pop(key, None)
+        if entry is None or entry.forms != _forms(weights) or not entry.watch.holds(weights):
+            del entry
+            watch, copies = Watch(weights), [weight.detach().clone() for weight in weights]
+            watch.settle(weights, may_mark=True)
+            entry = _Entry(_forms(weights), watch, pack(copies))
             if device.type == "cuda":  # the next call may be on another stream
                 torch.cuda.current_stream(device).synchronize()
-            known[key] = entry
-    return entry.packed  # type: ignore[no-any-return]
+        known[key] = entry
+    return entry
 
 
-def _lazy_clone(tensor: Tensor) -> Any:
-    """None where NumPy or another process could write to the memory unseen."""
-    storage = tensor.untyped_storage()
-    if storage.resizable() and not (tensor.is_cpu and storage.is_shared()):
-        with contextlib.suppress(RuntimeError):
-            return private.lazy_clone(tensor.detach())
-    return None
+def _forms(weights: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    return [(weight.shape, weight.stride(), weight.dtype) for weight in weights]
 
 
 def _take_from_archive(tensor: Tensor) -> None:

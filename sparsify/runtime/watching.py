@@ -1,10 +1,12 @@
 """Notices writes to tensors, also those that leave no version: `.data`, fused optimisers.
 
-The values are compared. On a CPU that can cost as much as sparsity saves, so users may ask for
-marks instead: torch marks memory that it may share copy-on-write, and clears the mark whenever
+The values are compared. That can cost as much as sparsity saves, so a watcher may ask for marks
+instead: torch marks memory that it may share copy-on-write, and clears the mark whenever
 anything asks for a pointer to write through. Marks miss a write through an earlier pointer.
 
-A GPU's foreach and fused kernels write without asking, so there the values are always compared.
+A GPU's foreach and fused kernels write without asking. The first leave a version, and the second
+belong to optimisers. So marks stand there only for a tensor that has a version, takes no gradient,
+and has no alias, which could lack the one or take the other.
 """
 
 import threading
@@ -27,7 +29,7 @@ _marking = threading.Lock()
 
 
 class Marks:
-    """Tells that CPU tensors are untouched since now. It holds none of them."""
+    """Tells that tensors are untouched since now. It holds none of them."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         with _marking:
@@ -49,7 +51,7 @@ class Marks:
 def _mark(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     # NumPy may hold a pointer to it, which is what leaves memory not resizable.
-    if not (tensor.is_cpu and storage.resizable()):
+    if not (storage.resizable() and _shows_writes(tensor)):
         return False
     if not (private.is_copy_on_write(tensor) and storage in _tokens):
         try:
@@ -60,6 +62,20 @@ def _mark(tensor: Tensor) -> bool:
     return bool(private.is_copy_on_write(tensor))
 
 
+def _shows_writes(tensor: Tensor) -> bool:
+    if _asks_before_writing(tensor):
+        return True
+    if tensor.is_inference() or tensor.requires_grad or tensor.grad is not None:
+        return False
+    # The storage's own Python object counts too.
+    aliases = private.storage_use_count(tensor.untyped_storage()._cdata) - 2
+    return bool(aliases == (0 if tensor._base is None else 1))
+
+
+def _asks_before_writing(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
 def _stamps(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
     return list(
         zip(
@@ -67,6 +83,7 @@ def _stamps(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
             map(_tokens.get, map(Tensor.untyped_storage, tensors)),
             map(Tensor.storage_offset, tensors),
             (tensor.is_inference() or tensor._version for tensor in tensors),
+            map(_shows_writes, tensors),
             strict=True,
         )
     )
@@ -107,35 +124,52 @@ class Watch:
         with torch.inference_mode(False):
             self.copies = [tensor.detach().clone() for tensor in tensors]
         self._screen: Marks | Contents | None = None
+        self._may_mark = False
 
     def settle(self, tensors: Sequence[Tensor], may_mark: bool) -> None:
         """Prepares for many calls, on which the copies are seldom needed."""
-        devices = {tensor.device for tensor in tensors}
-        if len(devices) == 1 and can_launch_on(tensors[0].device):
-            self._screen = Contents(tensors)
-        elif may_mark and all(tensor.is_cpu for tensor in tensors):
-            self._screen = Marks(tensors)
-        else:
+        self._may_mark = may_mark
+        if (kind := self._best_screen(tensors)) is None:
             return
-        spare = [index for index, is_covered in enumerate(self._screen.covers) if is_covered]
+        self._screen = screen = kind(tensors)
+        spare = [index for index, is_covered in enumerate(screen.covers) if is_covered]
         with torch.inference_mode(False):
             for index in spare:
                 self.copies[index] = self.copies[index].cpu()
             spill(self.copies[index] for index in spare)
 
+    def _best_screen(self, tensors: Sequence[Tensor]) -> type[Marks | Contents] | None:
+        if self._may_mark and all(map(_shows_writes, tensors)):
+            return Marks
+        is_together = len({tensor.device for tensor in tensors}) == 1
+        return Contents if is_together and can_launch_on(tensors[0].device) else None
+
+    @property
+    def has_marks(self) -> bool:
+        return isinstance(self._screen, Marks)
+
     def start(self, tensors: Sequence[Tensor]) -> Callable[[], bool] | None:
         """`holds`, where the answer can be waited for later. It may be False for no good reason."""
-        return self._screen.start(tensors) if isinstance(self._screen, Contents) else None
+        screen = self._screen
+        if not isinstance(screen, Contents) or self._could_mark(tensors):
+            return None
+        return screen.start(tensors)
 
     def holds(self, tensors: Sequence[Tensor]) -> bool:
         if (screen := self._screen) is None:
             return all(map(_same_bits, tensors, self.copies))
         touched = screen.touched(tensors)
-        if not all(_same_bits(tensors[index], self.copies[index]) for index in touched):
+        if touched and not all(_same_bits(tensors[i], self.copies[i]) for i in touched):
             return False
-        if any(screen.covers[index] for index in touched):
-            self._screen = type(screen)(tensors)
+        is_spent = touched and any(screen.covers[index] for index in touched)
+        if is_spent or self._could_mark(tensors):
+            kind = self._best_screen(tensors)
+            self._screen = kind and kind(tensors)
         return True
+
+    def _could_mark(self, tensors: Sequence[Tensor]) -> bool:
+        """Again, now that an alias has gone."""
+        return self._may_mark and not self.has_marks and all(map(_shows_writes, tensors))
 
 
 def _same_bits(tensor: Tensor, copy: Tensor) -> bool:
