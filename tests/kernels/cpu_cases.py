@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry, Target
-from sparsify.kernels.cpu import bands, buffers, library, panel, tape, winograd
+from sparsify.kernels.cpu import bands, buffers, depthwise, library, panel, tape, winograd
 from sparsify.kernels.cpu import csr as cpu_csr
 from sparsify.kernels.cpu.layout import CNHW
 from sparsify.kernels.cpu.tiling import Tiling
@@ -70,7 +70,8 @@ def random_geometry(rng):
 
 def random_size(rng, geometry):
     while True:
-        size = rng.choice([1, 1, 2, 5]), rng.randint(1, 12), rng.choice([1, 2, 7, 8, 14, 19, 37])
+        height = rng.randint(1, rng.choice([12, 12, 12, 45]))
+        size = rng.choice([1, 1, 2, 5]), height, rng.choice([1, 2, 7, 8, 14, 19, 37, 70])
         if min(geometry.output_size(*size[1:])) > 0:
             return size
 
@@ -81,10 +82,21 @@ def random_3x3(rng):
     return Geometry(*sizes, (3, 3), padding=padding)
 
 
+def random_depthwise(rng):
+    channels = rng.choice([2, 3, 9, 37])
+    filters, taps = channels * rng.choice([1, 1, 1, 3]), rng.choice([3, 5, 7])
+    window = (taps, taps), (rng.randint(1, 2),) * 2, (taps // 2,) * 4, (1, 1)
+    if rng.random() < 0.6:
+        padding = pair(rng, 0, 4) + pair(rng, 0, rng.choice([4, 20]))
+        window = pair(rng, 1, 7), pair(rng, 1, 3), padding, pair(rng, 1, rng.choice([1, 2]))
+    return Geometry(channels, filters, *window, channels)
+
+
 @with_any_bands
 def check_convolution(rng, kernel):
     is_winograd = kernel is winograd.KERNEL
-    geometry = random_3x3(rng) if is_winograd else random_geometry(rng)
+    geometries = {winograd.KERNEL: random_3x3, depthwise.KERNEL: random_depthwise}
+    geometry = geometries.get(kernel, random_geometry)(rng)
     problem = make_problem(
         kernel,
         geometry,
@@ -99,6 +111,8 @@ def check_convolution(rng, kernel):
     tiling = Tiling(rng.randint(1, 15 * library.load().lanes()), rng.choice([1, 10, 100]))
     if is_winograd:
         tiling = winograd.Squares(rng.randint(1, 60))
+    elif kernel is depthwise.KERNEL:
+        tiling = depthwise.Rows()
     for size in (None, random_size(rng, geometry)):
         operands = [restride(t, rng.choice(LAYOUTS)) for t in problem.operands(size)]
         out = problem.run(kernel, tiling, *operands)
@@ -201,6 +215,7 @@ def check_everything(cases):
         check_convolution(rng, cpu_csr.KERNEL)
         check_convolution(rng, panel.KERNEL)
         check_convolution(rng, winograd.KERNEL)
+        check_convolution(rng, depthwise.KERNEL)
         check_winograd_off_the_finite(rng)
         check_max_pool(rng)
         check_conversion(rng)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from sparsify.ir.activations import ACTIVATIONS, Activation
 from sparsify.ir.layer import Geometry
 from sparsify.kernels.cpu import csr as cpu_csr
-from sparsify.kernels.cpu import library, panel, winograd
+from sparsify.kernels.cpu import depthwise, library, panel, winograd
 from sparsify.kernels.cpu.buffers import Pool
 from sparsify.kernels.cpu.layout import CNHW
 from sparsify.kernels.cpu.scratch import Memory, Scratch
@@ -56,6 +56,12 @@ def test_any_geometry_blocking_and_strides_are_exact(kernel_3x3):
     rng = random.Random(1)
     for _ in range(200):
         cpu_cases.check_convolution(rng, kernel_3x3)
+
+
+def test_any_depthwise_window_and_strides_are_exact():
+    rng = random.Random(1)
+    for _ in range(200):
+        cpu_cases.check_convolution(rng, depthwise.KERNEL)
 
 
 def test_a_tape_gives_the_bits_of_its_calls_one_by_one():

@@ -5,6 +5,8 @@ from ctypes import c_bool, c_char_p, c_float, c_int64, c_void_p
 
 import numpy as np
 
+from sparsify.ir import activations
+
 ACTIVATION_CODES = (
     "identity",
     "relu",
@@ -18,7 +20,7 @@ ACTIVATION_CODES = (
     "gelu",
     "gelu_tanh",
 )
-STEP_FUNCTIONS = ("convolve", "winograd", "max_pool_planes")
+STEP_FUNCTIONS = ("convolve", "winograd", "max_pool_planes", "depthwise")
 LINE = 16  # floats in a cache line, and in the widest vector
 MOST_VECTORS = 14
 FILTERS_AT_ONCE = 4
@@ -52,21 +54,38 @@ class Sweep(ctypes.Structure):
     ]
 
 
+class Activation(ctypes.Structure):
+    _fields_ = [("code", c_int64), *_fields(c_float, "alpha beta")]
+
+    @staticmethod
+    def of(activation: activations.Activation) -> "Activation":
+        code = ACTIVATION_CODES.index(activation.name)
+        return Activation(code, activation.alpha, activation.beta)
+
+
+class Epilogue(ctypes.Structure):
+    _fields_ = [("activation", Activation), ("adds_last", c_int64)]
+
+
 class Weights(ctypes.Structure):
     _fields_ = [
         *_fields(c_void_p, "starts segments offsets values bias"),
         *_fields(c_int64, "groups group_filters group_channels"),
-        *_fields(c_int64, "chunk_filters block_channels row_vectors activation"),
-        *_fields(c_float, "alpha beta"),
+        *_fields(c_int64, "chunk_filters block_channels row_vectors"),
+        ("epilogue", Epilogue),
     ]
 
 
 class WinogradWeights(ctypes.Structure):
     _fields_ = [
         *_fields(c_void_p, "values bias"),
-        *_fields(c_int64, "filters most_squares activation"),
-        *_fields(c_float, "alpha beta"),
+        *_fields(c_int64, "filters most_squares"),
+        ("epilogue", Epilogue),
     ]
+
+
+class DepthwiseWeights(ctypes.Structure):
+    _fields_ = [*_fields(c_void_p, "values bias"), ("multiplier", c_int64), ("epilogue", Epilogue)]
 
 
 class Place(ctypes.Structure):
@@ -84,7 +103,7 @@ class Step(ctypes.Structure):
 
 def declare(library: ctypes.CDLL) -> None:
     library.use_pool.argtypes, library.use_pool.restype = [c_void_p], None
-    for function in (library.convolve, library.winograd):
+    for function in (library.convolve, library.winograd, library.depthwise):
         function.argtypes, function.restype = [*[c_void_p] * 4, c_int64, c_void_p, c_int64], c_bool
     for function in (library.max_pool_planes, library.max_pool_pixels, library.relayout):
         function.argtypes, function.restype = [*[c_void_p] * 3, c_int64], c_bool

@@ -6,7 +6,7 @@ partial sums fit in L2. A *segment* is one filter's non-zeros in one block.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -72,7 +72,7 @@ class _DirectFilters:
     def lanes(self) -> int:
         return self.blocking.lanes
 
-    def describe(self, geometry: Geometry, **epilogue: float) -> abi.Weights:
+    def describe(self, geometry: Geometry, **shared: Any) -> abi.Weights:
         return abi.Weights(
             **{name: a.ctypes.data for name, a in vars(self).items() if name != "blocking"},
             groups=geometry.groups,
@@ -81,7 +81,7 @@ class _DirectFilters:
             chunk_filters=self.blocking.chunk_filters,
             block_channels=self.blocking.block_channels,
             row_vectors=self.blocking.row_vectors,
-            **epilogue,
+            **shared,
         )
 
 

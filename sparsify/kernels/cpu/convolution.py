@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsify.errors import Refusal
+from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry, Layer
 from sparsify.kernels.contract import require_dtype
 from sparsify.kernels.cpu import abi, library, sweeps
@@ -41,13 +42,13 @@ class Filters(Protocol):
     @property
     def values(self) -> np.ndarray: ...
 
-    def describe(self, geometry: Geometry, **epilogue: float) -> ctypes.Structure: ...
+    def describe(self, geometry: Geometry, **shared: Any) -> ctypes.Structure: ...
 
 
 class Convolution:
     def __init__(self, layer: Layer, filters: Filters, bias: Tensor | None) -> None:
         self.layer, self.filters, self.bias = layer, filters, bias
-        geometry, activation = layer.geometry, layer.activation
+        geometry = layer.geometry
         engine = library.load()
         if filters.lanes != engine.lanes():
             raise library.BuildError("these weights were packed for another kind of processor")
@@ -58,15 +59,13 @@ class Convolution:
             self._biases[: geometry.out_channels] = bias.detach().float().numpy()
         self._convolve = getattr(engine, filters.function)
         self._plans: dict[Any, _Plan] = {}
-        self.weights = bytes(
-            filters.describe(
-                geometry,
-                bias=self._biases.ctypes.data,
-                activation=abi.ACTIVATION_CODES.index(activation.name),
-                alpha=activation.alpha,
-                beta=activation.beta,
-            )
-        )
+        self.weights = self.weights_with(layer.activation)
+
+    def weights_with(self, activation: Activation, adds_last: bool = False) -> bytes:
+        """With `adds_last`, the residual comes after the activation."""
+        epilogue = abi.Epilogue(abi.Activation.of(activation), adds_last)
+        bias = self._biases.ctypes.data
+        return bytes(self.filters.describe(self.layer.geometry, bias=bias, epilogue=epilogue))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must point at its own arrays."""

@@ -52,12 +52,12 @@ class BundledFilters:
         blocks = taps.unflatten(1, (-1, depth)).unflatten(0, (-1, bundle)).permute(0, 2, 4, 3, 1)
         return BundledFilters(lanes, most_squares, blocks.contiguous().flatten().numpy())
 
-    def describe(self, geometry: Geometry, **epilogue: float) -> abi.WinogradWeights:
+    def describe(self, geometry: Geometry, **shared: Any) -> abi.WinogradWeights:
         return abi.WinogradWeights(
             values=self.values.ctypes.data,
             filters=geometry.out_channels,
             most_squares=self.most_squares,
-            **epilogue,
+            **shared,
         )
 
 

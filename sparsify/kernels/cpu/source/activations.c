@@ -6,69 +6,120 @@ enum {
     GELU_TANH
 };
 
-/* e^r - 1 by its Taylor series, for |r| <= ln(2) / 2. */
-INLINE vec small_expm1(vec r) {
-    vec series = r * (1.0f / 5040) + 1.0f / 720;
-    series = series * r + 1.0f / 120;
-    series = series * r + 1.0f / 24;
-    series = series * r + 1.0f / 6;
-    series = series * r + 0.5f;
-    return series * r * r + r;
+typedef struct {
+    int64_t code;
+    float alpha, beta;
+} Activation;
+
+typedef struct {
+    Activation activation;
+    int64_t adds_last; /* the residual comes after the activation */
+} Epilogue;
+
+/* A polynomial is one long chain, and processors do not look far enough ahead to overlap several.
+ * So these functions work in place on a group of vectors, one operation at a time. */
+#define GROUP 4
+#define EACH UNROLLED for (int i = 0; i < GROUP; i++)
+
+/* Adding it leaves an integer in the low bits, with the bias of an exponent. */
+#define ROUNDER (0x1.8p23f + 127)
+
+INLINE vec power_of_two(vec rounded) { return (vec)((words)rounded << 23); }
+
+/* Writes e^x as power * (1 + x). The power is 0 below about -87.7, and infinite above 88.4. */
+INLINE void split_exponential(vec *x, vec *power) {
+    vec r[GROUP];
+    EACH r[i] = at_most(at_least(x[i], -88.0f), 88.5f);
+    EACH power[i] = r[i] * 1.44269504f + ROUNDER;
+    EACH x[i] = power[i] - ROUNDER;
+    EACH r[i] = r[i] - x[i] * 0.693359375f + x[i] * 2.12194440e-4f;
+    EACH x[i] = r[i] * 0.00829031484f + 0.0418979305f; /* minimax, off by 1e-7 of e^r */
+    EACH x[i] = x[i] * r[i] + 0.166676362f;
+    EACH x[i] = x[i] * r[i] + 0.499991495f;
+    EACH x[i] = x[i] * r[i] + 0.999999707f;
+    EACH x[i] *= r[i], power[i] = power_of_two(power[i]);
 }
 
-/* e^x for x <= 0, as 2^n * e^r. Zero where the result would be subnormal. */
-INLINE vec decay(vec x) {
-    const float rounder = 0x1.8p23f; /* adding it leaves an integer in the low bits */
-    vec bounded = at_least(x, -87.0f);
-    vec shifted = bounded * 1.44269504f + rounder;
-    vec n = shifted - rounder;
-    vec r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
-    vec power = (vec)((((bits)shifted + 127) & 255) << 23);
-    return choose(x < -87.0f, splat(0), small_expm1(r) * power + power);
+/* e^x for x <= 0. */
+INLINE void decay(vec *x) {
+    vec power[GROUP];
+    split_exponential(x, power);
+    EACH x[i] = x[i] * power[i] + power[i];
 }
 
-INLINE vec sigmoid(vec x) {
-    vec e = decay(-magnitude(x));
-    return choose(x < 0.0f, e, splat(1)) / (1.0f + e);
+/* x * sigmoid(gate). */
+INLINE void gated(vec *x, const vec *gate) {
+    vec e[GROUP], power[GROUP];
+    EACH e[i] = -gate[i];
+    split_exponential(e, power);
+    EACH x[i] /= (e[i] + 1.0f) * power[i] + 1.0f;
 }
 
-INLINE vec hyperbolic_tangent(vec x) {
-    vec exponent = -2.0f * magnitude(x);
-    vec m = choose(exponent > -0.34f, small_expm1(exponent), decay(exponent) - 1.0f);
-    return (vec)((bits)magnitude(m / (m + 2.0f)) | ((bits)x & INT32_MIN));
+INLINE void hyperbolic_tangent(vec *x) {
+    vec m[GROUP], power[GROUP];
+    EACH m[i] = -2.0f * magnitude(x[i]);
+    split_exponential(m, power);
+    EACH m[i] = m[i] * power[i] + (power[i] - 1.0f);
+    EACH x[i] = (vec)((bits)magnitude(m[i] / (m[i] + 2.0f)) | ((bits)x[i] & INT32_MIN));
 }
 
-/* The normal distribution function, by Abramowitz and Stegun's 7.1.26: off by under 1e-7. */
-INLINE vec normal_cdf(vec x) {
-    vec z = magnitude(x) * 0.707106781f;
-    vec t = 1.0f / (1.0f + 0.3275911f * z);
-    vec series = t * 1.061405429f - 1.453152027f;
-    series = series * t + 1.421413741f;
-    series = series * t - 0.284496736f;
-    series = series * t + 0.254829592f;
-    vec tail = 0.5f * series * t * decay(-z * z);
-    return choose(x < 0.0f, tail, 1.0f - tail);
+/* The normal distribution's tail is 2 to the power of a minimax polynomial: off by under 2e-7. */
+INLINE void gelu(vec *x) {
+    vec z[GROUP], tail[GROUP], rounded[GROUP];
+    EACH z[i] = at_most(magnitude(x[i]), 7.0f);
+    EACH tail[i] = z[i] * 2.65734317e-5f - 7.11012321e-4f;
+    EACH tail[i] = tail[i] * z[i] + 7.88567514e-3f;
+    EACH tail[i] = tail[i] * z[i] - 0.0531052156f;
+    EACH tail[i] = tail[i] * z[i] - 0.459001828f;
+    EACH tail[i] = tail[i] * z[i] - 1.15112768f;
+    EACH tail[i] = tail[i] * z[i] - 1.0f;
+    EACH rounded[i] = tail[i] + ROUNDER;
+    EACH z[i] = tail[i] - (rounded[i] - ROUNDER);
+    EACH tail[i] = z[i] * 1.32647274e-3f + 9.67151292e-3f;
+    EACH tail[i] = tail[i] * z[i] + 0.0555073375f;
+    EACH tail[i] = tail[i] * z[i] + 0.240222421f;
+    EACH tail[i] = tail[i] * z[i] + 0.693146978f;
+    EACH tail[i] = (tail[i] * z[i] + 1.0f) * power_of_two(rounded[i]);
+    EACH x[i] *= choose(x[i] < 0.0f, (vec)((bits)tail[i] & (x[i] > -7.0f)), 1.0f - tail[i]);
 }
 
 INLINE vec hardsigmoid(vec x) { return at_most(relu(x + 3.0f), 6.0f) * (1.0f / 6); }
 
-NOINLINE void activate(vec *row, int vectors, int64_t activation, float alpha, float beta) {
+/* Runs statements on each group `x` of a row. The last group repeats the last vector. */
+#define BY_GROUPS(to, from, vectors, ...)                                                        \
+    for (int64_t v = 0; v < (vectors); v += GROUP) {                                             \
+        vec x[GROUP];                                                                            \
+        EACH x[i] = (from)[least(v + i, (vectors) - 1)];                                         \
+        __VA_ARGS__;                                                                             \
+        EACH(to)[least(v + i, (vectors) - 1)] = x[i];                                            \
+    }
+
+NOINLINE void activate(unaligned_vec *to, const unaligned_vec *from, int64_t vectors,
+                       Activation activation) {
+    const float alpha = activation.alpha, beta = activation.beta;
+    vec gate[GROUP];
 #define APPLY(result)                                                                            \
-    for (int v = 0; v < vectors; v++) {                                                          \
-        vec x = row[v];                                                                          \
-        row[v] = result;                                                                         \
+    for (int64_t v = 0; v < vectors; v++) {                                                      \
+        vec x = from[v];                                                                         \
+        to[v] = result;                                                                          \
     }                                                                                            \
     break
-    switch (activation) {
+#define IN_GROUPS(...) BY_GROUPS(to, from, vectors, __VA_ARGS__) break
+    switch (activation.code) {
+    case IDENTITY: APPLY(x);
+    case RELU: APPLY(relu(x));
     case HARDTANH: APPLY(at_most(at_least(x, alpha), beta));
     case LEAKY_RELU: APPLY(choose(x > 0.0f, x, x * alpha));
-    case SILU: APPLY(x * sigmoid(x));
     case HARDSWISH: APPLY(x * hardsigmoid(x));
     case HARDSIGMOID: APPLY(hardsigmoid(x));
-    case SIGMOID: APPLY(sigmoid(x));
-    case TANH: APPLY(hyperbolic_tangent(x));
-    case GELU: APPLY(x * normal_cdf(x));
-    case GELU_TANH: APPLY(x * sigmoid(1.595769122f * (x + 0.044715f * x * x * x)));
+    case SILU: IN_GROUPS(gated(x, x));
+    case SIGMOID: IN_GROUPS(EACH(gate[i] = x[i], x[i] = splat(1)); gated(x, gate));
+    case TANH: IN_GROUPS(hyperbolic_tangent(x));
+    case GELU: IN_GROUPS(gelu(x));
+    case GELU_TANH:
+        IN_GROUPS(EACH gate[i] = x[i] * (1.595769122f + 0.0713548163f * x[i] * x[i]);
+                  gated(x, gate));
     }
 #undef APPLY
+#undef IN_GROUPS
 }

@@ -16,8 +16,7 @@ typedef struct {
     const float *values, *bias;
     int64_t groups, group_filters, group_channels;
     int64_t chunk_filters, block_channels, row_vectors;
-    int64_t activation;
-    float alpha, beta;
+    Epilogue epilogue;
 } Weights;
 
 typedef struct {
@@ -68,9 +67,7 @@ static void convolve_chunk(const Convolution *job, const Route *route, vec *pane
         .out = job->out + filter * sweep->out_pitch + banded(sweep->out_bands, first_pixel),
         .residual_pitch = job->residual_pitch,
         .out_pitch = sweep->out_pitch,
-        .activation = w->activation,
-        .alpha = w->alpha,
-        .beta = w->beta,
+        .epilogue = w->epilogue,
         .streams = job->streams,
     };
     if (job->residual) {

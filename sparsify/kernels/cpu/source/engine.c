@@ -22,6 +22,8 @@
 #include "winograd_transforms.c"
 #include "winograd_multiply.c"
 #include "winograd.c"
+#include "depthwise_window.c"
+#include "depthwise.c"
 #include "max_pool.c"
 #include "relayout.c"
 #include "tape.c"

@@ -55,7 +55,7 @@ INLINE void multiply(const Tile *shared, const Segment *segment, const Segment *
         }
 
         if (flags & CLOSES) {
-            finish(&tile, filter, sum, residual, spare, vectors);
+            finish(&tile, filter, sum, residual, vectors);
         } else {
             UNROLLED for (int v = 0; v < vectors; v++) saved[v] = sum[v];
         }

@@ -49,7 +49,7 @@ NOINLINE void multiply_dense(const Tile *tile, const float *values, int64_t filt
                         columns, vectors);
         for (int64_t f = first; flags & CLOSES && f < end; f++, saved += tile->row_vectors) {
             vec spare[MOST_VECTORS];
-            finish(tile, f, saved, find_residual(tile, f, spare, vectors), spare, vectors);
+            finish(tile, f, saved, find_residual(tile, f, spare, vectors), vectors);
         }
     }
 }

@@ -1,6 +1,6 @@
 /* Plays a run of layers that was planned beforehand. The types mirror abi.py. */
 
-enum { CONVOLVE, WINOGRAD, MAX_POOL_PLANES };
+enum { CONVOLVE, WINOGRAD, MAX_POOL_PLANES, DEPTHWISE };
 
 typedef struct {
     int64_t buffer, offset; /* no operand where `buffer` is negative */
@@ -23,6 +23,8 @@ static bool play_step(const Step *step, float *const *buffers, int64_t threads) 
     float *out = find(buffers, step->out);
     if (step->function == MAX_POOL_PLANES) return max_pool_planes(step->sweep, x, out, threads);
     int64_t pitch = step->residual_pitch;
+    if (step->function == DEPTHWISE)
+        return depthwise(step->weights, step->sweep, x, residual, pitch, out, threads);
     if (step->function == WINOGRAD)
         return winograd(step->weights, step->sweep, x, residual, pitch, out, threads);
     return convolve(step->weights, step->sweep, x, residual, pitch, out, threads);

@@ -19,8 +19,7 @@ typedef struct {
     const float *residual, *residual_end;
     float *out;
     int64_t residual_pitch, out_pitch;
-    int64_t activation;
-    float alpha, beta;
+    Epilogue epilogue;
     bool streams;
     Forecast forecast;
 } Tile;
@@ -50,17 +49,25 @@ INLINE void prefetch_for(const Tile *tile, int64_t filter, int flags, Forecast *
     if (tile->residual) prefetch((uintptr_t)tile->residual + row * tile->residual_pitch, bytes);
 }
 
-INLINE void finish(const Tile *tile, int64_t filter, vec *sum, const float *residual, vec *spare,
+INLINE void finish(const Tile *tile, int64_t filter, vec *sum, const float *residual,
                    const int vectors) {
-    if (residual) {
+    const Activation activation = tile->epilogue.activation;
+    if (residual && !tile->epilogue.adds_last) {
         UNROLLED for (int v = 0; v < vectors; v++) sum[v] += load(residual + v * LANES);
     }
-    if (tile->activation == RELU) {
+    if (activation.code == RELU) {
         UNROLLED for (int v = 0; v < vectors; v++) sum[v] = relu(sum[v]);
-    } else if (tile->activation != IDENTITY) {
-        UNROLLED for (int v = 0; v < vectors; v++) spare[v] = sum[v];
-        activate(spare, vectors, tile->activation, tile->alpha, tile->beta);
-        UNROLLED for (int v = 0; v < vectors; v++) sum[v] = spare[v];
+    } else if (activation.code == HARDTANH) {
+        UNROLLED for (int v = 0; v < vectors; v++)
+            sum[v] = at_most(at_least(sum[v], activation.alpha), activation.beta);
+    } else if (activation.code != IDENTITY) {
+        vec row[MOST_VECTORS];
+        UNROLLED for (int v = 0; v < vectors; v++) row[v] = sum[v];
+        activate(row, row, vectors, activation);
+        UNROLLED for (int v = 0; v < vectors; v++) sum[v] = row[v];
+    }
+    if (residual && tile->epilogue.adds_last) {
+        UNROLLED for (int v = 0; v < vectors; v++) sum[v] += load(residual + v * LANES);
     }
     vec *out = (vec *)(tile->out + filter * tile->out_pitch);
     if (tile->streams) {

@@ -9,15 +9,18 @@ typedef float vec __attribute__((vector_size(4 * LANES), may_alias));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t bits __attribute__((vector_size(4 * LANES), may_alias));
 typedef int32_t quad __attribute__((vector_size(16), may_alias));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), may_alias));
 
 #if LANES == 4
 #define LANE_NUMBERS 0, 1, 2, 3
 #define EVEN_LANES 0, 2, 4, 6
+#define ODD_LANES 1, 3, 5, 7
 #elif LANES == 8
 #define LANE_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7
 #elif LANES == 16
 #define LANE_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
+#define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
 #else
 #error "LANES must be 4, 8 or 16"
 #endif
@@ -36,17 +39,20 @@ INLINE void store(float *to, vec x) { *(unaligned_vec *)to = x; }
 #define SHUFFLE(indices, a, b, ...) __builtin_shuffle(a, b, (indices){__VA_ARGS__})
 #endif
 
-/* Every second float. Reads 2 * LANES of them. */
-INLINE vec load_even(const float *from) {
+/* Every second float, from the first or the second on. Reads 2 * LANES of them. */
+INLINE vec load_phase(const float *from, const bool is_odd) {
     vec low = load(from), high = load(from + LANES);
 #if LANES == 8 /* two cheap shuffles, where GCC would pick three dear ones */
     typedef int64_t pairs __attribute__((vector_size(32)));
-    pairs mixed = (pairs)SHUFFLE(bits, low, high, 0, 2, 8, 10, 4, 6, 12, 14);
+    pairs mixed = (pairs)(is_odd ? SHUFFLE(bits, low, high, 1, 3, 9, 11, 5, 7, 13, 15)
+                                 : SHUFFLE(bits, low, high, 0, 2, 8, 10, 4, 6, 12, 14));
     return (vec)SHUFFLE(pairs, mixed, mixed, 0, 2, 1, 3);
 #else
-    return SHUFFLE(bits, low, high, EVEN_LANES);
+    return is_odd ? SHUFFLE(bits, low, high, ODD_LANES) : SHUFFLE(bits, low, high, EVEN_LANES);
 #endif
 }
+
+INLINE vec load_even(const float *from) { return load_phase(from, false); }
 
 INLINE void transpose(quad rows[4]) {
     quad a = SHUFFLE(quad, rows[0], rows[1], 0, 4, 1, 5);
@@ -61,10 +67,20 @@ INLINE vec choose(bits where, vec yes, vec no) {
     return (vec)((where & (bits)yes) | (~where & (bits)no));
 }
 
-/* A comparison with NaN is false, so these return a NaN in `x` as it is. */
-INLINE vec at_least(vec x, float low) { return choose(x < low, splat(low), x); }
-INLINE vec at_most(vec x, float high) { return choose(x > high, splat(high), x); }
-INLINE vec relu(vec x) { return (vec)(~(x < 0.0f) & (bits)x); }
+/* A comparison with NaN is false, so these return a NaN in `x` as it is, and ignore one in `bound`.
+ * x86 has that very instruction, which GCC does not find. */
+#ifdef __AVX__
+#define BOUNDED(instruction, comparison)                                                         \
+    __asm__(instruction " %1, %2, %0" : "=v"(x) : "v"(x), "v"(bound));                           \
+    return x
+#else
+#define BOUNDED(instruction, comparison) return choose(x comparison bound, bound, x)
+#endif
+INLINE vec raised(vec x, vec bound) { BOUNDED("vmaxps", <); }
+INLINE vec lowered(vec x, vec bound) { BOUNDED("vminps", >); }
+INLINE vec at_least(vec x, float low) { return raised(x, splat(low)); }
+INLINE vec at_most(vec x, float high) { return lowered(x, splat(high)); }
+INLINE vec relu(vec x) { return at_least(x, 0); }
 
 INLINE vec magnitude(vec x) { return (vec)((bits)x & INT32_MAX); }
 
@@ -81,7 +97,12 @@ INLINE float total(vec x) {
 }
 
 /* NaN if either is. */
-INLINE vec larger(vec a, vec b) { return choose((b > a) | (b != b), b, a); }
+INLINE vec larger(vec a, vec b) { return (vec)((bits)raised(a, b) | (b != b)); }
+INLINE vec smaller(vec a, vec b) { return (vec)((bits)lowered(a, b) | (b != b)); }
+
+INLINE bits first_lanes(int64_t count) {
+    return (bits){LANE_NUMBERS} < (int32_t)least(count, LANES);
+}
 
 /* Writes past the caches, which saves reading the line first. Arm cores do so by themselves. */
 #ifdef __AVX__

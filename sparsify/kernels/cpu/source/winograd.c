@@ -12,8 +12,7 @@ typedef struct {
     const unaligned_vec *values; /* by bundle, block of channels, tap, channel and filter */
     const float *bias;
     int64_t filters, most_squares;
-    int64_t activation;
-    float alpha, beta;
+    Epilogue epilogue;
 } WinogradWeights;
 
 typedef struct {
@@ -147,6 +146,8 @@ INLINE void finish_span(const Winograd *job, Span span, int64_t filter,
     const Sweep *sweep = job->sweep;
     const int64_t pixels = least(span.squares * SQUARE, sweep->x.out_size - span.left);
     const int64_t vectors = pixels * BUNDLE_VECTORS;
+    const Activation activation = w->epilogue.activation;
+    const bool adds_last = job->residual && w->epilogue.adds_last;
     const int64_t corner =
         span.image * sweep->out_image_step + span.top * sweep->x.out_size + span.left;
     for (int64_t r = 0; r < least(SQUARE, sweep->y.out_size - span.top); r++) {
@@ -158,10 +159,11 @@ INLINE void finish_span(const Winograd *job, Span span, int64_t filter,
         for (int64_t i = 0; i < vectors; i += BUNDLE_VECTORS)
             UNROLLED for (int v = 0; v < BUNDLE_VECTORS; v++) {
                 vec sum = line[i + v] + load(w->bias + filter + v * LANES);
-                if (job->residual) sum += residual[i + v];
-                line[i + v] = w->activation == RELU ? relu(sum) : sum;
+                if (job->residual && !adds_last) sum += residual[i + v];
+                line[i + v] = activation.code == RELU ? relu(sum) : sum;
             }
-        if (w->activation != RELU) activate(line, vectors, w->activation, w->alpha, w->beta);
+        if (activation.code > RELU) activate(line, line, vectors, activation);
+        for (int64_t i = 0; adds_last && i < vectors; i++) line[i] += residual[i];
         write_bundles(line, job->out + filter * sweep->out_pitch + at, sweep->out_pitch,
                       w->filters - filter, pixels);
     }

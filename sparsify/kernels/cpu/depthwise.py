@@ -1,0 +1,74 @@
+"""`depthwise` on a CPU: each filter slides over one channel, in the engine's layout."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.ir.layer import Geometry, Layer
+from sparsify.kernels.contract import Config, layer_kernel
+from sparsify.kernels.cpu import abi, host
+from sparsify.kernels.cpu.convolution import Convolution, require_engine
+from sparsify.kernels.cpu.layout import CNHW
+from sparsify.kernels.layouts import Layout
+
+
+@dataclass(frozen=True)
+class Rows(Config):
+    """The engine sizes its blocks by itself, for each input."""
+
+    @property
+    def layout(self) -> Layout:
+        return CNHW
+
+    def __str__(self) -> str:
+        return f"{host.instruction_set().name}, blocks of rows"
+
+
+@dataclass(frozen=True)
+class ColumnFilters:
+    function: ClassVar[str] = "depthwise"
+    lanes: int
+    values: np.ndarray  # by filter, column and row
+
+    def describe(self, geometry: Geometry, **shared: Any) -> abi.DepthwiseWeights:
+        multiplier = geometry.out_channels // geometry.in_channels
+        return abi.DepthwiseWeights(values=self.values.ctypes.data, multiplier=multiplier, **shared)
+
+
+def _require_support(layer: Layer) -> None:
+    geometry = layer.geometry
+    if not geometry.groups == geometry.in_channels > 1:
+        raise Refusal(
+            f"depthwise needs a group for each channel, got {geometry.groups} for "
+            f"{geometry.in_channels}"
+        )
+    require_engine("depthwise", layer)
+
+
+def configs(layer: Layer, mask: Tensor) -> list[Rows]:
+    _require_support(layer)
+    return [Rows()]
+
+
+def validate(layer: Layer, saved: Any) -> Rows:
+    _require_support(layer)
+    return Rows.from_dict(saved)
+
+
+def pack(layer: Layer, config: Rows, weight: Tensor, bias: Tensor | None) -> Convolution:
+    values = weight.detach().float().transpose(2, 3).numpy().flatten()
+    return Convolution(layer, ColumnFilters(host.instruction_set().lanes, values), bias)
+
+
+KERNEL = layer_kernel(
+    "depthwise",
+    "cpu",
+    False,
+    configs=configs,
+    validate=validate,
+    pack=pack,
+    run=Convolution.__call__,
+)
