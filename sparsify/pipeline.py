@@ -9,6 +9,8 @@ import torch
 from torch import fx, nn
 
 from sparsify import options as checks
+from sparsify.calibration.accounting import account_for
+from sparsify.calibration.advising import advise
 from sparsify.calibration.explaining import with_uncompiled
 from sparsify.calibration.identity import Architecture, architecture_of, job_of, mask_names
 from sparsify.calibration.planning import audit, plan_layers
@@ -152,6 +154,11 @@ def _compile(
                 check_whole_model(fast, resized, rehearse, options.is_forced, cache, (job, plan))
                 for resized in examples.values()
             ]
+        with stage("Timing each step"):
+            steps = [
+                account_for(fast, resized, time, rehearse, cache, (job, plan))
+                for resized, time in zip(examples.values(), times, strict=True)
+            ]
         layers = _as_finally_run(layers, times)
         agree_on([(layer.kernel, layer.config, layer.fusion) for layer in layers])
 
@@ -165,9 +172,15 @@ def _compile(
     fast.report = Report(
         Target.of(example.device).name,
         str(torch.__version__),
-        with_uncompiled(layers, uncompiled, captured.python_parts),
+        with_uncompiled(layers, uncompiled, captured.python_parts, example.device, options),
         times,
         [PythonPartReport(*entry) for entry in captured.python_parts.items()],
+        [step for own in steps for step in own],
+        [
+            one
+            for own in steps
+            for one in advise(fast, model, layers, own, captured.python_parts, options)
+        ],
     )
     autocast = autocast_dtype(example.device)
     fast.recipe = Recipe(options, autocast, architecture, SavedExample.of(example), cache.used)

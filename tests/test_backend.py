@@ -124,6 +124,11 @@ def test_graph_breaks_give_one_report_although_blocks_share_a_graph(check, devic
     layers = sparsify.report(fast).layers
     assert [(layer.name, layer.kernel) for layer in layers[:2]] == [(n, "csr") for n in NAMES[:2]]
     assert layers[1].fused_with == ("blocks.1.norm", "blocks.1.act")
+    steps, (whole,) = sparsify.report(fast).steps, sparsify.report(fast).model_times
+    assert sorted(name for step in steps for name in step.layers) == sorted(k.name for k in layers)
+    assert sum(step.microseconds for step in steps) == pytest.approx(whole.compiled_microseconds)
+    assert sum(step.share for step in steps) == pytest.approx(1)
+    assert [step.kind for step in steps].count("overhead") == 1
 
 
 def test_fusions_across_layers_are_described_in_the_models_names(monkeypatch):
@@ -136,6 +141,8 @@ def test_fusions_across_layers_are_described_in_the_models_names(monkeypatch):
     layers = sparsify.report(fast).layers
     assert [layer.name for layer in layers] == ["0", "1.fc1", "1.fc2", "2"]
     assert "1.fc2" in layers[1].fused_with and "1.fc2" in layers[1].fusion
+    (gate,) = (step for step in sparsify.report(fast).steps if "1.fc2" in step.layers)
+    assert "1.fc1" in gate.layers and "sigmoid" in gate.operations
 
 
 def step(model, **options):

@@ -215,8 +215,8 @@ def test_imports_and_compiles_without_triton():
         "import torch, sparsify\n"
         "device = 'cuda' if torch.cuda.is_available() else 'cpu'\n"
         "model = torch.nn.Conv2d(3, 4, 1, device=device).eval()\n"
-        "fast = sparsify.compile(model, torch.ones(2, 3, 4, 4).to(model.weight))\n"
-        "print(sparsify.report(fast).layers[0].trials[1].rejected)"
+        "fast = sparsify.compile(model, torch.ones(2, 3, 4, 4, device=device), kernels='tiled')\n"
+        "print({t.kernel: t.rejected for t in sparsify.report(fast).layers[0].trials}['tiled'])"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout.startswith("tiled needs"), result.stderr

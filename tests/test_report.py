@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import sparsify
+from sparsify.calibration.floors import Ceilings
 from sparsify.calibration.measuring import Candidate, Measurer
 from sparsify.calibration.timer import Timer
-from sparsify.kernels import KERNEL_NAMES
 from tests.cases import CASES, block, conv, dense, image
 from tests.helpers import layer_named
 
@@ -29,7 +29,7 @@ def test_one_entry_for_each_layer_and_batch_size(report):
     assert 0.75 < pruned.sparsity < 0.85 and whole.sparsity == 0
     assert whole.kernel == "dense" and "got 0% sparsity" in whole.reason
     for layer in report.layers:
-        assert [trial.kernel for trial in layer.trials] == list(KERNEL_NAMES)
+        assert {"dense", "csr", "panel"} <= {trial.kernel for trial in layer.trials}
         assert all(
             (trial.microseconds is None) != (trial.rejected is None) for trial in layer.trials
         )
@@ -49,11 +49,21 @@ def test_each_call_of_a_shared_layer_has_its_index():
     assert [(layer.name, layer.call_index) for layer in layers] == [("conv", i) for i in range(3)]
 
 
-def test_without_a_gpu_the_triton_kernels_are_refused_with_the_reason():
-    fast = sparsify.compile(block().eval(), image())
-    text = str(sparsify.report(fast))
-    assert "Every layer: tiled, two_four, block_sparse, depthwise and patch need a CUDA GPU" in text
-    assert text.count("CUDA GPU") == 1
+def test_a_cpus_report_names_a_gpus_kernel_only_if_it_was_asked_for(report):
+    text = f"{report} {report.to_dict()}"
+    assert not any(word in text for word in ("GPU", "tiled", "two_four", "block_sparse"))
+    fast = sparsify.compile(block().eval(), image(), kernels=["tiled"])
+    assert "Every layer: tiled needs a CUDA GPU" in str(sparsify.report(fast))
+
+
+def test_no_layer_beats_its_floor(monkeypatch):
+    monkeypatch.setattr(Ceilings, "_rate", lambda *_: 1e-3)  # as if the library were very slow
+    report = sparsify.report(sparsify.compile(block().eval(), image(), kernels=["csr"]))
+    (layer,) = report.layers
+    assert (layer.floor_share, layer.floor_microseconds) == (1, layer.microseconds)
+    old = report.to_dict()
+    old["layers"][0] |= {"floor_share": 2.2, "floor_microseconds": 2.2 * layer.microseconds}
+    assert type(report).from_dict(old) == report
 
 
 def test_it_says_when_dense_wins_and_what_would_change_that(monkeypatch):

@@ -14,8 +14,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparsify import SparsifyError
-from sparsify.reporting import masks
-from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport, Trial
+from sparsify.reporting import breakdown, masks
+from sparsify.reporting.data import (
+    Advice,
+    GroupTrial,
+    LayerReport,
+    Member,
+    ModelTime,
+    PythonPartReport,
+    StepReport,
+    Trial,
+    in_shares,
+)
 from sparsify.reporting.report import FORMATS, Report
 
 SUFFIXES = (".html", ".json", ".csv", ".md", ".txt")
@@ -47,7 +57,15 @@ def made_up():
     new = {"floor_microseconds": 7.3, "floor_limit": "memory", "floor_share": 0.73, "tiles": 1234}
     new |= {"empty_tile_share": 0.19, "waves": 9.35, "fusion": "pair runs it with head"}
     layers = [entry(1, **new), entry(1, "head", mask_picture=""), entry(8)]
-    return Report("A chip", "2.11", layers, [ModelTime(1, 300, 100), ModelTime(8, 900, 600)], [])
+    layers[2] = layers[2].with_fusion([GroupTrial("loses", "a", (Member(True, None),), 2, 1)], ())
+    times = [ModelTime(1, 300, 100), ModelTime(8, 900, 600)]
+    steps = [
+        StepReport(1, "layer", 21.5, "stem", 0, ("stem", "head"), ("linear",)),
+        *(StepReport(1, "operation", 1.5, f"block{i}", 0, (), ("cat",)) for i in range(30)),
+        StepReport(1, "overhead", 33.5),
+    ]
+    advice = [Advice(1, "dtype", 60.0, layers=2), Advice(1, "prune", 20.0, "2:4", 0.5, 1)]
+    return Report("A chip", "2.11", layers, times, [], in_shares(steps), advice)
 
 
 def hostile():
@@ -57,7 +75,10 @@ def hostile():
     lists = {"fused_with": (HOSTILE,), "fused_operations": (HOSTILE,), "trials": trials}
     layers = [entry(size, HOSTILE, **words, **lists) for size in (1, 2)]
     times = [ModelTime(1, 2, 1), ModelTime(2, None, None, HOSTILE)]
-    return Report(HOSTILE, HOSTILE, layers, times, [PythonPartReport(HOSTILE, HOSTILE)])
+    steps = [StepReport(1, "operation", 1.0, HOSTILE, 0, (HOSTILE,) * 2, (HOSTILE,), 1.0)]
+    advice = [Advice(1, "trace", 0.5, part=HOSTILE), Advice(1, "prune", 0.4, HOSTILE)]
+    parts = [PythonPartReport(HOSTILE, HOSTILE)]
+    return Report(HOSTILE, HOSTILE, layers, times, parts, steps, advice)
 
 
 def written(report, path):
@@ -76,7 +97,33 @@ def test_floors_tiles_and_fusion_show_where_they_are_known(suffix, tmp_path):
     assert is_data or "floor" not in written(plain, tmp_path / f"r{suffix}").lower()
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("suffix", [".txt", ".md", ".html"])
+def test_it_opens_with_the_next_step_and_then_says_where_the_time_goes(suffix, tmp_path):
+    text = " ".join(written(made_up(), tmp_path / f"r{suffix}").split()).split("</style>")[-1]
+    in_order = [
+        "Next step: compile with dtype=torch.float16",
+        "60 us, 60% of the time, for 2.50x the speed",
+        "sparsify.prune(model, 0.5, pattern=",
+        *("3.00", "30 steps", "45.0%", "33.5%", "21.5%"),
+        *("stem + head", "block0", " others"),
+    ]
+    places = [text.index(part) for part in in_order]
+    assert places == sorted(places)
+
+
+def test_both_tables_of_shares_add_up_and_so_do_the_csvs(tmp_path):
+    for rows in (breakdown.totals(made_up().steps), breakdown.slowest(made_up().steps, 5)):
+        assert sum(row.microseconds for row in rows) == 100
+        assert sum(row.share for row in rows) == pytest.approx(1)
+    steps = list(csv.DictReader(io.StringIO(written(made_up(), tmp_path / "r.steps.csv"))))
+    assert (len(steps), sum(float(step["microseconds"]) for step in steps)) == (32, 100)
+    row = next(csv.DictReader(io.StringIO(written(made_up(), tmp_path / "r.csv"))))
+    kinds = ("layer", "operation", "python", "overhead")
+    assert [float(row[f"model_{kind}_microseconds"]) for kind in kinds] == [21.5, 45, 0, 33.5]
+    assert "dtype=torch.float16" in row["model_next_step"]
+
+
+@pytest.mark.parametrize("suffix", [*SUFFIXES, ".steps.csv"])
 def test_no_control_character_reaches_a_file(suffix, tmp_path):
     assert written(hostile(), tmp_path / f"r{suffix}").replace("\n", "").isprintable()
 
@@ -114,7 +161,8 @@ def test_a_thumbnail_shows_the_whole_and_single_weights():
 def test_a_report_survives_json_and_old_ones_lack_the_new_fields():
     data = json.loads(json.dumps(made_up().to_dict()))
     assert Report.from_dict(data) == made_up()
-    del data["layers"][0]["mask_picture"], data["layers"][0]["waves"]
+    del data["layers"][0]["mask_picture"], data["layers"][0]["waves"], data["steps"], data["advice"]
+    assert "Next step" not in str(Report.from_dict(data))
     assert Report.from_dict(data).layers[0].mask_picture == ""
 
 

@@ -4,6 +4,7 @@ import collections
 import math
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from sparsify.calibration.choice import NOISE
@@ -11,7 +12,8 @@ from sparsify.calibration.floors import Ceilings, Floor
 from sparsify.calibration.measuring import Outcome
 from sparsify.calibration.survey import Call, Uncompiled
 from sparsify.ir.layer import Layer
-from sparsify.kernels import KERNEL_NAMES, SPARSE_KERNEL_NAMES
+from sparsify.ir.regions import LoneLayer
+from sparsify.kernels import KERNEL_NAMES, KERNELS, SPARSE_KERNEL_NAMES
 from sparsify.kernels.contract import Config, Plan
 from sparsify.options import Options
 from sparsify.reporting.data import LayerReport, Trial, percent
@@ -35,12 +37,13 @@ def describe_call(
     module = call.layer
     plan = module.plans[call.size] if isinstance(module, FusedLayer) and call.size else None
     kernel, pattern = "dense" if plan is None else plan.kernel.name, None
+    names = _kernels_to_list(module.weight.device, options)
     if plan is None or outcome is None:
         cause = "an empty input" if isinstance(module, FusedLayer) else module.form
-        trials = [Trial(name, None, f"no kernel is measured on {cause}") for name in KERNEL_NAMES]
+        trials = [Trial(name, None, f"no kernel is measured on {cause}") for name in names]
         reason = f"torch's own kernel runs it: sparsify has none for {cause}"
     else:
-        trials = [_trial(name, outcome, plan) for name in KERNEL_NAMES]
+        trials = [_trial(name, outcome, plan) for name in names]
         reason = _reason(kernel, trials, options)
         reason += "".join(f"; {fault}" for fault in outcome.faults if fault not in reason)
         competes = not options.is_forced and SPARSE_KERNEL_NAMES & set(options.kernels)
@@ -79,15 +82,19 @@ def describe_call(
     layer = plan.layer
     moved = math.prod(layer.input_shape) + math.prod(layer.output_shape) * (1 + layer.has_residual)
     kept = 1 - is_sparse * module.sparsity
-    report = with_floor(report, ceilings.floor([(layer, kept)], moved * layer.dtype.itemsize))
-    return with_tiling(report, plan.config, layer, module.weight)
+    floor = ceilings.floor([(layer, kept)], moved * layer.dtype.itemsize, plan.config)
+    return with_tiling(with_floor(report, floor), plan.config, layer, module.weight)
 
 
 def with_uncompiled(
-    layers: list[LayerReport], others: dict[int, list[Uncompiled]], python_parts: dict[str, str]
+    layers: list[LayerReport],
+    others: dict[int, list[Uncompiled]],
+    python_parts: dict[str, str],
+    device: torch.device,
+    options: Options,
 ) -> list[LayerReport]:
     """Adds the convolutions that no module stands for, each in its place."""
-    merged = []
+    merged, names = [], _kernels_to_list(device, options)
     for batch_size, calls in others.items():
         own = [layer for layer in layers if layer.batch_size == batch_size]
         counts = collections.Counter(layer.name for layer in own)
@@ -95,7 +102,7 @@ def with_uncompiled(
             cause = call.cause or "the source's own code calls it"
             if call.cause is None and call.name in python_parts:
                 cause = f"its module stays Python: it {python_parts[call.name]}"
-            trials = [Trial(name, None, f"torch runs it, because {cause}") for name in KERNEL_NAMES]
+            trials = [Trial(name, None, f"torch runs it, because {cause}") for name in names]
             known = (call.name, counts[call.name], batch_size, call.form, call.input_shape)
             entry = LayerReport(
                 *known,
@@ -120,15 +127,17 @@ def with_uncompiled(
     return merged
 
 
+def _kernels_to_list(device: torch.device, options: Options) -> list[str]:
+    """Another device's kernels only if the user has asked for them."""
+    own = {k.name for k in KERNELS if k.takes is LoneLayer and k.device in (device.type, "any")}
+    asked = options.kernels if options.is_forced else ()
+    return [name for name in KERNEL_NAMES if name in own or name in asked]
+
+
 def with_floor(report: LayerReport, floor: Floor | None) -> LayerReport:
     if floor is None or not report.microseconds:
         return report
-    return replace(
-        report,
-        floor_microseconds=floor.microseconds,
-        floor_limit=floor.limit,
-        floor_share=floor.microseconds / report.microseconds,
-    )
+    return replace(report.with_floor(floor.microseconds), floor_limit=floor.limit)
 
 
 def with_tiling(report: LayerReport, config: Config, layer: Layer, weight: Tensor) -> LayerReport:
@@ -166,7 +175,7 @@ def _reason(kernel: str, trials: list[Trial], options: Options) -> str:
 
 def _remedy(kernel: str, trials: list[Trial], sparsity: float, pattern: str) -> str:
     times = {trial.kernel: trial.microseconds for trial in trials}
-    csr, chosen = times["csr"], times[kernel]
+    csr, chosen = times.get("csr"), times[kernel]
     remedy = "; skipping zeros gains nothing here"
     if csr and chosen and csr > chosen:
         needed = percent(sparsity_to_draw_level(sparsity, csr, chosen))

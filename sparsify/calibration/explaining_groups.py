@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import fx
 
@@ -10,7 +11,7 @@ from sparsify.calibration.explaining import with_floor, with_tiling
 from sparsify.calibration.floors import Ceilings, Floor
 from sparsify.calibration.grouping import MeasuredProposal
 from sparsify.passes.nodes import layer_of
-from sparsify.reporting.data import LayerReport, Trial
+from sparsify.reporting.data import GroupTrial, LayerReport, Member, Trial
 from sparsify.runtime.operations import operation
 from sparsify.runtime.program import Program
 
@@ -27,42 +28,37 @@ def with_groups(
     program: Program,
     ceilings: Ceilings,
 ) -> LayerReport:
-    result, sentences = node, []
+    result, groups = node, []
     if own := next((v for v in chosen if node in v.sized.proposal.nodes), None):
         report, result = _fused(report, node, own, ceilings), own.sized.proposal.outputs[0]
-        sentences.append(f"{_sentence(own, node)}")
+        groups.append(_trial("runs", own, node))
     elif tried := [v for v in measured if node in v.sized.proposal.nodes and v.best and v.unfused]:
         closest = max(tried, key=lambda fusion: fusion.saving)
-        why = "its neighbours fuse to more gain" if closest.saving > 0 else "it does not pay"
-        sentences.append(f"not fused, because {why}: {_sentence(closest, node)}")
+        groups.append(_trial("overlaps" if closest.saving > 0 else "loses", closest, node))
     own_fusions = (
         v for v in measured if node in (*v.sized.proposal.nodes, v.sized.proposal.inputs[0])
     )
-    sentences += dict.fromkeys(f"fused, {f}" for v in own_fusions for f in v.outcome.faults)
+    remarks = list(dict.fromkeys(f"fused, {f}" for v in own_fusions for f in v.outcome.faults))
     for fusion in chosen:
         proposal = fusion.sized.proposal
         if not proposal.layers and proposal.inputs[0] is result:
-            sentences.append(f"then {_sentence(fusion, node)}")
+            groups.append(_trial("follows", fusion, node))
             result = proposal.outputs[0]
     if any(join.operands[i] is result for join in program.joins for i in join.in_place):
-        sentences.append("the result is written straight into its concatenation")
-    return replace(report, fusion="; ".join(sentences) or None)
+        remarks.append("the result is written straight into its concatenation")
+    return report.with_fusion(groups, remarks)
 
 
-def _sentence(fusion: MeasuredProposal, node: fx.Node) -> str:
+def _trial(outcome: Any, fusion: MeasuredProposal, node: fx.Node) -> GroupTrial:
     assert fusion.best and fusion.unfused
-    proposal, names = fusion.sized.proposal, []
+    proposal, best, members = fusion.sized.proposal, fusion.best, []
     for member in sorted(proposal.nodes):
         layer = layer_of(proposal.part, member)
         if layer is not None:
-            names.append("this layer" if member is node else layer.name)
+            members.append(Member(True, None if member is node else layer.name))
         elif operation(member) not in _UNREMARKABLE:
-            names.append(operation(member))
-    runner = fusion.best.kernel.name if proposal.layers else "one pass"
-    return (
-        f"{runner} runs {' + '.join(names)} in {fusion.best.microseconds:,.1f} us, "
-        f"against {fusion.unfused:,.1f} apart"
-    )
+            members.append(Member(False, operation(member)))
+    return GroupTrial(outcome, best.kernel.name, tuple(members), best.microseconds, fusion.unfused)
 
 
 def _fused(
@@ -104,6 +100,7 @@ def _fused(
     shapes = region.output_shapes(*(operand.shape for operand in region.inputs))
     moved = sum(map(math.prod, shapes)) * region.out_dtype.itemsize
     moved += sum(math.prod(operand.shape) * operand.dtype.itemsize for operand in region.inputs)
-    floor = ceilings.floor([(v, 1 - is_sparse * k.sparsity) for k, v in layers.items()], moved)
+    kept = [(v, 1 - is_sparse * k.sparsity) for k, v in layers.items()]
+    floor = ceilings.floor(kept, moved, best.config)
     report = with_floor(report, floor and Floor(share * floor.microseconds, floor.limit))
     return with_tiling(report, best.config, layers[called], called.weight)

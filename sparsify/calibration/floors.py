@@ -10,10 +10,12 @@ import torch.nn.functional as F
 
 from sparsify.calibration.timer import Timer
 from sparsify.ir.layer import Layer, Target
+from sparsify.kernels.contract import Config
 from sparsify.support.cache import Cache
 
-# For a GPU and for a CPU: well past the caches, and enough work to keep every core busy.
-_COPIED_BYTES = {True: 2**28, False: 2**25}
+# For a GPU and for a CPU: from inside the caches to well past them.
+_COPIED_BYTES = {True: (2**24, 2**28), False: (2**19, 2**22, 2**25)}
+# Enough work to keep every core busy.
 _PRODUCT_SIDES = {True: 4096, False: 512}
 
 
@@ -28,7 +30,9 @@ class Ceilings:
         self._device = device
         self._cache = cache
 
-    def floor(self, layers: Sequence[tuple[Layer, float]], activation_bytes: int) -> Floor | None:
+    def floor(
+        self, layers: Sequence[tuple[Layer, float]], activation_bytes: int, config: Config
+    ) -> Floor | None:
         """Each layer comes with the share of its weights that its kernel cannot skip."""
         memory, arithmetic = float(activation_bytes), 0.0
         for layer, share in layers:
@@ -43,8 +47,12 @@ class Ceilings:
             if not all(rates):
                 return None
             arithmetic += weights * layer.output_pixels / max(filter(None, rates))
-        if (rate := self._rate(_bytes_rate)) is None:
+        # A layer is timed with as much of its data in the caches as fits there.
+        *smaller, largest = _COPIED_BYTES[self._device.type == "cuda"]
+        sizes = [*(size for size in smaller if 4 * size >= memory), largest]
+        if not (rate := max(self._rate(_bytes_rate, size) or 0 for size in sizes)):
             return None
+        arithmetic *= config.product_share
         times = {"memory": memory / rate, "arithmetic": arithmetic}
         limit = max(times, key=times.__getitem__)
         return Floor(times[limit], limit)
@@ -62,9 +70,8 @@ class Ceilings:
 
 
 @functools.cache
-def _bytes_rate(device: torch.device, target: Target) -> float:
-    """Bytes read and written in a microsecond, by a large copy."""
-    size = _COPIED_BYTES[device.type == "cuda"]
+def _bytes_rate(device: torch.device, target: Target, size: int) -> float:
+    """Bytes read and written in a microsecond, by a copy of this size."""
     source, copy = torch.ones(2, size // 4, dtype=torch.float32, device=device)
     return 2 * size / _time(device, lambda: copy.copy_(source))
 
@@ -77,10 +84,13 @@ def _products_rate(
     side = _PRODUCT_SIDES[device.type == "cuda"]
     generator = torch.Generator(device).manual_seed(0)
     x, weight = torch.empty(2, side, side, dtype=dtype, device=device).normal_(generator=generator)
-    if is_linear or dtype.itemsize == 2:
-        return side**3 / _time(device, lambda: F.linear(x, weight))
     images, filters = x.view(1, -1, 32, side).permute(0, 3, 1, 2), weight[:, :, None, None]
-    return side**3 / _time(device, lambda: F.conv2d(images, filters))
+    works = [lambda: F.linear(x, weight), lambda: F.conv2d(images, filters)]
+    if dtype.itemsize == 2:
+        works = works[:1]
+    elif device.type == "cuda":  # each has its own TF32 flag
+        works = works[:1] if is_linear else works[1:]
+    return side**3 / min(_time(device, work) for work in works)
 
 
 def _time(device: torch.device, work: Callable[[], object]) -> float:

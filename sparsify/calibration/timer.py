@@ -55,6 +55,36 @@ class Timer:
             while time.perf_counter() < deadline:
                 self._wall(scratch.sqrt_, 100)
 
+    def wall_time_of(self, work: Callable[[], Any]) -> tuple[Any, float]:
+        """The result of one run, and how long the host and the device took over it."""
+        self._synchronize()
+        start = time.perf_counter()
+        result = work()
+        self._synchronize()
+        return result, (time.perf_counter() - start) * 1e6
+
+    def time_of(self, work: Callable[[], Any]) -> tuple[Any, float]:
+        """The same, but on a GPU only what the work would add to a CUDA graph."""
+        if not has_graphs(self.device):
+            return self.wall_time_of(work)
+        overhead, results = self._overhead, []
+        microseconds = _device_time(lambda: results.append(work()))
+        return results.pop(), max(0.0, microseconds - overhead)
+
+    @functools.cached_property
+    def _overhead(self) -> float:
+        """What `_device_time` adds: the part that does not grow with the number of kernels."""
+
+        def time_for(kernels: int) -> float:
+            def work() -> None:
+                for _ in range(kernels):
+                    private.cuda_sleep(1)
+
+            return min(_device_time(work) for _ in range(5))
+
+        none, one, five = map(time_for, (0, 1, 5))
+        return max(none, one - (five - one) / 4)
+
     def _wall(self, work: Callable[[], Any], repeats: int) -> float:
         self._synchronize()
         start = time.perf_counter()

@@ -45,7 +45,7 @@ def check_whole_model(
     with rehearse(), contextlib.suppress(Exception):
         for _ in range(_WARM_CALLS):
             example.run(root)
-    with rehearse(), _unforgiving(root):
+    with rehearse(), unforgiving(root):
         problem = _difference(lambda: _outcome(root, example), expected, _tolerance(root))
     del expected
     # A user's code sees only the user's data. Capture has tried other values without running it.
@@ -55,7 +55,7 @@ def check_whole_model(
         sizes = _leading_sizes(root, example)
     if problem and root.convention is None:
         # Python code such as a top-k magnifies rounding, so let each part answer for itself.
-        with _unforgiving(root):
+        with unforgiving(root):
             problem = _parts_differ(root, example, rehearse)
     subject = ("model", plan, example.batch_size)
     if not (problem or _are_times(cache.get(subject))):
@@ -85,7 +85,7 @@ def _differs_on_other_values(root: TracedPart, other: Example, rehearse: Rehears
             expected = outcome()
     except Exception:  # it may insist on meaningful values
         return None
-    with rehearse(), _unforgiving(root):
+    with rehearse(), unforgiving(root):
         problem = _difference(outcome, expected, _tolerance(root))
     return problem and f"on a second input {problem}"
 
@@ -119,7 +119,7 @@ def _tolerance(root: TracedPart) -> float:
 
 
 @contextlib.contextmanager
-def _unforgiving(root: TracedPart) -> Iterator[None]:
+def unforgiving(root: TracedPart) -> Iterator[None]:
     """Otherwise the source would answer for a graph that raises, and pass the check for it."""
     for part in root.parts:
         part.forgives_errors = False

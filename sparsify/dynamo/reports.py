@@ -12,7 +12,16 @@ from torch import Tensor, fx, nn
 
 from sparsify.capture.copying import unwrapped
 from sparsify.errors import SparsifyError
-from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport
+from sparsify.reporting.data import (
+    Advice,
+    GroupTrial,
+    LayerReport,
+    ModelTime,
+    PythonPartReport,
+    StepReport,
+    by_gain,
+    in_shares,
+)
 from sparsify.reporting.report import Report
 
 Path = tuple[str, ...]
@@ -106,22 +115,61 @@ class _Names:
             # As in `compile`, the modules around a layer do not count as fused with it.
             fused = (".".join(other) for other in others if other != path[: len(other)])
             known = tuple(name for name in dict.fromkeys(fused) if name in self._modules)
-            fusion = layer.fusion and re.sub(r"\w+", lambda word: real(word[0]), layer.fusion)
-            return replace(layer, name=".".join(path), fused_with=known, fusion=fusion)
+            layer = layer.with_fusion(map(regrouped, layer.groups), layer.fusion_remarks)
+            index = indices[layer.batch_size, layer.name, layer.call_index]
+            return replace(layer, name=".".join(path), call_index=index, fused_with=known)
 
-        def real(word: str) -> str:
-            origin = entry.origins.get(word)
-            return word if origin is None else ".".join(self._owner(entry, origin) or ())
+        def real(name: str) -> str:
+            """Of a layer."""
+            return ".".join(self._owner(entry, entry.origins[name]) or ())
+
+        def regrouped(group: GroupTrial) -> GroupTrial:
+            own = (
+                replace(m, name=real(m.name)) if m.is_layer and m.name else m for m in group.members
+            )
+            return replace(group, members=tuple(own))
+
+        def home(name: str) -> str:
+            """Of a Python part: its own weights' module, or else the piece's first."""
+            origins = filter(None, (entry.origins.get(name), *entry.origins.values()))
+            return ".".join(next(filter(None, (self._owner(entry, o) for o in origins)), ()))
 
         def named(part: PythonPartReport) -> PythonPartReport:
-            """After its own weights' module, or else the piece's first."""
-            origins = filter(None, (entry.origins.get(part.name), *entry.origins.values()))
-            owners = (self._owner(entry, origin) for origin in origins)
             cause = re.sub(r" at pieces\.py:\d+", "", part.cause)  # no place in the user's code
-            return PythonPartReport(".".join(next(filter(None, owners), ())), cause)
+            return PythonPartReport(home(part.name), cause)
 
-        layers, parts = map(renamed, entry.report.layers), map(named, entry.report.python_parts)
-        return replace(entry.report, layers=list(layers), python_parts=list(parts))
+        def placed(step: StepReport) -> StepReport:
+            if step.kind == "layer":
+                index = indices.get((step.batch_size, step.name, step.call_index), 0)
+                layers = tuple(map(real, step.layers))
+                return replace(step, name=layers[0], call_index=index, layers=layers)
+            if step.kind == "python":
+                return replace(step, name=home(step.name))
+            if step.name not in entry.origins or not report.layers:
+                return replace(step, name="")
+            first = entry.origins[report.layers[0].name]
+            path = self._beside(
+                entry, entry.origins[step.name], first, self._owner(entry, first) or ()
+            )
+            return replace(step, name=name if (name := ".".join(path)) in self._modules else "")
+
+        def advised(advice: Advice) -> Advice:
+            is_python = advice.kind in ("unhook", "trace")
+            return replace(advice, part=home(advice.part)) if is_python else advice
+
+        # Each call of a shared layer has a name of its own in the piece.
+        report, indices, calls = entry.report, {}, collections.Counter[tuple[int, str]]()
+        for layer in report.layers:
+            key = layer.batch_size, real(layer.name)
+            indices[layer.batch_size, layer.name, layer.call_index] = calls[key]
+            calls[key] += 1
+        return replace(
+            report,
+            layers=list(map(renamed, report.layers)),
+            python_parts=list(map(named, report.python_parts)),
+            steps=list(map(placed, report.steps)),
+            advice=list(map(advised, report.advice)),
+        )
 
     def _owner(self, entry: Entry, origin: Origin) -> Path | None:
         weights = [entry.weights[index]() for index in origin.weights]
@@ -139,20 +187,40 @@ class _Names:
 
 
 def _merged(pieces: list[tuple[Report, ModelTime]]) -> Report:
-    layers, times = [], []
+    layers, times, steps, advice = [], [], [], []
     for size in sorted({time.batch_size for _, time in pieces}):
         own = [(report, time) for report, time in pieces if time.batch_size == size]
         calls: collections.Counter[str] = collections.Counter()
-        for layer in (x for report, _ in own for x in report.layers if x.batch_size == size):
-            layers.append(replace(layer, call_index=calls[layer.name]))
-            calls[layer.name] += 1
+        found: list[StepReport] = []
+        for report, _ in own:
+            listed = [layer for layer in report.layers if layer.batch_size == size]
+            layers += [replace(k, call_index=k.call_index + calls[k.name]) for k in listed]
+            found += [
+                replace(step, call_index=step.call_index + calls[step.name])
+                if step.layers
+                else step
+                for step in report.steps
+                if step.batch_size == size
+            ]
+            calls.update(layer.name for layer in listed)
         before = _total([time.source_microseconds for _, time in own])
         after = _total([time.compiled_microseconds for _, time in own])
         notes = [time.note for _, time in own if time.note]
         is_overruled = len(notes) == len(own) or after is None
         times.append(ModelTime(size, before, after, notes[0] if is_overruled else None))
+        if after is not None:
+            steps += in_shares(_with_one_overhead(found))
+            advice += by_gain(one for r, _ in own for one in r.advice if one.batch_size == size)
     parts = list(dict.fromkeys(part for report, _ in pieces for part in report.python_parts))
-    return replace(pieces[-1][0], layers=layers, model_times=times, python_parts=parts)
+    last = pieces[-1][0]
+    return Report(last.device, last.torch_version, layers, times, parts, steps, advice)
+
+
+def _with_one_overhead(steps: list[StepReport]) -> list[StepReport]:
+    overheads = [step for step in steps if step.kind == "overhead"]
+    total = sum(step.microseconds for step in overheads)
+    others = [step for step in steps if step.kind != "overhead"]
+    return others + [replace(step, microseconds=total) for step in overheads[:1]]
 
 
 def _total(times: list[float | None]) -> float | None:

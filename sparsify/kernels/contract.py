@@ -23,6 +23,11 @@ class Config:
         """The layout that the kernel writes, and reads without converting."""
         raise NotImplementedError
 
+    @property
+    def product_share(self) -> float:
+        """For the report: its multiplications, over those of a direct convolution."""
+        return 1.0
+
     def tiling(self, layer: Layer, mask: Tensor) -> tuple[int, float] | None:
         """For the report: how many tiles it launches, and the share of weight tiles it skips."""
         return None

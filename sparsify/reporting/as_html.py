@@ -11,11 +11,12 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from sparsify.reporting import masks, summary
+from sparsify.reporting import breakdown, masks, summary
 from sparsify.reporting.data import Findings, LayerReport, ModelTime, percent
 from sparsify.reporting.text import figure, printable, ratio
 
 _COLOURS = 9  # in page.css
+_MOST_STEPS = 12
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ class _Row:
 @dataclass(frozen=True)
 class _Batch:
     time: ModelTime
+    next_steps: list[str]
+    totals: list[breakdown.Row]
+    slowest: list[breakdown.Row]
     findings: list[str]
     rows: list[_Row]
     sparsity: float | None
@@ -62,7 +66,7 @@ def as_html(report: Findings) -> str:
     return _template().render(
         report=report,
         title=summary.title(report),
-        batches=[_batch(time, layers, pictures) for time, layers in summary.batches(report)],
+        batches=[_batch(report, *batch, pictures) for batch in summary.batches(report)],
         pictures=pictures.values(),
         colours={"dense": 0} | {name: 1 + i % _COLOURS for i, name in enumerate(others)},
         python_notes=summary.python_notes(report),
@@ -93,13 +97,19 @@ def _pictures(report: Findings) -> dict[str, _Picture]:
     return pictures
 
 
-def _batch(time: ModelTime, layers: list[LayerReport], pictures: dict[str, _Picture]) -> _Batch:
+def _batch(
+    report: Findings, time: ModelTime, layers: list[LayerReport], pictures: dict[str, _Picture]
+) -> _Batch:
     times: dict[str, list[float]] = {}
     for layer in layers:
         if layer.microseconds:
             times.setdefault(layer.kernel, []).append(layer.microseconds)
+    steps = breakdown.steps_at(report, time)
     return _Batch(
         time,
+        breakdown.next_steps(report, time),
+        breakdown.totals(steps),
+        breakdown.slowest(steps, _MOST_STEPS),
         summary.findings(time, layers),
         [_row(layer, pictures.get(layer.mask_picture)) for layer in layers],
         summary.overall_sparsity(layers) if layers else None,

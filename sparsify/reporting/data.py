@@ -1,8 +1,9 @@
 """What calibration found."""
 
 import math
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, Self
 
 from sparsify.reporting.reading import LARGEST, InvalidReport, read
 
@@ -17,6 +18,43 @@ class Trial:
     microseconds: float | None
     rejected: str | None
     config: str = ""
+
+
+@dataclass(frozen=True)
+class Member:
+    """A layer or an operation in a fused group. The layer that the entry is about has no name."""
+
+    is_layer: bool
+    name: str | None
+
+
+@dataclass(frozen=True)
+class GroupTrial:
+    """A fused kernel against its members run apart.
+
+    It "runs" the layer, or "follows" it. Or it was turned down: it "loses", or "overlaps" with
+    groups that gain more.
+    """
+
+    outcome: Literal["runs", "follows", "loses", "overlaps"]
+    kernel: str
+    members: tuple[Member, ...]
+    microseconds: float
+    unfused_microseconds: float
+
+    def __str__(self) -> str:
+        start = {
+            "runs": "",
+            "follows": "then ",
+            "loses": "not fused, because it does not pay: ",
+            "overlaps": "not fused, because its neighbours fuse to more gain: ",
+        }[self.outcome]
+        runner = self.kernel if any(member.is_layer for member in self.members) else "one pass"
+        names = ("this layer" if m.name is None else m.name for m in self.members)
+        return (
+            f"{start}{runner} runs {' + '.join(names)} in {self.microseconds:,.1f} us, "
+            f"against {self.unfused_microseconds:,.1f} apart"
+        )
 
 
 @dataclass(frozen=True)
@@ -50,6 +88,20 @@ class LayerReport:
     waves: float | None = None
     fusion: str | None = None  # the kernel that runs it together with other layers, or why none
     mask_picture: str = ""  # from `masks.thumbnail`
+    groups: tuple[GroupTrial, ...] = ()
+    fusion_remarks: tuple[str, ...] = ()
+
+    def with_fusion(self, groups: Iterable[GroupTrial], remarks: Iterable[str]) -> "LayerReport":
+        groups, remarks = tuple(groups), tuple(remarks)
+        sentence = "; ".join([*map(str, groups), *remarks]) or None
+        return replace(self, fusion=sentence, groups=groups, fusion_remarks=remarks)
+
+    def with_floor(self, microseconds: float | None) -> "LayerReport":
+        """A measured time proves that the device allows it, so no floor is higher."""
+        if microseconds is None or not self.microseconds:
+            return self
+        floor = min(microseconds, self.microseconds)
+        return replace(self, floor_microseconds=floor, floor_share=floor / self.microseconds)
 
     def run_by_dense(self, reason: str) -> "LayerReport":
         """This entry, once its choice has been overruled."""
@@ -74,6 +126,54 @@ class PythonPartReport:
     cause: str
 
 
+@dataclass(frozen=True)
+class StepReport:
+    """A part of the time of one call of the model.
+
+    "overhead" is what no other step explains, and "source" the source model where it runs instead.
+    """
+
+    batch_size: int
+    kind: Literal["layer", "operation", "python", "overhead", "source"]
+    microseconds: float
+    name: str = ""  # of the first layer, or of the module whose code it is
+    call_index: int = 0  # of that layer
+    layers: tuple[str, ...] = ()
+    operations: tuple[str, ...] = ()
+    share: float = 0.0
+
+
+def in_shares(steps: list[StepReport]) -> list[StepReport]:
+    """The slowest first, each with its share of them all."""
+    total = sum(step.microseconds for step in steps) or 1.0
+    shared = [replace(step, share=step.microseconds / total) for step in steps]
+    return sorted(shared, key=lambda step: -step.microseconds)
+
+
+@dataclass(frozen=True)
+class Advice:
+    """Something that the user could do next, and an estimate of what it would save."""
+
+    batch_size: int
+    kind: Literal["dtype", "prune", "unhook", "trace", "cuda_graphs"]
+    saved_microseconds: float
+    pattern: str | None = None  # with `amount`, the arguments of `sparsify.prune`
+    amount: float | None = None
+    layers: int = 0  # how many would run faster
+    part: str = ""  # that stays Python
+
+
+def by_gain(advice: Iterable[Advice]) -> list[Advice]:
+    """The largest first, with all that asks for the same thing added up."""
+    sums: dict[Advice, Advice] = {}
+    for one in (one for one in advice if one.saved_microseconds > 0):
+        key = replace(one, saved_microseconds=0.0, layers=0)
+        old = sums.get(key, key)
+        saved = old.saved_microseconds + one.saved_microseconds
+        sums[key] = replace(old, saved_microseconds=saved, layers=old.layers + one.layers)
+    return sorted(sums.values(), key=lambda one: -one.saved_microseconds)
+
+
 @dataclass(frozen=True, repr=False)
 class Findings:
     """A report's data, which the formats render."""
@@ -83,6 +183,8 @@ class Findings:
     layers: list[LayerReport]
     model_times: list[ModelTime]
     python_parts: list[PythonPartReport]
+    steps: list[StepReport] = field(default_factory=list)
+    advice: list[Advice] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return plain(asdict(self))
@@ -97,7 +199,17 @@ class Findings:
         for index, layer in enumerate(report.layers):
             if problem := _contradiction(layer, sizes):
                 raise InvalidReport.at(f"report.layers[{index}]", problem)
-        return report
+        for name, entries in (("steps", report.steps), ("advice", report.advice)):
+            if not sizes.issuperset(entry.batch_size for entry in entries):
+                raise InvalidReport.at(f"report.{name}", "has a batch size that model_times lacks")
+        if any(step.share > 1 for step in report.steps):
+            raise InvalidReport.at("report.steps", "has a share over 1")
+        # Release 0.1.0 let a floor lie above the time.
+        layers = [
+            k.with_floor(k.floor_microseconds) if (k.floor_share or 0) > 1 else k
+            for k in report.layers
+        ]
+        return replace(report, layers=layers)
 
 
 def _contradiction(layer: LayerReport, batch_sizes: set[int]) -> str | None:

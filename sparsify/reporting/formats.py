@@ -6,11 +6,12 @@ import json
 import re
 from dataclasses import fields
 
-from sparsify.reporting import summary
-from sparsify.reporting.data import Findings, LayerReport
+from sparsify.reporting import breakdown, summary
+from sparsify.reporting.data import Findings, LayerReport, ModelTime, StepReport
 from sparsify.reporting.text import page, printable, table, wrapped
 
-_WORDS = ("layer", "input", "weight", "fused", "choice", "limit")
+_WORDS = {"layer", "input", "weight", "fused", "choice", "limit"}
+_WORDS |= {"time in", "steps", "slowest steps", "work"}
 
 
 def as_text(report: Findings) -> str:
@@ -52,24 +53,44 @@ def as_json(report: Findings) -> str:
     return json.dumps(report.to_dict(), indent=2) + "\n"
 
 
-_LAYER_COLUMNS = [f.name for f in fields(LayerReport) if f.name not in ("trials", "mask_picture")]
-_MODEL_COLUMNS = ("source_microseconds", "compiled_microseconds")
+_NOT_COLUMNS = ("trials", "mask_picture", "groups", "fusion_remarks")
+_LAYER_COLUMNS = [f.name for f in fields(LayerReport) if f.name not in _NOT_COLUMNS]
+_STEP_KINDS = ("layer", "operation", "python", "overhead")
 
 
 def as_csv(report: Findings) -> str:
     kernels = dict.fromkeys(trial.kernel for layer in report.layers for trial in layer.trials)
     trial_columns = [(k, name) for k in kernels for name in ("microseconds", "config", "rejected")]
-    times = {time.batch_size: time for time in report.model_times}
+    wholes = {time.batch_size: _whole_model(report, time) for time in report.model_times}
     page = io.StringIO()
     writer = csv.writer(page)
     header = _LAYER_COLUMNS + [f"{kernel}_{name}" for kernel, name in trial_columns]
-    writer.writerow(map(_cell, header + [f"model_{name}" for name in _MODEL_COLUMNS]))
+    writer.writerow(map(_cell, header + [*next(iter(wholes.values()), ())]))
     for layer in report.layers:
         trials = {trial.kernel: trial for trial in layer.trials}
         cells = [getattr(layer, name) for name in _LAYER_COLUMNS]
         cells += [getattr(trials.get(kernel), name, None) for kernel, name in trial_columns]
-        cells += [getattr(times[layer.batch_size], name) for name in _MODEL_COLUMNS]
+        cells += wholes[layer.batch_size].values()
         writer.writerow([_cell(cell) for cell in cells])
+    return page.getvalue()
+
+
+def _whole_model(report: Findings, time: ModelTime) -> dict[str, object]:
+    steps = breakdown.steps_at(report, time)
+    sums = {kind: sum(s.microseconds for s in steps if s.kind == kind) for kind in _STEP_KINDS}
+    return {
+        "model_source_microseconds": time.source_microseconds,
+        "model_compiled_microseconds": time.compiled_microseconds,
+        **{f"model_{kind}_microseconds": own if steps else None for kind, own in sums.items()},
+        "model_next_step": next(iter(breakdown.next_steps(report, time)), None),
+    }
+
+
+def as_csv_of_steps(report: Findings) -> str:
+    page = io.StringIO()
+    writer = csv.writer(page)
+    writer.writerow(columns := [field.name for field in fields(StepReport)])
+    writer.writerows([_cell(getattr(step, name)) for name in columns] for step in report.steps)
     return page.getvalue()
 
 

@@ -32,7 +32,9 @@ def read(kind: Any, value: Any, place: str) -> Any:
     if origin in (list, tuple):
         _require(isinstance(value, list | tuple), place, "a list", value)
         return origin(read(arguments[0], item, f"{place}[{i}]") for i, item in enumerate(value))
-    if kind in (int, float):
+    if origin is typing.Literal:
+        _require(type(value) is str and value in arguments, place, f"one of {arguments}", value)
+    elif kind in (int, float):
         is_sound = type(value) in (int, kind) and 0 <= value < LARGEST
         _require(is_sound, place, "a count" if kind is int else "a finite number from 0", value)
     else:

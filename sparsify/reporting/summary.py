@@ -6,9 +6,11 @@ import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from sparsify.reporting import breakdown
 from sparsify.reporting.data import Findings, LayerReport, ModelTime, PythonPartReport, percent
 from sparsify.reporting.text import call_name, figure, listing, shape
 
+_MOST_STEPS = 15
 # Each is shown if some layer has a value for it.
 _LIMITS: dict[str, Callable[[LayerReport], str]] = {
     "floor us": lambda layer: figure(layer.floor_microseconds),
@@ -52,35 +54,33 @@ def batches(report: Findings) -> list[tuple[ModelTime, list[LayerReport]]]:
 
 
 def sections(report: Findings) -> list[Section]:
-    return [_section(time, layers) for time, layers in batches(report)]
+    return [_section(report, time, layers) for time, layers in batches(report)]
 
 
-def _section(time: ModelTime, layers: list[LayerReport]) -> Section:
+def _section(report: Findings, time: ModelTime, layers: list[LayerReport]) -> Section:
     trials = [trial for layer in layers for trial in layer.trials]
     timed = list(dict.fromkeys(t.kernel for t in trials if t.microseconds is not None))
     header = ["layer", "input", "weight", "zeros", "fused", *(f"{k} us" for k in timed), "choice"]
     rows = [_row(layer, timed) for layer in layers]
     fusions = [(display_name(layer), layer.fusion) for layer in layers]
-    refusals = [(display_name(layer), text) for layer in layers for text in _refusals(layer)]
-    notes = grouped(fusions + refusals, len(layers))
-    tables = [table for table in ((header, rows), _limits(layers)) if table[1]]
-    return Section([_whole_model(time), *findings(time, layers)], tables, notes)
-
-
-def _refusals(layer: LayerReport) -> list[str]:
-    """Kernels that need the same thing share a sentence."""
-    needs: dict[str, list[str]] = {}
-    others = []
-    for trial in layer.trials:
-        kernel, verb, need = (trial.rejected or "").partition(" needs ")
-        if verb and kernel == trial.kernel:
-            needs.setdefault(need, []).append(kernel)
-        elif trial.rejected:
-            others.append(trial.rejected)
-    return others + [
-        f"{', '.join(rest)} and {last} need {need}" if rest else f"{last} needs {need}"
-        for need, (*rest, last) in needs.items()
+    refusals = [(display_name(k), trial.rejected) for k in layers for trial in k.trials]
+    notes = grouped(dict.fromkeys(fusions + refusals), len(layers))
+    steps = breakdown.steps_at(report, time)
+    tables = [
+        _shares("time in", "steps", breakdown.totals(steps), time.compiled_microseconds),
+        _shares("slowest steps", "work", breakdown.slowest(steps, _MOST_STEPS), None),
+        (header, rows),
+        _limits(layers),
     ]
+    sentences = [*breakdown.next_steps(report, time), _whole_model(time), *findings(time, layers)]
+    return Section(sentences, [table for table in tables if table[1]], notes)
+
+
+def _shares(subject: str, detail: str, rows: list[breakdown.Row], total: float | None) -> Table:
+    if rows and total:
+        rows = [*rows, breakdown.Row("one call", "", total, 1.0)]
+    cells = [[r.name, r.detail, figure(r.microseconds), figure(r.share, ".1%")] for r in rows]
+    return [subject, detail, "us", "share"], cells
 
 
 def _limits(layers: list[LayerReport]) -> Table:

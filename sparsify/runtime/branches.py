@@ -21,17 +21,17 @@ class SideBySide(nn.Module):
 
     def __init__(self, branches: Sequence[Callable[..., Any]]) -> None:
         super().__init__()
-        self._branches = branches
+        self.branches = branches
 
     def forward(self, *values: Any) -> list[Any]:
         if (streams := capturing.get()) is None:
-            return [branch(*values)[0] for branch in self._branches]
-        main, *sides = streams[: 1 + len(self._branches)]
+            return [branch(*values)[0] for branch in self.branches]
+        main, *sides = streams[: 1 + len(self.branches)]
         results = []
         for side in sides:
             side.wait_stream(main)
         try:
-            for index, branch in enumerate(self._branches):
+            for index, branch in enumerate(self.branches):
                 with torch.cuda.stream(sides[index % len(sides)]):
                     results.append(branch(*values)[0])
         finally:

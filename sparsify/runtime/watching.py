@@ -164,7 +164,7 @@ class Watch:
         is_spent = touched and any(screen.covers[index] for index in touched)
         if is_spent or self._could_mark(tensors):
             kind = self._best_screen(tensors)
-            self._screen = kind and kind(tensors)
+            self._screen = None if kind is None else kind(tensors)
         return True
 
     def _could_mark(self, tensors: Sequence[Tensor]) -> bool:

@@ -30,6 +30,10 @@ class Squares(Config):
     def layout(self) -> Layout:
         return CNHW
 
+    @property
+    def product_share(self) -> float:
+        return 6 * 6 / (4 * 4 * 3 * 3)
+
     def __str__(self) -> str:
         return f"{host.instruction_set().name}, F(4x4, 3x3), tiles of {self.squares} squares"
 

@@ -1,0 +1,90 @@
+"""Estimates what each step that a user could take next would gain.
+
+The gains come from the benchmarks, and the times that they apply to from this model.
+"""
+
+import collections
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import nn
+
+from sparsify.capture.copying import has_hooks
+from sparsify.kernels import SPARSE_KERNEL_NAMES
+from sparsify.options import Options
+from sparsify.reporting.data import Advice, LayerReport, StepReport, by_gain
+from sparsify.runtime.part import TracedPart
+
+_GAIN_OF_FP16 = 3.0
+# The amount to prune, and the gain over dense weights.
+_PATTERNS = {"2:4": (0.5, 1.25), "block": (0.75, 1.5), "channel": (0.5, 1.3)}
+_UNSTRUCTURED_AMOUNTS = (0.9, 0.95)
+_LEAST_STEP = 0.02  # in sparsity
+
+
+def advise(
+    root: TracedPart,
+    model: nn.Module,
+    layers: list[LayerReport],
+    steps: list[StepReport],
+    python_parts: Mapping[str, str],
+    options: Options,
+) -> list[Advice]:
+    """`steps` are of one batch size. The largest gain comes first."""
+    if not steps:
+        return []
+    times: dict[str, float] = collections.defaultdict(float)
+    for step in steps:
+        for name in step.layers:
+            times[name] += step.microseconds / len(step.layers)
+    overhead = sum(step.microseconds for step in steps if step.kind == "overhead")
+    size, is_gpu = steps[0].batch_size, root.device.type == "cuda"
+    layers = [layer for layer in layers if layer.batch_size == size]
+    found = [*_pruning(layers, times, is_gpu), *_tracing(model, steps, python_parts)]
+    if is_gpu:
+        wide = {k.name for p in root.parts for _, k in p.layers() if k.dtype == torch.float32}
+        spent = sum(times[name] for name in wide)
+        found.append(Advice(size, "dtype", spent * (1 - 1 / _GAIN_OF_FP16), layers=len(wide)))
+    if is_gpu and not options.cuda_graphs:
+        found.append(Advice(size, "cuda_graphs", overhead))
+    return by_gain(found)
+
+
+def _pruning(layers: list[LayerReport], times: dict[str, float], is_gpu: bool) -> Iterator[Advice]:
+    for layer in {layer.name: layer for layer in layers}.values():
+        pattern = layer.faster_pattern
+        if not is_gpu and layer.kernel in SPARSE_KERNEL_NAMES:
+            pattern = "unstructured"
+        if pattern == "unstructured":
+            further = (a for a in _UNSTRUCTURED_AMOUNTS if a >= layer.sparsity + _LEAST_STEP)
+            if (amount := next(further, None)) is None:
+                continue
+            left = _time_at(amount) / _time_at(layer.sparsity)
+            if layer.floor_limit == "memory":  # its activations still have to move
+                left = max(left, layer.floor_share or 0)
+        elif pattern in _PATTERNS:
+            amount, gain = _PATTERNS[pattern]
+            left = 1 / gain
+        else:
+            continue
+        saved = times.get(layer.name, 0.0) * (1 - left)
+        yield Advice(layer.batch_size, "prune", saved, pattern=pattern, amount=amount, layers=1)
+
+
+def _time_at(sparsity: float) -> float:
+    """Of a layer on a CPU, over its dense time: a line through ResNet-50's at 80, 90 and 95%."""
+    return min(1.0, 0.14 + 1.45 * (1 - sparsity))
+
+
+def _tracing(
+    model: nn.Module, steps: list[StepReport], parts: Mapping[str, str]
+) -> Iterator[Advice]:
+    modules = dict(model.named_modules())
+    for step in (step for step in steps if step.kind == "python"):
+        # A part inside another is usually what keeps that one in Python.
+        inside = [path for path in parts if not step.name or f"{path}.".startswith(f"{step.name}.")]
+        path = max(inside, key=lambda path: (bool(path), path.count(".")), default=step.name)
+        is_hooked = path in modules and has_hooks(modules[path])
+        yield Advice(
+            step.batch_size, "unhook" if is_hooked else "trace", step.microseconds, part=path
+        )
