@@ -156,7 +156,7 @@ def _compile(
             ]
         with stage("Timing each step"):
             steps = [
-                account_for(fast, resized, time, rehearse, cache, (job, plan))
+                account_for(fast, resized, time, layers, rehearse, cache, (job, plan))
                 for resized, time in zip(examples.values(), times, strict=True)
             ]
         layers = _as_finally_run(layers, times)

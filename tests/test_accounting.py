@@ -46,6 +46,10 @@ def test_every_operation_has_a_row_and_the_rows_make_the_whole(device):
         others = {op: s.name for s in steps if s.kind == "operation" for op in s.operations}
         assert others.items() >= {"sort": "tail", "interpolate": ""}.items()
         assert "transpose" not in others
+        timed = [step for step in steps if step.kind != "overhead"]
+        assert all(0 <= step.floor_microseconds <= step.microseconds for step in timed)
+        floors = {op: step.floor_microseconds for step in timed for op in step.operations}
+        assert floors["sort"] > floors["interpolate"] > 0
     assert report.steps[0].microseconds > min(s.microseconds for s in report.steps if s.layers)
 
 

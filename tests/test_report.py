@@ -57,7 +57,7 @@ def test_a_cpus_report_names_a_gpus_kernel_only_if_it_was_asked_for(report):
 
 
 def test_no_layer_beats_its_floor(monkeypatch):
-    monkeypatch.setattr(Ceilings, "_rate", lambda *_: 1e-3)  # as if the library were very slow
+    monkeypatch.setattr(Ceilings, "_find_rate", lambda *_: 1e-3)  # as if the library were very slow
     report = sparsify.report(sparsify.compile(block().eval(), image(), kernels=["csr"]))
     (layer,) = report.layers
     assert (layer.floor_share, layer.floor_microseconds) == (1, layer.microseconds)

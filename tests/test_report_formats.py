@@ -60,7 +60,7 @@ def made_up():
     layers[2] = layers[2].with_fusion([GroupTrial("loses", "a", (Member(True, None),), 2, 1)], ())
     times = [ModelTime(1, 300, 100), ModelTime(8, 900, 600)]
     steps = [
-        StepReport(1, "layer", 21.5, "stem", 0, ("stem", "head"), ("linear",)),
+        StepReport(1, "layer", 21.5, "stem", 0, ("stem", "head"), ("linear",), 0, 7.3),
         *(StepReport(1, "operation", 1.5, f"block{i}", 0, (), ("cat",)) for i in range(30)),
         StepReport(1, "overhead", 33.5),
     ]
@@ -93,7 +93,7 @@ def test_floors_tiles_and_fusion_show_where_they_are_known(suffix, tmp_path):
     figures = ["0.73", "1234", "0.19"] if is_data else ["73%", "1,234", "19%"]
     for part in ("7.3", "memory", "9.35", "pair runs it with head", *figures):
         assert part in text
-    plain = replace(made_up(), layers=[entry(1)])
+    plain = replace(made_up(), layers=[entry(1)], steps=[])
     assert is_data or "floor" not in written(plain, tmp_path / f"r{suffix}").lower()
 
 
@@ -105,7 +105,7 @@ def test_it_opens_with_the_next_step_and_then_says_where_the_time_goes(suffix, t
         "60 us, 60% of the time, for 2.50x the speed",
         "sparsify.prune(model, 0.5, pattern=",
         *("3.00", "30 steps", "45.0%", "33.5%", "21.5%"),
-        *("stem + head", "block0", " others"),
+        *("stem and 1 more layer", "block0", " others"),
     ]
     places = [text.index(part) for part in in_order]
     assert places == sorted(places)

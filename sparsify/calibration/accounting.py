@@ -4,17 +4,17 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, fx
 
+from sparsify.calibration.floors import Ceilings
 from sparsify.calibration.timer import Timer
 from sparsify.calibration.whole_model import Rehearse, unforgiving
 from sparsify.errors import is_out_of_memory, why_failed
-from sparsify.reporting.data import ModelTime, StepReport, in_shares, plain
+from sparsify.reporting.data import LayerReport, ModelTime, StepReport, in_shares, plain
 from sparsify.reporting.reading import InvalidReport, read
 from sparsify.runtime.branches import SideBySide
 from sparsify.runtime.layers import CompiledLayer, nearest
@@ -26,18 +26,20 @@ from sparsify.runtime.taping import Taped
 from sparsify.support.cache import Cache
 from sparsify.support.example import Example
 from sparsify.support.log import warn_of_fault
-from sparsify.support.storages import memory_of
+from sparsify.support.storages import is_plain, memory_of
 from sparsify.support.structure import tensors_in
 
 _ROUNDS = 3
-_ENOUGH_SECONDS = 0.4
+_ENOUGH_MICROSECONDS = 400_000
 _ALIASES = {"join": "cat", "restore": "layout"}
+_SELECTING = {"getitem", "embedding", "gather", "index_select", "take"}
 
 
 def account_for(
     root: TracedPart,
     example: Example,
     whole: ModelTime,
+    layers: list[LayerReport],
     rehearse: Rehearse,
     cache: Cache,
     plan: object,
@@ -50,13 +52,19 @@ def account_for(
     subject = "steps", plan, whole.batch_size
     steps = _known(cache.get(subject), whole.batch_size)
     if steps is None:
-        steps = _measured(root, example, whole.batch_size, rehearse)
+        ledger = _Ledger(root, whole.batch_size, layers, Ceilings(root.device, cache))
+        steps = _measured(ledger, root, example, rehearse)
         cache.remember(subject, plain([dataclasses.asdict(step) for step in steps]))
-    spent = sum(step.microseconds for step in steps)
+    spent = _total(steps)
     # Steps that are timed one by one lose what overlapping gains.
     scale = min(1.0, total / spent) if spent else 1.0
     steps = [replace(step, microseconds=step.microseconds * scale) for step in steps]
+    steps = [step.with_floor(step.floor_microseconds) for step in steps]
     return in_shares([*steps, StepReport(whole.batch_size, "overhead", max(0.0, total - spent))])
+
+
+def _total(steps: list[StepReport]) -> float:
+    return sum(step.microseconds for step in steps)
 
 
 def _known(entry: Any, batch_size: int) -> list[StepReport] | None:
@@ -68,13 +76,11 @@ def _known(entry: Any, batch_size: int) -> list[StepReport] | None:
 
 
 def _measured(
-    root: TracedPart, example: Example, batch_size: int, rehearse: Rehearse
+    ledger: "_Ledger", root: TracedPart, example: Example, rehearse: Rehearse
 ) -> list[StepReport]:
-    ledger, deadline = _Ledger(root, batch_size), time.perf_counter() + _ENOUGH_SECONDS
     rounds: list[list[StepReport]] = []
-    fewest = 1 if root.device.type == "cpu" else 2  # a GPU's first waits for memory
     try:
-        while len(rounds) < fewest or (len(rounds) < _ROUNDS and time.perf_counter() < deadline):
+        while len(rounds) < _ROUNDS and sum(map(_total, rounds)) < _ENOUGH_MICROSECONDS:
             with rehearse(), unforgiving(root):
                 rounds.append(ledger.steps_of(example))
     except Exception as error:
@@ -90,8 +96,15 @@ def _measured(
 class _Ledger:
     """Runs the model one node at a time."""
 
-    def __init__(self, root: TracedPart, batch_size: int) -> None:
-        self._root, self._batch_size = root, batch_size
+    def __init__(
+        self, root: TracedPart, batch_size: int, layers: list[LayerReport], ceilings: Ceilings
+    ) -> None:
+        self._root, self._batch_size, self._ceilings = root, batch_size, ceilings
+        self._floors = {
+            (layer.name, layer.call_index): layer.floor_microseconds
+            for layer in layers
+            if layer.batch_size == batch_size
+        }
         self._timer = Timer(root.device)
         self._runners = {part: part.runners for part in root.parts}
         self._steps: list[StepReport] = []
@@ -141,7 +154,7 @@ class _Ledger:
             return self._run_tape(module, args)
         result, microseconds = self._timer.time_of(call)
         if module is not None or _does_work(node, args, result):
-            self._note([node], microseconds)
+            self._note([node], microseconds, _bytes_moved(node, args, result))
         return result
 
     def _run_tape(self, tape: Taped, args: Any) -> Any:
@@ -152,7 +165,7 @@ class _Ledger:
             self._note(nodes, microseconds)
         return result
 
-    def _note(self, nodes: Sequence[fx.Node], microseconds: float) -> None:
+    def _note(self, nodes: Sequence[fx.Node], microseconds: float, moved: int = 0) -> None:
         members = list(_members(nodes))
         layers = [own for _, own in members if isinstance(own, CompiledLayer)]
         names = [name for member in members for name in _operations(*member)]
@@ -161,6 +174,8 @@ class _Ledger:
         homes = [layer.name for layer in layers]
         homes += [node.meta.get("module", "") for node in (*(n for n, _ in members), *nodes)]
         name = next(iter(homes), "")
+        floors = [self._floors.get((layer.name, self._calls[layer.name])) for layer in layers]
+        floors = floors or [self._ceilings.moving(moved) if moved else None]
         step = StepReport(
             self._batch_size,
             "layer" if layers else "operation",
@@ -169,6 +184,7 @@ class _Ledger:
             call_index=self._calls[name] if layers else 0,
             layers=tuple(layer.name for layer in layers),
             operations=tuple(dict.fromkeys(names)) or ("layout",),
+            floor_microseconds=None if None in floors else sum(filter(None, floors)),
         )
         self._steps.append(step)
         self._calls.update(step.layers)
@@ -200,6 +216,17 @@ def _does_work(node: fx.Node, args: Any, result: Any) -> bool:
     if operation(node) in VIEWS:
         return not set(map(memory_of, made)) <= set(map(memory_of, tensors_in(args)))
     return bool(made)
+
+
+def _bytes_moved(node: fx.Node, args: Any, result: Any) -> int:
+    """At the least. An operation that gives less than it takes may not read it all."""
+    taken, given = (sum(map(_bytes_of, set(tensors_in(side)))) for side in (args, result))
+    return given + (min(taken, given) if operation(node) in _SELECTING else taken)
+
+
+def _bytes_of(tensor: Tensor) -> int:
+    """An expanded tensor repeats its memory."""
+    return min(tensor.nbytes, tensor.untyped_storage().nbytes()) if is_plain(tensor) else 0
 
 
 def _members(nodes: Iterable[fx.Node]) -> Iterator[tuple[fx.Node, Any]]:

@@ -29,6 +29,7 @@ class Ceilings:
     def __init__(self, device: torch.device, cache: Cache) -> None:
         self._device = device
         self._cache = cache
+        self._rate = functools.cache(self._find_rate)
 
     def floor(
         self, layers: Sequence[tuple[Layer, float]], activation_bytes: int, config: Config
@@ -47,17 +48,20 @@ class Ceilings:
             if not all(rates):
                 return None
             arithmetic += weights * layer.output_pixels / max(filter(None, rates))
-        # A layer is timed with as much of its data in the caches as fits there.
-        *smaller, largest = _COPIED_BYTES[self._device.type == "cuda"]
-        sizes = [*(size for size in smaller if 4 * size >= memory), largest]
-        if not (rate := max(self._rate(_bytes_rate, size) or 0 for size in sizes)):
+        if (moving := self.moving(memory)) is None:
             return None
-        arithmetic *= config.product_share
-        times = {"memory": memory / rate, "arithmetic": arithmetic}
+        times = {"memory": moving, "arithmetic": arithmetic * config.product_share}
         limit = max(times, key=times.__getitem__)
         return Floor(times[limit], limit)
 
-    def _rate(self, measure: Callable[..., float], *kind: object) -> float | None:
+    def moving(self, size: float) -> float | None:
+        """Microseconds to read or write `size` bytes, as many of them in the caches as fit."""
+        *smaller, largest = _COPIED_BYTES[self._device.type == "cuda"]
+        copies = [*(copy for copy in smaller if 4 * copy >= size), largest]
+        rate = max(self._rate(_bytes_rate, copy) or 0 for copy in copies)
+        return size / rate if rate else None
+
+    def _find_rate(self, measure: Callable[..., float], *kind: object) -> float | None:
         target = Target.of(self._device)
         subject = measure.__name__, target, kind
         if type(rate := self._cache.get(subject)) is not float or not 0 < rate < math.inf:

@@ -8,6 +8,7 @@ from sparsify.reporting.text import call_name
 
 _LEAST_GAIN = 0.02  # of the whole time
 _MOST_ADVICE = 3
+_MOST_NAMES = 6  # of the operations in one step
 _KINDS = {
     "layer": "layers",
     "python": "Python parts",
@@ -21,6 +22,7 @@ class Row(NamedTuple):
     detail: str
     microseconds: float
     share: float
+    floor: float | None = None
 
 
 def steps_at(report: Findings, time: ModelTime) -> list[StepReport]:
@@ -31,7 +33,7 @@ def totals(steps: list[StepReport]) -> list[Row]:
     """The layers together, and each other operation by itself; the slowest first."""
     alike = collections.defaultdict(list)
     for step in steps:
-        alike[_KINDS.get(step.kind) or "+".join(step.operations)].append(step)
+        alike[_KINDS.get(step.kind) or _work(step)].append(step)
     rows = [
         _sum(name, "" if own[0].kind in ("overhead", "source") else _count(len(own), "step"), own)
         for name, own in alike.items()
@@ -47,17 +49,24 @@ def slowest(steps: list[StepReport], most: int) -> list[Row]:
 
 
 def _sum(name: str, detail: str, steps: list[StepReport]) -> Row:
-    return Row(name, detail, sum(s.microseconds for s in steps), sum(s.share for s in steps))
+    floors = [step.floor_microseconds for step in steps]
+    floor = None if None in floors else sum(filter(None, floors))
+    time, share = sum(step.microseconds for step in steps), sum(step.share for step in steps)
+    return Row(name, detail, time, share, floor)
 
 
 def _name(step: StepReport) -> str:
     if step.kind in ("overhead", "source"):
         return _KINDS[step.kind]
-    return " + ".join([call_name(step.name, step.call_index), *step.layers[1:]])
+    others = f" and {_count(len(step.layers) - 1, 'more layer')}" if step.layers[1:] else ""
+    return call_name(step.name, step.call_index) + others
 
 
 def _work(step: StepReport) -> str:
-    return "Python" if step.kind == "python" else "+".join(step.operations)
+    if step.kind == "python":
+        return "Python"
+    names = step.operations
+    return "+".join(names if len(names) <= _MOST_NAMES else [*names[: _MOST_NAMES - 1], "..."])
 
 
 def next_steps(report: Findings, time: ModelTime) -> list[str]:

@@ -141,6 +141,12 @@ class StepReport:
     layers: tuple[str, ...] = ()
     operations: tuple[str, ...] = ()
     share: float = 0.0
+    floor_microseconds: float | None = None
+
+    def with_floor(self, microseconds: float | None) -> "StepReport":
+        """A measured time proves that the device allows it, so no floor is higher."""
+        floor = None if microseconds is None else min(microseconds, self.microseconds)
+        return replace(self, floor_microseconds=floor)
 
 
 def in_shares(steps: list[StepReport]) -> list[StepReport]:

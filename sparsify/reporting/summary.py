@@ -79,8 +79,12 @@ def _section(report: Findings, time: ModelTime, layers: list[LayerReport]) -> Se
 def _shares(subject: str, detail: str, rows: list[breakdown.Row], total: float | None) -> Table:
     if rows and total:
         rows = [*rows, breakdown.Row("one call", "", total, 1.0)]
-    cells = [[r.name, r.detail, figure(r.microseconds), figure(r.share, ".1%")] for r in rows]
-    return [subject, detail, "us", "share"], cells
+    cells = [
+        [row.name, row.detail, figure(row.microseconds), f"{row.share:.1%}", figure(row.floor)]
+        for row in rows
+    ]
+    columns = 5 if any(row.floor for row in rows) else 4
+    return [subject, detail, "us", "share", "floor us"][:columns], [own[:columns] for own in cells]
 
 
 def _limits(layers: list[LayerReport]) -> Table:
