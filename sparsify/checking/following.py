@@ -6,7 +6,7 @@ This shares nothing with capture or the passes, so it also checks them.
 import collections
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ _KINDS = {
     **{side + name: "arithmetic" for name in _ARITHMETIC for side in ("", "r", "i")},
     **dict.fromkeys((*ACTIVATIONS, "relu6"), "activation"),
 }
+_PERMUTES = ("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis")
 _MOST_STEPS = 16
 
 
@@ -46,7 +47,7 @@ class Value:
 
     stage: Stage
     steps: tuple[Step, ...]
-    tensor: Tensor
+    tensor: Tensor  # with its axes in the layer's order, whatever permuted them since
 
     def compute_again(self) -> Tensor:
         first, *rest = self.steps
@@ -64,6 +65,15 @@ class _Trail:
     values: list[Value]  # of the call that the trail starts from
     stage: Stage
     steps: tuple[Step, ...]
+    axes: tuple[int, ...]  # which of the layer's each axis is by now
+
+    def permuted(self, step: Step) -> "_Trail":
+        marked = torch.empty(self.axes, device="meta")  # each axis is told by its length
+        axes = tuple(step.function(marked, *step.args[1:], **step.kwargs).shape)
+        return replace(self, steps=(*self.steps, step), axes=axes)
+
+    def unpermuted(self, tensor: Tensor) -> Tensor:
+        return tensor.movedim(tuple(range(len(self.axes))), self.axes)
 
 
 class _Follower(TorchFunctionMode):
@@ -86,6 +96,9 @@ class _Follower(TorchFunctionMode):
         operation = getattr(func, "__name__", "").strip("_")
         if isinstance(result, Tensor) and (operation in LAYER_OPERATIONS or operation in _KINDS):
             self._note(operation, Step(func, tuple(args), kwargs or {}, result))
+        elif operation in _PERMUTES and args and (trails := self._trails.get(id(args[0]))):
+            step = Step(func, tuple(args), kwargs or {}, result)
+            self._trails[id(result)] = [trail.permuted(step) for trail in trails]
         return result
 
     def _note(self, operation: str, step: Step) -> None:
@@ -93,12 +106,13 @@ class _Follower(TorchFunctionMode):
         if operation in LAYER_OPERATIONS:
             owners = [path for key in operands for path in self._owners.get(key, ())]
             names = dict.fromkeys([self.running[-1], *owners])
-            trails = [_Trail(name, [], frozenset(), (step,)) for name in names]
+            axes = tuple(range(step.result.dim()))
+            trails = [_Trail(name, [], frozenset(), (step,), axes) for name in names]
             for trail in trails:
                 self.calls[trail.name].append(trail.values)
         else:
             trails = [
-                _Trail(t.name, t.values, t.stage | {_KINDS[operation]}, (*t.steps, step))
+                replace(t, stage=t.stage | {_KINDS[operation]}, steps=(*t.steps, step))
                 for key, operand in operands.items()
                 for t in self._trails.get(key, ())
                 if operand.shape == step.result.shape
@@ -114,7 +128,7 @@ class _Follower(TorchFunctionMode):
         if arrived := [trail for trail in trails if trail.stage in self._wanted[trail.name]]:
             tensor = step.result.clone()  # the next step may be in place
             for trail in arrived:
-                trail.values.append(Value(trail.stage, trail.steps, tensor))
+                trail.values.append(Value(trail.stage, trail.steps, trail.unpermuted(tensor)))
 
 
 @contextlib.contextmanager

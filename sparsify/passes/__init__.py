@@ -4,6 +4,7 @@ from sparsify.passes.ambiguous_layouts import mark_ambiguous_layouts
 from sparsify.passes.context import Context
 from sparsify.passes.drop_identities import drop_identities
 from sparsify.passes.find_layers import find_layers
+from sparsify.passes.find_shuffles import find_shuffles
 from sparsify.passes.fold_norms import fold_norms
 from sparsify.passes.fuse_epilogues import fuse_epilogues
 from sparsify.passes.hide_layouts import hide_layouts
@@ -17,6 +18,7 @@ from sparsify.support.log import logger
 PASSES = (
     drop_identities,
     mark_ambiguous_layouts,
+    find_shuffles,
     find_layers,
     fold_norms,
     fuse_epilogues,

@@ -87,6 +87,11 @@ class Aliasing:
         anchor.prepend(node)
         self.position[node] = self.position[anchor]
 
+    def add_view(self, view: fx.Node, base: fx.Node, anchor: fx.Node) -> None:
+        """Takes note of a new node, which lies just before `anchor`."""
+        self.position[view], self._parents[view] = self.position[anchor], base
+        self._members[self._memory(base)].append(view)
+
     def replace(self, old: fx.Node, new: fx.Node) -> None:
         """Gives `new` all of `old`'s readers, and with them its writes, and erases `old`."""
         new.meta |= {key: True for key in (NEVER_LAST, NEEDS_PIXELS) if old.meta.get(key)}

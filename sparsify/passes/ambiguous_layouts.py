@@ -22,8 +22,12 @@ from sparsify.runtime.part import TracedPart
 # Keys in a node's meta. A layer inherits them from what it absorbs.
 NEVER_LAST = "never_last"
 NEEDS_PIXELS = "needs_pixels"  # it is channels-last only if it has more than one
+TRIED = "tried"  # its layout is known only from trying it, and that worked
 _POINTWISE = ELEMENTWISE | {"batch_norm", "prelu", "max", "min"}
 _RESIZING = POOLING | {"interpolate", "pad", "mean"}
+_SHUFFLES = frozenset(("pixel_shuffle", "pixel_unshuffle"))
+# Whether these keep channels-last at all depends on the device.
+_ALWAYS_TRIED = _SHUFFLES | {"group_norm", "instance_norm", "channel_shuffle"}
 _LARGEST_SIDE = 1024  # what has one pixel even then is taken for a global pool's
 
 
@@ -34,11 +38,16 @@ def mark_ambiguous_layouts(part: TracedPart, context: Context) -> None:
             continue
         operands = (x for x in map(example, node.all_input_nodes[:1]) if x is not None)
         is_thin = node.meta[NEEDS_PIXELS] = out.shape[1] == 1
-        if name in _POINTWISE:
-            if not _stays_last(part, node, context, (2, 2) if is_thin else (1, 1)):
+        if name in _ALWAYS_TRIED:
+            stays = _stays_last(part, node, context, None if name in _SHUFFLES else (2, 2))
+            node.meta |= {} if stays is None else {NEVER_LAST: not stays, TRIED: True}
+            if name not in _SHUFFLES and _stays_last(part, node, context, (1, 1)) is False:
+                node.meta[NEEDS_PIXELS] = True
+        elif name in _POINTWISE:
+            if _stays_last(part, node, context, (2, 2) if is_thin else (1, 1)) is False:
                 node.meta[NEVER_LAST if is_thin else NEEDS_PIXELS] = True
         elif name in _RESIZING | JOINS | {"conv2d"} and any(map(_is_ambiguous, (out, *operands))):
-            node.meta[NEVER_LAST] = not _stays_last(part, node, context, None)
+            node.meta[NEVER_LAST] = _stays_last(part, node, context, None) is False
 
 
 def _is_ambiguous(x: Tensor) -> bool:
@@ -52,8 +61,8 @@ def _is_point(x: Tensor) -> bool:
 
 def _stays_last(
     part: TracedPart, node: fx.Node, context: Context, size: tuple[int, int] | None
-) -> bool:
-    """True also if it cannot be tried by itself."""
+) -> bool | None:
+    """None if it cannot be tried by itself."""
 
     def operand(value: fx.Node) -> Tensor:
         held, like = constant(part, value), example(value)
@@ -67,7 +76,7 @@ def _stays_last(
     with contextlib.suppress(LookupError, RuntimeError, ValueError):
         result = _call(node, operand)
         return is_channels_last(result) or _is_point(result)
-    return True
+    return None
 
 
 def _call(node: fx.Node, operand: Any) -> Tensor:
@@ -80,7 +89,7 @@ def _call(node: fx.Node, operand: Any) -> Tensor:
 def changes_size(part: TracedPart, node: fx.Node) -> bool:
     if isinstance(layer := layer_of(part, node), FusedLayer):
         return layer.geometry.output_size(_LARGEST_SIDE, _LARGEST_SIDE) != (_LARGEST_SIDE,) * 2
-    return operation(node) in _RESIZING
+    return operation(node) in _RESIZING | _SHUFFLES | {"interleave"}
 
 
 def least_size(part: TracedPart, path: tuple[fx.Node, ...]) -> tuple[int, int] | None:
@@ -108,6 +117,12 @@ def least_size(part: TracedPart, path: tuple[fx.Node, ...]) -> tuple[int, int] |
 def _size_after(part: TracedPart, node: fx.Node, size: tuple[int, ...]) -> tuple[int, ...]:
     if isinstance(layer := layer_of(part, node), FusedLayer):
         return layer.geometry.output_size(*size)
+    name, given = operation(node), list[Any]((*node.args[1:], *node.kwargs.values()))
+    if name in _SHUFFLES:
+        return tuple(s * given[-1] if name == "pixel_shuffle" else s // given[-1] for s in size)
+    if name == "interleave":
+        stride, crop = given
+        return tuple(s * stride[i] - sum(crop[2 * i : 2 * i + 2]) for i, s in enumerate(size))
     if len(node.all_input_nodes) > 1:  # resized to another tensor's size
         return (_LARGEST_SIDE, _LARGEST_SIDE)
     try:

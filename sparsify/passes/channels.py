@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, fx
 
 from sparsify.passes.aliasing import Aliasing
-from sparsify.passes.nodes import arguments, constant, example, integers, layer_of
+from sparsify.passes.nodes import arguments, constant, example, integers, layer_of, replace_constant
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.naming import free_name
 from sparsify.runtime.operations import ELEMENTWISE, JOINS, POOLING, is_in_place, operation
 from sparsify.runtime.part import TracedPart
 
@@ -165,12 +164,7 @@ class Channels:
         tensor = constant(self.part, value)
         if tensor is None or (axis := self.channel_axis(node, value)) is None:
             return
-        name = free_name(f"{node.name}_constant", lambda taken: hasattr(self.part, taken))
-        self.part.register_buffer(name, tensor.index_select(axis, index.to(tensor.device)))
-        with node.graph.inserting_before(node):
-            selected = node.graph.get_attr(name)
-        selected.meta = dict(value.meta)
-        node.replace_input_with(value, selected)
+        replace_constant(self.part, node, value, tensor.index_select(axis, index.to(tensor.device)))
 
 
 def _select_in_layer(layer: FusedLayer, channels: Tensor | None, filters: Tensor | None) -> None:

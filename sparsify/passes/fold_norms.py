@@ -1,4 +1,7 @@
-"""Folds batch norms, and any other per-channel scale and shift, into the layer before them."""
+"""Folds batch norms, and any other per-channel scale and shift, into the layer before them.
+
+Permutes may lie between.
+"""
 
 from typing import Any
 
@@ -7,7 +10,15 @@ from torch import Tensor, fx
 
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.context import Context
-from sparsify.passes.nodes import arguments, constant, example, note_fusion, same_shape_and_dtype
+from sparsify.passes.nodes import (
+    arguments,
+    constant,
+    example,
+    note_fusion,
+    same_shape_and_dtype,
+    same_strides,
+)
+from sparsify.passes.views import permutation
 from sparsify.runtime.layers import CompiledLayer, PlainConvolution
 from sparsify.runtime.operations import is_in_place, operation
 from sparsify.runtime.part import TracedPart
@@ -24,9 +35,19 @@ def fold_norms(part: TracedPart, context: Context) -> None:
         axis = out.dim() - (1 if layer.form == "linear" else weight.dim() - 1)
         scale = torch.ones(out.shape[axis], dtype=torch.float64)
         shift = torch.zeros_like(scale) if bias is None else _wide(bias)
-        peaks = None
-        while (reader := aliasing.sole_reader(node)) and same_shape_and_dtype(node, reader):
-            step = _as_affine(part, node, reader, axis)
+        peaks, tip = None, node
+        while reader := aliasing.sole_reader(tip):
+            if order := permutation(reader):
+                tip, axis = reader, order.index(axis)
+                continue
+            if not same_shape_and_dtype(tip, reader):
+                break
+            is_norm = operation(reader) == "batch_norm"
+            # A norm lays its result out anew. Only a Linear's strides never change.
+            may_move = is_norm and layer.form != "linear"
+            if tip is not node and (may_move or not same_strides(tip, reader)):
+                break
+            step = _as_affine(part, tip, reader, axis)
             if step is None:
                 break
             peaks = _filter_peaks(layer, weight) if peaks is None else peaks
@@ -34,9 +55,8 @@ def fold_norms(part: TracedPart, context: Context) -> None:
             if not _fits(peaks, new_scale, new_shift, layer.dtype):
                 break
             scale, shift = new_scale, new_shift
-            is_norm = operation(reader) == "batch_norm"
             note_fusion(layer, reader, "batch_norm" if is_norm else "affine")
-            aliasing.replace(reader, node)
+            aliasing.replace(reader, tip)
         if {"batch_norm", "affine"} & set(layer.fused_operations):
             wide = torch.promote_types(weight.dtype, torch.float32)
             filters = _by_filter(layer, weight).to(wide)

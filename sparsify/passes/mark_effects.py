@@ -1,13 +1,13 @@
 """Notes which nodes a CUDA graph can replay, and whether the graph changes anything outside."""
 
 from dataclasses import replace
-from typing import Any
 
 from torch import fx
 
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.context import Context
 from sparsify.passes.nodes import example, layer_of
+from sparsify.passes.views import is_basic_index
 from sparsify.runtime.operations import is_in_place, may_be_captured, operation
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.partition import CAPTURABLE
@@ -55,19 +55,7 @@ def _is_capturable(node: fx.Node) -> bool:
     name = operation(node)
     if not may_be_captured(node) or name == "assume":
         return False
-    if name in ("getitem", "setitem") and not _is_basic_index(node.args[1]):
+    if name in ("getitem", "setitem") and not is_basic_index(node.args[1]):
         return False  # masks wait for the device, and lists are copied from the host
     tensors = [value for value in (node, *node.all_input_nodes) if example(value) is not None]
     return all(value.meta["on_device"] for value in tensors)
-
-
-def _is_basic_index(index: Any) -> bool:
-    if isinstance(index, tuple):
-        return all(_is_basic_index(item) for item in index)
-    if isinstance(index, slice):
-        return _is_basic_index((index.start, index.stop, index.step))
-    return (
-        bool(index.meta.get("from_shapes"))
-        if isinstance(index, fx.Node)
-        else not isinstance(index, list)
-    )

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from sparsify.runtime.layers import CompiledLayer
+from sparsify.runtime.naming import free_name
 from sparsify.runtime.part import TracedPart
 
 
@@ -23,6 +25,20 @@ def constant(part: TracedPart, value: Any) -> Tensor | None:
     return None
 
 
+def add_constant(part: TracedPart, reader: fx.Node, tensor: Tensor, like: fx.Node) -> fx.Node:
+    """A node for `tensor`, just before `reader`, with the meta of the constant that it is from."""
+    name = free_name(f"{reader.name}_constant", lambda taken: hasattr(part, taken))
+    part.register_buffer(name, tensor.detach())
+    with part.graph.inserting_before(reader):
+        node = part.graph.get_attr(name)
+    node.meta = {**like.meta, "example": torch.empty_like(tensor, device="meta")}
+    return node
+
+
+def replace_constant(part: TracedPart, reader: fx.Node, old: fx.Node, tensor: Tensor) -> None:
+    reader.replace_input_with(old, add_constant(part, reader, tensor, old))
+
+
 def example(value: Any) -> Tensor | None:
     """A meta tensor like the value that the source model has here."""
     return value.meta.get("example") if isinstance(value, fx.Node) else None
@@ -31,6 +47,14 @@ def example(value: Any) -> Tensor | None:
 def same_shape_and_dtype(first: Any, second: Any) -> bool:
     a, b = example(first), example(second)
     return a is not None and b is not None and (a.shape, a.dtype) == (b.shape, b.dtype)
+
+
+def same_strides(first: Any, second: Any) -> bool:
+    """Of two values of one shape, along the axes that have more than one element."""
+    a, b = example(first), example(second)
+    if a is None or b is None:
+        return False
+    return all(n == 1 or s == t for n, s, t in zip(a.shape, a.stride(), b.stride(), strict=True))
 
 
 def integers(value: Any, count: int) -> tuple[Any, ...] | None:

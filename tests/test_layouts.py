@@ -1,0 +1,234 @@
+"""Views, permutes and norms between layers: no conversion inside, and nothing shows outside."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import sparsify
+from sparsify.capture.chain import capture
+from sparsify.capture.copying import baked_copy
+from sparsify.options import check_example, check_options
+from sparsify.passes import Context, rewrite
+from sparsify.runtime.operations import operation
+from sparsify.support.cache import Cache
+from tests.cases import conv, thin
+from tests.helpers import assert_same, compile_checked, compiled_layer, layer_named, module_of
+
+pytestmark = pytest.mark.usefixtures("strict_fp32")
+C = 8
+
+
+def rewritten(model, x, **options):
+    """After the passes alone. Without kernels, convolutions write channels-last."""
+    example = check_example(x, None, x.device)
+    given = {"batch_sizes": None, "dtype": None, "kernels": None, "cuda_graphs": False}
+    checked = check_options(example, **{**given, "cache": False, "progress": False, **options})
+    twin = baked_copy(model)
+    with torch.no_grad():
+        part = capture(twin, example, model).root
+        rewrite(part, Context.of(twin, x.device, checked, Cache(checked.cache, x.device)))
+    assert part.is_traced and not part.calls_python
+    return part
+
+
+def operations(part):
+    return [name for name in map(operation, part.graph.nodes) if name]
+
+
+def assert_matches(part, model, inputs, tolerance=1e-3):
+    for x in inputs:
+        ours, theirs = copy.deepcopy(x), copy.deepcopy(x)
+        with torch.no_grad():
+            actual, expected = part.run_graph(ours), model(theirs)
+        actual = list(actual) if isinstance(actual, tuple) else [actual]
+        expected = list(expected) if isinstance(expected, tuple | list) else [expected]
+        assert_same((actual, ours), (expected, theirs), tolerance)
+        assert sharing([*actual, ours]) == sharing([*expected, theirs])
+
+
+def sharing(tensors):
+    memories = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    return [memories.index(memory) for memory in memories]
+
+
+def images(device, sizes=((2, 4, 6), (1, 2, 2))):
+    plain = [torch.randn(n, C, h, w, device=device) for n, h, w in sizes]
+    last = [x.contiguous(memory_format=torch.channels_last) for x in plain]
+    return [*plain, *last, plain[0].transpose(2, 3)]
+
+
+def rows(x):
+    return x.permute(0, 2, 3, 1)
+
+
+def planes(x):
+    return x.permute(0, 3, 1, 2)
+
+
+def shuffled(x):
+    n, c, h, w = x.size()
+    return x.view(n, 2, c // 2, h, w).transpose(1, 2).contiguous().view(n, c, h, w)
+
+
+def parts():
+    norm = nn.LayerNorm(C)
+    nn.init.uniform_(norm.weight, 0.5, 1.5)
+    return {
+        **{name: conv(C, C, size) for name, size in zip("abc", (3, 1, 3), strict=True)},
+        **{name: thin(nn.Linear(C, C), 0.5) for name in ("up", "down")},
+        "half_width": conv(C // 2, C // 2),
+        "norm": norm,
+        "groups": nn.GroupNorm(2, C),
+        "slopes": nn.PReLU(C),
+        "gamma": nn.Parameter(torch.rand(C) + 0.5),
+    }
+
+
+def c2f(m, x):
+    kept, passed = x.chunk(2, 1)
+    return torch.cat([kept, passed + F.silu(m.half_width(passed))], 1)
+
+
+def convnext(m, x):
+    out = planes(m.down(F.gelu(m.up(m.norm(rows(m.c(x)))))))
+    out = m.gamma.view(-1, 1, 1) * F.dropout(out, 0.1, False)
+    out += x
+    return out
+
+
+def shortcut_first(m, x):
+    return x + planes(m.down(m.norm(rows(m.c(x)))) * m.gamma)
+
+
+def transformer(m, x):
+    tokens = x.flatten(2).transpose(1, 2)
+    tokens = tokens + m.gamma * m.down(F.gelu(m.up(m.norm(tokens))))
+    return planes(m.norm(tokens[:, None]))
+
+
+MIDDLES = {
+    "c2f": c2f,
+    "split": lambda m, x: torch.cat([*x.split([2, 6], 1)][::-1], 1),
+    "slices": lambda m, x: torch.cat([m.half_width(x[:, 4:]), x.narrow(1, 0, 4).relu()], 1),
+    "convnext": convnext,
+    "shortcut_first": shortcut_first,
+    "transformer": transformer,
+    "layer_norm_2d": lambda m, x: planes(m.norm(rows(x))),
+    "group_norm": lambda m, x: m.groups(x),
+    "instance_norm": lambda m, x: F.instance_norm(x),
+    "softmax": lambda m, x: x * x.softmax(1),
+    "prelu": lambda m, x: m.slopes(x),
+    "pixel_shuffle": lambda m, x: F.pixel_shuffle(F.pixel_unshuffle(x, 2), 2),
+    "channel_shuffle": lambda m, x: F.channel_shuffle(x, 2),
+    "spelt_shuffle": lambda m, x: shuffled(x),
+    "resize": lambda m, x: F.interpolate(x, scale_factor=2.0, mode="bilinear"),
+}
+
+
+def between_layers(name, device):
+    torch.manual_seed(0)
+    return module_of(lambda m, x: m.b(MIDDLES[name](m, m.a(x))), **parts()).to(device)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16], ids=str)
+@pytest.mark.parametrize("name", MIDDLES)
+def test_only_the_result_is_converted(name, dtype, device):
+    model, inputs = between_layers(name, device), images(device)
+    part = rewritten(model, inputs[0], dtype=dtype)
+    assert operations(part).count("restore") == 1 and "contiguous" not in operations(part)
+    assert_matches(part, model, inputs, 5e-2 if dtype else 1e-3)
+
+
+@pytest.mark.parametrize("name", ["convnext", "shortcut_first", "transformer"])
+def test_scales_and_residuals_move_into_the_linear(name, device):
+    model, (x, *others) = between_layers(name, device), images(device)
+    fast = compile_checked(model, x, kernels="csr")
+    down = layer_named(fast, "down")
+    assert down.fused_operations == ("affine", "residual")
+    assert not {"add", "mul"} & set(operations(fast._root))
+    assert torch.equal(
+        compiled_layer(fast, "down").weight.flatten(1).cpu() == 0, model.down.weight.cpu() == 0
+    )
+    with torch.no_grad():
+        assert_same([fast(x) for x in others], [model(x) for x in others], 1e-3)
+    assert all(layer.rms_error < 1e-4 for layer in sparsify.verify(model, fast, x).layers)
+    model.gamma.data[0] *= 2
+    with pytest.raises(sparsify.SparsifyError, match="'down' is the first layer that differs"):
+        sparsify.verify(model, fast, x)
+
+
+def write_to_piece(m, a, b):
+    pieces = a.chunk(2, 1)
+    pieces[0].mul_(0.5)
+    return torch.cat([pieces[1], m.half_width(pieces[0])], 1)
+
+
+def add_in_place(m, a, b):
+    a += planes(m.up(rows(b)))
+    return a
+
+
+STEPS = [
+    *(
+        lambda m, a, b, middle=MIDDLES[name]: middle(m, a)
+        for name in MIDDLES
+        if name not in ("transformer", "resize", "pixel_shuffle", "instance_norm")
+    ),
+    *[lambda m, a, b: m.a(a), lambda m, a, b: m.b(a), lambda m, a, b: a + m.c(b)] * 2,
+    lambda m, a, b: a + b,
+    lambda m, a, b: a.relu_(),
+    lambda m, a, b: a.contiguous(),
+    lambda m, a, b: torch.cat([a, b], 1)[:, 4:12],
+    lambda m, a, b: torch.cat([a, b], 1).chunk(2, 1)[1],
+    lambda m, a, b: torch.cat([a, b], 1)[:, ::2],
+    lambda m, a, b: a.transpose(2, 3).tanh().transpose(2, 3),
+    lambda m, a, b: planes(m.up(rows(a))).relu(),
+    lambda m, a, b: planes(rows(a) + m.up(rows(b))),
+    lambda m, a, b: planes(rows(m.a(a)) + rows(b)),
+    lambda m, a, b: planes(rows(m.a(a)) * m.gamma),
+    lambda m, a, b: planes(m.norm(rows(a).contiguous())).contiguous(),
+    lambda m, a, b: m.up(a.flatten(2).transpose(1, 2)).transpose(1, 2).reshape(a.shape),
+    lambda m, a, b: F.max_pool2d(a, 3, 1, 1),
+    write_to_piece,
+    add_in_place,
+]
+
+
+def random_model(seed):
+    draw = random.Random(seed)
+    steps = [
+        (
+            draw.choice(STEPS),
+            count if draw.random() < 0.7 else draw.randint(0, count),
+            draw.randint(0, count),
+        )
+        for count in range(1, draw.randint(3, 8))
+    ]
+    results = [-1, *draw.sample(range(len(steps)), draw.randint(0, 2))]
+
+    def forward(m, x):
+        values = [x, m.a(x)]
+        for step, a, b in steps:
+            values.append(step(m, values[a], values[b]))
+        return [values[index] for index in results]
+
+    torch.manual_seed(seed)
+    return module_of(forward, **parts())
+
+
+def check_random_model(seed, device):
+    model, inputs = random_model(seed).to(device), images(device)
+    part = rewritten(model, inputs[seed % len(inputs)].clone())
+    try:
+        assert_matches(part, model, inputs)
+    except AssertionError as error:
+        raise AssertionError(f"seed {seed}:{part.code}") from error
+
+
+def test_random_views_keep_strides_sharing_and_effects(device):
+    for seed in range(24):
+        check_random_model(seed, device)
