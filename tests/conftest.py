@@ -4,8 +4,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from tests import interpreter
+
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    interpreter.turn_on()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
