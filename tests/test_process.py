@@ -195,4 +195,11 @@ def test_the_logger_shows_each_stage(caplog):
     with caplog.at_level(logging.INFO, "sparsify"):
         compile_checked(block().eval(), image())
     stages = [text.split(" took ")[0] for text in caplog.messages if " took " in text]
-    assert stages == ["Capture", "Passes", "Layers", "Fusion", "The whole model's check"]
+    assert stages == [
+        "Capture",
+        "Passes",
+        "Layers",
+        "Fusion",
+        "The whole model's check",
+        "Timing each step",
+    ]
