@@ -124,7 +124,7 @@ def _compile(
         model = baked_copy(original)
         architecture = architecture_of(model)
         _start_worker_if_new(model, architecture, options, cache, example.device)
-        captured = capture(model, example, original)
+        captured = capture(model, example, original, options.batch_sizes)
     fast = captured.root
     context = Context.of(model, example.device, options, cache)
     with stage("Passes"):

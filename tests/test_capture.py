@@ -179,7 +179,7 @@ def parent_sets_size():
 
 def parent_sets_option_later():
     def parent(self, x):
-        if len(x) == 3:
+        if x.isfinite().all() and len(x) == 3:
             self.child.gain = 5.0
         return self.child(x)
 
@@ -224,8 +224,6 @@ TRAPS = {
     "hook_installed_by_forward": InstallsItsHook,
     "own_call": lambda: OwnCall(block()),
     "hook_on_torch_compile": hooked_wrapper,
-    "parent_sets_size": parent_sets_size,
-    "parent_reads_size": parent_reads_size,
     "write_through_data": around_a_block(
         counts_through_data, level=lambda: nn.Parameter(torch.ones(1))
     ),
@@ -283,6 +281,8 @@ def asserts_on_shape(self, x):
 
 
 TRACED = {
+    "parent_sets_size": parent_sets_size,
+    "parent_reads_size": parent_reads_size,
     "squeeze": lambda: module_of(squeezed, head=thin(nn.Linear(32, 3)), scale=torch.rand(1, 3)),
     "shape_checks": around_a_block(asserts_on_shape, token=lambda: torch.rand(1, 32)),
     "named_self": lambda: nn.Sequential(OrderedDict(self=conv(), graph=conv())),

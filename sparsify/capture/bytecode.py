@@ -5,11 +5,15 @@ The guesses here decide only what is worth tracing. Whether a graph is right nev
 
 import dis
 import functools
+import inspect
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
+
+Site = tuple[CodeType, int]  # one instruction
+_SETTERS = frozenset(("setattr", "setdefault", "register_buffer"))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,6 +78,27 @@ def models_frame() -> FrameType:
 
 def place_of(frame: FrameType) -> str:
     return f"at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+
+
+def site_of(frame: FrameType) -> Site:
+    return frame.f_code, frame.f_lasti
+
+
+def is_subscript(site: Site) -> bool:
+    step = _from_offset(*site)[0]
+    return step.opname.endswith("_SUBSCR") or step.argrepr == "[]"
+
+
+def may_store(frame: FrameType) -> bool:
+    """Whether `frame`'s code sets an attribute or an item, or names a method that does."""
+    code = frame.f_code
+    owner = type(frame.f_locals.get(code.co_varnames[0])) if code.co_argcount else None
+    methods = (inspect.unwrap(getattr(owner, name, len)) for name in code.co_names)
+    return any(
+        not _SETTERS.isdisjoint(own.co_names)
+        or any(step.opname in ("STORE_ATTR", "STORE_SUBSCR") for step in _instructions(own))
+        for own in (code, *(method.__code__ for method in methods if inspect.isfunction(method)))
+    )
 
 
 def is_unpacking(frame: FrameType) -> bool:

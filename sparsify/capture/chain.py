@@ -7,21 +7,24 @@ runs, its own children get the same chance.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
 
+from sparsify.capture.caches import CacheTracer
 from sparsify.capture.copying import has_hooks, stale_weights
-from sparsify.capture.first_run import STATEFUL, first_run
+from sparsify.capture.first_run import STATEFUL, first_run, undo
 from sparsify.capture.sizes import Untraceable
-from sparsify.capture.tracer import StartAgain, Subject, Tracer
+from sparsify.capture.tracer import Leeway, StartAgain, Subject, Tracer
 from sparsify.errors import SparsifyError, one_line
+from sparsify.runtime.functions import AssumptionFailed
+from sparsify.runtime.guard import Read
 from sparsify.runtime.naming import free_name, names_of
 from sparsify.runtime.operations import LAYER_OPERATIONS, operation
-from sparsify.runtime.overrides import Override
+from sparsify.runtime.overrides import MISSING, Override
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.python_part import Call, PythonPart, call_or_replay, replaying
 from sparsify.runtime.rehearsal import Rehearsal
@@ -41,12 +44,15 @@ class Captured:
     python_parts: dict[str, str]  # each one's path, and why it stays Python
 
 
-def capture(model: nn.Module, example: Example, original: nn.Module) -> Captured:
+def capture(
+    model: nn.Module, example: Example, original: nn.Module, batch_sizes: Sequence[int] = ()
+) -> Captured:
     """`model` is the copy of `original`. Traced parts replace the forwards of its modules."""
     paths, rehearse = {m: path for path, m in model.named_modules()}, Rehearsal(model)
     effects, shared = first_run(paths, example, rehearse, original)
     forwards = {module: module.forward for module in paths}
-    chain = _Chain(Subject(paths, forwards, effects, shared, example.device, names_of(model)))
+    subject = Subject(paths, forwards, effects, shared, example.device, names_of(model))
+    chain = _Chain(subject, batch_sizes)
     with rehearse(), chain.intercepting():
         example.run(model)
     captured = chain.assemble()
@@ -66,8 +72,8 @@ def capture(model: nn.Module, example: Example, original: nn.Module) -> Captured
 
 
 class _Chain:
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
+    def __init__(self, subject: Subject, batch_sizes: Sequence[int]) -> None:
+        self._subject, self._batch_sizes = subject, batch_sizes
         self._model = next(iter(subject.paths))
         self._untraceable = subject.effects.untraceable
         self._has_effects = set(self._untraceable)  # no shape makes these traceable
@@ -76,7 +82,8 @@ class _Chain:
         self._covered: set[nn.Module] = set()  # by the graph that the running code stands for
         self._called: dict[nn.Module, None] = {}
         self._settled: list[Snapshot] = []
-        self._is_busy = False
+        self._stands_alone: set[nn.Module] = set()  # a graph, but no part of its parent's
+        self._is_busy = self._depends_on_shapes = False
         self._tracer: Tracer | None = None
 
     @contextlib.contextmanager
@@ -110,6 +117,7 @@ class _Chain:
         part = self._parts[module]
         if part and part.convention and isinstance(part.convention.match(args, kwargs), str):
             part = self._parts[module] = None
+            self._stands_alone.discard(module)
             self._untraceable[module] = "is called with arguments of more than one kind"
         outer, self._covered = self._covered, self._inlined[module] if part else set()
         try:
@@ -121,60 +129,134 @@ class _Chain:
         is_root = module is self._model
         if module in self._has_effects or not (is_root or _may_hold_a_layer(module)):
             return None
-        # A lone layer that depends on shapes (TensorFlow's "same" padding, a cache for each size)
-        # has no children to compile instead, so it gets a graph for shapes like the example's.
-        is_lone = not any(map(_may_hold_a_layer, module.children()))
-        for may_specialise in [False] * (module not in self._untraceable) + [True] * is_lone:
-            self._is_busy = True
+        self._is_busy = True
+        try:
+            with torch.no_grad():
+                found = self._first_that_traces(module, call)
+        finally:
+            self._is_busy = False
+        if found is None:
+            return None
+        part, settled, leeway = found
+        has_layer = any(operation(node) in LAYER_OPERATIONS for node in part.graph.nodes)
+        if not (has_layer or (is_root and leeway is not Leeway.SIZES)):
+            return None
+        if leeway is not Leeway.SIZES and module in self._untraceable:
+            self._stands_alone.add(module)
+        settled.restore()
+        self._settled.append(settled)
+        return part
+
+    def _first_that_traces(
+        self, module: nn.Module, call: Example
+    ) -> tuple[TracedPart, Snapshot, Leeway] | None:
+        is_traceable = module not in self._untraceable
+        leeways = (
+            [Leeway.BRANCHES] if is_traceable or module in self._subject.may_stand_alone else []
+        )
+        # A lone layer that needs its sizes as numbers has no children to compile instead.
+        if _is_lone(module):
+            leeways.append(Leeway.SIZES)
+        while leeways:
+            leeway, self._depends_on_shapes = leeways.pop(0), False
             try:
-                with torch.no_grad():
-                    part, settled = self._trace(module, call, may_specialise)
+                return *self._trace(module, call, leeway), leeway
             except Untraceable as cause:
                 logger.debug("%r cannot be traced: it %s", self._subject.paths[module], cause)
-                self._untraceable.setdefault(module, str(cause))
-                continue
-            finally:
-                self._is_busy = False
-            has_layer = any(operation(node) in LAYER_OPERATIONS for node in part.graph.nodes)
-            if not (has_layer or (is_root and not may_specialise)):
-                return None
-            settled.restore()
-            self._settled.append(settled)
-            return part
+                if leeway is Leeway.BRANCHES and is_traceable and self._depends_on_shapes:
+                    leeways.insert(0, Leeway.NONE)  # then the children that do stay Python
+                else:
+                    self._untraceable.setdefault(module, str(cause))
         return None
 
     def _trace(
-        self, module: nn.Module, call: Example, may_specialise: bool
+        self, module: nn.Module, call: Example, leeway: Leeway
     ) -> tuple[TracedPart, Snapshot]:
         """The graph, and the state that it needs: what one call of the module leaves."""
         rehearse, forward = Rehearsal(module), self._subject.forwards[module]
         while True:
             with contextlib.suppress(StartAgain):
-                settled = Snapshot(None)
+                settled, last = Snapshot(None), Tracer(self._subject, leeway, is_warm=False)
                 with rehearse():
-                    part, first = self._run_tracer(module, call, may_specialise, is_warm=False)
-                last = first
-                if first.settles:
+                    part, first = self._run_tracer(last, module, call), last
+                may_cache = bool(first.suspects or first.may_have_hit)
+                if first.settles or may_cache:
                     with rehearse(), replaying(first.calls, copies=True):
                         call.run(forward)
                         settled = rehearse.snapshot.changes()
                     with rehearse():
                         settled.restore()
-                        part, last = self._run_tracer(module, call, may_specialise, is_warm=True)
-                if first.stores_sizes and not last.reasons_to_specialise:
+                        if may_cache:
+                            part, last = self._trace_caches(first, module, call)
+                        else:
+                            last = Tracer(self._subject, leeway, is_warm=True)
+                            part = self._run_tracer(last, module, call)
+                if first.stored_sizes and not (may_cache or last.reasons_to_specialise):
                     raise Untraceable(STATEFUL)  # it keeps the first size that it ever sees
                 _verify(part, forward, call, last.calls, rehearse, settled)
+                if last.branches and not _is_lone(module):
+                    self._try_other_batches(part, last, module, call, rehearse)
+                if isinstance(last, CacheTracer):
+                    filled = (read for key, read in first.overwritten.items() if key in last.cached)
+                    settled = _before_filling(filled, forward, call, rehearse, settled)
                 self._inlined[module] = set(last.inlined) - {module}
                 return part, settled
 
-    def _run_tracer(
-        self, module: nn.Module, call: Example, may_specialise: bool, is_warm: bool
-    ) -> tuple[TracedPart, Tracer]:
-        self._tracer = tracer = Tracer(self._subject, may_specialise, is_warm)
+    def _run_tracer(self, tracer: Tracer, module: nn.Module, call: Example) -> TracedPart:
+        self._tracer = tracer
         try:
-            return tracer.trace(module, *call.fresh()), tracer
+            return tracer.trace(module, *call.fresh())
         finally:
             self._tracer = None
+            self._depends_on_shapes |= tracer.depends_on_shapes
+
+    def _trace_caches(
+        self, first: Tracer, module: nn.Module, call: Example
+    ) -> tuple[TracedPart, Tracer]:
+        tracer = CacheTracer(self._subject)
+        try:
+            part = self._run_tracer(tracer, module, call)
+        except Untraceable as cause:
+            logger.debug("%r keeps more than a cache: it %s", self._subject.paths[module], cause)
+            culprits = dict.fromkeys(tracer.culprits, STATEFUL)
+            self._blame(module, culprits or first.suspects or {module: STATEFUL})
+        # These stored a size the first time, and never again.
+        forgotten = {
+            m: STATEFUL for key, m in first.stored_sizes.items() if key not in tracer.cached
+        }
+        forgotten |= {m: why for m, why in first.suspects.items() if m not in tracer.caching}
+        if forgotten:
+            self._blame(module, forgotten)
+        return part, tracer
+
+    def _try_other_batches(
+        self,
+        part: TracedPart,
+        tracer: Tracer,
+        module: nn.Module,
+        call: Example,
+        rehearse: Rehearsal,
+    ) -> None:
+        """Batches vary in any server, and must not all go to the source."""
+        assert part.convention is not None
+        sizes = {2 if call.batch_size == 1 else 1, *self._batch_sizes} - {call.batch_size}
+        for size in sorted(sizes):
+            try:
+                with rehearse():
+                    part.run_graph(*part.convention.match(*call.at_batch_size(size).fresh()))
+            except AssumptionFailed as error:
+                for place, (owner, reason) in tracer.branches.items():
+                    if str(error).endswith(place):
+                        self._blame(module, {owner: reason})
+            except Exception:  # its first axis is no batch
+                return
+
+    def _blame(self, root: nn.Module, reasons: dict[nn.Module, str]) -> NoReturn:
+        """These modules stay Python."""
+        if root in reasons:
+            raise Untraceable(reasons[root])
+        self._untraceable |= reasons
+        raise StartAgain
 
     def assemble(self) -> Captured:
         for settled in self._settled:
@@ -210,6 +292,7 @@ class _Chain:
         causes = {
             paths[module]: HAS_HOOKS if has_hooks(module) else self._untraceable[module]
             for module in dict.fromkeys([*self._called, *opaque])
+            if module in opaque or module not in self._stands_alone or has_hooks(module)
             if module in self._untraceable or has_hooks(module)
         }
         return Captured(root, causes)
@@ -259,6 +342,32 @@ def _verify(
     tolerance = 4 * max((rounding(dtype) for dtype in dtypes), default=0.0)
     if problem := mismatch(actual, expected, tolerance):
         raise Untraceable(f"behaves differently when traced: the result {problem}")
+
+
+def _before_filling(
+    caches: Iterable[Read],
+    forward: Callable[..., Any],
+    call: Example,
+    rehearse: Rehearsal,
+    settled: Snapshot,
+) -> Snapshot:
+    """`settled`, with its caches as the user left them: a key may leave out a size that counts."""
+    with rehearse():
+        settled.restore()
+        for read in caches:
+            # A graph could not register a buffer in the source's stead.
+            if read.value is not MISSING or read.key not in getattr(read.owner, "_buffers", ()):
+                undo(read)
+        unfilled = rehearse.snapshot.changes()
+        with contextlib.suppress(Exception):  # a flag may say that they are full
+            call.run(forward)
+            if not rehearse.snapshot.differs_from(settled):
+                return unfilled
+    raise Untraceable(STATEFUL)
+
+
+def _is_lone(module: nn.Module) -> bool:
+    return not any(map(_may_hold_a_layer, module.children()))
 
 
 def _may_hold_a_layer(module: nn.Module) -> bool:

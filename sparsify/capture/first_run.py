@@ -17,6 +17,7 @@ from sparsify.capture.copying import has_hooks
 from sparsify.capture.observer import Key, Observer, Scope
 from sparsify.errors import SparsifyError
 from sparsify.runtime.guard import Read, is_same, table_of
+from sparsify.runtime.operations import IGNORE_VALUES
 from sparsify.runtime.overrides import MISSING, Override, own_method
 from sparsify.runtime.rehearsal import Rehearsal
 from sparsify.runtime.state import reachable
@@ -28,6 +29,7 @@ from sparsify.support.structure import tensors_in
 
 STATEFUL = "changes its own state when it runs"
 CHANGES_OUTSIDE = "changes something outside the model when it runs"
+_IGNORE_VALUES = frozenset(f"aten::{name}" for name in (*IGNORE_VALUES, "new_empty"))
 _CHANGES_ORIGINAL = (
     "sparsify works on a copy of the model, but running the copy changed the model itself, as a "
     "hook that names it by a global does; make the hook a method"
@@ -146,7 +148,7 @@ class _Run:
             has_changed = not is_same(now, read.value)
             if id(read.owner) in self._forbidden and has_changed:
                 reaches_original = True
-                _undo(read)
+                undo(read)
             is_from_input = not self._from_input.isdisjoint(_storages(now))
             if isinstance(now, Tensor) and not is_from_input:
                 verdict.sets_weights = True
@@ -165,7 +167,8 @@ class _Run:
 
     def _on_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = _storages((args, kwargs))
-        is_from_input = not self._from_input.isdisjoint(given)
+        read = _storages(args[:1]) if func.name() == "aten::type_as" else given
+        is_from_input = not (self._from_input.isdisjoint(read) or func.name() in _IGNORE_VALUES)
         written = _storages(written_by(func, args, kwargs))
         if not self._forbidden_memory.isdisjoint(written):
             raise SparsifyError(_CHANGES_ORIGINAL)
@@ -201,7 +204,7 @@ def _storages(value: Any) -> list[torch.UntypedStorage]:
         return [tensor.untyped_storage() for tensor in tensors_in(value) if is_plain(tensor)]
 
 
-def _undo(read: Read) -> None:
+def undo(read: Read) -> None:
     """Only what this thread's code wrote. Other threads' changes to the original stay."""
     owner = read.owner
     if read.how == "length" and isinstance(owner, list | dict):

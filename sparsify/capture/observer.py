@@ -46,7 +46,9 @@ _MOST_ITEMS = 4096  # each is checked on every call
 _MOST_BYTES = 2**18
 _MOST_RESULTS = 64  # of a cached function, where finding one means listing them all
 _SEQUENCES = (list, tuple, collections.deque)
-_BY_TEXT = frozenset(("getattr", "hasattr", "setattr", "attrgetter", "get_submodule"))
+_BY_TEXT = frozenset(
+    ("getattr", "hasattr", "setattr", "attrgetter", "get_submodule", "register_buffer")
+)
 _ALL_ATTRIBUTES = frozenset(("vars", "dir", "__dict__", "__reduce_ex__"))
 _ALL_CHILDREN = frozenset(("children", "named_children", "modules", "named_modules"))
 _HELD = {

@@ -19,7 +19,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sparsify.capture import aten, bytecode
 from sparsify.capture.sizes import Number, Pieces, Untraceable
 from sparsify.runtime.functions import assume
-from sparsify.runtime.operations import is_in_place, is_shape_query, operation, unlisted
+from sparsify.runtime.operations import (
+    IGNORE_VALUES,
+    is_in_place,
+    is_shape_query,
+    operation,
+    unlisted,
+)
 from sparsify.support import private
 from sparsify.support.storages import is_plain, version_of
 
@@ -50,7 +56,6 @@ _REFLECTED = {"__rdiv__": operator.truediv} | {
     for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
 }
 _SPLITS = ("chunk", "split", "tensor_split", "unbind")
-_IGNORE_VALUES = ("new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like")
 
 
 class Recording(TorchFunctionMode):
@@ -58,6 +63,7 @@ class Recording(TorchFunctionMode):
 
     module       the path of the innermost module that made it
     example      a meta tensor like its value, or None if that is no tensor
+    value        its value, if that is a number or a shape
     on_device    whether its value is a tensor on the model's device
     from_shapes  whether its value is a number or a shape that follows from tensors' sizes alone
     from_values  whether its value depends on the inputs' elements
@@ -81,9 +87,6 @@ class Recording(TorchFunctionMode):
 
     # What a tracer adds.
 
-    def specialise(self, reason: str) -> None:
-        raise NotImplementedError
-
     def _constant(self, tensor: Tensor) -> fx.Node:
         raise NotImplementedError
 
@@ -102,8 +105,9 @@ class Recording(TorchFunctionMode):
             with self:
                 return public(*args, **kwargs)
         name = _name_of(func)
-        if name in ("to", "type_as") and not self.is_traced(args[0]):
+        if name in ("to", "type_as") and not self._has_values(args[0]):
             func, args = self._without_donor(func, args)
+            name = _name_of(func)
         operands = leaves((args, kwargs))
         with self._inside():
             constants = [v for v in operands if isinstance(v, Tensor) and not self.is_traced(v)]
@@ -118,6 +122,9 @@ class Recording(TorchFunctionMode):
             return func, args
         self.fixes_dtypes = True
         return Tensor.to, (args[0], args[1].device, args[1].dtype, *args[2:])
+
+    def _has_values(self, tensor: Tensor) -> bool:
+        return tensor in self.nodes and bool(self.nodes[tensor].meta["from_values"])
 
     def is_traced(self, value: Any) -> bool:
         return (
@@ -192,7 +199,7 @@ class Recording(TorchFunctionMode):
             self.nodes[value] = node
             self.memories.add(value.untyped_storage())
         elif type(value) in (bool, int, float):
-            value = Number.of(self, node, value)
+            value = Number.of(self, node, value)  # type: ignore[arg-type]
         elif isinstance(value, tuple | list):
             return self._follow_items(node, value)
         elif value is not None:
@@ -215,7 +222,7 @@ class Recording(TorchFunctionMode):
         if not varies:
             return type(values)(items)
         pieces = Pieces(items)
-        pieces.tracer, pieces.traced, pieces.example = self, node, values
+        pieces.tracer, pieces.traced, pieces.example = self, node, values  # type: ignore[assignment]
         pieces.is_steady = node.meta["is_steady"] = _keeps_its_length(node)
         return pieces
 
@@ -228,7 +235,7 @@ class Recording(TorchFunctionMode):
             and not isinstance(value, Tensor)
             and all(n.meta["from_shapes"] for n in inputs)
         )
-        from_values = any(n.meta["from_values"] for n in inputs) and name not in _IGNORE_VALUES
+        from_values = any(n.meta["from_values"] for n in inputs) and name not in IGNORE_VALUES
         node.meta.update(
             self._annotations(),
             example=None,
@@ -245,6 +252,8 @@ class Recording(TorchFunctionMode):
                 value.shape, value.stride(), dtype=value.dtype, device="meta"
             )
             node.meta["example"] = like
+        elif isinstance(value, int | float | torch.Size):
+            node.meta["value"] = value
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Number | Pieces) or self.is_traced(value):

@@ -5,7 +5,9 @@ Tensors need none: the model is traced with real ones.
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, Protocol
 
 import numpy as np
@@ -27,7 +29,16 @@ class Recorder(Protocol):
         """Adds a node to the graph, and returns its value."""
 
     def specialise(self, reason: str) -> None:
-        """The graph is about to hold for shapes like the example's alone."""
+        """The graph is about to hold for sizes equal to the example's alone."""
+
+    def branch(self, reason: str, place: str) -> None:
+        """The graph is about to hold only for shapes that take the example's path."""
+
+    def outcome_of(self, test: "Number", frame: FrameType) -> bool | None:
+        """The way to take, if this tests a cache and so assumes nothing."""
+
+    def hash_of(self, size: "Number", frame: FrameType) -> int | None:
+        """Likewise, if this looks into a cache."""
 
 
 class Number:
@@ -64,8 +75,10 @@ class Number:
             place = bytecode.place_of(frame := bytecode.models_frame())
             if not self.traced.meta["from_shapes"]:
                 raise Untraceable(f"branches on a tensor's value {place}")
+            if (forced := self.tracer.outcome_of(self, frame)) is not None:
+                return forced
             if not bytecode.is_checking(frame):
-                self.tracer.specialise(f"branches on a tensor's shape {place}")
+                self.tracer.branch(f"branches on a tensor's shape {place}", place)
             self.tracer.call(assume, self, outcome, place)
         return outcome
 
@@ -79,7 +92,9 @@ class Number:
         return float(self.settled())
 
     def __hash__(self) -> int:
-        return hash(self.settled(LOOKS_UP))
+        is_size = self.traced.meta["from_shapes"]
+        own = self.tracer.hash_of(self, sys._getframe(1)) if is_size else None
+        return hash(self.settled(LOOKS_UP)) if own is None else own
 
     def __format__(self, spec: str = "") -> str:
         if "_assert" in bytecode.models_frame().f_code.co_names:

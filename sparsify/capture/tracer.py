@@ -1,18 +1,23 @@
 """Records one call of a module as a graph, with a guard for all that it took as constant."""
 
 import contextlib
+import enum
 import gc
+import operator
+import types
 import weakref
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from sparsify.capture import bytecode
 from sparsify.capture.builtins import SizeAware
 from sparsify.capture.copying import has_hooks
 from sparsify.capture.first_run import CHANGES_OUTSIDE, STATEFUL, Effects, written_by
+from sparsify.capture.hoisting import hoist_sizes
 from sparsify.capture.observer import Key, Observer, Scope
 from sparsify.capture.recording import Recording, leaves
 from sparsify.capture.sizes import LOOKS_UP, Number, Pieces, Untraceable
@@ -20,6 +25,7 @@ from sparsify.errors import one_line
 from sparsify.ir.layer import tf32_allowed
 from sparsify.runtime.convention import Convention, Parameters, kind_of
 from sparsify.runtime.guard import Guard, Read, is_same
+from sparsify.runtime.memoized import CACHED_FUNCTION
 from sparsify.runtime.naming import free_name
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.python_part import Call, PythonPart, noted_call
@@ -38,12 +44,24 @@ from sparsify.support.structure import (
 )
 
 _HOST = torch.device("cpu")
-_STAND_INS = (Tensor, Number, Pieces)
+STAND_INS = (Tensor, Number, Pieces)
 _ALIASES = ("aten::view", "aten::alias", "aten::detach", "aten::lift_fresh")
 
 
 class StartAgain(BaseException):
-    """A child that turned out untraceable has overwritten values that its parent still needs."""
+    """Something that the trace took for granted has turned out false, and has been noted."""
+
+
+class DependsOnShapes(Untraceable):
+    """The module may yet be a graph of its own, where a call can start again."""
+
+
+class Leeway(enum.Enum):
+    """How far a graph may depend on the example's shapes."""
+
+    NONE = enum.auto()
+    BRANCHES = enum.auto()  # it may take the example's path, and fill caches
+    SIZES = enum.auto()  # its own module may use the example's sizes in any way
 
 
 @dataclass(frozen=True)
@@ -56,23 +74,30 @@ class Subject:
     shared: Container[int]
     device: torch.device
     taken_names: Container[str]
+    plain_branches: set[bytecode.Site] = field(default_factory=set)  # found to test no cache
+    may_stand_alone: set[nn.Module] = field(default_factory=set)  # untraceable only in a parent
 
 
 class Tracer(Recording):
     """A trace may `settle` the model's state, as by applying a mask in place or filling a cache.
 
-    It then has to be repeated from that state, `is_warm`, where it must change nothing more.
+    It then has to be repeated from that state, `is_warm`, where it must change nothing more. A
+    trace that has `suspects` is no graph to keep: they may cache by size, as `caches` finds out.
     """
 
-    def __init__(self, subject: Subject, may_specialise: bool, is_warm: bool) -> None:
+    def __init__(self, subject: Subject, leeway: Leeway, is_warm: bool) -> None:
         super().__init__(subject.device)
         self.settles = False
-        self.stores_sizes = False
+        self.stored_sizes: dict[Key, nn.Module] = {}  # with each one's writer
+        self.overwritten: dict[Key, Read] = {}  # attributes and items, as they first were
+        self.suspects: dict[nn.Module, str] = {}  # why each would otherwise stay Python
+        self.may_have_hit = False  # a cache, which was full already
+        self.branches: dict[str, tuple[nn.Module, str]] = {}  # by place, whose and what it does
         self.reasons_to_specialise: list[str] = []
         self.calls: list[Call] = []  # of Python parts
         self.inlined: list[nn.Module] = []
         self._subject = subject
-        self._may_specialise = may_specialise
+        self._leeway = leeway
         self._is_warm = is_warm
         self._observer = Observer(subject.paths, subject.shared)
         self._aware = SizeAware(self, lambda v: isinstance(v, Tensor) and self.is_traced(v))
@@ -88,6 +113,10 @@ class Tracer(Recording):
         self._aliases: dict[Any, fx.Node] = {}
         self._overwritten: dict[int, tuple[Tensor, Tensor, nn.Module]] = {}
 
+    @property
+    def depends_on_shapes(self) -> bool:
+        return bool(self.reasons_to_specialise or self.branches or self.suspects)
+
     def trace(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> TracedPart:
         """Raises `Untraceable` or `StartAgain`. The arguments may be written to."""
         subject, parameters = self._subject, Parameters.of(self._subject.forwards[module])
@@ -100,12 +129,13 @@ class Tracer(Recording):
         except Exception as error:
             raise Untraceable(f"cannot be traced ({one_line(error)})") from None
         self._judge_weights(module)
-        self._reject_kept_values()
-        if self.reasons_to_specialise and (
-            self.calls or versions != list(map(version_of, tensors))
-        ):
+        if not self.suspects:
+            self._reject_kept_values()
+        if self.depends_on_shapes and (self.calls or versions != list(map(version_of, tensors))):
             raise Untraceable("depends on its input's shape, and has effects that cannot be undone")
         self.drop_unused_items()
+        if not self.suspects:
+            self.fixes_dtypes |= hoist_sizes(self.graph, self._attributes, self._hold, self._device)
         part = TracedPart(self._attributes, self.graph)
         part.path, part.device, part.guard = subject.paths[module], subject.device, self._guard()
         part.convention = Convention(
@@ -129,7 +159,15 @@ class Tracer(Recording):
             self.annotate(node := self.graph.placeholder(f"input_{index}"), tensor)
             inputs[id(tensor)] = self.follow(node, tensor)
         call, given = flatten((args, kwargs))
-        args, kwargs = build(call, [inputs[id(tensor)] for tensor in given])
+
+        def run() -> Any:
+            own = build(call, [inputs[id(tensor)] for tensor in given])
+            result = self._inline(module, *own)
+            with self._aside():
+                if flatten(own, STAND_INS, strict=False)[0] != call:
+                    raise Untraceable("changes a container that it was given")
+            return result
+
         # With gradients on, a `no_grad` block or a custom autograd function shows as a change.
         with (
             self._aware.methods_of(module.modules()),
@@ -140,12 +178,10 @@ class Tracer(Recording):
         ):
             self.is_recording = True
             try:
-                result = self._inline(module, args, kwargs)
+                result = self._call_root(run)
             finally:
                 self.is_recording = False
-        if flatten((args, kwargs), _STAND_INS, strict=False)[0] != call:
-            raise Untraceable("changes a container that it was given")
-        structure, outputs = flatten(result, _STAND_INS)
+        structure, outputs = flatten(result, STAND_INS)
         for output in (output for output in outputs if isinstance(output, Tensor)):
             if not self.is_traced(output) or output.untyped_storage() in self._used:
                 raise Untraceable("returns a constant, which a caller could change")
@@ -153,16 +189,17 @@ class Tracer(Recording):
         self.graph.output(nodes[0] if len(nodes) == 1 and nodes[0].meta["on_device"] else nodes)
         return structure
 
+    def _call_root(self, run: Callable[[], Any]) -> Any:
+        return run()
+
     # ------------------------------------------------------------------------------- modules
 
     def call_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """Traces through `module`, or else records a call to it."""
-        self._check_modes()
         effects = self._subject.effects
-        only_masks = module in effects.maskers and not has_global_hooks()
-        if module not in effects.untraceable and (only_masks or not has_hooks(module)):
+        if self._may_inline(module):
             with self._aside():
-                call = flatten((args, kwargs), _STAND_INS, strict=False)[0]
+                call = flatten((args, kwargs), STAND_INS, strict=False)[0]
             last = next(iter(reversed(self.graph.nodes)))
             histories: tuple[list[Any], ...] = (
                 self.written,
@@ -173,25 +210,32 @@ class Tracer(Recording):
             lengths = list(map(len, histories))
             self._stack.append(module)
             try:
-                return self._inline(module, args, kwargs, only_masks)
+                return self._inline(module, args, kwargs, has_hooks(module))
             except Untraceable as cause:
                 effects.untraceable[module] = str(cause)
+                if isinstance(cause, DependsOnShapes):
+                    self._subject.may_stand_alone.add(module)
             except Exception as error:
                 effects.untraceable[module] = f"cannot be traced ({one_line(error)})"
             finally:
                 self._stack.pop()
-            if len(self.calls) > lengths[1] or any(
-                node <= last for node in self.written[lengths[0] :]
-            ):
+            has_overwritten = any(node <= last for node in self.written[lengths[0] :])
+            if has_overwritten or len(self.calls) > lengths[1] or self.depends_on_shapes:
                 raise StartAgain
             for history, length in zip(histories, lengths, strict=True):
                 del history[length:]
             while (node := next(iter(reversed(self.graph.nodes)))) is not last:
                 self.graph.erase_node(node)
             with self._aside():
-                if flatten((args, kwargs), _STAND_INS, strict=False)[0] != call:
+                if flatten((args, kwargs), STAND_INS, strict=False)[0] != call:
                     raise Untraceable("shares a container with a Python part")
         return self._call_python(module, args, kwargs)
+
+    def _may_inline(self, module: nn.Module) -> bool:
+        self._check_modes()
+        effects = self._subject.effects
+        only_masks = module in effects.maskers and not has_global_hooks()
+        return module not in effects.untraceable and (only_masks or not has_hooks(module))
 
     def call_forward(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """For code that calls a child's forward itself, and so none of its hooks."""
@@ -222,16 +266,19 @@ class Tracer(Recording):
             raise Untraceable(scope.refusal)
         with self._aside():
             written = [
-                (key, read, now, flatten(now, _STAND_INS, strict=False)[1])
+                (key, read, now, flatten(now, STAND_INS, strict=False)[1])
                 for key, read, now in scope.written()
             ]
-        for _, read, now, held in written:
+        for key, read, now, held in written:
+            self.overwritten.setdefault(key, read)
             nodes = [self._argument(value) for value in held if self.is_traced(value)]
             if any(node.meta["from_values"] for node in nodes):
                 raise Untraceable(STATEFUL)
             if nodes:
+                self.stored_sizes[key] = self._stack[-1]
+                if not read.is_shared and self._suspect(STATEFUL):
+                    continue
                 self.specialise(STATEFUL)
-                self.stores_sizes = True
             numbers = [value for value in held if isinstance(value, Number)]
             for number in numbers:
                 number.settled()
@@ -239,7 +286,7 @@ class Tracer(Recording):
             with self._aside():
                 plain = (
                     build(
-                        flatten(now, _STAND_INS, strict=False)[0],
+                        flatten(now, STAND_INS, strict=False)[0],
                         [getattr(v, "example", v) for v in held],
                     )
                     if numbers
@@ -249,16 +296,19 @@ class Tracer(Recording):
             if has_changed and (read.is_shared or self._is_warm):
                 raise Untraceable(CHANGES_OUTSIDE if read.is_shared else STATEFUL)
             self.settles |= has_changed
+        self._judge_reads(scope)
+
+    def _judge_reads(self, scope: Scope) -> None:
         volatile = self._subject.effects.volatile
         for key in scope.reads.keys() & volatile.keys():
             is_ours = volatile[key] in self.inlined or volatile[key] in self._stack
-            if not is_ours and not (self._may_specialise and len(self._stack) == 1):
+            if not is_ours and not self._may_fix_sizes:
                 raise Untraceable(f"reads {scope.reads[key]}, which Python code sets on each call")
 
     def _call_python(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         with self._aside():
             try:
-                structure, values = flatten((args, kwargs), _STAND_INS)
+                structure, values = flatten((args, kwargs), STAND_INS)
             except UnknownObject as error:
                 raise Untraceable(f"passes {error} to a Python part") from None
             if self._is_warm and any(self._has_changed(scope) for scope in self._open):
@@ -304,10 +354,54 @@ class Tracer(Recording):
         finally:
             self.is_recording, self._observer.is_paused = was
 
+    # -------------------------------------------------------------------------------- shapes
+
+    @property
+    def _may_fix_sizes(self) -> bool:
+        return self._leeway is Leeway.SIZES and len(self._stack) == 1
+
     def specialise(self, reason: str) -> None:
-        if not (self._may_specialise and len(self._stack) == 1):
-            raise Untraceable(reason)
+        if not self._may_fix_sizes:
+            raise (DependsOnShapes if self._leeway is Leeway.NONE else Untraceable)(reason)
         self.reasons_to_specialise.append(reason)
+
+    def branch(self, reason: str, place: str) -> None:
+        if self._leeway is Leeway.BRANCHES:
+            self.branches[place] = self._stack[-1], reason
+        else:
+            self.specialise(reason)
+
+    def _suspect(self, reason: str) -> bool:
+        if may_cache := self._leeway is Leeway.BRANCHES and not self._is_warm:
+            self.suspects.setdefault(self._stack[-1], reason)
+        return may_cache
+
+    def _may_test_a_cache(self, test: Number, frame: types.FrameType) -> bool:
+        """Whether a size has been found equal to a number that `forward` may have kept."""
+        node = test.traced
+        is_equal = node.target is (operator.eq if test.example else operator.ne)
+        if not is_equal or bytecode.site_of(frame) in self._subject.plain_branches:
+            return False
+        has_number = any(not isinstance(side, fx.Node) and side for side in node.args)
+        return has_number and not bytecode.is_checking(frame) and bytecode.may_store(frame)
+
+    def outcome_of(self, test: Number, frame: types.FrameType) -> bool | None:
+        if self._leeway is Leeway.BRANCHES:
+            self.may_have_hit |= self._may_test_a_cache(test, frame)
+        return None
+
+    def hash_of(self, size: Number, frame: types.FrameType) -> int | None:
+        if not self.is_recording or self._leeway is not Leeway.BRANCHES:
+            return None
+        if self._stack[-1] not in self.suspects and not self._may_fill_a_dict(frame):
+            return None
+        is_suspect = self._suspect(f"{LOOKS_UP} {bytecode.place_of(frame)}")
+        return hash(size.example) if is_suspect else None
+
+    def _may_fill_a_dict(self, frame: types.FrameType) -> bool:
+        """Not a cached function's, which would keep the stand-ins."""
+        values = (read.value for read in self._open[-1].reads.values())
+        return bytecode.may_store(frame) and CACHED_FUNCTION not in map(type, values)
 
     # ----------------------------------------------------------------------------- constants
 
@@ -452,11 +546,14 @@ class Tracer(Recording):
         reads = (read for scope in self._scopes for read in scope.reads.values())
         for read in sorted(reads, key=lambda read: read.first):
             # Other shapes may add to a cache, as long as this one's entry stays.
-            if not (
+            if self._is_guarded(read) and not (
                 is_cache and read.how == "length" and isinstance(read.owner, dict) and read.value
             ):
                 add(read)
         return Guard(merged.values())
+
+    def _is_guarded(self, read: Read) -> bool:
+        return True
 
     def _modes_now(self) -> tuple[Any, ...]:
         autocast = autocast_dtype(self._device), autocast_dtype(_HOST)

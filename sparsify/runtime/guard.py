@@ -163,7 +163,7 @@ def is_same(now: Any, then: Any) -> bool:
     if type(now) in (tuple, torch.Size):
         return len(now) == len(then) and all(map(is_same, now, then))
     if type(now) is list:  # an equal one in its place, as after `self.size = [h, w]`
-        return is_literal(tuple(now)) and is_same(tuple(now), tuple(then))
+        return is_same(tuple(now), tuple(then))
     return (is_literal(now) or isinstance(now, types.MethodType | frozenset)) and bool(now == then)
 
 

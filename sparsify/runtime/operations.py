@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from sparsify.runtime import functions
+from sparsify.runtime import functions, memo, source_cache
 
 
 def _names(text: str) -> frozenset[str]:
@@ -61,8 +61,18 @@ FRESH = (
         fftshift ifftshift interleave"""
     )
 )
+# Their result has the shape of their first input, like that of a unary elementwise operation.
+KEEP_SHAPE = _names(
+    """batch_norm layer_norm group_norm instance_norm rms_norm prelu softmax log_softmax dropout
+    dropout1d dropout2d dropout3d contiguous clone detach to type_as float half bfloat16 double"""
+)
+DRAWS = _names(
+    """rand randn rand_like randn_like randint randperm bernoulli multinomial rrelu dropout
+    dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"""
+)
 # These read no element of their input.
 SHAPE_QUERIES = _names("size dim numel nelement ndimension len")
+IGNORE_VALUES = _names("new_zeros new_ones new_full zeros_like ones_like full_like")
 VIEWS = _names(
     """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t
     swapaxes movedim expand expand_as broadcast_to narrow select unfold chunk split
@@ -82,7 +92,7 @@ _UNCAPTURABLE = _names(
     median kthvalue quantile bincount bucketize searchsorted index_put index_copy index_fill
     masked_scatter scatter_reduce embedding_bag max_unpool1d max_unpool3d stft istft inv solve
     cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss kl_div binary_cross_entropy
-    binary_cross_entropy_with_logits"""
+    binary_cross_entropy_with_logits recall remember blank"""
 )
 _KNOWN = FRESH | SHAPE_QUERIES | VIEWS | _BOOKKEEPING | _UNCAPTURABLE
 AUGMENTED = _names("iadd isub imul itruediv ifloordiv imod ipow iand ior ixor")
@@ -97,6 +107,8 @@ _NAMESPACES: dict[str, tuple[Any, frozenset[str]]] = {
     "math": (math, _names("ceil floor trunc sqrt")),
     "builtins": (builtins, _names("getattr len max min round")),
     "sparsify": (functions, _names("assume is_channels_last reaches restore max_pool interleave")),
+    "memo": (memo, _names("recall blank")),
+    "source_cache": (source_cache, _names("remember")),
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     f"{prefix}.{name}": function

@@ -24,6 +24,7 @@ from sparsify.runtime.program import ANY_SIZE, Program, Size
 from sparsify.runtime.python_part import Journal, PythonPart, WholeModel, replaying
 from sparsify.runtime.replay import Lanes
 from sparsify.runtime.source import Source, SourceModel
+from sparsify.runtime.source_cache import SourceCache, remember
 from sparsify.runtime.watched import ReadOnly
 from sparsify.support.modes import autocast_dtype, has_global_hooks, refuse_torch_export
 from sparsify.support.spilling import dismiss_threads, return_freed_memory, spill
@@ -112,6 +113,10 @@ class TracedPart(fx.GraphModule):
             if isinstance(module, CompiledLayer):
                 yield node, module
 
+    @property
+    def caches(self) -> list[SourceCache]:
+        return [child for child in self.children() if isinstance(child, SourceCache)]
+
     def adopt(self, whole: SourceModel) -> None:
         """Makes `whole` the model's copy of its source, whose modules then run their graphs."""
         self.source_model = whole
@@ -122,6 +127,8 @@ class TracedPart(fx.GraphModule):
                 module = whole.model.get_submodule(part.path)
                 part.source = Source(whole, module, own_method(module, "forward"))
                 Override.install(module, "forward", part.forward)
+                for cache in part.caches:
+                    cache.keep_in(whole.model)
         if self.calls_python or any(guard.is_unmatched for guard in whole.guards):
             whole.expose()
 
@@ -133,7 +140,7 @@ class TracedPart(fx.GraphModule):
         del own_class.__call__  # it prints the graph's code at any error
         self.programs, self.runners = {}, {}
         self.calls_python = any(isinstance(m, PythonPart | WholeModel) for m in self.children())
-        self.is_specialised = any(node.target is assume for node in self.graph.nodes)
+        self.is_specialised = any(node.target in (assume, remember) for node in self.graph.nodes)
         return code
 
     def __reduce__(self) -> Any:
@@ -187,7 +194,8 @@ class TracedPart(fx.GraphModule):
             # CPU kernels run from packed copies. This comes first: the source may share a weight.
             spill(layer.weight for layer in modules)
         if self.source_model is not None and not any(self.prefers_source.values()):
-            self.source_model.park([*self.parameters(), *self.buffers()])
+            cached = (t for part in self.parts for cache in part.caches for t in cache.tensors())
+            self.source_model.park([*self.parameters(), *self.buffers(), *cached])
         for part in self.parts:
             part.is_compiling = False
             for name, tensor in part._buffers.items():

@@ -15,6 +15,7 @@ from sparsify.runtime.guard import Guard
 from sparsify.runtime.naming import free_name, names_of
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.source import SourceModel
+from sparsify.storage.caches import cached_names
 from sparsify.storage.container import require
 from sparsify.storage.graphs import read_part
 from sparsify.storage.guards import read_guard, rows_before_version_3
@@ -113,7 +114,8 @@ def _read_model(
     if whole is not None:
         if is_traced and not is_a_copy:
             # With other weights or settings, it would answer some calls as a different network.
-            whole.has_weights = source_digest(whole.model, python_paths) == root.source_digest
+            digest = source_digest(whole.model, python_paths, cached_names(root.parts))
+            whole.has_weights = digest == root.source_digest
             whole.has_weights &= bool(python_paths) or not (root.guard and root.guard.is_unmatched)
         if whole.has_weights or python_paths:
             root.adopt(whole)

@@ -10,11 +10,14 @@ from torch import Tensor, fx, nn
 from sparsify.errors import SparsifyError
 from sparsify.runtime.convention import Convention, Parameters
 from sparsify.runtime.layers import CompiledLayer, FusedLayer
+from sparsify.runtime.memo import Memo, recall
 from sparsify.runtime.naming import free_name
 from sparsify.runtime.operations import FUNCTION_NAMES, FUNCTIONS, METHODS, unlisted_arguments
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.partition import CAPTURABLE
 from sparsify.runtime.python_part import PythonPart
+from sparsify.runtime.source_cache import SourceCache, remember
+from sparsify.storage.caches import read_cache, write_cache
 from sparsify.storage.container import are_whole, require
 from sparsify.storage.layers import read_layer, write_layer
 from sparsify.storage.tensors import TensorWriter, held_at
@@ -25,6 +28,9 @@ from sparsify.storage.values import (
     write_structure,
     write_value,
 )
+
+_HELPERS: dict[Any, type] = {recall: Memo, remember: SourceCache}
+_IN_A_MEMO = ("input", "constant", "function", "method", "output")
 
 
 def write_graph(part: TracedPart, tensors: TensorWriter) -> list[dict[str, Any]]:
@@ -71,6 +77,10 @@ def _write_target(part: TracedPart, node: fx.Node, tensors: TensorWriter) -> dic
         return {"op": "constant", "tensor": tensors.add(held)}
     if isinstance(held, CompiledLayer):
         return {"op": "layer", **write_layer(held, tensors)}
+    if isinstance(held, Memo):
+        return {"op": "memo", "nodes": write_graph(held.body, tensors)}
+    if isinstance(held, SourceCache):
+        return {"op": "cache", **write_cache(held, part.device)}
     if not isinstance(held, PythonPart):
         raise SparsifyError(f"cannot save the {type(held).__name__} added to the graph; remove it")
     entry = {
@@ -165,6 +175,13 @@ def read_graph(
                 node = graph.output(result)
             case "constant":
                 node = graph.get_attr(hold("constant", held_at(tensors, entry["tensor"])))
+            case "memo":
+                is_flat = all(inner["op"] in _IN_A_MEMO for inner in entry["nodes"])
+                require(is_flat, "a memo holds more than torch's operations")
+                body = read_graph(entry["nodes"], tensors, device, autocast, problems)
+                node = graph.get_attr(hold("memo", Memo(body)))
+            case "cache":
+                node = graph.get_attr(hold("cache", read_cache(entry, device)))
             case "function":
                 node = graph.call_function(FUNCTIONS[entry["name"]], args, kwargs)
             case "method":
@@ -187,11 +204,24 @@ def read_graph(
                     returns = read_structure(structure, device), read_value(tensor_kinds, device)
                 python = PythonPart(entry["path"], python_module(entry["path"]), call, returns)
                 node = graph.call_module(hold(python.path, python), args)
+        _check_helpers(node, held)
         node.meta[CAPTURABLE] = bool(entry["capturable"]) and entry["op"] != "python"
         nodes.append(node)
     part = TracedPart(held, graph)
     part.device = device
     return part
+
+
+def _check_helpers(node: fx.Node, held: dict[str, Any]) -> None:
+    """A memo or a cache is the first operand of its own function, and of nothing else."""
+    operands: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), operands.append)
+    kinds = [type(held[str(n.target)]) if n.op == "get_attr" else None for n in operands]
+    if (wanted := _HELPERS.get(node.target)) is not None:
+        is_first = node.args[:1] == tuple(operands[:1]) and kinds[:1] == [wanted]
+        require(is_first, f"a {wanted.__name__} is missing")
+        del kinds[0]
+    require(not set(_HELPERS.values()).intersection(kinds), "a memo or a cache is misused")
 
 
 def _check_operands(layer: CompiledLayer, args: tuple[Any, ...], held: dict[str, Any]) -> None:

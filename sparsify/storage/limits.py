@@ -67,7 +67,8 @@ def check_document(document: dict[str, Any], stored: dict[str, Tensor]) -> int:
 
 
 def check_counts(parts: Sequence[dict[str, Any]], index: Sequence[dict[str, Any]]) -> None:
-    _at_most(sum(len(part["nodes"]) for part in parts), MOST_NODES, "nodes")
+    memos = (node for part in parts for node in part["nodes"] if node["op"] == "memo")
+    _at_most(sum(len(graph["nodes"]) for graph in (*parts, *memos)), MOST_NODES, "nodes")
     _at_most(len(index), MOST_TENSORS, "tensors")
     for number, entry in enumerate(index):
         check_shape(entry["shape"], entry["order"], f"tensor {number}")

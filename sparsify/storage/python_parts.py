@@ -1,6 +1,7 @@
 """What a file records of the modules that stayed Python: their weights, but never their code."""
 
 import itertools
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -107,10 +108,11 @@ def holds(outer: str, inner: str) -> bool:
     return outer != inner and (not outer or inner.startswith(f"{outer}."))
 
 
-def source_digest(model: nn.Module, python_paths: list[str]) -> str:
+def source_digest(model: nn.Module, python_paths: list[str], cached: Container[str] = ()) -> str:
     """Tells whether a model has the weights that were folded into the graph."""
     saved = {id(t) for path in python_paths for t in _state(model.get_submodule(path)).values()}
-    return digest({name: t for name, t in _state(model).items() if id(t) not in saved})
+    state = _state(model).items()
+    return digest({name: t for name, t in state if id(t) not in saved and name not in cached})
 
 
 def describe(path: str) -> str:

@@ -12,6 +12,7 @@ from sparsify.runtime.python_part import PythonPart, WholeModel
 from sparsify.runtime.stand_in import compiled
 from sparsify.storage import container, limits
 from sparsify.storage.attachments import require_none
+from sparsify.storage.caches import cached_names
 from sparsify.storage.graphs import write_part
 from sparsify.storage.guards import write_guard
 from sparsify.storage.programs import write_programs
@@ -74,7 +75,7 @@ def describe_model(
     is_traced = "" not in python
     digest = root.source_digest
     if is_traced and root.source is not None:
-        digest = source_digest(root.source.module, outermost)
+        digest = source_digest(root.source.module, outermost, cached_names(parts))
 
     tensors = TensorWriter(root.device)
     document = {

@@ -1,0 +1,205 @@
+"""Keeps a cache of the source model's as its own `forward` would, while a graph runs in its place.
+
+The graph always computes what the source would on a miss. That is right unless the source would
+hit and find something else, because its key leaves a size out or a user has edited it. The source
+then takes the call.
+"""
+
+import operator
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sparsify.runtime.functions import AssumptionFailed
+from sparsify.runtime.guard import ANCHORS, GETTERS, PLUMBING, table_of
+from sparsify.runtime.memo import MOST_ENTRIES
+from sparsify.runtime.overrides import MISSING
+from sparsify.runtime.settings import has_settings
+from sparsify.runtime.watched import Watched, watch
+from sparsify.support import private
+from sparsify.support.comparison import mismatch, rounding
+from sparsify.support.modes import is_being_transformed
+from sparsify.support.structure import Frozen, Structure, build, flatten, tensors_in
+
+Step = tuple[str, Any]  # "attribute" or "item", and which
+
+_writing = threading.Lock()
+
+
+class Place(NamedTuple):
+    """One attribute or item that `forward` sets. The structures' slots are the graph's values."""
+
+    module: str
+    steps: tuple[Step, ...]  # from the module to what has the attribute or item
+    how: str
+    key: Structure  # has slots where a dict is keyed by sizes
+    value: Structure
+
+    def __str__(self) -> str:
+        last = [(self.how, self.key.value)] if isinstance(self.key, Frozen) else []
+        steps = (*self.steps, *last)
+        text = "".join(f".{key}" if how == "attribute" else f"[{key!r}]" for how, key in steps)
+        return f"{self.module}{text}".lstrip(".")
+
+
+class Test(NamedTuple):
+    """A hit needs a number that the cache holds to equal one of the graph's values."""
+
+    place: int
+    indices: tuple[Any, ...]  # into what the place holds
+    axis: int | None  # if that is a tensor, whose size is meant
+    value: int
+
+
+@dataclass
+class _Seen:
+    """What the places held when they were last found right for `values`."""
+
+    values: Sequence[Any]
+    structure: Structure
+    tensors: list[Tensor]
+    is_written: bool = False
+
+    def before_write(self) -> None:
+        self.is_written = True
+
+    def lend(self, tensor: Tensor) -> Tensor:
+        self.is_written = True
+        return tensor
+
+    def still_holds(self, values: Sequence[Any], held: list[Any]) -> bool:
+        structure, tensors = flatten(held, strict=False)
+        return (
+            not self.is_written
+            and all(a is b for a, b in zip(values, self.values, strict=True) if type(a) is Tensor)
+            and structure == self.structure
+            and all(map(operator.is_, tensors, self.tensors))
+            and all(vars(tensor).get("_watcher") is self for tensor in tensors)
+        )
+
+
+class SourceCache(nn.Module):
+    """Places that are filled together. With neither tests nor sizes for a key, every call does."""
+
+    def __init__(self, places: Sequence[Place], tests: Sequence[Test]) -> None:
+        super().__init__()
+        self.places, self.tests, self.training = tuple(places), tuple(tests), False
+        self._is_dict = not isinstance(places[0].key, Frozen)
+        self.keep_in(None)
+
+    def __deepcopy__(self, _: Any) -> "SourceCache":
+        return SourceCache(self.places, self.tests)
+
+    def keep_in(self, model: nn.Module | None) -> None:
+        """Without the source, tables of its own show when that would have answered otherwise."""
+        vars(self)["_model"] = model  # not a child
+        self._own: list[dict[Any, Any]] = [{} for _ in self.places]
+        self._seen: dict[tuple[Any, ...], _Seen] = {}
+        self._added: dict[Any, None] = {}  # a dict's keys, the oldest first
+
+    _model: nn.Module | None
+
+    def tensors(self) -> list[Tensor]:
+        """Those that the source holds as attributes of its modules."""
+        owners = (
+            (ANCHORS["module"](self._model, place.module), place.key.value)
+            for place in self.places
+            if not place.steps and isinstance(place.key, Frozen)
+        )
+        return tensors_in([GETTERS["attribute"](owner, name) for owner, name in owners])
+
+    def forward(self, *values: Any) -> None:
+        if is_being_transformed():
+            return  # the values are not real
+        keys = [build(place.key, values) for place in self.places]
+        tables = self._own if self._model is None else list(map(self._table, self.places, keys))
+        numbers = tuple([value for value in values if not isinstance(value, Tensor)])
+        seen = self._seen.get(numbers)
+        if seen is not None and seen.still_holds(values, _held(tables, keys)):
+            return
+        with _writing, torch.inference_mode(False), private.without_torch_function():
+            held = _held(tables, keys)
+            if self._is_a_hit(held, values):
+                self._require(held, [build(place.value, values) for place in self.places])
+            else:
+                held = self._fill(tables, keys, values)
+            self._watch(numbers, _Seen(values, *flatten(held, strict=False)))
+
+    def _table(self, place: Place, key: Any) -> Any:
+        """A file may name any place, so only plain data is ever replaced."""
+        owner = ANCHORS["module"](self._model, place.module)
+        for how, step in place.steps:
+            owner = GETTERS[how](owner, step) if _may_enter(owner, how, step) else MISSING
+        if _may_enter(owner, place.how, key):
+            held = GETTERS[place.how](owner, key)
+            is_data = not (callable(held) or isinstance(held, nn.Parameter))
+            if is_data and (held is not MISSING or not isinstance(owner, list)):
+                return table_of(owner, key) if place.how == "attribute" else owner
+        raise AssumptionFailed(f"{place} is no longer a cache")
+
+    def _is_a_hit(self, held: list[Any], values: Sequence[Any]) -> bool:
+        if self._is_dict:
+            is_hit = held[0] is not MISSING
+        else:
+            found = ((_number_in(held[test.place], test), test) for test in self.tests)
+            is_hit = bool(self.tests) and all(n == values[test.value] for n, test in found)
+        # Moving a model leaves plain attributes behind.
+        devices = {value.device for value in values if isinstance(value, Tensor)}
+        return is_hit and all(tensor.device in devices for tensor in tensors_in(held))
+
+    def _require(self, held: list[Any], expected: list[Any]) -> None:
+        for place, ours, theirs in zip(self.places, expected, held, strict=True):
+            tolerance = max((rounding(tensor.dtype) for tensor in tensors_in(ours)), default=0.0)
+            if mismatch(theirs, ours, tolerance):
+                raise AssumptionFailed(f"{place} holds what was cached for another input, or set")
+
+    def _fill(self, tables: list[Any], keys: list[Any], values: Sequence[Any]) -> list[Any]:
+        own = [value.clone() if isinstance(value, Tensor) else value for value in values]
+        held = [build(place.value, own) for place in self.places]
+        # The key goes last, for a thread that is running the source.
+        tested = {test.place for test in self.tests}
+        for index in sorted(range(len(held)), key=tested.__contains__):
+            tables[index][keys[index]] = held[index]
+        if self._is_dict:
+            self._added[keys[0]] = None
+            if len(self._added) > MOST_ENTRIES:  # the source may have a limit too
+                del self._added[oldest := next(iter(self._added))]
+                tables[0].pop(oldest, None)
+        return held
+
+    def _watch(self, numbers: tuple[Any, ...], seen: _Seen) -> None:
+        for tensor in seen.tensors:
+            if not isinstance(tensor, Watched) or isinstance(tensor._watcher, _Seen):
+                watch(tensor, seen)
+        if not self._is_dict or len(self._seen) >= MOST_ENTRIES:
+            self._seen.clear()
+        self._seen[numbers] = seen
+
+
+def _may_enter(owner: Any, how: str, key: Any) -> bool:
+    if how == "item":
+        return isinstance(owner, dict) or (isinstance(owner, list) and type(key) is int)
+    is_own = type(key) is str and key not in PLUMBING and not key.startswith("__")
+    is_object = isinstance(owner, nn.Module) or (owner is not MISSING and has_settings(owner))
+    return how == "attribute" and is_own and is_object
+
+
+def _held(tables: list[Any], keys: list[Any]) -> list[Any]:
+    return list(map(GETTERS["item"], tables, keys))
+
+
+def _number_in(value: Any, test: Test) -> Any:
+    for index in test.indices:
+        value = GETTERS["item"](value, index) if isinstance(value, tuple | list | dict) else None
+    if test.axis is not None:
+        has_axis = isinstance(value, Tensor) and -value.dim() <= test.axis < value.dim()
+        return value.shape[test.axis] if has_axis else None
+    return value if isinstance(value, int | float) else None
+
+
+def remember(cache: SourceCache, *values: Any) -> None:
+    cache.forward(*values)

@@ -1,0 +1,237 @@
+"""Caches, branches and tensors that depend on the input's shape leave a model one graph."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import sparsify
+from examples.detector import Detector
+from sparsify.runtime.partition import CAPTURABLE, between
+from tests.helpers import assert_same, compile_checked, module_of, only_kernels, python_parts
+
+SIZES = [(2, 6, 8), (2, 6, 8), (1, 6, 5), (3, 4, 8), (2, 6, 8), (2, 8, 6), (1, 6, 5)]
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def images(batch=2, height=6, width=8):
+    return torch.randn(batch, 4, height, width)
+
+
+def around_a_layer(forward, **attributes):
+    return module_of(forward, layer=nn.Conv2d(4, 4, 3, padding=1), **copy.deepcopy(attributes))
+
+
+def compiled(model):
+    return compile_checked(model, images(), kernels=["dense"])
+
+
+def grid(height, width):
+    return torch.arange(height)[:, None] * 0.5 + torch.arange(width).sin()
+
+
+def by_last_shape(self, x):
+    y = self.layer(x)
+    if self.key != y.shape:
+        self.table, self.key = grid(*y.shape[2:]), y.shape
+    return y + self.table
+
+
+def by_the_tables_own_shape(self, x):
+    if self.table is None or self.table.shape != x.shape[2:]:
+        self.table = grid(*x.shape[2:]).to(x)
+    return self.layer(x) + self.table
+
+
+def in_a_list(self, x):
+    levels = [self.layer(x), F.max_pool2d(x, 2)]
+    for index, level in enumerate(levels):
+        if self.tables[index].shape[2:] != level.shape[2:]:
+            self.tables[index] = grid(*level.shape[2:])[None, None]
+    return [level + table for level, table in zip(levels, self.tables, strict=True)]
+
+
+def in_a_dict(self, x):
+    key = tuple(x.shape[2:])
+    if key not in self.memory:
+        self.memory[key] = grid(*key)
+    return self.layer(x) * self.memory[key]
+
+
+def by_asking_forgiveness(self, x):
+    try:
+        table = self.memory[x.size(2), x.size(3)]
+    except KeyError:
+        table = self.memory[x.size(2), x.size(3)] = grid(x.size(2), x.size(3))
+    return self.layer(x) * table
+
+
+def by_each_size(self, x):
+    _, _, height, width = x.shape
+    if height != self.height or width != self.width:
+        self.height, self.width = height, width
+        self.table = F.interpolate(self.learnt, (height, width), mode="bicubic")
+    return self.layer(x + self.table)
+
+
+def returns_its_table(self, x):
+    return self.layer(x), grid(*x.shape[2:])
+
+
+def fills_a_mask(self, x):
+    y = self.layer(x)
+    mask = y.new_zeros(y.shape[2:])
+    mask[1:, :-2] = 1
+    return y * mask.cumsum(0)
+
+
+def adds_to_its_table(self, x):
+    table = grid(*x.shape[2:]).expand_as(x).clone()
+    table += self.layer(x)
+    return table
+
+
+STATE = {
+    "key": None,
+    "table": None,
+    "tables": [torch.empty(0)] * 2,
+    "memory": {},
+    "height": 0,
+    "width": 0,
+    "learnt": torch.rand(1, 4, 3, 3),
+}
+CACHES = [
+    *(by_last_shape, by_the_tables_own_shape, in_a_list),
+    *(in_a_dict, by_asking_forgiveness, by_each_size),
+]
+
+
+@pytest.mark.parametrize(
+    ("forward", "is_warm"),
+    [(forward, is_warm) for forward in CACHES for is_warm in (False, True)]
+    + [(returns_its_table, False), (fills_a_mask, False), (adds_to_its_table, False)],
+)
+def test_what_follows_from_sizes_is_right_at_every_size(forward, is_warm, tmp_path):
+    model = around_a_layer(forward, **STATE)
+    if is_warm:
+        model(images())
+    fast = compiled(model)
+    assert not python_parts(fast)
+    sparsify.save(fast, tmp_path / "model")
+    sides = fast, sparsify.load(tmp_path / "model"), sparsify.load(tmp_path / "model", model=model)
+    with only_kernels():
+        for x in (images(*size) for size in SIZES):
+            for side in sides:
+                assert_same(result := side(x), model(x))
+                result[-1].zero_()  # a caller's to change
+
+
+def keyed_by_height_alone(self, x):
+    if self.height != x.shape[2]:
+        self.height, self.table = x.shape[2], torch.ones(x.shape[2], 1).cumsum(0) / x.shape[3]
+    return self.layer(x) * self.table
+
+
+def keeps_its_first_table(self, x):
+    if self.table is None:
+        self.table = torch.full((1,), x.shape[3]) * 0.5
+    return self.layer(x) * self.table
+
+
+def counts_its_misses(self, x):
+    if self.key != x.shape:
+        self.key, self.height = x.shape, self.height + 1
+    return self.layer(x) * self.height
+
+
+def grows_its_table(self, x):
+    if self.width < x.shape[3]:
+        self.width, self.table = x.shape[3], torch.linspace(0, 1, x.shape[3])
+    return self.layer(x) + self.table[: x.shape[3]]
+
+
+def keeps_values_by_size(self, x):
+    if self.key != x.shape:
+        self.key, self.table = x.shape, x.mean(0)
+    return self.layer(x) - self.table
+
+
+def uses_its_last_size(self, x):
+    y = self.layer(x) * self.width
+    self.width = x.shape[3]
+    return y
+
+
+def looks_up_a_fixed_table(self, x):
+    self.key = None
+    return self.layer(x) * {5: 2.0}.get(x.shape[3], 1.0)
+
+
+@pytest.mark.filterwarnings("ignore:this call ran the source")
+@pytest.mark.parametrize(
+    "forward",
+    [
+        *(keyed_by_height_alone, keeps_its_first_table, counts_its_misses, grows_its_table),
+        *(keeps_values_by_size, uses_its_last_size, looks_up_a_fixed_table),
+    ],
+)
+def test_state_that_only_looks_like_a_cache_has_the_sources_history(forward):
+    model = around_a_layer(forward, **STATE)
+    fast = compiled(model)
+    for x in (images(*size) for size in [(1, 6, 5), *SIZES]):
+        assert_same(fast(x), model(x))
+
+
+def test_a_cache_shows_on_the_compiled_model_and_an_edit_of_it_takes_effect():
+    model = around_a_layer(by_last_shape, **STATE)
+    fast, x = compiled(model), images(1, 6, 5)
+    fast(x), model(x)
+    assert fast.key == model.key and torch.equal(fast.table, model.table)
+    fast.table.mul_(2), model.table.mul_(2)
+    with pytest.warns(sparsify.SparsifyWarning, match="table holds what was cached for another"):
+        assert_same(fast(x), model(x))
+    with only_kernels():
+        assert_same(fast(y := images()), model(y))
+
+
+def pads_to_even(self, x):
+    if x.shape[3] % 2:
+        x = F.pad(x, (0, 1))
+    return self.layer(x)
+
+
+def test_a_branch_on_a_shape_is_guarded():
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), around_a_layer(pads_to_even)).eval()
+    fast, even, odd = compiled(model), images(3, 5, 4), images(2, 6, 5)
+    assert not python_parts(fast)
+    with only_kernels():
+        assert_same(fast(even), model(even))
+    with warnings.catch_warnings(action="ignore"):
+        assert_same(fast(odd), model(odd))
+
+
+def test_a_detector_is_one_run_of_kernels_at_any_size(device, tmp_path, strict_fp32):
+    model = Detector(width=4).to(device).eval()
+    fast = compile_checked(model, torch.rand(1, 3, 32, 48, device=device), kernels=["dense"])
+    assert not python_parts(fast)
+    first = next(node for node in fast.graph.nodes if node.op == "call_module")
+    last = fast.graph.output_node().args[0]
+    assert all(node.meta[CAPTURABLE] for node in between(first, last) if node.op != "get_attr")
+
+    sparsify.save(fast, tmp_path / "model")
+    sides = fast, copy.deepcopy(fast), sparsify.load(tmp_path / "model")
+    with only_kernels():
+        for size in [(1, 3, 32, 48), (2, 3, 64, 16), (1, 3, 48, 32)] * 3:
+            x = torch.rand(size, device=device)
+            assert_same([side(x) for side in sides], [model(x).clone() for _ in sides], 1e-3)
+    sparsify.export(fast, tmp_path / "model.pt2")
+    x = torch.rand(3, 3, 32, 48, device=device)
+    assert_same(torch.export.load(tmp_path / "model.pt2").module()(x), model(x), 1e-3)
