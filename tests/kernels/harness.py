@@ -167,12 +167,15 @@ def in_layout(x, name):
     """The same values with other strides. "sliced" is neither dense nor aligned."""
     if x is None:
         return None
+    if name == "pitched":
+        wider = NHWC.empty((len(x), x.shape[1] + 24, *x.shape[2:]), x).fill_(torch.nan)
+        return wider[:, 8:-16].copy_(x)
     if name == "sliced":
         return x.new_full([n + 1 for n in x.shape], torch.nan)[1:, 1:, 1:, 1:].copy_(x)
     return {"NCHW": NCHW, "NHWC": NHWC, "CHWN": CHWN}[name].empty(x.shape, x).copy_(x)
 
 
-layouts = st.sampled_from(["NCHW", "NHWC", "CHWN", "sliced"])
+layouts = st.sampled_from(["NCHW", "NHWC", "CHWN", "sliced", "pitched"])
 exact_activations = st.sampled_from(
     [Activation(), Activation("relu"), Activation("hardtanh", -2.0, 6.0)]
 )

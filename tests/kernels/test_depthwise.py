@@ -35,6 +35,24 @@ def test_small_integers_are_exact_for_any_geometry_size_and_strides(data):
     assert torch.equal(out.double(), problem.expected(x, residual))
 
 
+@settings(max_examples=8)
+@given(data=st.data())
+def test_large_windows_are_exact_in_wide_strips(data):
+    channels, window = data.draw(st.sampled_from([3, 24, 64])), data.draw(harness.pairs(5, 7))
+    padding = data.draw(harness.pairs(0, 3)) + data.draw(harness.pairs(0, 3))
+    stride = data.draw(harness.pairs(1, 2))
+    geometry = Geometry(channels, channels, window, stride, padding, groups=channels)
+    size = data.draw(st.sampled_from([(1, 14, 14), (32, 56, 56), (2, 20, 20)]))
+    problem = make_problem(
+        KERNEL, geometry, size, torch.float16, density=0.8, integers=True, has_residual=True
+    )
+    wide = [strip for strip in problem.configs(KERNEL) if strip.columns > 1]
+    x, residual = problem.operands(data.draw(harness.input_sizes(geometry)))
+    strided = [in_layout(t, data.draw(harness.layouts)) for t in (x, residual)]
+    out = problem.run(KERNEL, data.draw(st.sampled_from(wide)), *strided)
+    assert torch.equal(out.double(), problem.expected(x, residual))
+
+
 def test_nan_reaches_its_own_window_and_channel_alone():
     geometry = Geometry(24, 24, (5, 5), (2, 2), (2, 2, 2, 2), groups=24)
     problem = make_problem(KERNEL, geometry, (1, 9, 9), density=1, activation=Activation("silu"))

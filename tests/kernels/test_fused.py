@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from sparsify.errors import Refusal
 from sparsify.ir.regions import GlobalPool, SqueezeExcite
+from sparsify.kernels.building import dry_run
 from sparsify.kernels.triton import launch
 from tests.kernels.fusion_cases import CASES, slice_for
 from tests.kernels.harness import FUSED_KERNELS, in_layout, layouts
@@ -53,6 +54,16 @@ def test_small_integers_are_exact_for_any_strides_and_destination(kernel, data):
     assert out is None or results[0] is out
     assert all(part.isnan().all() for part in around)
     assert_matches(case, results, inputs)
+
+
+@settings(max_examples=8)
+@given(data=st.data())
+def test_ranges_of_channels_are_read_where_they_lie(kernel, data):
+    case, config = draw_case(kernel, data)
+    assume(all(x.shape[1] % 8 == 0 and x.dtype == torch.float16 for x in case.region.inputs))
+    with dry_run() as programs:
+        case.run(kernel, config, [in_layout(x, "pitched") for x in case.inputs()])
+    assert programs and not any("copy_padded" in program.function for program in programs)
 
 
 @settings(max_examples=6)

@@ -1,6 +1,6 @@
 """A layer as a Triton program sees it: one constant, whose fields are read while compiling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -47,6 +47,11 @@ class Product:
             layer.allow_tf32 and layer.dtype == torch.float32,
             layer.activation,
         )
+
+    def merging(self, count: int) -> "Product":
+        """With every `count` neighbouring groups taken as one."""
+        channels, filters = self.channels * count, self.filters * count
+        return replace(self, groups=self.groups // count, channels=channels, filters=filters)
 
     @property
     def taps(self) -> int:

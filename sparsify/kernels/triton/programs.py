@@ -97,14 +97,15 @@ def take_steps(
     vectors: tl.tensor,
     channel: tl.tensor,
     addend: tl.tensor,
-    offsets: tl.tensor,
+    pixel: tl.tensor,
+    pitch: tl.tensor,
     inside: tl.tensor,
     EPILOGUE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    """An epilogue's chain on a tile of pixels by channels, whose addend lies at `offsets`."""
+    """An epilogue's chain on a tile of pixels by channels. `pitch` is the addend's."""
     if addend is not None:
-        addend += offsets
+        addend = locate(addend, pixel, pitch, channel, CHANNELS)
     for index in tl.static_range(EPILOGUE.step_count):
         vector = tl.load(vectors + index * CHANNELS + channel, channel < CHANNELS, 0.0)[None, :]
         x = take_step(x, vector, addend, inside, EPILOGUE.steps[index])
@@ -112,11 +113,19 @@ def take_steps(
 
 
 @triton.jit
-def aligned(pitch: tl.tensor, out: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
-    """The same pitch, rounded so that the compiler knows how wide a store may be."""
-    WIDEST: tl.constexpr = 128 // out.dtype.element_ty.primitive_bitwidth
+def aligned(pitch: tl.tensor, base: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+    """The same pitch, rounded so that the compiler knows how wide an access may be."""
+    WIDEST: tl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
     VECTOR: tl.constexpr = WIDEST if CHANNELS % WIDEST == 0 else CHANNELS & (0 - CHANNELS)
     return pitch // VECTOR * VECTOR
+
+
+@triton.jit
+def locate(
+    base: tl.tensor, pixel: tl.tensor, pitch: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr
+) -> tl.tensor:
+    """Pointers to pixels by channels, in an NHWC tensor or a range of its channels."""
+    return base + ((pixel * aligned(pitch, base, CHANNELS))[:, None] + channel[None, :])
 
 
 @triton.jit
@@ -135,6 +144,7 @@ def finish(
     residual: tl.tensor,
     out: tl.tensor,
     total: tl.tensor,
+    residual_pitch: tl.tensor,
     pitch: tl.tensor,
     CHANNELS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -146,16 +156,17 @@ def finish(
     """The epilogue alone, over `PARTS` partial NHWC results of `total` pixels each."""
     size = total * CHANNELS
     offsets = block_index(WIDE) * BLOCK + tl.arange(0, BLOCK)
-    inside = offsets < size
+    inside, pixel, channel = offsets < size, offsets // CHANNELS, offsets % CHANNELS
     value = tl.zeros((BLOCK,), tl.float32)
     if bias is not None:
-        value += tl.load(bias + offsets % CHANNELS)
+        value += tl.load(bias + channel)
     await_inputs(OVERLAP)
     for part in tl.static_range(PARTS):
         value += tl.load(sums + part * size + offsets, inside).to(tl.float32)
     if residual is not None:
-        value += tl.load(residual + offsets, inside).to(tl.float32)
-    targets = offsets // CHANNELS * aligned(pitch, out, CHANNELS) + offsets % CHANNELS
+        sources = pixel * aligned(residual_pitch, residual, CHANNELS) + channel
+        value += tl.load(residual + sources, inside).to(tl.float32)
+    targets = pixel * aligned(pitch, out, CHANNELS) + channel
     tl.store(out + targets, activate(value, ACTIVATION), inside)
 
 

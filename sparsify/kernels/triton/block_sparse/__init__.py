@@ -11,7 +11,7 @@ from sparsify.kernels.contract import layer_kernel
 from sparsify.kernels.layouts import CHWN, NHWC
 from sparsify.kernels.triton.block_sparse.packing import Steps, pack_tiles, pack_vectors
 from sparsify.kernels.triton.block_sparse.space import Blocks, configs, validate
-from sparsify.kernels.triton.epilogue import pitch_of
+from sparsify.kernels.triton.epilogue import pitch_of, pitched
 from sparsify.kernels.triton.launch import ceil_div, launch
 from sparsify.kernels.triton.product import Product, round_to_tf32
 from sparsify.kernels.triton.tiled.space import aligned_channels
@@ -51,24 +51,17 @@ def run(packed: Packed, x: Tensor, residual: Tensor | None, out: Tensor | None =
     if out is None:
         out = blocks.layout.empty(geometry.output_shape(batch, height, width), x)
     if channels == packed.channels:
-        x = (CHWN if blocks.gathers else NHWC).convert(x)
+        x = CHWN.convert(x) if blocks.gathers else pitched(x)
     else:
         x = NHWC.pad(x, packed.channels, (0, 0, 0, 0))
     if residual is not None:
-        residual = blocks.layout.convert(residual)
+        residual = pitched(residual) if blocks.channels_last else blocks.layout.convert(residual)
     pixel_tiles = ceil_div(out.numel() // geometry.out_channels, blocks.pixels)
     tensors = (x, steps.weight, steps.first_steps, steps.columns, packed.bias, residual, out)
     launch(
         "sparsify.kernels.triton.block_sparse.programs:convolve",
         pixel_tiles * ceil_div(geometry.out_channels, blocks.filters),
-        (
-            *tensors,
-            batch,
-            height,
-            width,
-            *out.shape[2:],
-            pitch_of(out) if blocks.channels_last else 0,
-        ),
+        (*tensors, batch, height, width, *out.shape[2:], *map(pitch_of, (x, residual, out))),
         {**packed.constants, "BATCH_VECTOR": math.gcd(8, batch) if blocks.gathers else 1},
         warps=blocks.warps,
         stages=blocks.stages,

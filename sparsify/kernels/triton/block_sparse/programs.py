@@ -32,6 +32,8 @@ def convolve(
     width: tl.tensor,
     out_height: tl.tensor,
     out_width: tl.tensor,
+    x_pitch: tl.tensor,
+    residual_pitch: tl.tensor,
     pitch: tl.tensor,
     L: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -71,7 +73,8 @@ def convolve(
     if GATHERS:
         corners = x + ((first_h * width + first_w) * batch + image)
     else:
-        corners = x + ((image * height + first_h) * width + first_w) * L.channels
+        x_pitch = aligned(x_pitch, x, L.channels)
+        corners = x + ((image * height + first_h) * width + first_w) * x_pitch
 
     first, last = tl.load(first_steps + group), tl.load(first_steps + group + 1)
     weights = weight + first.to(index.dtype) * (BLOCK_N * BLOCK_K)
@@ -93,7 +96,7 @@ def convolve(
             offsets = (channel * height * width + shift) * batch
         else:
             channels = channel // BLOCK_K * BLOCK_K + k
-            offsets = shift * L.channels + channels
+            offsets = shift * x_pitch + channels
             if L.channels % BLOCK_K != 0:
                 inside &= (channels < L.channels)[None, :]
         a = tl.load(corners[:, None] + offsets[None, :], inside, 0.0)
@@ -102,7 +105,8 @@ def convolve(
 
     if WRITES_NHWC:
         pixel = (image * out_image + place if GATHERS else m)[:, None]
-        sources = pixel * L.filters + n[None, :]
+        if residual is not None:
+            sources = pixel * aligned(residual_pitch, residual, L.filters) + n[None, :]
         targets = pixel * aligned(pitch, out, L.filters) + n[None, :]
     else:
         sources = m[:, None] + (n * pixels)[None, :]

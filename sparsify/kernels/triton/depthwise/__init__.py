@@ -12,7 +12,7 @@ from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants, ConvEpilogue
 from sparsify.kernels.contract import Config, Kernel, layer_kernel, powers_of_two
 from sparsify.kernels.layouts import NHWC, Layout
-from sparsify.kernels.triton.epilogue import pitch_of
+from sparsify.kernels.triton.epilogue import pitch_of, pitched, pitched_or_none
 from sparsify.kernels.triton.launch import ceil_div, launch
 from sparsify.kernels.triton.pointwise.support import channel_block
 from sparsify.kernels.triton.product import WARPS, Product, require_triton_layer
@@ -20,6 +20,8 @@ from sparsify.kernels.triton.product import WARPS, Product, require_triton_layer
 _MOST_TAPS = 81  # they are unrolled
 _MOST_UNROLLED = 100
 _MOST_TALL_TAPS = 25
+_MOST_PIXELS = 64
+_FEWEST_WIDE_TAPS = 20
 
 
 @dataclass(frozen=True)
@@ -28,27 +30,57 @@ class Strip(Config):
     strips: int
     channels: int
     warps: int = 4
+    columns: int = 1
+    rolled: bool = False  # the filter's rows are a loop, which keeps a large window's code short
 
     @property
     def layout(self) -> Layout:
         return NHWC
 
     def __str__(self) -> str:
-        return f"{self.strips} strips of {self.rows} pixels x {self.channels} channels"
+        pixels = f"{self.rows}x{self.columns}" if self.columns > 1 else self.rows
+        return f"{self.strips} strips of {pixels} pixels x {self.channels} channels"
+
+    def count_in_image(self, height: int, width: int) -> int:
+        return ceil_div(height, self.rows) * ceil_div(width, self.columns)
 
     def tiles_of_image(self, height: int, width: int) -> int:
-        return ceil_div(ceil_div(height, self.rows) * width, self.strips)
+        """Where no tile may span two images."""
+        return ceil_div(self.count_in_image(height, width), self.strips)
 
     def tiling(self, layer: Layer, mask: Tensor) -> tuple[int, float]:
         batch, channels, height, width = layer.output_shape
-        return batch * self.tiles_of_image(height, width) * ceil_div(channels, self.channels), 0.0
+        tiles = ceil_div(batch * self.count_in_image(height, width), self.strips)
+        return tiles * ceil_div(channels, self.channels), 0.0
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Along one axis, the inputs that a strip reads, so that it loads each of them once."""
+
+    outputs: int
+    taps: int
+    offsets: tuple[int, ...]
+    sources: tuple[int, ...]  # for each output and tap, which of the offsets it reads
+
+    @staticmethod
+    def of(outputs: int, taps: int, stride: int, dilation: int) -> "Reach":
+        read = [
+            output * stride + tap * dilation for output in range(outputs) for tap in range(taps)
+        ]
+        offsets = tuple(sorted(set(read)))
+        return Reach(outputs, taps, offsets, tuple(map(offsets.index, read)))
+
+    @property
+    def count(self) -> int:
+        return len(self.offsets)
 
 
 @dataclass(frozen=True)
 class Packed:
     layer: Layer
     strip: Strip
-    product: Product
+    constants: dict[str, Any]
     weight: Tensor  # taps by channels
     bias: Tensor | None
 
@@ -68,7 +100,12 @@ def _require_support(layer: Layer) -> None:
 def validate(layer: Layer, saved: Any) -> Strip:
     _require_support(layer)
     sizes = powers_of_two(1, 512)
-    return Strip.from_dict(saved, rows=range(1, 17), strips=sizes, channels=sizes, warps=WARPS)
+    strip = Strip.from_dict(
+        saved, rows=range(1, 17), columns=range(1, 17), strips=sizes, channels=sizes, warps=WARPS
+    )
+    if strip.rows * strip.columns > _MOST_PIXELS:
+        raise Refusal(f"depthwise keeps at most {_MOST_PIXELS} pixels in a lane, got {strip}")
+    return strip
 
 
 def configs(layer: Layer, mask: Tensor) -> list[Strip]:
@@ -82,11 +119,28 @@ def configs(layer: Layer, mask: Tensor) -> list[Strip]:
     if not is_small and taps <= _MOST_TALL_TAPS:
         # Half as many channels to a lane leave room for more rows, which share more pixels.
         offered.append(Strip(7 if layer.output_shape[2] % 7 == 0 else 8, strips // 2, channels))
+    if taps >= _FEWEST_WIDE_TAPS and geometry.dilation == (1, 1):
+        return _wide_strips(layer) + offered[:1]
     return offered
 
 
+def _wide_strips(layer: Layer) -> list[Strip]:
+    """A large window is bound by arithmetic, so a lane should convert few pixels for each sum."""
+    _, groups, _, width = layer.output_shape
+    channels = channel_block(groups)
+    columns = 7 if width % 7 == 0 else 4
+    return [Strip(1, 128 * lane // channels, channels, 4, columns, True) for lane in (4, 2)]
+
+
 def pack(layer: Layer, strip: Strip, weight: Tensor, bias: Tensor | None) -> Packed:
-    return Packed(layer, strip, Product.of(layer), weight.flatten(1).T.contiguous(), bias)
+    g = layer.geometry
+    unrolled = 1 if strip.rolled else g.kernel_size[0], g.kernel_size[1]
+    axes = zip((strip.rows, strip.columns), unrolled, g.stride, g.dilation, strict=True)
+    down, across = (Reach.of(*axis) for axis in axes)
+    constants = {"L": Product.of(layer), "T": strip, "DOWN": down, "ACROSS": across}
+    # A large window is bound by arithmetic, and converting its weights would add to that.
+    weight = weight.float() if strip.rolled else weight
+    return Packed(layer, strip, constants, weight.flatten(1).T.contiguous(), bias)
 
 
 def run(
@@ -99,20 +153,23 @@ def run(
     sums: Tensor | None = None,
 ) -> Tensor:
     """The `epilogue` comes with its vectors and addend. `sums` is images by tiles by channels."""
-    strip, x = packed.strip, NHWC.convert(x, packed.layer.dtype)
+    strip, x = packed.strip, pitched(x, packed.layer.dtype)
     steps, vectors, addend = epilogue or (None, None, None)
-    residual, addend = (None if t is None else NHWC.convert(t) for t in (residual, addend))
+    residual, addend = pitched_or_none(residual), pitched_or_none(addend)
     if out is None:
         out = NHWC.empty(packed.layer.geometry.output_shape(len(x), *x.shape[2:]), x)
-    tiles = strip.tiles_of_image(*out.shape[2:])
+    strips = strip.count_in_image(*out.shape[2:]) if sums is None else sums.shape[1] * strip.strips
+    # A dense input's pitch is a constant, which makes each tap's address an immediate offset.
+    x_pitch = None if pitch_of(x) == x.shape[1] else pitch_of(x)
     launch(
         "sparsify.kernels.triton.depthwise.programs:convolve",
-        len(x) * tiles * ceil_div(x.shape[1], strip.channels),
+        ceil_div(len(x) * strips, strip.strips) * ceil_div(x.shape[1], strip.channels),
         (
             *(x, packed.weight, packed.bias, residual, vectors, addend, out, sums),
-            *(tiles, *x.shape[2:], *out.shape[2:], pitch_of(out)),
+            *(len(x), strips, *x.shape[2:], *out.shape[2:], x_pitch),
+            *map(pitch_of, (residual, addend, out)),
         ),
-        {"L": packed.product, "EPILOGUE": steps, "T": strip},
+        {**packed.constants, "EPILOGUE": steps},
         warps=strip.warps,
         overlap=True,
     )

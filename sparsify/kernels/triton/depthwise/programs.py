@@ -8,8 +8,46 @@ from sparsify.kernels.triton.programs import (
     aligned,
     await_inputs,
     block_index,
+    locate,
     take_steps,
 )
+
+
+@triton.jit
+def add_rows(
+    totals: tl.tuple,
+    corners: tl.tensor,
+    weights: tl.tensor,
+    first_h: tl.tensor,
+    height: tl.tensor,
+    steps: tl.tuple,
+    in_width: tl.tuple,
+    is_channel: tl.tensor,
+    L: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
+) -> tl.tuple:
+    """Adds `DOWN.taps` rows of the filter to each pixel's sums. The axes are `Reach`es."""
+    values = ()  # type: tl.tuple
+    for i in tl.static_range(DOWN.count):
+        h = first_h + DOWN.offsets[i]
+        in_height, line = ((h >= 0) & (h < height))[:, None], corners + steps[0] * DOWN.offsets[i]
+        for j in tl.static_range(ACROSS.count):
+            value = tl.load(line + steps[1] * ACROSS.offsets[j], in_height & in_width[j], 0.0)
+            values += (value.to(tl.float32),)
+    for r in tl.static_range(DOWN.taps):
+        for s in tl.static_range(ACROSS.taps):
+            factor = tl.load(weights + (r * L.columns + s) * L.groups, is_channel).to(tl.float32)
+            updated = ()  # type: tl.tuple
+            for row in tl.static_range(DOWN.outputs):
+                for column in tl.static_range(ACROSS.outputs):
+                    value = values[
+                        DOWN.sources[row * DOWN.taps + r] * ACROSS.count
+                        + ACROSS.sources[column * ACROSS.taps + s]
+                    ]
+                    updated += (tl.fma(value, factor, totals[row * ACROSS.outputs + column]),)
+            totals = updated
+    return totals
 
 
 @triton.jit
@@ -22,65 +60,91 @@ def convolve(
     addend: tl.tensor,
     out: tl.tensor,
     sums: tl.tensor,
-    tiles: tl.tensor,
+    batch: tl.tensor,
+    strips: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     out_height: tl.tensor,
     out_width: tl.tensor,
+    x_pitch: tl.tensor,
+    residual_pitch: tl.tensor,
+    addend_pitch: tl.tensor,
     pitch: tl.tensor,
     L: tl.constexpr,
     EPILOGUE: tl.constexpr,
     T: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Each lane computes `T.rows` pixels of one column. `sums` takes each tile's channel sums."""
+    """Each lane computes one of an image's `strips`. `sums` takes each tile's channel sums."""
     CHANNELS: tl.constexpr = L.groups
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + T.channels - 1) // T.channels
     index = block_index(WIDE)
     c = index % CHANNEL_BLOCKS * T.channels + tl.arange(0, T.channels)
     tile = index // CHANNEL_BLOCKS
-    image, strip = tile // tiles, tile % tiles * T.strips + tl.arange(0, T.strips)
-    first_row, column = strip // out_width * T.rows, strip % out_width
-    first_h, first_w = first_row * L.stride_h - L.top, column * L.stride_w - L.left
-    corners = x + (((image * height + first_h) * width + first_w) * CHANNELS)[:, None] + c[None, :]
+    strip = tile * T.strips + tl.arange(0, T.strips)
+    image = tl.minimum(strip // strips, batch - 1)
+    strip -= image * strips
+    if T.columns == 1:
+        first_row, first_column = strip // out_width * T.rows, strip % out_width
+    else:
+        # Wide strips share the most with those above and below, so these are their neighbours.
+        bands = tl.cdiv(out_height, T.rows)
+        first_row, first_column = strip % bands * T.rows, strip // bands * T.columns
+    first_h, first_w = first_row * L.stride_h - L.top, first_column * L.stride_w - L.left
+    step = CHANNELS if x_pitch is None else aligned(x_pitch, x, CHANNELS)
+    corners = x + ((((image * height + first_h) * width + first_w) * step)[:, None] + c[None, :])
     is_channel = (c < CHANNELS)[None, :]
+    if CHANNELS % T.channels == 0:
+        is_channel = tl.full((1, T.channels), True, tl.int1)
+    # In the shape of the sums, so that each lane loads its own and none is exchanged.
+    own = tl.broadcast_to(c[None, :], (T.strips, T.channels))
 
     start = tl.zeros((T.strips, T.channels), tl.float32)
     if bias is not None:
-        start += tl.load(bias + c[None, :], is_channel, 0.0)
-    totals = ()  # type: tl.tuple
-    for _ in tl.static_range(T.rows):
+        start = tl.load(bias + own, is_channel, 0.0)
+    totals, in_width = (), ()  # type: tl.tuple, tl.tuple
+    for _ in tl.static_range(T.rows * T.columns):
         totals += (start,)
+    for j in tl.static_range(ACROSS.count):
+        w = first_w + ACROSS.offsets[j]
+        in_width += (((w >= 0) & (w < width))[:, None] & is_channel,)
     await_inputs(OVERLAP)
-    for s in tl.static_range(L.columns):
-        w = first_w + s * L.dilation_w
-        updated = ()  # type: tl.tuple
-        for row in tl.static_range(T.rows):
-            total = totals[row]
-            # Rows share input pixels, and the compiler merges their identical loads.
-            for r in tl.static_range(L.rows):
-                h = first_h + (row * L.stride_h + r * L.dilation_h)
-                real = ((w >= 0) & (w < width) & (h >= 0) & (h < height))[:, None] & is_channel
-                tap = (row * L.stride_h + r * L.dilation_h) * width + s * L.dilation_w
-                value = tl.load(corners + tap * CHANNELS, real, 0.0).to(tl.float32)
-                factor = tl.load(weight + (r * L.columns + s) * CHANNELS + c[None, :], is_channel)
-                total += value * factor.to(tl.float32)
-            updated += (total,)
-        totals = updated
+    for r in range(0, L.rows, DOWN.taps):
+        down, weights = r * L.dilation_h, weight + r * L.columns * CHANNELS + own
+        totals = add_rows(
+            totals,
+            corners + width * step * down,
+            weights,
+            first_h + down,
+            height,
+            (width * step, step),
+            in_width,
+            is_channel,
+            L,
+            DOWN,
+            ACROSS,
+        )
 
     summed = tl.zeros((T.strips, T.channels), tl.float32)
     for row in tl.static_range(T.rows):
-        pixel = ((image * out_height + first_row + row) * out_width + column)[:, None]
-        inside = (first_row + row < out_height)[:, None] & is_channel
-        offsets = pixel * CHANNELS + c[None, :]
-        total = totals[row]
-        if residual is not None:
-            total += tl.load(residual + offsets, inside).to(tl.float32)
-        total = activate(total, L.activation)
-        if vectors is not None:
-            total = take_steps(total, vectors, c, addend, offsets, inside, EPILOGUE, CHANNELS)
-        tl.store(out + pixel * aligned(pitch, out, CHANNELS) + c[None, :], total, inside)
-        summed += tl.where(inside, total, 0.0)
+        first = (image * out_height + first_row + row) * out_width + first_column
+        for column in tl.static_range(T.columns):
+            exists = (first_row + row < out_height) & (first_column + column < out_width)
+            pixel, inside = first + column, exists[:, None] & is_channel
+            total = totals[row * T.columns + column]
+            if residual is not None:
+                sources = locate(residual, pixel, residual_pitch, c, CHANNELS)
+                total += tl.load(sources, inside).to(tl.float32)
+            total = activate(total, L.activation)
+            if vectors is not None:
+                total = take_steps(
+                    total, vectors, c, addend, pixel, addend_pitch, inside, EPILOGUE, CHANNELS
+                )
+            tl.store(locate(out, pixel, pitch, c, CHANNELS), total, inside)
+            if sums is not None:
+                summed += tl.where(inside, total, 0.0)
     if sums is not None:
         tl.store(sums + tile * CHANNELS + c, tl.sum(summed, 0), c < CHANNELS)

@@ -11,7 +11,7 @@ from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants, GlobalPool, Weights
 from sparsify.kernels.contract import Kernel
 from sparsify.kernels.layouts import NHWC, allocate
-from sparsify.kernels.triton.epilogue import finish, pitch_of
+from sparsify.kernels.triton.epilogue import finish, pitch_of, pitched
 from sparsify.kernels.triton.launch import ceil_div, launch
 from sparsify.kernels.triton.pointwise.support import OnePass, channel_block, require_support
 from sparsify.kernels.triton.product import Product
@@ -31,7 +31,7 @@ def partial_sums(x: Tensor) -> Tensor:
     batch, channels, height, width = x.shape
     parts = min(_MOST_PARTS, ceil_div(height * width, _ROWS_OF_A_PART))
     sums = allocate((batch, parts, channels), x, dtype=torch.float32)
-    _average(NHWC.convert(x), sums, height * width, parts, 1, channels)
+    _average(pitched(x), sums, height * width, parts, 1, channels)
     return sums
 
 
@@ -43,7 +43,7 @@ def _average(x: Tensor, out: Tensor, rows: int, parts: int, divisor: int, pitch:
     launch(
         "sparsify.kernels.triton.pointwise.programs:average",
         len(x) * parts * ceil_div(channels, block_c),
-        (x, out, rows, parts, divisor, pitch),
+        (x, out, rows, parts, divisor, pitch_of(x) if x.dim() == 4 else channels, pitch),
         {"CHANNELS": channels, "BLOCK_ROWS": _TILE // block_c, "BLOCK_C": block_c},
         overlap=True,
     )
@@ -77,13 +77,13 @@ def pack(region: GlobalPool, config: OnePass, constants: Constants) -> Packed:
 
 
 def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
-    x = inputs[0]
+    x = pitched(inputs[0])
     batch, channels, height, width = x.shape
     pixels = height * width
     if out is None:
         out = NHWC.empty((batch, len(packed[1][0]) if packed else channels, 1, 1), x)
     if packed is None:
-        x = partial_sums(x) if pixels > _ROWS_OF_A_PART else NHWC.convert(x)
+        x = partial_sums(x) if pixels > _ROWS_OF_A_PART else x
         _average(x, out, x.numel() // (batch * channels), 1, pixels, pitch_of(out))
         return [out]
     layer, (weight, bias) = packed
@@ -92,7 +92,7 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     launch(
         "sparsify.kernels.triton.pointwise.programs:classify",
         parts * batch * ceil_div(len(weight), _CLASSIFIED_FILTERS),
-        (NHWC.convert(x), weight, sums, batch, pixels),
+        (x, weight, sums, batch, pixels, pitch_of(x)),
         {
             "L": Product.of(layer),
             "BLOCK_ROWS": 64,

@@ -10,7 +10,7 @@ from sparsify.ir.epilogues import Epilogue, Pool, Window
 from sparsify.ir.regions import Constants, ConvEpilogue
 from sparsify.kernels.contract import Kernel
 from sparsify.kernels.layouts import NHWC
-from sparsify.kernels.triton.epilogue import has_pitch, pitch_of
+from sparsify.kernels.triton.epilogue import has_pitch, pitch_of, pitched_or_none
 from sparsify.kernels.triton.launch import ceil_div, launch
 from sparsify.kernels.triton.pointwise.support import OnePass, channel_block, require_support
 
@@ -29,13 +29,13 @@ def sweep(
     gates: Tensor | None = None,
 ) -> Tensor:
     x, pool = x if has_pitch(x) else NHWC.convert(x), epilogue.pool or _UNPOOLED
-    addend = None if addend is None else NHWC.convert(addend)
+    addend = pitched_or_none(addend)
     batch, channels, height, width = x.shape
     if out is None:
         out = NHWC.empty((batch, channels, *pool.output_size(height, width)), x, epilogue.dtype)
     pixels, block_c = out.numel() // channels, channel_block(channels)
     block_pixels = 1024 // block_c
-    pitches = pitch_of(x), pitch_of(out)
+    pitches = pitch_of(x), pitch_of(addend), pitch_of(out)
     launch(
         "sparsify.kernels.triton.pointwise.programs:sweep",
         ceil_div(pixels, block_pixels) * ceil_div(channels, block_c),

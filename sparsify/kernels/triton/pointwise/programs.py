@@ -5,9 +5,9 @@ import triton.language as tl
 
 from sparsify.kernels.triton.programs import (
     activate,
-    aligned,
     await_inputs,
     block_index,
+    locate,
     take_steps,
 )
 
@@ -25,6 +25,7 @@ def sweep(
     out_height: tl.tensor,
     out_width: tl.tensor,
     x_pitch: tl.tensor,
+    addend_pitch: tl.tensor,
     pitch: tl.tensor,
     CHANNELS: tl.constexpr,
     EPILOGUE: tl.constexpr,
@@ -51,26 +52,28 @@ def sweep(
         for s in tl.static_range(W.kernel_size[1]):
             h, w = first_h + r * W.dilation[0], first_w + s * W.dilation[1]
             real = inside & ((h >= 0) & (h < height) & (w >= 0) & (w < width))[:, None]
-            tap = (corner + r * W.dilation[0] * width + s * W.dilation[1])[:, None]
-            sources = tap * aligned(x_pitch, x, CHANNELS) + c[None, :]
-            value = tl.load(x + sources, real, float("-inf")).to(tl.float32)
+            tap = corner + r * W.dilation[0] * width + s * W.dilation[1]
+            sources = locate(x, tap, x_pitch, c, CHANNELS)
+            value = tl.load(sources, real, float("-inf")).to(tl.float32)
             if gates is not None:
                 own = (row // out_height * CHANNELS)[:, None] + c[None, :]
                 value *= tl.load(gates + own, inside).to(tl.float32)
             if vectors is not None:
-                offsets = tap * CHANNELS + c[None, :]
-                value = take_steps(value, vectors, c, addend, offsets, real, EPILOGUE, CHANNELS)
+                value = take_steps(
+                    value, vectors, c, addend, tap, addend_pitch, real, EPILOGUE, CHANNELS
+                )
                 value = tl.where(real, value, float("-inf"))
             if POOL.is_average:
                 pooled += value * (1.0 / (W.kernel_size[0] * W.kernel_size[1]))
             else:
                 pooled = tl.maximum(pooled, value, tl.PropagateNan.ALL)
-    tl.store(out + (pixel * aligned(pitch, out, CHANNELS))[:, None] + c[None, :], pooled, inside)
+    tl.store(locate(out, pixel, pitch, c, CHANNELS), pooled, inside)
 
 
 @triton.jit
 def sum_rows(
     x: tl.tensor,
+    pitch: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
     c: tl.tensor,
@@ -82,7 +85,7 @@ def sum_rows(
     for start in range(0, last - first, BLOCK_ROWS):
         row = first + start + tl.arange(0, BLOCK_ROWS)
         inside = (row < last)[:, None] & (c < CHANNELS)[None, :]
-        sums += tl.load(x + (row * CHANNELS)[:, None] + c[None, :], inside, 0.0).to(tl.float32)
+        sums += tl.load(locate(x, row, pitch, c, CHANNELS), inside, 0.0).to(tl.float32)
     return tl.sum(sums, 0)
 
 
@@ -93,6 +96,7 @@ def average(
     rows: tl.tensor,
     parts: tl.tensor,
     divisor: tl.tensor,
+    x_pitch: tl.tensor,
     pitch: tl.tensor,
     CHANNELS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -108,7 +112,7 @@ def average(
     share = tl.cdiv(rows, parts)
     first, last = image * rows + part * share, image * rows + tl.minimum(rows, (part + 1) * share)
     await_inputs(OVERLAP)
-    sums = sum_rows(x, first, last, c, CHANNELS, BLOCK_ROWS)
+    sums = sum_rows(x, x_pitch, first, last, c, CHANNELS, BLOCK_ROWS)
     tl.store(out + index // CHANNEL_BLOCKS * pitch + c, sums / divisor, c < CHANNELS)
 
 
@@ -119,6 +123,7 @@ def classify(
     sums: tl.tensor,
     images: tl.tensor,
     rows: tl.tensor,
+    x_pitch: tl.tensor,
     L: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -135,7 +140,7 @@ def classify(
     real = (n < L.filters)[:, None] & (c < L.channels)[None, :]
     weights = tl.load(weight + (n * L.channels)[:, None] + c[None, :], real, 0.0)
     await_inputs(OVERLAP)
-    means = sum_rows(x, image * rows, (image + 1) * rows, c, L.channels, BLOCK_ROWS) / rows
+    means = sum_rows(x, x_pitch, image * rows, (image + 1) * rows, c, L.channels, BLOCK_ROWS) / rows
     total = tl.sum(weights.to(tl.float32) * means[None, :], 1)
     tl.store(sums + index // FILTER_BLOCKS * L.filters + n, total, n < L.filters)
 
@@ -176,7 +181,9 @@ def excite(
     for start in range(0, CHANNELS, BLOCK_C):
         c = start + tl.arange(0, BLOCK_C)
         reducing = tl.load(reduce_weight + rows + c[None, :], is_unit & (c < CHANNELS), 0.0)
-        means = sum_rows(sums, image * parts, (image + 1) * parts, c, CHANNELS, BLOCK_PARTS)
+        means = sum_rows(
+            sums, CHANNELS, image * parts, (image + 1) * parts, c, CHANNELS, BLOCK_PARTS
+        )
         products += reducing.to(tl.float32) * (means / pixels)[None, :]
     hidden = tl.sum(products, 1)
     if reduce_bias is not None:

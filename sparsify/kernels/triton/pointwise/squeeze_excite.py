@@ -16,9 +16,10 @@ from sparsify.ir.epilogues import Epilogue
 from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants, SqueezeExcite
 from sparsify.kernels.contract import Kernel
-from sparsify.kernels.layouts import NHWC, allocate
+from sparsify.kernels.layouts import allocate
 from sparsify.kernels.triton import depthwise
 from sparsify.kernels.triton.depthwise import Strip
+from sparsify.kernels.triton.epilogue import pitched
 from sparsify.kernels.triton.launch import ceil_div, launch, next_power_of_two
 from sparsify.kernels.triton.pointwise.global_pool import partial_sums
 from sparsify.kernels.triton.pointwise.one_pass import sweep
@@ -109,7 +110,7 @@ def pack(region: SqueezeExcite, config: Neighbours, constants: Constants) -> Pac
 
 
 def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
-    x = NHWC.convert(inputs[0])
+    x = pitched(inputs[0])
     batch, channels = x.shape[:2]
     if first := packed.depthwise:
         tiles = first.strip.tiles_of_image(*first.layer.geometry.output_size(*x.shape[2:]))

@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
-from sparsify.kernels.triton.programs import activate, aligned, await_inputs, block_index, multiply
+from sparsify.kernels.triton.programs import (
+    activate,
+    aligned,
+    await_inputs,
+    block_index,
+    locate,
+    multiply,
+)
 from sparsify.kernels.triton.tiled.programs import (
     accumulate_input,
     corner_of,
@@ -14,10 +21,10 @@ from sparsify.kernels.triton.tiled.programs import (
 
 @triton.jit
 def load_pixels(
-    x: tl.tensor, pixel: tl.tensor, CHANNELS: tl.constexpr, PADDED: tl.constexpr
+    x: tl.tensor, pixel: tl.tensor, pitch: tl.tensor, CHANNELS: tl.constexpr, PADDED: tl.constexpr
 ) -> tl.tensor:
-    channel = tl.arange(0, PADDED)[None, :]
-    return tl.load(x + (pixel * CHANNELS)[:, None] + channel, channel < CHANNELS, 0.0)
+    channel = tl.arange(0, PADDED)
+    return tl.load(locate(x, pixel, pitch, channel, CHANNELS), (channel < CHANNELS)[None, :], 0.0)
 
 
 @triton.jit
@@ -49,6 +56,9 @@ def stack(
     out_width: tl.tensor,
     side_height: tl.tensor,
     side_width: tl.tensor,
+    x_pitch: tl.tensor,
+    head_pitch: tl.tensor,
+    residual_pitch: tl.tensor,
     pitch: tl.tensor,
     HEAD: tl.constexpr,
     BODY: tl.constexpr,
@@ -75,16 +85,18 @@ def stack(
     if head_weight is not None:
         inner = tl.zeros((T.m, WIDTHS.body), tl.float32)
         weights, size = filter_rows(head_weight, 0, k, HEAD), (height, width)
-        inner = accumulate_input(inner, x, weights, None, pixel, place, size, None, 0, 0, HEAD, T)
+        steps = 0, 0, 0, x_pitch
+        inner = accumulate_input(inner, x, weights, None, pixel, place, size, steps, 0, 0, HEAD, T)
         inner += tl.load(head_bias + k)[None, :]
         if head_residual is not None:
-            inner += load_pixels(head_residual, pixel, HEAD.filters, WIDTHS.body).to(tl.float32)
+            earlier = load_pixels(head_residual, pixel, head_pitch, HEAD.filters, WIDTHS.body)
+            inner += earlier.to(tl.float32)
         a = as_operand(activate(inner, HEAD.activation), k, weight, HEAD.filters)
     else:
-        a = load_pixels(x, pixel, BODY.channels, WIDTHS.body)
+        a = load_pixels(x, pixel, x_pitch, BODY.channels, WIDTHS.body)
     if side_weight is not None:
         corner = corner_of(pixel, place, side_height, side_width, SHORTCUT)
-        side = load_pixels(residual, corner, SHORTCUT.channels, WIDTHS.shortcut)
+        side = load_pixels(residual, corner, residual_pitch, SHORTCUT.channels, WIDTHS.shortcut)
     if tail_weight is not None:
         j = tl.arange(0, WIDTHS.tail)
         tail = tl.zeros((T.m, WIDTHS.tail), tl.float32)
@@ -99,8 +111,8 @@ def stack(
             rows = (n * WIDTHS.shortcut)[None, :] + tl.arange(0, WIDTHS.shortcut)[:, None]
             total = multiply(side, tl.load(side_weight + rows), total, SHORTCUT.tf32)
         elif residual is not None:
-            sources = (pixel * BODY.filters)[:, None] + n[None, :]
-            total += tl.load(residual + sources, real, 0.0).to(tl.float32)
+            sources = locate(residual, pixel, residual_pitch, n, BODY.filters)
+            total += tl.load(sources, real, 0.0).to(tl.float32)
         total = activate(total + tl.load(bias + n)[None, :], BODY.activation)
         result = as_operand(total, n, weight, BODY.filters)
         tl.store(out + (m * pitch)[:, None] + n[None, :], result, exists & real)

@@ -13,7 +13,7 @@ from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants, ConvChain
 from sparsify.kernels.contract import Kernel
 from sparsify.kernels.layouts import NHWC
-from sparsify.kernels.triton.epilogue import pitch_of
+from sparsify.kernels.triton.epilogue import pitch_of, pitched
 from sparsify.kernels.triton.launch import ceil_div, launch, next_power_of_two
 from sparsify.kernels.triton.product import (
     SIDES,
@@ -23,7 +23,6 @@ from sparsify.kernels.triton.product import (
     round_to_tf32,
 )
 from sparsify.kernels.triton.tiled import convolution, space
-from sparsify.kernels.triton.tiled.convolution import nhwc
 from sparsify.kernels.triton.tiled.shortcut import summed
 from sparsify.kernels.triton.tiled.space import Tile
 
@@ -167,9 +166,9 @@ def pack(region: ConvChain, tile: StackTile, constants: Constants) -> Packed:
 def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
     region, tile, head = packed.region, packed.tile, packed.head
     shape, *others = region.output_shapes(*(x.shape for x in inputs))
-    x = head.readable(inputs[0]) if head else NHWC.convert(inputs[0])
-    head_residual = inputs[1] if head and head.layer.has_residual else None
-    residual = nhwc(inputs[-1] if region.body.has_residual else None)
+    x = head.readable(inputs[0]) if head else pitched(inputs[0])
+    head_residual = pitched(inputs[1]) if head and head.layer.has_residual else None
+    residual = pitched(inputs[-1]) if region.body.has_residual else None
     out = NHWC.empty(shape, x) if out is None else out
     tails = [NHWC.empty(other, x) for other in others]
     pixels = out.numel() // shape[1]
@@ -177,10 +176,10 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
         "sparsify.kernels.triton.tiled.chain_programs:stack",
         ceil_div(pixels, tile.m),
         (
-            *(x, *((head.weight, head.bias) if head else (None, None)), nhwc(head_residual)),
+            *(x, *((head.weight, head.bias) if head else (None, None)), head_residual),
             *(packed.weight, packed.bias, residual, packed.side_weight, *packed.tail),
             *(out, tails[0] if tails else None, pixels, *x.shape[2:], *shape[2:]),
-            *(*inputs[-1].shape[2:], pitch_of(out)),
+            *(*inputs[-1].shape[2:], *map(pitch_of, (x, head_residual, residual, out))),
         ),
         packed.constants,
         warps=tile.warps,

@@ -13,11 +13,10 @@ from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants, ConvEpilogue
 from sparsify.kernels.contract import Kernel, powers_of_two
 from sparsify.kernels.layouts import NHWC
-from sparsify.kernels.triton.epilogue import pitch_of
+from sparsify.kernels.triton.epilogue import pitch_of, pitched_or_none
 from sparsify.kernels.triton.launch import ceil_div, launch, next_power_of_two
 from sparsify.kernels.triton.product import SIDES, require_triton_layer
 from sparsify.kernels.triton.tiled import convolution, space
-from sparsify.kernels.triton.tiled.convolution import nhwc
 from sparsify.kernels.triton.tiled.space import Tile
 
 _MOST_GATHERED_CHANNELS = 8
@@ -95,9 +94,9 @@ def _layer(region: ConvEpilogue) -> Layer:
 
 
 def validate(region: ConvEpilogue, saved: Any) -> FinishingTile:
-    _layer(region)
+    layer = _layer(region)
     columns = powers_of_two(1, max(SIDES)) if region.epilogue.pool else [0]
-    tile = FinishingTile.from_dict(saved, **space.RANGES, columns=columns)
+    tile = FinishingTile.from_dict(saved, **space.ranges(layer), columns=columns)
     if region.epilogue.pool and not (0 < tile.columns <= tile.m and _covered(region, tile)):
         raise Refusal(f"tiled cannot pool a tile of {tile} in {tile.columns} columns")
     return tile
@@ -174,14 +173,15 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
 
     down, across = Span.both(tile, epilogue.pool.window)
     counts = _tile_counts(packed.region, (down, across), shape[2:])
-    x = layer.readable(x)
+    x, residual, addend = layer.readable(x), pitched_or_none(residual), pitched_or_none(addend)
     launch(
         "sparsify.kernels.triton.tiled.pooling_programs:convolve_and_pool",
         len(x) * math.prod(counts) * ceil_div(shape[1], tile.n),
         (
-            *(x, layer.weight, layer.bias, nhwc(residual), packed.vectors, nhwc(addend)),
+            *(x, layer.weight, layer.bias, residual, packed.vectors, addend),
             *(results[0] if others else None, results[-1], *x.shape[2:], *shape[2:]),
-            *(*results[-1].shape[2:], *counts, pitch_of(results[0]), *layer.strides(x)),
+            *(*results[-1].shape[2:], *counts, *map(pitch_of, (residual, addend, results[0]))),
+            *layer.strides(x),
         ),
         {"L": layer.product, "EPILOGUE": epilogue, "DOWN": down, "ACROSS": across, "T": tile},
         warps=tile.warps,

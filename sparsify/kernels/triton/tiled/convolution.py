@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsify.ir.epilogues import Epilogue
 from sparsify.ir.layer import Layer
 from sparsify.kernels.layouts import NHWC, allocate
-from sparsify.kernels.triton.epilogue import finish, pitch_of
+from sparsify.kernels.triton.epilogue import finish, pitch_of, pitched, pitched_or_none
 from sparsify.kernels.triton.launch import ceil_div, launch
 from sparsify.kernels.triton.product import Product, round_to_tf32
 from sparsify.kernels.triton.tiled.space import Tile, aligned_channels
@@ -26,15 +26,15 @@ class Packed:
     def readable(self, x: Tensor) -> Tensor:
         """`x` as the program reads it."""
         geometry = self.layer.geometry
-        channels = self.product.channels * geometry.groups
+        channels = self.product.channels * self.product.groups
         if self.tile.gathers:
             return x
         if channels == geometry.in_channels:
-            return NHWC.convert(x, self.layer.dtype)
+            return pitched(x, self.layer.dtype)
         return NHWC.pad(x, channels, geometry.padding, self.layer.dtype)
 
     def strides(self, x: Tensor) -> tuple[int, ...]:
-        return x.stride() if self.tile.gathers else (0, 0, 0, 0)
+        return x.stride() if self.tile.gathers else (0, 0, 0, pitch_of(x))
 
 
 def pack(layer: Layer, tile: Tile, weight: Tensor, bias: Tensor | None) -> Packed:
@@ -44,6 +44,8 @@ def pack(layer: Layer, tile: Tile, weight: Tensor, bias: Tensor | None) -> Packe
         weight = F.pad(weight, (0, spare))
         # The copy that pads the channels adds the border too, which spares the kernel its checks.
         product = replace(product, channels=weight.shape[3], top=0, left=0, is_padded=False)
+    if (merged := tile.merged_groups) > 1:
+        weight, product = _block_diagonal(weight, product, merged), product.merging(merged)
     if product.tf32:
         weight = round_to_tf32(weight)
     return Packed(layer, tile, product, weight.contiguous(), bias)
@@ -67,8 +69,9 @@ def run(
     layer, tile, geometry = packed.layer, packed.tile, packed.layer.geometry
     if out is None:
         out = NHWC.empty(geometry.output_shape(len(x), *x.shape[2:]), packed.weight)
-    x, residual = packed.readable(x), nhwc(residual)
+    x, residual = packed.readable(x), pitched_or_none(residual)
     steps, vectors, addend = epilogue or (None, None, None)
+    addend = pitched_or_none(addend)
     side = shortcut[0].readable(shortcut[1]) if shortcut else None
     pixels = out.numel() // geometry.out_channels
     is_whole = tile.splits == 1
@@ -78,9 +81,10 @@ def run(
         ceil_div(pixels, tile.m) * tile.blocks_per_pixel_tile(geometry),
         (
             *(x, packed.weight, *((packed.bias, residual) if is_whole else (None, None)), gates),
-            *(side, shortcut[0].weight if shortcut else None, vectors, nhwc(addend), sums),
-            *(pixels, *x.shape[2:], *out.shape[2:], pitch_of(out), *packed.strides(x)),
-            *((0, 0) if side is None else side.shape[2:]),
+            *(side, shortcut[0].weight if shortcut else None, vectors, addend, sums),
+            *(pixels, *x.shape[2:], *out.shape[2:], *map(pitch_of, (residual, addend, out))),
+            *packed.strides(x),
+            *((0, 0, 0) if side is None else (*side.shape[2:], pitch_of(side))),
         ),
         {
             "L": packed.product,
@@ -95,5 +99,8 @@ def run(
     return out if is_whole else finish(sums, packed.bias, residual, layer.activation, out)
 
 
-def nhwc(x: Tensor | None) -> Tensor | None:
-    return None if x is None else NHWC.convert(x)
+def _block_diagonal(weight: Tensor, product: Product, merged: int) -> Tensor:
+    """Each filter, with zeros for the channels of the groups that are merged with its own."""
+    member = torch.arange(len(weight), device=weight.device) // product.filters % merged
+    owner = torch.arange(merged, device=weight.device).repeat_interleave(product.channels)
+    return torch.where(member.view(-1, 1, 1, 1) == owner, weight.repeat(1, 1, 1, merged), 0)

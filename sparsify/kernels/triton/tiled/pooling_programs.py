@@ -8,6 +8,7 @@ from sparsify.kernels.triton.programs import (
     aligned,
     await_inputs,
     block_index,
+    locate,
     take_steps,
 )
 from sparsify.kernels.triton.tiled.programs import accumulate_input, filter_rows
@@ -58,6 +59,8 @@ def convolve_and_pool(
     pooled_width: tl.tensor,
     row_tiles: tl.tensor,
     column_tiles: tl.tensor,
+    residual_pitch: tl.tensor,
+    addend_pitch: tl.tensor,
     pitch: tl.tensor,
     stride_n: tl.tensor,
     stride_c: tl.tensor,
@@ -87,7 +90,6 @@ def convolve_and_pool(
     row = tl.minimum(tl.maximum(row, 0), out_height - 1)
     column = tl.minimum(tl.maximum(column, 0), out_width - 1)
     pixel = (image * out_height + row) * out_width + column
-    offsets = (pixel * L.filters)[:, None] + n[None, :]
     inside = exists[:, None] & (n < L.filters)[None, :]
 
     total = tl.zeros((T.m, T.n), tl.float32)
@@ -100,10 +102,13 @@ def convolve_and_pool(
     if bias is not None:
         total += tl.load(bias + n, n < L.filters)[None, :]
     if residual is not None:
-        total += tl.load(residual + offsets, inside).to(tl.float32)
+        sources = locate(residual, pixel, residual_pitch, n, L.filters)
+        total += tl.load(sources, inside).to(tl.float32)
     total = activate(total, L.activation)
     if vectors is not None:
-        total = take_steps(total, vectors, n, addend, offsets, inside, EPILOGUE, L.filters)
+        total = take_steps(
+            total, vectors, n, addend, pixel, addend_pitch, inside, EPILOGUE, L.filters
+        )
     pitch = aligned(pitch, out, L.filters)
     if unpooled is not None:
         tl.store(unpooled + (pixel * pitch)[:, None] + n[None, :], total, inside)

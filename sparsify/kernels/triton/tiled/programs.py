@@ -8,6 +8,7 @@ from sparsify.kernels.triton.programs import (
     aligned,
     await_inputs,
     block_index,
+    locate,
     multiply,
     take_steps,
 )
@@ -43,10 +44,12 @@ def accumulate(
     L: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
+    only: tl.tuple,
 ) -> tl.tensor:
     """Adds the products of a column of pointers to patches and a row of pointers to filters.
 
     `strides` are those of the input's channels, rows and columns. `gates` scale its channels.
+    `only` is None, or the first and the count of the channels that count.
     """
     STEPS: tl.constexpr = (L.depth + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
     first_h, first_w = place[1] * L.stride_h - L.top, place[2] * L.stride_w - L.left
@@ -77,6 +80,8 @@ def accumulate(
             a = a.to(tl.float32).to(b.dtype)
         if gates is not None:
             a *= tl.load(gates + channel[None, :], real, 0.0)
+        if only is not None:
+            a = tl.where(((channel >= only[0]) & (channel < only[0] + only[1]))[None, :], a, 0.0)
         total = multiply(a, b, total, L.tf32)
     return total
 
@@ -95,21 +100,25 @@ def accumulate_input(
     split: tl.tensor,
     L: tl.constexpr,
     T: tl.constexpr,
+    only: tl.tuple = None,
 ) -> tl.tensor:
-    """The same, from the start of an input that is NHWC unless the tile gathers it."""
-    PITCH: tl.constexpr = L.groups * L.channels
+    """The same, from the start of an input. Unless the tile gathers, the last stride is a pitch."""
+    CHANNELS: tl.constexpr = L.groups * L.channels
     if T.gathers:
         start = place[0] * strides[0] + group * L.channels * strides[1]
         start += (place[1] * L.stride_h - L.top) * strides[2]
         start += (place[2] * L.stride_w - L.left) * strides[3]
         steps = strides[1], strides[2], strides[3]
     else:
-        start = corner_of(pixel, place, size[0], size[1], L) * PITCH + group * L.channels
-        steps = 1, size[1] * PITCH, PITCH
+        pitch = aligned(strides[3], x, CHANNELS)
+        start = corner_of(pixel, place, size[0], size[1], L) * pitch + group * L.channels
+        steps = 1, size[1] * pitch, pitch
     if gates is not None:
-        gates += (place[0] * PITCH)[:, None]
+        gates += (place[0] * CHANNELS + group * L.channels)[:, None]
     patches = x + start[:, None]
-    return accumulate(total, patches, weights, gates, place, size, steps, split, L, T.k, T.splits)
+    return accumulate(
+        total, patches, weights, gates, place, size, steps, split, L, T.k, T.splits, only
+    )
 
 
 @triton.jit
@@ -138,6 +147,38 @@ def prefetch(weights: tl.tensor, split: tl.tensor, L: tl.constexpr, T: tl.conste
 
 
 @triton.jit
+def conclude(
+    total: tl.tensor,
+    shift: tl.tensor,
+    shortcut: tl.tensor,
+    residual: tl.tensor,
+    vectors: tl.tensor,
+    addend: tl.tensor,
+    out: tl.tensor,
+    pitches: tl.tuple,
+    m: tl.tensor,
+    filters: tl.tensor,
+    inside: tl.tensor,
+    L: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
+    """`shortcut` is the residual, if loaded. `pitches` are its, the addend's and the result's."""
+    FILTERS: tl.constexpr = L.groups * L.filters
+    if shift is not None:
+        total += shift[None, :]
+    if residual is not None:
+        if shortcut is None:
+            shortcut = tl.load(locate(residual, m, pitches[0], filters, FILTERS), inside)
+        total += shortcut.to(tl.float32)
+    total = activate(total, L.activation)
+    if vectors is not None:
+        total = take_steps(
+            total, vectors, filters, addend, m, pitches[1], inside, EPILOGUE, FILTERS
+        )
+    tl.store(locate(out, m, pitches[2], filters, FILTERS), total, inside)
+
+
+@triton.jit
 def convolve(
     x: tl.tensor,
     weight: tl.tensor,
@@ -154,6 +195,8 @@ def convolve(
     width: tl.tensor,
     out_height: tl.tensor,
     out_width: tl.tensor,
+    residual_pitch: tl.tensor,
+    addend_pitch: tl.tensor,
     pitch: tl.tensor,
     stride_n: tl.tensor,
     stride_c: tl.tensor,
@@ -161,6 +204,7 @@ def convolve(
     stride_w: tl.tensor,
     side_height: tl.tensor,
     side_width: tl.tensor,
+    side_pitch: tl.tensor,
     L: tl.constexpr,
     SHORTCUT: tl.constexpr,
     EPILOGUE: tl.constexpr,
@@ -172,50 +216,86 @@ def convolve(
     FILTER_TILES: tl.constexpr = (L.filters + T.n - 1) // T.n
     FILTERS: tl.constexpr = L.groups * L.filters
     # A short loop cannot hide the residual's latency; a long one needs its registers.
-    RESIDUAL_FIRST: tl.constexpr = L.depth <= 64 or T.overlap
+    RESIDUAL_FIRST: tl.constexpr = (L.depth <= 64 or T.overlap) and T.merged_groups == 1
 
     # Blocks that read the same pixels are neighbours, so that they meet in the L2 cache.
     index = block_index(WIDE)
     n = index % FILTER_TILES * T.n + tl.arange(0, T.n)
     group = index // FILTER_TILES % L.groups
     split = index // (FILTER_TILES * L.groups) % T.splits
-    m = index // (FILTER_TILES * L.groups * T.splits) * T.m + tl.arange(0, T.m)
+    first = index // (FILTER_TILES * L.groups * T.splits) * T.m
+    m = first + tl.arange(0, T.m)
     pixel = tl.minimum(m, pixels - 1)
     place = position(pixel, out_height, out_width)
     filters = group * L.filters + n
 
-    offsets = (m * FILTERS)[:, None] + filters[None, :]
     inside = (m < pixels)[:, None] & (n < L.filters)[None, :]
-    if bias is not None:
-        shift = tl.load(bias + filters, n < L.filters)
-    total = tl.zeros((T.m, T.n), tl.float32)
+    shift = None if bias is None else tl.load(bias + filters, n < L.filters)
+    total, size = tl.zeros((T.m, T.n), tl.float32), (height, width)
     weights, strides = filter_rows(weight, group, n, L), (stride_n, stride_c, stride_h, stride_w)
     if OVERLAP:
         prefetch(weights, split, L, T)
     await_inputs(OVERLAP)
     if residual is not None and RESIDUAL_FIRST:
-        shortcut = tl.load(residual + offsets, inside)
+        shortcut = tl.load(locate(residual, m, residual_pitch, filters, FILTERS), inside)
+    else:
+        shortcut = None
 
     total = accumulate_input(
-        total, x, weights, gates, pixel, place, (height, width), strides, group, split, L, T
+        total, x, weights, gates, pixel, place, size, strides, group, split, L, T
     )
     if side is not None:
-        weights, size = filter_rows(side_weight, group, n, SHORTCUT), (side_height, side_width)
+        rows = filter_rows(side_weight, group, n, SHORTCUT)
+        side_size, steps = (side_height, side_width), (0, 0, 0, side_pitch)
         total = accumulate_input(
-            total, side, weights, None, pixel, place, size, strides, group, split, SHORTCUT, T
+            total, side, rows, None, pixel, place, side_size, steps, group, split, SHORTCUT, T
         )
 
     if T.splits > 1:
-        tl.store(out + split * pixels * FILTERS + offsets, total, inside)
+        tl.store(out + ((split * pixels + m) * FILTERS)[:, None] + filters[None, :], total, inside)
     else:
-        if bias is not None:
-            total += shift[None, :]
-        if residual is not None:
-            if not RESIDUAL_FIRST:
-                shortcut = tl.load(residual + offsets, inside)
-            total += shortcut.to(tl.float32)
-        total = activate(total, L.activation)
-        if vectors is not None:
-            total = take_steps(total, vectors, filters, addend, offsets, inside, EPILOGUE, FILTERS)
-        targets = (m * aligned(pitch, out, FILTERS))[:, None] + filters[None, :]
-        tl.store(out + targets, total, inside)
+        pitches = residual_pitch, addend_pitch, pitch
+        if T.merged_groups > 1 and tl.max((total != total).to(tl.int32)) != 0:
+            # A NaN may have crossed the zeros between merged groups, so each goes again alone.
+            # Few pixels at a time, lest this rare path set the number of registers.
+            WIDTH: tl.constexpr = L.channels // T.merged_groups
+            for part in range(T.m // 16 * T.merged_groups):
+                member = part % T.merged_groups
+                few = first + part // T.merged_groups * 16 + tl.arange(0, 16)
+                at, alone = tl.minimum(few, pixels - 1), tl.zeros((16, T.n), tl.float32)
+                spot, own = position(at, out_height, out_width), (member * WIDTH, WIDTH)
+                alone = accumulate_input(
+                    alone, x, weights, gates, at, spot, size, strides, group, 0, L, T, own
+                )
+                is_own = (few < pixels)[:, None] & (n // (L.filters // T.merged_groups) == member)
+                conclude(
+                    alone,
+                    shift,
+                    None,
+                    residual,
+                    vectors,
+                    addend,
+                    out,
+                    pitches,
+                    few,
+                    filters,
+                    is_own,
+                    L,
+                    EPILOGUE,
+                )
+        else:
+            conclude(
+                total,
+                shift,
+                shortcut,
+                residual,
+                vectors,
+                addend,
+                out,
+                pitches,
+                m,
+                filters,
+                inside,
+                L,
+                EPILOGUE,
+            )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsify.errors import Refusal
 from sparsify.ir.layer import Geometry, Layer
 from sparsify.kernels.contract import Config
 from sparsify.kernels.layouts import NHWC, Layout
@@ -34,6 +35,8 @@ _DEEP_IN_ONE_WAVE = ((64, 128, 128, 4, 4), (64, 128, 64, 4, 4))
 _FEW_CHANNELS = ((128, 64, 32, 4, 3), (256, 64, 16, 4, 4))
 _WITHOUT_TENSOR_CORES = ((64, 64, 32, 4, 3), (32, 32, 64, 4, 3))
 _TINY_GROUPS = ((128, 16, 16, 4, 2),)
+# The most channels of merged groups, M and stages. One stage loads through L1, where taps meet.
+_MERGED_GROUPS = ((64, 128, 3), (32, 128, 3), (64, 64, 1), (32, 128, 1))
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Tile(Config):
     stages: int
     splits: int = 1
     overlap: bool = False  # start before the previous kernel ends, which pays on small grids
+    merged_groups: int = 1  # narrow ones share a tile, with zeros between them
 
     @property
     def layout(self) -> Layout:
@@ -57,11 +61,12 @@ class Tile(Config):
 
     def __str__(self) -> str:
         split = f" split-K {self.splits}" if self.splits > 1 else ""
-        return f"{self.m}x{self.n}x{self.k}{split}"
+        merged = f", {self.merged_groups} groups at a time" if self.merged_groups > 1 else ""
+        return f"{self.m}x{self.n}x{self.k}{split}{merged}"
 
     def blocks_per_pixel_tile(self, geometry: Geometry) -> int:
-        filters = geometry.out_channels // geometry.groups
-        return ceil_div(filters, self.n) * geometry.groups * self.splits
+        groups = geometry.groups // self.merged_groups
+        return ceil_div(geometry.out_channels // groups, self.n) * groups * self.splits
 
     def tiling(self, layer: Layer, mask: Tensor) -> tuple[int, float]:
         return _blocks(layer, self), 0.0
@@ -74,12 +79,26 @@ RANGES: dict[str, Container[int]] = {
     "warps": WARPS,
     "stages": STAGES,
     "splits": [1],
+    "merged_groups": [1],
 }
 
 
 def validate(layer: Layer, saved: Any) -> Tile:
     require_triton_layer("tiled", layer)
-    return Tile.from_dict(saved, **{**RANGES, "splits": range(1, 65)})
+    tile = Tile.from_dict(saved, **{**ranges(layer), "splits": range(1, 65)})
+    if tile.splits > 1 and tile.merged_groups > 1:
+        raise Refusal("tiled cannot both split its sums and merge groups")
+    return tile
+
+
+def ranges(layer: Layer) -> dict[str, Container[int]]:
+    return {**RANGES, "merged_groups": _mergers(layer.geometry, max(SIDES))}
+
+
+def _mergers(geometry: Geometry, widest: int) -> list[int]:
+    """How many groups could be taken as one of at most `widest` channels and filters."""
+    width = max(geometry.in_channels, geometry.out_channels) // geometry.groups
+    return [1] + [n for n in range(2, widest // width + 1) if geometry.groups % n == 0]
 
 
 def aligned_channels(layer: Layer) -> int:
@@ -110,7 +129,21 @@ def configs(layer: Layer, mask: Tensor) -> list[Tile]:
     else:
         shapes = _MANY_PIXELS + (_DEEP_IN_ONE_WAVE if blocks < 4 * processors else _DEEP)
     tiles = [_fitted(layer, Tile(*shape, overlap=is_small)) for shape in shapes]
-    return list(dict.fromkeys(tiles + [_split(layer, tile) for tile in tiles[:3] if is_small]))
+    tiles += [_split(layer, tile) for tile in tiles[:3] if is_small]
+    merged = [] if geometry.is_depthwise else _merged(layer)
+    return list(dict.fromkeys(merged + tiles[: 1 if merged else None]))
+
+
+def _merged(layer: Layer) -> list[Tile]:
+    """Tensor cores multiply the zeros between groups faster than narrow tiles can be loaded."""
+    geometry, tiles = layer.geometry, []
+    for widest, m, stages in _MERGED_GROUPS:
+        if (count := _mergers(geometry, widest)[-1]) > 1:
+            as_one = replace(layer, geometry=replace(geometry, groups=geometry.groups // count))
+            tile = _fitted(as_one, Tile(m, widest, widest, 4, stages))
+            is_small = _blocks(as_one, tile) <= 1.5 * layer.target.processors
+            tiles.append(replace(tile, overlap=is_small, merged_groups=count))
+    return tiles
 
 
 def _blocks(layer: Layer, tile: Tile) -> int:
