@@ -12,6 +12,7 @@ from sparsify.calibration.timer import Timer
 from sparsify.fusion import propose
 from sparsify.ir.layer import Target
 from sparsify.ir.regions import LoneLayer
+from sparsify.runtime.operations import operation
 from tests.kernels.harness import HAS_GPU, HOPPER, triton_helpers
 
 KERNELS = ["dense", "tiled", "depthwise"]
@@ -74,3 +75,9 @@ def groups(fast):
         for proposal in propose(part)
         if proposal.nodes == step.nodes
     ]
+
+
+def flows(fast):
+    """For each generated step: its operations."""
+    steps = (step for program in programs(fast) for step in program.flows)
+    return [" ".join(map(operation, sorted(step.nodes))) for step in steps]

@@ -13,10 +13,11 @@ from torchvision.ops import SqueezeExcitation
 import sparsify
 from examples.threshold_pool import ThresholdPool
 from sparsify.runtime.branches import SideBySide
+from sparsify.runtime.flows import FlowGroup
 from sparsify.runtime.groups import Group
 from sparsify.runtime.joins import Assembly
 from sparsify.storage import container
-from tests.fusing import as_on_a_gpu, compile_fused, groups, programs
+from tests.fusing import as_on_a_gpu, compile_fused, flows, groups, programs
 from tests.helpers import assert_same, compiled_layers, module_of
 from tests.kernels.harness import GPU_OR_INTERPRETER
 
@@ -49,16 +50,19 @@ def fused(model, x, **options):
             norm.running_mean.normal_(), norm.weight.normal_()
     fast = compile_fused(model, x, cuda_graphs=False, **options)
     tolerance = 1e-4 if x.dtype == torch.float32 else 2e-2
-    forward, ran = Group.forward, []
+    ran = []
 
-    def watched(group, *values, **destination):
-        with mock.patch.object(group, "unfused", side_effect=AssertionError):
-            ran.append(group)
-            return forward(group, *values, **destination)
+    def watching(kind, forward):
+        def watched(group, *values, **destination):
+            with mock.patch.object(group, "unfused", side_effect=AssertionError):
+                ran.append(group)
+                return forward(group, *values, **destination)
 
-    with mock.patch.object(Group, "forward", watched):
+        return mock.patch.object(kind, "forward", watched)
+
+    with watching(Group, Group.forward), watching(FlowGroup, FlowGroup.forward):
         assert_same(fast(x), model(x), tolerance)
-    assert len(ran) == len(groups(fast))
+    assert len(ran) == len(groups(fast) + flows(fast))
     if x.dim() == 4:
         other = images(3, x.shape[1], x.shape[2] + 2, x.shape[3] + 4, x.dtype)
         other = other.contiguous(memory_format=torch.channels_last)
@@ -115,7 +119,7 @@ def test_an_epilogue_follows_a_sparse_kernel_as_one_pass():
     sparsify.prune(model, 0.9)
     fast = fused(model, images(), kernels=["csr"])
     (layer,) = sparsify.report(fast).layers
-    assert (layer.kernel, groups(fast)) == ("csr", [("ConvEpilogue",)])
+    assert (layer.kernel, groups(fast), len(flows(fast))) == ("csr", [], 1)
     assert "then one pass runs maximum + max_pool" in layer.fusion
 
 
@@ -232,7 +236,7 @@ def test_branches_write_into_their_concatenation_side_by_side():
     model, x = module_of(forward, vector=per_channel(), **layers), images(width=8)
     fast = fused(model, x)
     (program,) = programs(fast)
-    assert [(join.widths, join.in_place) for join in program.joins] == [((8, 8, 8, 4), (0, 2, 3))]
+    assert [(join.widths, join.in_place) for join in program.joins] == [((8, 8, 8, 4), (0, 1, 2, 3))]
     with mock.patch.object(torch, "cat", side_effect=AssertionError):
         fast._root.runner_for([x])(x)
     (program,) = programs(fast := compile_fused(model, x))
@@ -247,9 +251,9 @@ def test_a_concatenation_of_other_shapes_is_left_to_torch():
     assembly, x = Assembly((8, 8), GPU_OR_INTERPRETER), images()
     first = assembly.slot(0)(x.shape, x.dtype, x).copy_(x)
     assert assembly.slot(1)((2, 8, 6, 8), x.dtype, x) is None
-    assert_same(assembly.join([first, x.double()]), torch.cat([first, x.double()], 1))
+    assert_same(assembly.join(0, [first, x.double()]), torch.cat([first, x.double()], 1))
     with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
-        assembly.join([first, images(width=8)])
+        assembly.join(0, [first, images(width=8)])
 
 
 def written_between(m, x):
@@ -342,7 +346,7 @@ def test_a_sum_in_place_after_any_node_is_one_pass():
         y += x
         return y.relu_()
 
-    assert groups(fused(module_of(forward, a=conv(), b=conv()), images())) == [("ConvEpilogue",)]
+    assert flows(fused(module_of(forward, a=conv(), b=conv()), images())) == ["mul add relu"]
 
 
 def test_calls_that_a_kernel_was_not_made_for_run_apart():

@@ -11,13 +11,14 @@ from torch import Tensor
 from sparsify.errors import Fault
 from sparsify.ir.layer import Layer
 from sparsify.ir.reference import convolve, in_float64
-from sparsify.ir.regions import Constants, LoneLayer, Region, TensorType
+from sparsify.ir.regions import Constants, Flow, LoneLayer, Region, TensorType
 from sparsify.kernels.building import Buildable, dry_run
 from sparsify.kernels.contract import Config, Kernel
 from sparsify.kernels.layouts import LAYOUTS, NHWC, Layout, poisoned_allocations
-from sparsify.support.comparison import rounding, tensor_mismatch
+from sparsify.runtime.flows import made_up, tolerance_of
+from sparsify.support.comparison import ROUNDINGS_ALLOWED, rounding, tensor_mismatch
+from sparsify.support.storages import laid_over
 
-ROUNDINGS_ALLOWED = 3
 _PIXELS_CHECKED = 1024  # in whole images; the rest are only searched for unwritten elements
 
 Work = Callable[[], Sequence[Tensor]]
@@ -69,7 +70,7 @@ class Bench:
 
     def fresh(self) -> "Bench":
         """A bench keeps its inputs and answers, so work on one that is soon dropped."""
-        return Bench(self.region, self.constants, self.device, self.unfused)
+        return type(self)(self.region, self.constants, self.device, self.unfused)
 
     def programs(self, kernel: Kernel, config: Config) -> list[Buildable]:
         """What running this candidate would compile."""
@@ -182,3 +183,55 @@ class Bench:
             inputs = torch.ones_like(first), *map(torch.zeros_like, others)
             counts = self.region.bare().reference(constants, *inputs)
         return [(count > 0).to(self.device) for count in counts]
+
+
+class FlowBench(Bench):
+    """For a `Flow`, whose tensors have any rank and strides, and whose results may hold NaN."""
+
+    region: Flow
+
+    def programs(self, kernel: Kernel, config: Config) -> list[Buildable]:
+        with dry_run() as programs:
+            if kernel is not UNFUSED:
+                self._prepared(kernel, config)(made_up(self.region.inputs, self.device))
+        return programs
+
+    def checked(self, kernel: Kernel, config: Config) -> Work:
+        run, is_fused = self._prepared(kernel, config), kernel is not UNFUSED
+        tolerance = tolerance_of(self.region.flow, is_fused)
+
+        def own(inputs: list[Tensor]) -> list[Tensor]:
+            if is_fused or not (self.unfused and self.unfused.overwrites):
+                return inputs
+            return [laid_over(x.untyped_storage().clone(), x) for x in inputs]
+
+        for inputs, expected in self._cases if is_fused else self._cases[:1]:
+            with poisoned_allocations():
+                results = run(own(inputs))
+            for result, wanted in zip(results, expected, strict=True):
+                if result.dtype != wanted.dtype:
+                    raise Fault(f"{kernel.name} gave {result.dtype}, not {wanted.dtype}")
+                if problem := tensor_mismatch(result, wanted, tolerance):
+                    raise Fault(f"{kernel.name} gave a wrong result: it {problem}")
+                if (wanted.isnan() & ~result.isnan()).any():
+                    raise Fault(f"{kernel.name} drops NaN")
+        return functools.partial(run, own(self._cases[0][0]))
+
+    def _prepared(self, kernel: Kernel, config: Config) -> Callable[..., Sequence[Tensor]]:
+        held = self.unfused if kernel is UNFUSED else self.constants
+        return functools.partial(kernel.run, kernel.pack(self.region, config, held))
+
+    @functools.cached_property
+    def _cases(self) -> list[tuple[list[Tensor], list[Tensor]]]:
+        """Inputs and results: of plain numbers, and with a NaN at the start of each input."""
+        region, flow = self.region, self.region.flow
+        plain, marked = made_up(region.inputs, self.device), made_up(region.inputs, self.device)
+        for x in marked:
+            x.as_strided((1,), (1,)).fill_(torch.nan)
+        dtypes = [flow.steps[result.step].dtype for result in flow.results]
+
+        def results(inputs: list[Tensor]) -> list[Tensor]:
+            exact = region.reference(self.constants, *inputs)
+            return [x.to(dtype) for x, dtype in zip(exact, dtypes, strict=True)]
+
+        return [(plain, results(plain)), (marked, results(marked))]

@@ -4,7 +4,6 @@ import graphlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor, fx
 
 from sparsify.calibration.bench import UNFUSED, Bench, Unfused
@@ -12,13 +11,13 @@ from sparsify.calibration.choice import NOISE
 from sparsify.calibration.measuring import Candidate, Outcome, Subject
 from sparsify.calibration.value_types import Run
 from sparsify.fusion.proposal import Proposal
-from sparsify.ir.regions import ShapeMismatch, TensorType
-from sparsify.kernels.contract import Plan
+from sparsify.ir.regions import Flow, ShapeMismatch, TensorType
+from sparsify.kernels.contract import Choice, Plan
 from sparsify.kernels.layouts import LAYOUTS
 from sparsify.passes.nodes import layer_of
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.operations import is_in_place, operation
-from sparsify.runtime.program import in_order
+from sparsify.runtime.program import FlowStep, FusedStep, in_order
 
 _BEAM = 64
 _LEAST_SPARSITY = 0.25  # below this, all masks are alike to every kernel
@@ -53,10 +52,12 @@ class MeasuredProposal:
         unfused, best = self.unfused, self.best
         return unfused - NOISE * best.microseconds if unfused and best else 0.0
 
-    def plan(self) -> Plan:
+    def step(self) -> FusedStep | FlowStep:
         assert self.best is not None
-        bench = self.sized.bench
-        return Plan.of(self.best.kernel, self.best.config, bench.region, bench.constants)
+        choice, bench = Choice(self.best.kernel, self.best.config), self.sized.bench
+        if isinstance(bench.region, Flow):
+            return self.sized.proposal.as_flow(choice)
+        return self.sized.proposal.as_step(Plan.of(*choice, bench.region, bench.constants))
 
 
 def at_size(proposal: Proposal, run: Run) -> SizedProposal | None:
@@ -88,11 +89,10 @@ def at_size(proposal: Proposal, run: Run) -> SizedProposal | None:
         return None
     if all(k.sparsity < _LEAST_SPARSITY and not p.kernel.skips_zeros for k, p in known.items()):
         region = region.without_mask()
-    nodes, part = proposal.unfused(), proposal.part
-    autocast = part.convention.autocast if part.convention else None
+    nodes = proposal.body().forward
 
     def run_nodes(*images: Tensor) -> Sequence[Tensor]:
-        with torch.autocast(part.device.type, autocast, autocast is not None, cache_enabled=False):
+        with proposal.autocasting():
             outputs = nodes(*(x.flatten(1) if ranks.takes_rows else x for x in images), *extras)
         return [x[..., None, None] for x in outputs] if ranks.gives_rows else outputs
 
@@ -101,7 +101,7 @@ def at_size(proposal: Proposal, run: Run) -> SizedProposal | None:
     layouts = tuple(LAYOUTS[str(result.layout)] for result in results)
     unfused = Unfused(run_nodes, sources, any(map(is_in_place, proposal.nodes)), layouts)
     subject = Subject(region, f"{steps} of {sources} into {[layout.name for layout in layouts]}")
-    return SizedProposal(proposal, subject, Bench(region, constants, part.device, unfused))
+    return SizedProposal(proposal, subject, Bench(region, constants, proposal.part.device, unfused))
 
 
 def _doing(proposal: Proposal, node: fx.Node, plans: dict[FusedLayer, Plan]) -> str:

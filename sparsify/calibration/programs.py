@@ -11,6 +11,7 @@ from torch import fx
 
 from sparsify.calibration.explaining_groups import with_groups
 from sparsify.calibration.floors import Ceilings
+from sparsify.calibration.flows import sized_flows
 from sparsify.calibration.grouping import MeasuredProposal, at_size, choose_groups
 from sparsify.calibration.measuring import Measurer
 from sparsify.calibration.survey import Call
@@ -73,8 +74,7 @@ def plan_programs(
         chosen = {place: choose_groups(own) for place, own in measured.items()}
         unpin_cached_blocks(root.device)
         programs = {
-            place: Program(place[1], tuple(v.sized.proposal.as_step(v.plan()) for v in own))
-            for place, own in chosen.items()
+            place: Program.of(place[1], [v.step() for v in own]) for place, own in chosen.items()
         }
     for batch_size, parts in recorded.items():
         places = {(part, run.size): runs[part, run.size] for part in parts for run in parts[part]}
@@ -104,6 +104,8 @@ def _measure(
         place: [sized for proposal in proposals(place[0]) if (sized := at_size(proposal, run))]
         for place, run in runs.items()
     }
+    for (part, size), own in all_sized.items():
+        own += sized_flows(part, runs[part, size], [s.proposal for s in own if s.proposal.layers])
     timer = Timer(device, replayed=options.cuda_graphs)
     measurer = Measurer(options.kernels, timer, cache, options.progress)
     outcomes = measurer.measure(
@@ -139,16 +141,15 @@ def _refined(
 
 
 def _with_joins(part: TracedPart, program: Program, run: Run) -> Program:
-    members = {node for step in program.fused for node in step.nodes}
-    firsts = {step.outputs[0] for step in program.fused}
+    writable = program.writable
 
     def can_write(node: fx.Node) -> bool:
         layer = layer_of(part, node)
-        if node in members or not isinstance(layer, FusedLayer):
-            return node in firsts
+        if node in writable or not isinstance(layer, FusedLayer):
+            return writable.get(node, False)
         return any(plan.takes_out for plan in layer.plans.values())
 
-    joins = tuple(find_joins(part, can_write))
+    joins = tuple(find_joins(part, can_write, writable))
     return replace(program, joins=joins) if joins else program
 
 
@@ -187,6 +188,7 @@ def _outline(programs: Programs, runs: dict[Place, Run]) -> list[object]:
                 for plan in getattr(layer, "plans", {}).values()
             ],
             [(step.plan.region.without_mask(), step.plan.config) for step in program.fused],
+            [(sorted(step.nodes), step.choice.config) for step in program.flows],
             (program.joins, program.side_by_side),
         )
         for (part, size), program in programs.items()

@@ -10,6 +10,8 @@ from sparsify.ir.regions import TensorType
 from sparsify.kernels.layouts import CHWN, NCHW, NHWC
 from sparsify.runtime.part import TracedPart, input_size
 from sparsify.support.example import Example
+from sparsify.support.storages import is_plain, memory_of
+from sparsify.support.structure import tensors_in
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Run:
 
     size: tuple[int, int]
     values: dict[fx.Node, Any]
+    strides: dict[fx.Node, tuple[int, ...]]
+    views: set[fx.Node]  # these made no new memory
 
 
 def value_types(root: TracedPart, example: Example) -> dict[TracedPart, list[Run]]:
@@ -25,7 +29,9 @@ def value_types(root: TracedPart, example: Example) -> dict[TracedPart, list[Run
 
     def run(part: TracedPart, *tensors: Tensor) -> Any:
         interpreter = _Recorder(part)
-        runs[part].append(Run(input_size(tensors), interpreter.values))
+        runs[part].append(
+            Run(input_size(tensors), interpreter.values, interpreter.strides, interpreter.views)
+        )
         return interpreter.run(*tensors)
 
     with root.run_by(run):
@@ -38,6 +44,8 @@ class _Recorder(fx.Interpreter):
         super().__init__(part)
         self.extra_traceback = False
         self.values: dict[fx.Node, Any] = {}
+        self.strides: dict[fx.Node, tuple[int, ...]] = {}
+        self.views: set[fx.Node] = set()
 
     def run_node(self, node: fx.Node) -> Any:
         value = super().run_node(node)
@@ -45,6 +53,14 @@ class _Recorder(fx.Interpreter):
             layouts = (NHWC, NCHW, CHWN) if value.dim() == 4 else ()
             layout = next((layout for layout in layouts if layout.holds(value)), NHWC)
             self.values[node] = TensorType(tuple(value.shape), value.dtype, layout.name)
+            self.strides[node] = value.stride() if is_plain(value) else ()
         elif node.meta.get("from_shapes"):
             self.values[node] = value
+        made, given = _memories(value), _memories([self.env[x] for x in node.all_input_nodes])
+        if made and made <= given:
+            self.views.add(node)
         return value
+
+
+def _memories(value: Any) -> set[int]:
+    return {memory_of(tensor) for tensor in tensors_in(value) if is_plain(tensor)}

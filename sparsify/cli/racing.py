@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sparsify.calibration.bench import ROUNDINGS_ALLOWED, Bench
+from sparsify.calibration.bench import Bench
 from sparsify.calibration.timer import Timer
 from sparsify.cli.targets import Offers
 from sparsify.errors import Fault, Refusal, why_failed
@@ -19,7 +19,7 @@ from sparsify.kernels.layouts import NHWC, poisoned_allocations
 from sparsify.kernels.triton import tiled
 from sparsify.kernels.vendor import cudnn
 from sparsify.kernels.vendor.cudnn import CudaCall
-from sparsify.support.comparison import errors, rounding, tensor_mismatch
+from sparsify.support.comparison import ROUNDINGS_ALLOWED, errors, rounding, tensor_mismatch
 
 _DRIFT = 2.0**-26  # for each term of a sum: tensor cores truncate as they add
 _PIXELS_COMPARED = 4096

@@ -1,4 +1,4 @@
-"""Proposes general epilogues: inside the layer that they follow, or as one pass after it."""
+"""Proposes general epilogues, inside the layer that they follow."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,31 +21,22 @@ from sparsify.ir.epilogues import Epilogue, Step
 from sparsify.ir.regions import ConvEpilogue, ShapeMismatch
 from sparsify.runtime.groups import Ranks
 from sparsify.runtime.layers import FusedLayer
-from sparsify.runtime.operations import operation
 from sparsify.runtime.part import TracedPart
 
 _MOST_STEM_CHANNELS = 8
 
 
 def propose_conv_epilogues(part: TracedPart) -> Iterator[Proposal]:
-    chained: set[fx.Node] = set()
     for node in part.graph.nodes:
-        if node.op in ("get_attr", "output") or node in chained:
+        if (layer := layer_at(part, node)) is None:
             continue
-        layer = layer_at(part, node)
-        rank = 2 if layer and layer.form == "linear" else 4
-        links = follow(part, node, rank)
-        chained.update(link.node for link in links[:-1])
-        for chain in _chains(links):
+        rank = 2 if layer.form == "linear" else 4
+        is_stem = rank == 4 and layer.geometry.in_channels <= _MOST_STEM_CHANNELS
+        for chain in _chains(follow(part, node, rank)):
             for pool in _pools(chain[-1].node if chain else node, rank):
-                is_average = pool is not None and operation(pool) == "avg_pool2d"
-                members = len(chain) + sum(link.scaling is not None for link in chain)
-                if members + (pool is not None) > 1 or is_average:
-                    yield _proposal(part, node, None, chain, pool, rank)
-                is_stem = layer and rank == 4 and layer.geometry.in_channels <= _MOST_STEM_CHANNELS
-                if layer and (chain or pool or is_stem):
+                if chain or pool or is_stem:
                     yield _proposal(part, node, layer, chain, pool, rank)
-        if layer and layer.has_residual and unscaled(part, operands_of(node)[1], rank):
+        if layer.has_residual and unscaled(part, operands_of(node)[1], rank):
             chain = follow(part, node, rank, may_add=False)
             for pool in _pools(chain[-1].node if chain else node, rank):
                 yield _proposal(part, node, layer, chain, pool, rank, scales_residual=True)
@@ -63,37 +54,34 @@ def _pools(value: fx.Node, rank: int) -> list[fx.Node | None]:
 def _proposal(
     part: TracedPart,
     start: fx.Node,
-    layer: FusedLayer | None,
+    layer: FusedLayer,
     links: list[Link],
     pool: fx.Node | None,
     rank: int,
     scales_residual: bool = False,
 ) -> Proposal:
-    """With a `layer`, `start` calls it. Without, `start` is the pass's input."""
+    """`start` calls `layer`."""
     last = links[-1].node if links else start
     steps: Steps = tuple(step for link in links for step in link.steps)
-    nodes = {node for link in links for node in (link.node, link.scaling) if node}
-    inputs = [*(operands_of(start) if layer else [start]), *(k.addend for k in links if k.addend)]
-    if layer:
-        nodes.add(start)
-    if layer and scales_residual:
+    nodes = {start, *(node for link in links for node in (link.node, link.scaling) if node)}
+    inputs = [*operands_of(start), *(link.addend for link in links if link.addend)]
+    if scales_residual:
         # The residual becomes the addend, so the layer's activation has to follow as a step.
         nodes.add(inputs[1])
         inputs[1], factors = unscaled(part, inputs[1], rank)  # type: ignore[misc]
         activation = [(Step("activation", layer.activation), factors)] * bool(layer.activation)
         steps = ((Step("add"), factors), *activation, *steps)
-    keeps_unpooled = pool is None or (len(last.users) > 1 and last in nodes)
+    keeps_unpooled = pool is None or len(last.users) > 1
     outputs = [last] * keeps_unpooled + ([pool] if pool else [])
 
     def build(operands: Operands, dtype: torch.dtype) -> tuple[ConvEpilogue, Tensor | None]:
-        first = described(layer, operands[0].shape) if layer else None
-        if first and scales_residual:
+        first = described(layer, operands[0].shape)
+        if scales_residual:
             first = replace(first, has_residual=False, activation=Activation())
-        if layer:
-            require_one_dtype(operands[1 : 1 + layer.has_residual], [layer])
-        if torch.promote_types(layer.dtype if layer else operands[0].dtype, dtype) != dtype:
+        require_one_dtype(operands[1 : 1 + layer.has_residual], [layer])
+        if torch.promote_types(layer.dtype, dtype) != dtype:
             raise ShapeMismatch  # steps only ever widen
-        channels = layer.geometry.out_channels if layer else operands[0].shape[1]
+        channels = layer.geometry.out_channels
         if any(len(vector) not in (1, channels) for _, vector in steps):
             raise ShapeMismatch
         if any((vector.isfinite() != vector.float().isfinite()).any() for _, vector in steps):
@@ -104,6 +92,5 @@ def _proposal(
         epilogue = Epilogue(dtype, chain, read_pool(pool) if pool else None, keeps_unpooled)
         return ConvEpilogue(operands, target_of(part), first, epilogue), vectors
 
-    layers, ranks = (layer,) if layer else (), Ranks(rank == 2, rank == 2)
-    members = frozenset([*nodes, *outputs])
-    return Proposal(part, members, tuple(inputs), tuple(outputs), layers, build, ranks)
+    members, ranks = frozenset([*nodes, *outputs]), Ranks(rank == 2, rank == 2)
+    return Proposal(part, members, tuple(inputs), tuple(outputs), (layer,), build, ranks)

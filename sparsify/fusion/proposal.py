@@ -9,13 +9,13 @@ from torch import Tensor, fx
 
 from sparsify.ir.layer import Layer, Target
 from sparsify.ir.regions import Constants, Region, Shape, ShapeMismatch, TensorType
-from sparsify.kernels.contract import Plan
+from sparsify.kernels.contract import Choice, Plan
 from sparsify.passes.nodes import layer_of
 from sparsify.runtime.groups import Ranks
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.partition import extract
-from sparsify.runtime.program import FusedStep
+from sparsify.runtime.program import FlowStep, FusedStep
 
 Operands = tuple[TensorType, ...]
 
@@ -28,8 +28,10 @@ class Proposal:
     outputs: tuple[fx.Node, ...]
     layers: tuple[FusedLayer, ...]  # as the region lists them
     # From the inputs and the results' dtype: the region and its vectors. May raise `ShapeMismatch`.
-    build: Callable[[Operands, torch.dtype], tuple[Region, Tensor | None]]
+    # A `Flow` has none, since it is described from a run of its nodes.
+    build: Callable[[Operands, torch.dtype], tuple[Region, Tensor | None]] | None
     ranks: Ranks = field(default_factory=Ranks)
+    free: tuple[int, ...] = ()  # of a `Flow`'s outputs, those that may have any strides
 
     @property
     def is_closed(self) -> bool:
@@ -45,16 +47,24 @@ class Proposal:
         known = self.nodes | set(self.inputs)
         return [*self.inputs, *(n for n in read if n not in known and n.op != "get_attr")]
 
-    def unfused(self) -> Callable[..., Any]:
-        return extract(self.part, sorted(self.nodes), self.arguments, self.outputs).forward
+    def body(self) -> fx.GraphModule:
+        return extract(self.part, sorted(self.nodes), self.arguments, self.outputs)
+
+    def autocasting(self) -> torch.autocast:
+        dtype = self.part.convention.autocast if self.part.convention else None
+        return torch.autocast(self.part.device.type, dtype, dtype is not None, cache_enabled=False)
 
     def as_step(self, plan: Plan) -> FusedStep:
         return FusedStep(self.nodes, tuple(self.arguments), self.outputs, self.ranks, plan)
+
+    def as_flow(self, choice: Choice) -> FlowStep:
+        return FlowStep(self.nodes, self.inputs, self.outputs, choice, self.free)
 
     def describe(self, operands: Operands, dtype: torch.dtype) -> tuple[Region, Constants]:
         """Or raises `ShapeMismatch`."""
         if len(operands) != len(self.inputs) or any(len(o.shape) != 4 for o in operands):
             raise ShapeMismatch
+        assert self.build is not None
         region, vectors = self.build(operands, dtype)
         region.output_shapes(*(operand.shape for operand in operands))
         if region.out_dtype != dtype:

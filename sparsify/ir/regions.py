@@ -17,15 +17,16 @@ from sparsify.ir.activations import Activation
 from sparsify.ir.epilogues import Epilogue
 from sparsify.ir.layer import Layer, Target
 from sparsify.ir.ops import Conv, Gate, Input, Mean, Op, Pointwise, Pooling, Semantics
+from sparsify.ir.primitives import Constant, Dataflow, Elementwise, Number, Shape, Source, Step
 from sparsify.ir.reference import in_float64, reference
 
-Shape = tuple[int, ...]
 Weights = tuple[Tensor, Tensor | None]  # as a kernel's `pack` takes them
 
 
 class Constants(NamedTuple):
     weights: Sequence[Weights]  # for each of `Region.layers`
     vectors: Tensor | None = None  # fp32, a row for each step of an epilogue
+    tensors: Sequence[Tensor] = ()  # a dataflow's constants
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class TensorType:
     shape: Shape
     dtype: torch.dtype
     layout: str | None = "NHWC"  # None for whichever the kernel wants
+    strides: Shape | None = None  # where no layout is meant
 
 
 class ShapeMismatch(Exception):
@@ -187,6 +189,32 @@ class GlobalPool(Region):
     @functools.cached_property
     def outputs(self) -> tuple[Op, ...]:
         return (self._through("classifier", Mean(Input(0))),)
+
+
+@dataclass(frozen=True)
+class Flow(Region):
+    """Any operations but layers. It holds for these shapes alone: others are described again."""
+
+    flow: Dataflow
+
+    def output_shapes(self, *shapes: Shape) -> list[Shape]:
+        _require(list(map(tuple, shapes)) == [x.shape for x in self.inputs])
+        return [self.flow.steps[result.step].shape for result in self.flow.results]
+
+    def reference(self, constants: Constants, *inputs: Tensor) -> list[Tensor]:
+        def source(op: Source) -> Tensor:
+            if isinstance(op, Number):
+                return in_float64(inputs[0].new_empty(())).fill_(op.value)
+            return in_float64(
+                (constants.tensors if isinstance(op, Constant) else inputs)[op.position]
+            )
+
+        def apply(step: Step, *operands: Tensor) -> Tensor:
+            assert callable(step.op)
+            x = step.op(*operands)
+            return x.to(step.dtype).double() if step.op == Elementwise("cast") else x
+
+        return self.flow.evaluate(source, apply)
 
 
 class _Shapes(Semantics[Shape]):

@@ -5,7 +5,7 @@ from sparsify.ir.regions import LoneLayer, Region
 from sparsify.kernels.contract import Kernel
 from sparsify.kernels.cpu import kernels as cpu
 from sparsify.kernels.cuda.sm90 import patch, two_four
-from sparsify.kernels.triton import block_sparse, depthwise, tiled
+from sparsify.kernels.triton import block_sparse, depthwise, generated, tiled
 from sparsify.kernels.triton import csr as triton_csr
 from sparsify.kernels.triton.pointwise import global_pool, one_pass, squeeze_excite
 from sparsify.kernels.triton.tiled import conv_chain, shortcut
@@ -28,6 +28,7 @@ KERNELS: tuple[Kernel, ...] = (
     conv_chain.KERNEL,
     depthwise.CONV_EPILOGUE,
     one_pass.KERNEL,
+    generated.KERNEL,
     global_pool.KERNEL,
     squeeze_excite.KERNEL,
     patch.CONV_EPILOGUE,

@@ -34,6 +34,13 @@ def allocate(
     return tensor.fill_(torch.nan) if poisoning.get() else tensor
 
 
+def allocate_strided(
+    shape: Sequence[int], strides: Sequence[int], like: Tensor, dtype: torch.dtype
+) -> Tensor:
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
+    return tensor.fill_(torch.nan) if poisoning.get() else tensor
+
+
 @dataclass(frozen=True)
 class Layout:
     name: str

@@ -28,7 +28,7 @@ from sparsify.runtime.operations import FRESH, is_in_place, is_shape_query, oper
 from sparsify.runtime.partition import CAPTURABLE
 from sparsify.runtime.spellings import Term, is_spelt, spell
 from sparsify.support.storages import is_plain, memory_of
-from sparsify.support.structure import Structure, build, flatten, tensors_in
+from sparsify.support.structure import Slot, Structure, build, flatten, tensors_in
 
 RESHAPES = frozenset(
     [
@@ -126,6 +126,25 @@ class Description:
     constants: tuple[Tensor, ...]
     returned: Structure | None  # of what the nodes return; None for a tuple of the outputs
     outputs: tuple[_Output, ...]
+
+    def sole_result(self, position: int) -> int | None:
+        """The result that the nodes return at `position`, unless they also return a view of it."""
+        item = Slot(position) if self.returned is None else self.returned.items[position]  # type: ignore[union-attr]
+        if not isinstance(item, Slot):
+            return None
+        base, view = self.outputs[item.position]
+        is_alone = sum(output.base == base for output in self.outputs) == 1
+        return base if is_alone and view is None and base < len(self.flow.results) else None
+
+    def results_in(self, returned: Any) -> list[Tensor]:
+        """Undoes `assemble`."""
+        found = list(zip(self.outputs, tensors_in(returned), strict=True))
+        results = []
+        for base, result in enumerate(self.flow.results):
+            (_, view), x = next(pair for pair in found if pair[0].base == base)
+            shape, offset = self.flow.steps[result.step].shape, x.storage_offset()
+            results.append(x.as_strided(shape, result.strides, offset - view[2]) if view else x)
+        return results
 
     def assemble(self, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
         """What the nodes would return, sharing memory as it would, from the flow's results."""

@@ -9,13 +9,14 @@ import heapq
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import fx
 
-from sparsify.kernels.contract import Plan
+from sparsify.kernels.contract import Choice, Plan
 from sparsify.runtime.branches import gather_branches
+from sparsify.runtime.flows import FlowGroup
 from sparsify.runtime.groups import Group, Ranks
 from sparsify.runtime.joins import Assembly
 from sparsify.runtime.partition import CAPTURABLE, extract, held_by, resolver, with_replays
@@ -38,13 +39,32 @@ class FusedStep:
 
 
 @dataclass(frozen=True)
-class Join:
-    """A concatenation that some of its operands are written straight into."""
+class FlowStep:
+    """Nodes between the layers, whose kernels are generated for each shape that they meet."""
+
+    nodes: frozenset[fx.Node]
+    arguments: tuple[fx.Node, ...]
+    outputs: tuple[fx.Node, ...]
+    choice: Choice
+    free: tuple[int, ...]  # of the outputs, those that may have any strides
+
+
+class Span(NamedTuple):
+    """A concatenation, as some of a join's operands."""
 
     node: fx.Node
+    first: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Join:
+    """A buffer that holds values side by side, some of which are written straight into it."""
+
     operands: tuple[fx.Node, ...]
     widths: tuple[int, ...]  # each one's channels
     in_place: tuple[int, ...]  # positions among them
+    spans: tuple[Span, ...]  # the first is the whole
 
 
 @dataclass(frozen=True)
@@ -56,19 +76,36 @@ class Program:
     joins: tuple[Join, ...] = ()
     side_by_side: bool = False
     is_replayed: bool = True  # False where copying into and out of a CUDA graph costs too much
+    flows: tuple[FlowStep, ...] = ()
+
+    @staticmethod
+    def of(size: Size, steps: Sequence[FusedStep | FlowStep]) -> "Program":
+        fused = tuple(step for step in steps if isinstance(step, FusedStep))
+        return Program(size, fused, flows=tuple(s for s in steps if isinstance(s, FlowStep)))
 
     @property
     def is_plain(self) -> bool:
         return self == Program(self.size)
 
+    @property
+    def steps(self) -> tuple[FusedStep | FlowStep, ...]:
+        return (*self.fused, *self.flows)
+
+    @property
+    def writable(self) -> dict[fx.Node, bool]:
+        """For each node of a step: whether a kernel could write its value into a join."""
+        wanted = {step.outputs[0] for step in self.fused}
+        wanted |= {step.outputs[position] for step in self.flows for position in step.free}
+        return {node: node in wanted for step in self.steps for node in step.nodes}
+
     def module(self, part: fx.GraphModule, device: torch.device) -> fx.GraphModule:
         """Launches the steps one by one. It shares `part`'s layers."""
         builder = _Builder(part, self.joins, device)
-        for step in in_order(part.graph, self.fused):
-            if isinstance(step, FusedStep):
-                builder.add_fused(step)
-            else:
+        for step in in_order(part.graph, self.steps):
+            if isinstance(step, fx.Node):
                 builder.add_node(step)
+            else:
+                builder.add_fused(step)
         module = fx.GraphModule(builder.held, builder.graph)
         if self.side_by_side:
             gather_branches(module)
@@ -122,36 +159,48 @@ class _Builder:
         self._values: dict[fx.Node, fx.Node] = {}
         self._resolve = resolver(self.graph, self._values)
         self._places = {j.operands[i]: (j, i) for j in joins for i in j.in_place}
-        self._joins = {join.node: join for join in joins}
-        self._assemblies: dict[fx.Node, fx.Node] = {}
+        self._spans = {span.node: (join, span) for join in joins for span in join.spans}
+        self._assemblies: dict[Join, fx.Node] = {}
+        self._last_joined: dict[Join, fx.Node] = {}
 
     def add_node(self, node: fx.Node) -> None:
-        if node in self._assemblies:
-            operands = [self._resolve(operand) for operand in self._joins[node].operands]
-            self._values[node] = self._emit("call_method", "join", self._assemblies[node], operands)
+        if node in self._spans:
+            join, (_, first, length) = self._spans[node]
+            operands = list(map(self._resolve, join.operands[first : first + length]))
+            call = self._assembly(join), first, operands, self._last_joined.get(join)
+            self._values[node] = self._last_joined[join] = self._emit("call_method", "join", *call)
         elif node.op != "get_attr":
-            into = self._destination(node)
+            slot = self._slot(node)
             self._values[node] = copy = self.graph.node_copy(node, self._resolve)
-            if into:
-                copy.kwargs = into
+            if slot:
+                copy.kwargs = {"into": slot}
 
-    def add_fused(self, step: FusedStep) -> None:
+    def add_fused(self, step: FusedStep | FlowStep) -> None:
         name = f"_group_{len(self.held)}"
-        unfused = extract(self._part, sorted(step.nodes), step.arguments, step.outputs).forward
-        self.held[name] = Group(step.plan, step.ranks, unfused)
-        into = self._destination(step.outputs[0])
-        call = self._emit("call_module", name, *map(self._resolve, step.arguments), **into)
+        body = extract(self._part, sorted(step.nodes), step.arguments, step.outputs)
+        into: Any
+        if isinstance(step, FlowStep):
+            self.held[name] = FlowGroup(step.choice, body, step.free, self._device)
+            into = list(map(self._slot, step.outputs))
+        else:
+            self.held[name] = Group(step.plan, step.ranks, body.forward)
+            into = self._slot(step.outputs[0])
+        call = self._emit("call_module", name, *map(self._resolve, step.arguments), into=into)
         for position, node in enumerate(step.outputs):
             self._values[node] = self._emit("call_function", operator.getitem, call, position)
 
-    def _destination(self, node: fx.Node) -> dict[str, Any]:
+    def _assembly(self, join: Join) -> fx.Node:
+        if join not in self._assemblies:
+            self._assemblies[join] = self._emit(
+                "call_function", Assembly, join.widths, self._device
+            )
+        return self._assemblies[join]
+
+    def _slot(self, node: fx.Node) -> fx.Node | None:
         if node not in self._places:
-            return {}
+            return None
         join, index = self._places[node]
-        if join.node not in self._assemblies:
-            assembly = self._emit("call_function", Assembly, join.widths, self._device)
-            self._assemblies[join.node] = assembly
-        return {"into": self._emit("call_method", "slot", self._assemblies[join.node], index)}
+        return self._emit("call_method", "slot", self._assembly(join), index)
 
     def _emit(self, op: str, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         node = self.graph.create_node(op, target, args, kwargs)

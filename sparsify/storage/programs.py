@@ -1,23 +1,27 @@
 """A part's programs, to and from the file. They are hints: the graph is whole without them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
 
 from sparsify.errors import Refusal, why_failed
 from sparsify.fusion import propose
-from sparsify.fusion.joins import joined
+from sparsify.fusion.flows import flow_proposal
+from sparsify.fusion.joins import holds, joined
 from sparsify.fusion.proposal import Proposal
 from sparsify.ir.layer import DTYPE_NAMES
 from sparsify.ir.regions import Region, ShapeMismatch, TensorType
-from sparsify.kernels.contract import Plan
+from sparsify.kernels.contract import Choice, Plan
 from sparsify.kernels.layouts import LAYOUTS
+from sparsify.kernels.triton import generated
 from sparsify.kernels.triton.launch import can_launch_on
 from sparsify.passes.nodes import layer_of
+from sparsify.runtime.describing import is_describable
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.part import TracedPart
-from sparsify.runtime.program import FusedStep, Join, Program, in_order
+from sparsify.runtime.program import FlowStep, FusedStep, Join, Program, Span, in_order
 from sparsify.storage.choices import NO_FUSED_KERNELS, checked_plan
 from sparsify.storage.container import are_whole, require
 from sparsify.storage.tensors import held_at
@@ -38,10 +42,13 @@ def write_programs(
             "groups": [
                 _write_step(step, numbers) for step in program.fused if step.nodes <= numbers.keys()
             ],
+            "flows": [
+                _write_flow(step, numbers) for step in program.flows if step.nodes & numbers.keys()
+            ],
             "joins": [
-                {"node": numbers[join.node], "widths": join.widths, "in_place": join.in_place}
+                _write_join(join, numbers)
                 for join in program.joins
-                if join.node in numbers
+                if numbers.keys() >= {*join.operands, *(span.node for span in join.spans)}
             ],
             "side_by_side": program.side_by_side,
             "is_replayed": program.is_replayed,
@@ -61,6 +68,25 @@ def _write_step(step: FusedStep, numbers: dict[fx.Node, int]) -> Any:
     }
 
 
+def _write_flow(step: FlowStep, numbers: dict[fx.Node, int]) -> Any:
+    free = {step.outputs[position] for position in step.free}
+    return {
+        "nodes": sorted(numbers[node] for node in step.nodes if node in numbers),
+        "free": sorted(numbers[node] for node in free if node in numbers),
+        "config": step.choice.config.to_dict(),
+    }
+
+
+def _write_join(join: Join, numbers: dict[fx.Node, int]) -> Any:
+    return {
+        "node": numbers[join.spans[0].node],
+        "operands": [numbers[node] for node in join.operands],
+        "widths": join.widths,
+        "in_place": join.in_place,
+        "spans": [(numbers[node], first, length) for node, first, length in join.spans[1:]],
+    }
+
+
 def read_programs(part: TracedPart, entries: list[Any], problems: list[str]) -> None:
     """Adds to `problems` the reason for each group whose nodes have to run apart."""
     if not entries:
@@ -71,27 +97,30 @@ def read_programs(part: TracedPart, entries: list[Any], problems: list[str]) -> 
     nodes = list(part.graph.nodes)
     proposals = {proposal.nodes: proposal for proposal in propose(part)}
     for entry in entries:
-        groups: dict[Proposal, Plan] = {}
-        for hint in entry["groups"]:
+        steps: list[FusedStep | FlowStep] = []
+        taken: set[fx.Node] = set()
+        for hint in (*entry["groups"], *entry.get("flows", ())):
             members = frozenset(held_at(nodes, number, "node") for number in hint["nodes"])
-            require(all(members.isdisjoint(p.nodes) for p in groups), "two groups share a node")
+            require(members and taken.isdisjoint(members), "two groups share a node")
+            taken |= members
             try:
-                if members not in proposals:
-                    raise Refusal("this version of sparsify does not fuse such nodes")
-                groups[proposals[members]] = _follow(proposals[members], hint)
+                if "kernel" in hint and members in proposals:
+                    steps.append(proposals[members].as_step(_follow(proposals[members], hint)))
+                else:
+                    steps.append(_read_flow(part, members, hint, nodes))
             except Exception as error:
-                problems.append(why_failed(hint["kernel"], error))
-        in_order(part.graph, groups)
-        joins = [_read_join(part, join, nodes, list(groups)) for join in entry["joins"]]
-        require(len({join.node for join in joins}) == len(joins), "a join is listed twice")
+                problems.append(why_failed(hint.get("kernel", generated.KERNEL.name), error))
+        in_order(part.graph, steps)
         require(are_whole(entry["size"], 1) and len(entry["size"]) == 2, "a program has no size")
-        size = entry["size"][0], entry["size"][1]
-        part.programs[size] = Program(
-            size,
-            tuple(proposal.as_step(plan) for proposal, plan in groups.items()),
-            tuple(join for join in joins if join.in_place),
-            bool(entry["side_by_side"]),
-            bool(entry["is_replayed"]),
+        program = Program.of((entry["size"][0], entry["size"][1]), steps)
+        joins = [_read_join(part, join, nodes, program.writable) for join in entry["joins"]]
+        spans = [span.node for join in joins if join for span in join.spans]
+        require(len(set(spans)) == len(spans), "a join is listed twice")
+        part.programs[program.size] = replace(
+            program,
+            joins=tuple(filter(None, joins)),
+            side_by_side=bool(entry["side_by_side"]),
+            is_replayed=bool(entry["is_replayed"]),
         )
 
 
@@ -119,19 +148,41 @@ def _follow(proposal: Proposal, hint: dict[str, Any]) -> Plan:
     return checked_plan(name, hint["config"], region, constants, proposal.part.device, region_for)
 
 
+def _read_flow(
+    part: TracedPart, members: frozenset[fx.Node], hint: dict[str, Any], nodes: list[fx.Node]
+) -> FlowStep:
+    """Its kernels are checked when they are generated.
+
+    Files from 0.1.0 list a pass without a layer among the groups, and it always wrote NHWC.
+    """
+    if any(node.op == "call_module" or not is_describable(node) for node in members):
+        raise Refusal("this version of sparsify does not fuse such nodes")
+    free = {held_at(nodes, number, "node") for number in hint.get("free", hint["nodes"])}
+    config = generated.Loops.from_dict(hint["config"] if "free" in hint else {})
+    return flow_proposal(part, members, free).as_flow(Choice(generated.KERNEL, config))
+
+
 def _read_join(
-    part: TracedPart, entry: dict[str, Any], nodes: list[fx.Node], groups: list[Proposal]
-) -> Join:
+    part: TracedPart, entry: dict[str, Any], nodes: list[fx.Node], writable: dict[fx.Node, bool]
+) -> Join | None:
     """Without the operands whose group has given way, and so left no kernel to write them."""
     node, widths = held_at(nodes, entry["node"], "node"), tuple(entry["widths"])
-    operands = joined(node)
+    listed = [held_at(nodes, number, "node") for number in entry.get("operands", ())]
+    operands = tuple(listed or joined(node))
+    others = entry.get("spans", ())
+    spans = (
+        Span(node, 0, len(operands)),
+        *(Span(held_at(nodes, n, "node"), *at) for n, *at in others),
+    )
     fits = are_whole(widths, 1) and len(widths) == len(operands) and sum(widths) <= _WIDEST_JOINED
     require(fits and operands, "a join does not fit its concatenation")
+    for whole, first, length in spans:
+        require(are_whole([first, length]), "a join has no place for a concatenation")
+        if not holds(part, whole, operands[first : first + length]):
+            return None
 
     def can_write(operand: fx.Node) -> bool:
-        if owner := next((proposal for proposal in groups if operand in proposal.nodes), None):
-            return operand is owner.outputs[0]
-        return isinstance(layer_of(part, operand), FusedLayer)
+        return writable.get(operand, isinstance(layer_of(part, operand), FusedLayer))
 
     in_place = tuple(i for i in entry["in_place"] if can_write(held_at(operands, i, "operand")))
-    return Join(node, tuple(operands), widths, in_place)
+    return Join(operands, widths, in_place, spans) if in_place else None

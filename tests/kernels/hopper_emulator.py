@@ -13,9 +13,9 @@ import torch
 
 from sparsify.kernels.cuda.sm90 import chain, pipeline, stem
 from sparsify.kernels.cuda.sm90.arguments import describe_launch
-from sparsify.kernels.cuda.sm90.operands import pixel_stride
 from sparsify.kernels.cuda.sm90.stream import ENDS_PATCH, ENDS_TILE
 from sparsify.kernels.cuda.sm90.tiling import SHARED_BYTES
+from sparsify.kernels.triton.epilogue import pitch_of
 from tests.kernels.harness import HAS_HOPPER
 
 _FILTER, _KEPT = torch.meshgrid(torch.arange(64), torch.arange(16), indexing="ij")
@@ -37,8 +37,9 @@ def on_hopper_or_emulated():
 
 def emulate_pipeline(packed, x, addend, results):
     plan, program, pixels = packed.plan, packed.program, packed.program.pixels
-    sizes = [(len(t), *t.shape[2:]) for t in (x, x if addend is None else addend)]
-    a, boxes = describe_launch(plan, *sizes, pixel_stride(results[0]))
+    tensors = x, results[0], x if addend is None else addend
+    sizes = [(len(t), *t.shape[2:]) for t in tensors[::2]]
+    a, boxes = describe_launch(plan, *sizes, list(map(pitch_of, tensors)))
     assert plan.shared_bytes(plan.slots) <= SHARED_BYTES
     assert all(n * step <= 256 for b in boxes for n, step in zip(b.box, b.steps, strict=True))
     streams = [_decode(stages.cpu(), plan.tile, x.dtype) for stages in packed.stages]
@@ -71,7 +72,9 @@ def emulate_pipeline(packed, x, addend, results):
 def emulate_chain(packed, inputs, results):
     plan, program, pixels = packed.plan, packed.program, packed.plan.tile.pixels
     sizes = [(len(t), *t.shape[2:]) for t in (inputs[0], inputs[-1])]
-    a, boxes = describe_launch(plan, *sizes, pixel_stride(results[0]))
+    a, boxes = describe_launch(
+        plan, *sizes, list(map(pitch_of, (inputs[0], results[0], inputs[-1])))
+    )
     assert plan.shared_bytes(plan.slots) <= SHARED_BYTES and pixels <= 64 * program.warpgroups
     links, filters = chain.describe_chain(plan), results[-1].shape[1]
     tail_boxes = replace(boxes[1], sizes=(filters, *boxes[1].sizes[1:]), pixel_stride=filters)

@@ -7,8 +7,10 @@ constants, dtypes and pointer alignment.
 
 import ctypes
 import functools
+import hashlib
 import importlib
 import importlib.util
+import linecache
 import os
 import threading
 from collections.abc import Mapping
@@ -62,7 +64,7 @@ class _Fields:
 
 
 class TritonProgram(NamedTuple):
-    function: str  # "module:name"
+    function: str  # "module:name", or the text of a module that defines `generated`
     arguments: tuple[tuple[str, bool], ...]  # each one's type, and whether it is 16-byte aligned
     constants: tuple[tuple[str, Any], ...]
     warps: int
@@ -184,7 +186,14 @@ def _describe(argument: Tensor | int | None, wide: bool) -> tuple[str, bool]:
     return "none" if argument is None else "i64" if wide else "i32", False
 
 
+@functools.cache
 def _resolve(function: str) -> Any:
+    if "\n" in function:
+        # Triton reads a function's text through `inspect`.
+        name = f"<generated {hashlib.sha256(function.encode()).hexdigest()[:16]}>"
+        linecache.cache[name] = (len(function), None, function.splitlines(keepends=True), name)
+        exec(compile(function, name, "exec"), scope := {"__name__": __name__})
+        return scope["generated"]
     module, _, name = function.partition(":")
     return getattr(importlib.import_module(module), name)
 

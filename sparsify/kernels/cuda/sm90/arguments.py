@@ -1,6 +1,7 @@
 """What one launch tells the kernel: the boxes to copy, and the sizes of its loops and rings."""
 
 import ctypes
+from collections.abc import Sequence
 
 from sparsify.kernels.cuda.launch import Boxes, fields
 from sparsify.kernels.cuda.sm90.operands import CHANNEL_MULTIPLE
@@ -15,7 +16,7 @@ class Arguments(ctypes.Structure):
         *fields(ctypes.c_uint64, "stages step_counts bias direct residual"),
         *fields(
             ctypes.c_uint32,
-            """direct_stride filters batch out_height out_width
+            """direct_stride residual_stride filters batch out_height out_width
             stages_per_block chunks tile_patches
             shortcut_chunks shortcut_stride_w shortcut_stride_h
             tiles filter_tiles column_tiles row_tiles
@@ -31,9 +32,15 @@ class Arguments(ctypes.Structure):
 
 
 def describe_launch(
-    plan: Plan, size: tuple[int, int, int], addend_size: tuple[int, int, int], out_stride: int
+    plan: Plan,
+    size: tuple[int, int, int],
+    addend_size: tuple[int, int, int],
+    strides: Sequence[int],
 ) -> tuple[Arguments, tuple[Boxes, ...]]:
-    """All that follows from the sizes, and the boxes of input, output and addend."""
+    """All that follows from the sizes, and the boxes of input, output and addend.
+
+    `strides` are those three's, from pixel to pixel.
+    """
     work, geometry, tile, slots = plan.work, plan.work.geometry, plan.tile, plan.slots
     batch, height, width = work.tiled_size(*size)
     filters = round_up(geometry.out_channels, CHANNEL_MULTIPLE)
@@ -44,6 +51,7 @@ def describe_launch(
     # The image's edge clips a lone tile's spare columns; tiles side by side go out row by row.
     stored = (tile.pitch, tile.rows) if column_tiles == 1 else (columns, 1)
     arguments = Arguments(
+        residual_stride=strides[2],
         filters=filters,
         batch=batch,
         out_height=out_height,
@@ -83,14 +91,14 @@ def describe_launch(
     return arguments, (
         Boxes(
             (channels, batch, width, height),
-            channels,
+            strides[0],
             (BLOCK, tile.images, tile.pitch, plan.patch_rows),
             (1, 1, plan.across.stride, plan.down.stride),
         ),
-        Boxes((filters, batch, out_width, out_height), out_stride, (BLOCK, tile.images, *stored)),
+        Boxes((filters, batch, out_width, out_height), strides[1], (BLOCK, tile.images, *stored)),
         Boxes(
             (addends, batch, addend_width, addend_height),
-            addends,
+            strides[2],
             (BLOCK, tile.images, tile.pitch, tile.rows),
             (1, 1, shortcut_stride[1], shortcut_stride[0]),
         ),

@@ -161,7 +161,7 @@ struct SplitEpilogue {
                           n < a.batch && y < a.out_height && x < a.out_width;
       const u64 index = ((u64)n * a.out_height + y) * a.out_width + x;
       targets[i] = exists ? a.direct + index * a.direct_stride + filter : nullptr;
-      sources[i] = a.residual + (exists ? index * a.filters + filter : 0);
+      sources[i] = a.residual + (exists ? index * a.residual_stride + filter : 0);
       asm volatile("" : "+l"(targets[i]));  // now, while the previous kernel runs
     }
   }

@@ -1,4 +1,7 @@
-"""Tensors as the copy engine needs them: NHWC, with every pixel at a multiple of 16 bytes."""
+"""Tensors as the copy engine needs them: NHWC, with every pixel at a multiple of 16 bytes.
+
+One may be a range of a wider tensor's channels.
+"""
 
 from collections.abc import Sequence
 
@@ -7,6 +10,7 @@ from torch import Tensor
 
 from sparsify.kernels.cuda.sm90.tiling import round_up
 from sparsify.kernels.layouts import NHWC
+from sparsify.kernels.triton.epilogue import has_pitch, pitch_of
 
 CHANNEL_MULTIPLE = 8
 _NO_BORDER = (0, 0, 0, 0)
@@ -14,7 +18,8 @@ _NO_BORDER = (0, 0, 0, 0)
 
 def readable(x: Tensor, dtype: torch.dtype) -> Tensor:
     channels = round_up(x.shape[1], CHANNEL_MULTIPLE)
-    if channels == x.shape[1] and x.dtype == dtype and x.data_ptr() % 16 == 0 and NHWC.holds(x):
+    is_aligned = channels == x.shape[1] and x.dtype == dtype and x.data_ptr() % 16 == 0
+    if is_aligned and (NHWC.holds(x) or (has_pitch(x) and pitch_of(x) > channels)):
         return x
     return NHWC.pad(x, channels, _NO_BORDER, dtype)
 
@@ -40,8 +45,3 @@ def await_packing(constants: Tensor) -> None:
     """A kernel reads its constants early, so the kernel before it must not be what writes them."""
     if constants.is_cuda:
         torch.cuda.current_stream(constants.device).synchronize()
-
-
-def pixel_stride(x: Tensor) -> int:
-    """A dimension of size 1 may have any stride, so the first longer one tells."""
-    return next((x.stride(axis) for axis in (3, 2, 0) if x.shape[axis] > 1), x.shape[1])

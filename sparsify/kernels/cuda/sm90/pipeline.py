@@ -15,13 +15,13 @@ from sparsify.kernels.cuda.sm90.arguments import describe_launch
 from sparsify.kernels.cuda.sm90.operands import (
     await_packing,
     delivered,
-    pixel_stride,
     readable,
     writable,
 )
 from sparsify.kernels.cuda.sm90.program import ELEMENTS, Variant, load
 from sparsify.kernels.cuda.sm90.stream import Stream
 from sparsify.kernels.cuda.sm90.tiling import BLOCK, Plan
+from sparsify.kernels.triton.epilogue import pitch_of
 from sparsify.support import private
 from sparsify.support.cuda_driver import Context
 
@@ -93,7 +93,7 @@ def _launch(packed: Packed, x: Tensor, addend: Tensor | None, results: list[Tens
             packed.stages.shape[1],
             (len(x), *x.shape[2:]),
             (len(addend), *addend.shape[2:]),
-            (pixel_stride(results[0]), pixel_stride(results[-1])),
+            tuple([pitch_of(tensor) for tensor in tensors[:4]]),
             tuple([tensor.data_ptr() for tensor in tensors]),
             device,
             private.current_raw_stream(device),
@@ -109,14 +109,14 @@ def _encode(
     stages_per_block: int,
     size: tuple[int, int, int],
     addend_size: tuple[int, int, int],
-    out_strides: tuple[int, int],
+    strides: tuple[int, ...],
     addresses: tuple[int, ...],
     device: int,
     stream: int,
 ) -> launch.Launch:
-    a, boxes = describe_launch(plan, size, addend_size, out_strides[0])
+    a, boxes = describe_launch(plan, size, addend_size, strides)
     a.residual, a.direct, a.stages, a.step_counts, a.bias = addresses[2:]
-    a.stages_per_block, a.direct_stride = stages_per_block, out_strides[1]
+    a.stages_per_block, a.direct_stride = stages_per_block, strides[3]
     a.alpha, a.beta = activation.alpha, activation.beta
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     return launch.Launch(

@@ -11,7 +11,7 @@ struct Arguments {
   const float* bias;
   u16* direct;            // the result that is stored without the copy engine: split, or pooled
   const u16* residual;
-  u32 direct_stride, filters, batch, out_height, out_width;
+  u32 direct_stride, residual_stride, filters, batch, out_height, out_width;
   u32 stages_per_block, chunks, tile_patches;
   u32 shortcut_chunks, shortcut_stride_w, shortcut_stride_h;
   u32 tiles, filter_tiles, column_tiles, row_tiles;

@@ -24,12 +24,12 @@ from sparsify.kernels.cuda.sm90.chain.tiling import ChainPlan, Links
 from sparsify.kernels.cuda.sm90.operands import (
     await_packing,
     delivered,
-    pixel_stride,
     readable,
     writable,
 )
 from sparsify.kernels.cuda.sm90.program import load
 from sparsify.kernels.cuda.sm90.tiling import Tile
+from sparsify.kernels.triton.epilogue import pitch_of
 from sparsify.support import private
 from sparsify.support.cuda_driver import Context
 
@@ -73,7 +73,7 @@ def _launch(packed: Packed, inputs: Sequence[Tensor], results: Sequence[Tensor])
             packed.program,
             (len(inputs[0]), *inputs[0].shape[2:]),
             (len(inputs[-1]), *inputs[-1].shape[2:]),
-            pixel_stride(results[0]),
+            tuple([pitch_of(tensor) for tensor in tensors[:3]]),
             results[-1].shape[1],
             tuple([tensor.data_ptr() for tensor in tensors]),
             device,
@@ -87,13 +87,13 @@ def _encode(
     program: Variant,
     size: tuple[int, int, int],
     addend_size: tuple[int, int, int],
-    out_stride: int,
+    strides: tuple[int, ...],
     tail_filters: int,
     addresses: tuple[int, ...],
     device: int,
     stream: int,
 ) -> launch.Launch:
-    a, boxes = describe_launch(plan, size, addend_size, out_stride)
+    a, boxes = describe_launch(plan, size, addend_size, strides)
     a.stages, a.bias = addresses[4:]
     tail = replace(boxes[1], sizes=(tail_filters, *boxes[1].sizes[1:]), pixel_stride=tail_filters)
     return launch.Launch(

@@ -15,13 +15,14 @@ from sparsify.ir.regions import Constants, ConvEpilogue
 from sparsify.kernels.building import deferred
 from sparsify.kernels.contract import Kernel
 from sparsify.kernels.cuda import launch
-from sparsify.kernels.cuda.sm90.operands import await_packing, delivered, pixel_stride, writable
+from sparsify.kernels.cuda.sm90.operands import await_packing, delivered, writable
 from sparsify.kernels.cuda.sm90.program import load
 from sparsify.kernels.cuda.sm90.stem.arguments import describe_launch
 from sparsify.kernels.cuda.sm90.stem.program import Variant
 from sparsify.kernels.cuda.sm90.stem.space import Strip, configs, fits, validate
 from sparsify.kernels.cuda.sm90.stem.units import MAX_CHANNELS
 from sparsify.kernels.cuda.sm90.tiling import BLOCK
+from sparsify.kernels.triton.epilogue import pitch_of
 from sparsify.support import private
 from sparsify.support.cuda_driver import Context
 
@@ -70,7 +71,7 @@ def _launch(packed: Packed, x: Tensor, result: Tensor) -> None:
             packed.program,
             x.shape,
             tuple([stride * x.element_size() for stride in x.stride()]),
-            pixel_stride(result) * result.element_size(),
+            pitch_of(result) * result.element_size(),
             tuple([tensor.data_ptr() for tensor in (x, result, packed.weights, packed.vectors)]),
             device,
             private.current_raw_stream(device),
