@@ -236,7 +236,9 @@ def test_branches_write_into_their_concatenation_side_by_side():
     model, x = module_of(forward, vector=per_channel(), **layers), images(width=8)
     fast = fused(model, x)
     (program,) = programs(fast)
-    assert [(join.widths, join.in_place) for join in program.joins] == [((8, 8, 8, 4), (0, 1, 2, 3))]
+    assert [(join.widths, join.in_place) for join in program.joins] == [
+        ((8, 8, 8, 4), (0, 1, 2, 3))
+    ]
     with mock.patch.object(torch, "cat", side_effect=AssertionError):
         fast._root.runner_for([x])(x)
     (program,) = programs(fast := compile_fused(model, x))

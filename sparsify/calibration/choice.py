@@ -1,6 +1,7 @@
 """Chooses a kernel for every layer of a graph at once, counting the layout changes between."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Container
 from typing import Any
 
 from torch import fx
@@ -25,9 +26,23 @@ def _cost(candidate: Candidate) -> float:
 
 
 def choose(
-    graph: fx.Graph, layers: dict[fx.Node, tuple[Layer, list[Candidate]]], conversion: Conversion
+    graph: fx.Graph, layers: dict[fx.Node, tuple[Layer, list[Candidate]]], conversion: Conversion,
+    ranges: Container[fx.Node] = (),
 ) -> dict[fx.Node, Candidate]:
-    """Dynamic programming along the graph; exact while few values are alive at a time."""
+    """Dynamic programming along the graph; exact while few values are alive at a time.
+
+    `ranges` are the values that would lie among the channels of a wider tensor.
+    """
+
+    def cost_at(node: fx.Node, candidate: Candidate) -> float:
+        """A kernel that takes no such range needs a copy of it."""
+        layer = layers[node][0]
+        if candidate.kernel.takes_out and candidate.config.layout == NHWC:
+            return _cost(candidate)
+        shapes = layer.output_shape, layer.input_shape, layer.output_shape
+        copied = (s for v, s in zip((node, *node.args), shapes, strict=False) if v in ranges)
+        return _cost(candidate) + sum(conversion(layer, shape, NCHW, NHWC) for shape in copied)
+
     # A layout in which no layer is fastest can still spare conversions, if it is the caller's.
     useful = {min(own, key=_cost).config.layout for _, own in layers.values()}
     useful |= {NCHW, NHWC}
@@ -47,9 +62,12 @@ def choose(
                 (live.get(v) or _source_layout(v), s)
                 for v, s in zip(operands, shapes, strict=False)
             ]
+            cost_of = functools.partial(cost_at, node)
+            best = {c.config.layout: c for c in sorted(candidates, key=cost_of, reverse=True)}
             return [
-                (_cost(c) + sum(conversion(layer, s, old, new) for old, s in reads), new, c)
-                for new, c in _best_by_layout(candidates, useful).items()
+                (cost_of(c) + sum(conversion(layer, s, old, new) for old, s in reads), new, c)
+                for new, c in best.items()
+                if new in useful
             ]
         free = next((value for value in inputs if value in live), None)
         if free is None or not (node.meta.get(FREE) or node.target is restore):
@@ -79,11 +97,6 @@ def choose(
     while choices is not None:
         node, chosen[node], choices = choices
     return chosen
-
-
-def _best_by_layout(candidates: list[Candidate], useful: set[Layout]) -> dict[Layout, Candidate]:
-    slowest_first = sorted(candidates, key=_cost, reverse=True)
-    return {c.config.layout: c for c in slowest_first if c.config.layout in useful}
 
 
 def _source_layout(node: fx.Node) -> Layout:

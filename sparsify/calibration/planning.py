@@ -23,6 +23,8 @@ from sparsify.errors import Refusal, SparsifyWarning
 from sparsify.ir.layer import Layer, mask_digest
 from sparsify.kernels.cpu.library import why_unavailable
 from sparsify.kernels.vendor import portable
+from sparsify.fusion.joins import channel_ranges
+from sparsify.kernels.triton.launch import can_launch_on
 from sparsify.options import Options
 from sparsify.reporting.data import LayerReport
 from sparsify.runtime.layers import FusedLayer
@@ -78,7 +80,8 @@ def plan_layers(
                 )
                 for node, call in run.items()
             }
-            choices = choose(part.graph, field, measurer.conversion)
+            ranges = channel_ranges(part) if can_launch_on(root.device) else ()
+            choices = choose(part.graph, field, measurer.conversion, ranges)
             unpin_cached_blocks(root.device)
             for node, choice in choices.items():
                 module = run[node].layer

@@ -16,6 +16,8 @@ from sparsify.runtime.part import TracedPart
 from sparsify.runtime.partition import has_effects
 from sparsify.runtime.spellings import is_spelt
 
+_SPLITS = ("chunk", "split", "split_with_sizes", "tensor_split", "unbind")
+
 
 def may_fuse(node: fx.Node) -> bool:
     name = operation(node)
@@ -31,6 +33,10 @@ def propose_flows(
     nodes = [n for n in part.graph.nodes if n.op not in ("placeholder", "get_attr", "output")]
     barriers = {n for n in nodes if has_effects(n) and not _only_replaces(n, aliasing)}
     members = {n for n in nodes if may_fuse(n) and n not in barriers and n not in excluded}
+    # A value whose pieces are read elsewhere is wanted whole, and may then lie in a join.
+    for node in [n for n in members if operation(n) in _SPLITS]:
+        if not all(members.issuperset(piece.users) for piece in node.users):
+            members -= {node, *node.users}
     places = _places(nodes, members, barriers)
     groups: dict[fx.Node, set[fx.Node]] = {}
     for node in filter(members.__contains__, nodes):

@@ -76,6 +76,16 @@ def find_joins(
     return joins
 
 
+def channel_ranges(part: TracedPart) -> set[fx.Node]:
+    """The values that would be some of a wider tensor's channels, if every kernel could write so."""
+    found = set()
+    for join in find_joins(part, lambda node: layer_at(part, node) is not None):
+        found |= {*(join.operands[i] for i in join.in_place), *(s.node for s in join.spans[1:])}
+    for node in part.graph.nodes:
+        found |= set(node.users) if _pieces(part, node)[1] else set()
+    return found
+
+
 def holds(part: TracedPart, node: fx.Node, leaves: Sequence[fx.Node]) -> bool:
     """Whether `node` is a concatenation of just these values, however it is nested or split."""
 

@@ -93,7 +93,7 @@ def test_a_sum_and_its_norm_are_one_kernel():
 def test_other_sizes_share_the_compiled_code():
     body = traced(lambda x, y: torch.cat([F.interpolate(x, scale_factor=2), y * 3], 1).relu())
     with dry_run() as programs:
-        for batch, channels, side in ((2, 64, 5), (7, 192, 9)):
+        for batch, channels, side in ((2, 64, 5), (3, 192, 9)):
             shapes = [(batch, channels, n * side, n * side + 2 * n) for n in (1, 2)]
             run(body, [torch.zeros(shape).to(memory_format=LAST) for shape in shapes])
     assert len(programs) == 2 and len(set(programs)) == 1
