@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("strict_fp32", "gpu_or_pretence")
 
 
 def act(x):
-    """More than a layer's own activation, so that a GPU's kernel runs it even in the interpreter."""
+    """More than a layer's own activation, so that a GPU's kernel runs it in the interpreter too."""
     return x.relu().tanh()
 
 

@@ -26,7 +26,9 @@ def _cost(candidate: Candidate) -> float:
 
 
 def choose(
-    graph: fx.Graph, layers: dict[fx.Node, tuple[Layer, list[Candidate]]], conversion: Conversion,
+    graph: fx.Graph,
+    layers: dict[fx.Node, tuple[Layer, list[Candidate]]],
+    conversion: Conversion,
     ranges: Container[fx.Node] = (),
 ) -> dict[fx.Node, Candidate]:
     """Dynamic programming along the graph; exact while few values are alive at a time.

@@ -20,11 +20,11 @@ from sparsify.calibration.measuring import (
 from sparsify.calibration.survey import Call
 from sparsify.calibration.timer import Timer
 from sparsify.errors import Refusal, SparsifyWarning
+from sparsify.fusion.joins import channel_ranges
 from sparsify.ir.layer import Layer, mask_digest
 from sparsify.kernels.cpu.library import why_unavailable
-from sparsify.kernels.vendor import portable
-from sparsify.fusion.joins import channel_ranges
 from sparsify.kernels.triton.launch import can_launch_on
+from sparsify.kernels.vendor import portable
 from sparsify.options import Options
 from sparsify.reporting.data import LayerReport
 from sparsify.runtime.layers import FusedLayer

@@ -77,7 +77,7 @@ def find_joins(
 
 
 def channel_ranges(part: TracedPart) -> set[fx.Node]:
-    """The values that would be some of a wider tensor's channels, if every kernel could write so."""
+    """The values that would lie among a wider tensor's channels, if every kernel allowed it."""
     found = set()
     for join in find_joins(part, lambda node: layer_at(part, node) is not None):
         found |= {*(join.operands[i] for i in join.in_place), *(s.node for s in join.spans[1:])}

@@ -95,8 +95,9 @@ def test_other_sizes_share_the_compiled_code():
     with dry_run() as programs:
         for batch, channels, side in ((2, 64, 5), (3, 192, 9)):
             shapes = [(batch, channels, n * side, n * side + 2 * n) for n in (1, 2)]
-            run(body, [torch.zeros(shape).to(memory_format=LAST) for shape in shapes])
-    assert len(programs) == 2 and len(set(programs)) == 1
+            run(body, [torch.zeros(shape).contiguous(memory_format=LAST) for shape in shapes])
+    first, second = programs
+    assert first == second
 
 
 def test_what_has_no_primitive_is_refused():
