@@ -175,8 +175,9 @@ class Source:
                 if key not in self._names:
                     self._names[key] = self.assign(f"{quotient} // {text(atom.divisor)}")
                 quotient = self._names[key]
-            whole = f"{quotient} % {text(atom.size)}"
-            self._names[atom] = self.assign(whole) if atom.wraps else quotient
+            if atom.wraps:
+                quotient = self.assign(f"{quotient} % {text(atom.size)}")
+            self._names[atom] = quotient
         return self._names[atom]
 
     def _bound(self, bound: Bound) -> str:
