@@ -12,7 +12,8 @@ import sparsify
 from sparsify.backend import backend
 from sparsify.calibration import whole_model
 from sparsify.dynamo import segments
-from sparsify.kernels.cpu.tape import Tape
+from sparsify.kernels.cpu.convolution import Convolution
+from sparsify.kernels.cpu.tape.player import Tape
 from sparsify.runtime.layers import FusedLayer
 from tests.fusing import KERNELS, as_on_a_gpu, compile_fused
 from tests.helpers import assert_same, module_of
@@ -75,9 +76,9 @@ def check(monkeypatch):
     calls, forward = [], FusedLayer.forward
     monkeypatch.setattr(FusedLayer, "forward", lambda *a: calls.append(0) or forward(*a))
 
-    def play(tape, inputs, real=Tape.__call__):
-        calls.extend(step for step in tape._steps if step.weights is not None)
-        return real(tape, inputs)
+    def play(tape, inputs, clocks=None, real=Tape.__call__):
+        calls.extend(0 for own in tape._pointed_to if isinstance(own, Convolution))
+        return real(tape, inputs, clocks)
 
     monkeypatch.setattr(Tape, "__call__", play)
 

@@ -1,4 +1,4 @@
-"""On a CPU, runs of the engine's layers play from tapes, with the same results as one by one."""
+"""On a CPU, a model plays from a tape, with the same results as node by node."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ import torchvision
 from torch import nn
 
 import sparsify
-from sparsify.kernels.cpu import library, tape
+from sparsify.kernels.cpu import library
 from sparsify.runtime import taping
 from sparsify.runtime.layers import FusedLayer
 from tests.cases import bn, conv
@@ -30,7 +30,7 @@ def no_grad():
 
 def played(fast, *inputs):
     """The result once any tapes exist, and how many layers Python still calls."""
-    for _ in range(2):
+    for _ in range(taping._CALLS_FOR_A_TAPE):
         fast(*inputs)
     with mock.patch.object(FusedLayer, "_run", autospec=True, side_effect=FusedLayer._run) as run:
         return fast(*inputs), run.call_count
@@ -57,14 +57,14 @@ def pair():
 
 
 @pytest.mark.parametrize("kernels", [["csr"], ["panel"], ["winograd", "panel"]], ids="+".join)
-def test_a_resnet_is_one_tape_up_to_its_classifier(kernels):
+def test_a_resnet_is_one_tape(kernels):
     model = sparsify.prune(torchvision.models.resnet18(num_classes=10), 0.9).eval()
     fast = compile_checked(model, torch.randn(1, 3, 32, 32), kernels=kernels)
     x = torch.randn(1, 3, 32, 32)
     if kernels[0] == "winograd":
         assert "winograd" in {layer.kernel for layer in sparsify.report(fast).layers}
     result, calls = played(fast, x)
-    assert calls == 1 and torch.equal(result, fast._root.run_graph(x))
+    assert calls == 0
     assert_same(result, model(x))
 
 
@@ -78,23 +78,23 @@ def test_any_size_and_strides_get_their_own_tape(pair, layout):
         torch.testing.assert_close(result, model(x), atol=1e-4, rtol=1e-4)
 
 
-def test_linear_layers_share_a_tape_unless_their_rows_need_a_copy():
+def test_linear_layers_share_a_tape_at_any_rank():
     model = nn.Sequential(nn.Linear(12, 20), nn.ReLU(), nn.Linear(20, 7)).eval()
-    for x, expected in ((torch.randn(5, 12), 0), (torch.randn(3, 5, 12), 2)):
+    for x in (torch.randn(5, 12), torch.randn(3, 12, 5).mT):
         result, calls = played(compile_checked(model, x, kernels=["panel"]), x)
-        assert calls == expected
+        assert calls == 0
         assert_same(result, model(x))
 
 
-def test_a_border_map_is_played_at_its_own_size():
+def test_a_border_map_is_played_at_any_size():
     model = nn.Sequential(conv(8, 64, 3), bn(64), nn.ReLU(), conv(64, 8, 3)).eval()
     model[0].weight.data[::2] = 0
     model[1].bias.data.fill_(2)
     fast = compile_checked(model, images(), kernels=["csr", "panel"])
     assert any(layer.border is not None for _, layer in fast._root.layers())
-    for x, expected in ((images(), 0), (images(3), 2), (images(2, (4, 5)), 2)):
+    for x in (images(), images(3), images(2, (4, 5))):
         result, calls = played(fast, x)
-        assert calls == expected
+        assert calls == 0
         assert_same(result, model(x))
 
 
@@ -103,7 +103,7 @@ def test_a_residual_may_come_from_the_caller_and_broadcast_later():
         lambda self, x, y: self.b(self.a(x).relu()) + y, a=conv(8, 8, 3), b=conv(8, 8, 1)
     )
     fast = compile_checked(model, (images(), images()), kernels=["csr"])
-    for y, expected in ((images(), 0), (restride(images(), "NHWC"), 0), (images(1), 2)):
+    for y, expected in ((images(), 0), (restride(images(), "NHWC"), 0), (images(1), 1)):
         result, calls = played(fast, x := images(), y)
         assert calls == expected
         assert_same(result, model(x, y))
@@ -144,13 +144,41 @@ def test_gradients_hooks_and_errors_go_past_the_tape(pair):
             fast(torch.randn(2, 5, 9, 11))
 
 
-def test_large_layers_are_left_off_tapes(pair, monkeypatch):
-    monkeypatch.setattr(tape, "_MOST_SCRATCH_FLOATS", 1000)
-    assert played(pair[1], images(7))[1] == 4
+def test_the_first_call_gives_the_bits_of_later_ones():
+    model = nn.Sequential(conv(8, 8, 3), nn.GroupNorm(2, 8), nn.Mish(), conv(8, 8, 1)).eval()
+    fast, x = compile_checked(model, images(), kernels=["csr"]), images(3)
+    assert torch.equal(fast(x), played(fast, x)[0])
+
+
+def with_strangers(self, x):
+    y = self.a(x)
+    order = y.argmax(1, keepdim=True)
+    z = self.b(y.gather(1, order.expand_as(y)).cumsum(2) * (order > 2))
+    return z, order.flatten(1), z.shape[2], z.double().mean(1)
+
+
+def test_torch_runs_what_the_engine_lacks_between_the_pieces_of_a_tape():
+    model = module_of(with_strangers, a=conv(8, 8, 3), b=conv(8, 8, 1))
+    result, calls = played(compile_checked(model, images(), kernels=["csr"]), x := images())
+    assert calls == 0
+    assert_same(result, model(x))
+
+
+def writes_through_a_view(self, x):
+    y = self.b(self.a(x).tanh())
+    y[:, :2].mul_(3)
+    return self.c(y.sigmoid())
+
+
+def test_a_run_that_cannot_be_described_is_played_in_pieces():
+    model = module_of(writes_through_a_view, **{name: conv(8, 8, 1) for name in "abc"})
+    result, calls = played(compile_checked(model, images(), kernels=["csr"]), x := images())
+    assert calls == 0
+    assert_same(result, model(x))
 
 
 def test_ever_new_shapes_do_not_pile_up(pair):
-    for width in range(1, 2 * taping._MOST_TAPES):
+    for width in range(1, taping._MOST_TAPES + 5):
         played(pair[1], images(1, (2, width)))
     (twin,) = pair[1]._root.runners.values()
     (run,) = (child for child in twin.__self__.children() if isinstance(child, taping.Taped))

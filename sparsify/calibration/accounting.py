@@ -158,7 +158,7 @@ class _Ledger:
         return result
 
     def _run_tape(self, tape: Taped, args: Any) -> Any:
-        if (found := getattr(tape, "profile", lambda *_: None)(*args)) is None:
+        if (found := tape.profile(*args)) is None:
             return self._step_through(tape.body.forward, args)
         result, clocks = found
         for nodes, microseconds in clocks:

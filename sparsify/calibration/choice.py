@@ -30,23 +30,28 @@ def choose(
     layers: dict[fx.Node, tuple[Layer, list[Candidate]]],
     conversion: Conversion,
     ranges: Container[fx.Node] = (),
+    off_tape: float = 0,
 ) -> dict[fx.Node, Candidate]:
     """Dynamic programming along the graph; exact while few values are alive at a time.
 
-    `ranges` are the values that would lie among the channels of a wider tensor.
+    `ranges` are the values that would lie among the channels of a wider tensor. `dense` costs
+    `off_tape` microseconds more in the model than by itself.
     """
+
+    def price(candidate: Candidate) -> float:
+        return _cost(candidate) + (off_tape if candidate.kernel.name == "dense" else 0)
 
     def cost_at(node: fx.Node, candidate: Candidate) -> float:
         """A kernel that takes no such range needs a copy of it."""
         layer = layers[node][0]
         if candidate.kernel.takes_out and candidate.config.layout == NHWC:
-            return _cost(candidate)
+            return price(candidate)
         shapes = layer.output_shape, layer.input_shape, layer.output_shape
         copied = (s for v, s in zip((node, *node.args), shapes, strict=False) if v in ranges)
-        return _cost(candidate) + sum(conversion(layer, shape, NCHW, NHWC) for shape in copied)
+        return price(candidate) + sum(conversion(layer, shape, NCHW, NHWC) for shape in copied)
 
     # A layout in which no layer is fastest can still spare conversions, if it is the caller's.
-    useful = {min(own, key=_cost).config.layout for _, own in layers.values()}
+    useful = {min(own, key=price).config.layout for _, own in layers.values()}
     useful |= {NCHW, NHWC}
     position = {node: index for index, node in enumerate(graph.nodes)}
     last_read = {node: max(map(position.__getitem__, node.users), default=0) for node in position}

@@ -32,6 +32,8 @@ from sparsify.runtime.part import TracedPart
 from sparsify.runtime.replay import unpin_cached_blocks
 from sparsify.support.cache import Cache
 
+_OFF_TAPE = 40  # microseconds that Python takes, from cold caches, for a layer that no tape plays
+
 
 def plan_layers(
     root: TracedPart, surveys: dict[int, list[Call]], options: Options, cache: Cache
@@ -81,7 +83,8 @@ def plan_layers(
                 for node, call in run.items()
             }
             ranges = channel_ranges(part) if can_launch_on(root.device) else ()
-            choices = choose(part.graph, field, measurer.conversion, ranges)
+            off_tape = _OFF_TAPE if len(field) > 1 and root.device.type == "cpu" else 0
+            choices = choose(part.graph, field, measurer.conversion, ranges, off_tape)
             unpin_cached_blocks(root.device)
             for node, choice in choices.items():
                 module = run[node].layer

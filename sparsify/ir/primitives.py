@@ -192,6 +192,8 @@ class Opaque:
     name: str
     call: Callable[..., Tensor] = field(repr=False)
     module: nn.Module | None = field(default=None, repr=False)
+    # A function's `args` and `kwargs`, with an `Input` for each operand.
+    arguments: Any = field(default=None, repr=False, compare=False)
 
     def __call__(self, *operands: Tensor) -> Tensor:
         return self.call(*operands)

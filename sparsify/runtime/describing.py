@@ -293,13 +293,12 @@ class _Observer(fx.Interpreter):
         if module is not None:  # its input and its residual may be one tensor
             read = tuple(term for term in terms[0] if isinstance(term, Term))
             return [Term(Opaque(module.form, module.forward, module), read, shape)]
-        return [Term(Opaque(name, call), tuple(cell.read() for cell in given), shape)]
+        opaque = Opaque(name, call, arguments=_with_inputs(cells, list(given)))
+        return [Term(opaque, tuple(cell.read() for cell in given), shape)]
 
     def _as_function(self, node: fx.Node, cells: Any, order: list[_Cell]) -> Callable[..., Any]:
         """Of the node's distinct tensors."""
-        slots = fx.node.map_aggregate(
-            cells, lambda c: Input(order.index(c)) if isinstance(c, _Cell) else c
-        )
+        slots = _with_inputs(cells, order)
         target: Any = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
 
         def call(*tensors: Tensor) -> Any:
@@ -355,6 +354,12 @@ class _Observer(fx.Interpreter):
         shape = None if returned == tuple(cells) else structure
         flow = Dataflow(steps, results)
         return Description(flow, tuple(constants.values()), shape, tuple(outputs))
+
+
+def _with_inputs(cells: Any, order: list[_Cell]) -> Any:
+    return fx.node.map_aggregate(
+        cells, lambda c: Input(order.index(c)) if isinstance(c, _Cell) else c
+    )
 
 
 def _numbered(wanted: list[Term]) -> dict[Term, int]:

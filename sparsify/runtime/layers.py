@@ -203,7 +203,7 @@ class FusedLayer(CompiledLayer):
         if residual is not None and not (is_images and residual.dtype is self.dtype):
             residual = self.as_images(residual).to(self.dtype)
         if self.border_maps:
-            residual = self._with_border(plan, images, residual)
+            residual = self.with_border(plan, images, residual)
         inputs = (images,) if residual is None else (images, residual)
         if into is not None and is_images and plan.takes_out:
             return plan.kernel.run(plan.packed, inputs, into(route.out_shape, self.dtype, x))[0]
@@ -260,7 +260,7 @@ class FusedLayer(CompiledLayer):
         sums = convolve(border.new_ones((1, 1, height, width)), border, None, self.geometry)
         return sums.to(self.dtype).to(self.device)
 
-    def _with_border(self, plan: Plan, images: Tensor, residual: Tensor | None) -> Tensor:
+    def with_border(self, plan: Plan, images: Tensor, residual: Tensor | None) -> Tensor:
         batch, _, height, width = images.shape
         border_map = self.border_maps[plan.layer.input_size]
         if (height, width) != plan.layer.input_size[1:]:

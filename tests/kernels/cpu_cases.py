@@ -11,12 +11,13 @@ import torch.nn.functional as F
 
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry, Target
-from sparsify.kernels.cpu import bands, buffers, depthwise, library, panel, tape, winograd
+from sparsify.kernels.cpu import bands, buffers, depthwise, library, panel, winograd
 from sparsify.kernels.cpu import csr as cpu_csr
 from sparsify.kernels.cpu.layout import CNHW
 from sparsify.kernels.cpu.tiling import Tiling
 from sparsify.kernels.layouts import poisoned_allocations
 from sparsify.kernels.max_pool import Window, max_pool
+from tests.kernels import tape_cases
 from tests.kernels.harness import in_layout, make_problem
 
 LAYOUTS = ["NCHW", "NHWC", "CHWN", "sliced", "own", "dense CNHW", "spaced", "expanded"]
@@ -162,51 +163,9 @@ def check_conversion(rng):
     assert CNHW.holds(out) and torch.equal(out, x)
 
 
-def tape_geometry(rng, channels, size):
-    taps = rng.choice([1, 3])
-    same = Geometry(channels, channels, (taps, taps), padding=(taps // 2,) * 4)
-    stride = rng.choice([(1, 1), (2, 2), (1, 5), pair(rng, 1, 3)])
-    window = (pair(rng, 1, 4), stride, pair(rng, 0, 4) + pair(rng, 0, 4), pair(rng, 1, 2))
-    other = Geometry(channels, channels, *window, rng.choice([1, 2]))
-    return other if rng.random() < 0.4 and min(other.output_size(*size)) > 0 else same
-
-
 @with_any_bands
-def check_tape(rng):
-    """Any values may feed later layers, so lifetimes in the scratch memory overlap in any way."""
-    draft, channels = tape.Draft(), 8
-    size = rng.randint(1, 13), rng.choice([1, 4, 7, 13, 16, 41])
-    x = torch.randint(-2, 3, (rng.choice([1, 3]), channels, *size)).float()
-    x = restride(x, rng.choice(LAYOUTS))
-    values = [(draft.take(x), x)]
-    for _ in range(rng.randint(1, 12)):
-        planned, real = rng.choice(values)
-        if real is not x and rng.random() < 0.2:
-            window = Window((3, 3), pair(rng, 1, 2), (1, 1), (1, 1), False)
-            values.append((draft.max_pool(planned, window), max_pool(real, window)))
-            continue
-        kernel = rng.choice(
-            [cpu_csr.KERNEL, cpu_csr.KERNEL, cpu_csr.KERNEL, panel.KERNEL, winograd.KERNEL]
-        )
-        geometry = tape_geometry(rng, channels, real.shape[2:])
-        if kernel is winograd.KERNEL:
-            geometry = Geometry(channels, channels, (3, 3), padding=(1, 1, 1, 1))
-        problem = make_problem(
-            kernel,
-            geometry,
-            (len(real), *real.shape[2:]),
-            integers=True,
-            activation=Activation("hardtanh", -2, 6),
-        )
-        config = problem.configs(kernel)[0]
-        layer = problem.pack(kernel, config)
-        shape = problem.layer.output_shape
-        addend = rng.choice([(None, None), *(v for v in values if v[1].shape == shape)])
-        values.append((draft.convolve(layer, planned, addend[0]), layer(real, addend[1])))
-    wanted = rng.sample(values[1:], min(2, len(values) - 1))
-    results = tape.Tape(draft, [planned for planned, _ in wanted])([x])
-    for result, (_, real) in zip(results, wanted, strict=True):
-        assert torch.equal(result, real) and result.stride() == real.stride()
+def check_tape(rng, is_exact=True):
+    tape_cases.check_tape(rng, lambda x: restride(x, rng.choice(LAYOUTS)), is_exact)
 
 
 def check_everything(cases):
@@ -220,6 +179,7 @@ def check_everything(cases):
         check_max_pool(rng)
         check_conversion(rng)
         check_tape(rng)
+        check_tape(rng, is_exact=False)
 
 
 if __name__ == "__main__":

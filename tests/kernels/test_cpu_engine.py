@@ -4,7 +4,6 @@ import copy
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
@@ -16,8 +15,6 @@ from sparsify.kernels.cpu import csr as cpu_csr
 from sparsify.kernels.cpu import depthwise, library, panel, winograd
 from sparsify.kernels.cpu.buffers import Pool
 from sparsify.kernels.cpu.layout import CNHW
-from sparsify.kernels.cpu.scratch import Memory, Scratch
-from sparsify.kernels.cpu.tape import Draft, Tape
 from sparsify.kernels.cpu.tiling import Tiling
 from sparsify.kernels.layouts import NCHW, NHWC
 from sparsify.kernels.max_pool import Window, max_pool
@@ -64,12 +61,6 @@ def test_any_depthwise_window_and_strides_are_exact():
         cpu_cases.check_convolution(rng, depthwise.KERNEL)
 
 
-def test_a_tape_gives_the_bits_of_its_calls_one_by_one():
-    rng = random.Random(2)
-    for _ in range(200):
-        cpu_cases.check_tape(rng)
-
-
 def test_no_panel_outgrows_the_offsets_that_address_it():
     problem = make_problem(
         cpu_csr.KERNEL, Geometry(4000, 4), (1, 8, 8), density=0.05, integers=True
@@ -77,41 +68,6 @@ def test_no_panel_outgrows_the_offsets_that_address_it():
     operands = problem.operands()
     out = problem.run(cpu_csr.KERNEL, Tiling(64, 10_000), *operands)
     assert torch.equal(out.double(), problem.expected(*operands))
-
-
-def test_each_thread_has_memory_of_its_own_for_large_results():
-    large, small = Memory(8 * 400, 8, 392, 0, 2), Memory(8 * 80, 8, 49, 1, 2)
-    scratch = Scratch([large, small], threads=2)
-    assert list(scratch.spreads) == [large]
-    pitch, bands, extent = scratch.spreads[large]
-    assert (bands.pixels, pitch) == (208, 208)
-    assert 8 * pitch <= bands.pixels + bands.gap < extent <= scratch.offsets[small]
-    assert not Scratch([large, small], threads=1).spreads
-
-
-def test_a_banded_result_large_enough_to_stream_is_exact():
-    x = torch.randint(-2, 3, (3, 8, 59, 61)).float()
-    draft, expected = Draft(), x
-    value = draft.take(x)
-    for geometry in (Geometry(8, 170), Geometry(170, 8)):
-        problem = make_problem(cpu_csr.KERNEL, geometry, (3, 59, 61), integers=True)
-        value = draft.convolve(packed(cpu_csr.KERNEL, problem), value, None)
-        expected = problem.expected(expected, None)
-    with mock.patch("torch.get_num_threads", return_value=3):
-        tape = Tape(draft, [value])
-    assert torch.equal(tape([x])[0].double(), expected)
-
-
-@pytest.mark.parametrize("threads", [1, 2, 5])
-def test_a_banded_residual_is_read_by_a_layer_planned_for_other_threads(threads):
-    problem = make_problem(cpu_csr.KERNEL, SAME_3X3, (1, 30, 30), integers=True)
-    layer, (x, _), draft = packed(cpu_csr.KERNEL, problem), problem.operands(), Draft()
-    with mock.patch("torch.get_num_threads", return_value=threads):
-        inner = draft.convolve(layer, draft.take(x), None)
-        out = draft.convolve(layer, inner, inner)
-    with mock.patch("torch.get_num_threads", return_value=3):
-        tape = Tape(draft, [out])
-    assert torch.equal(tape([x])[0], layer(y := layer(x, None), y))
 
 
 def test_max_pool_and_conversion_match_torch():

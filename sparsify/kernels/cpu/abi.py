@@ -1,7 +1,7 @@
 """The structures and functions that Python shares with the C source."""
 
 import ctypes
-from ctypes import c_bool, c_char_p, c_float, c_int64, c_void_p
+from ctypes import c_bool, c_float, c_int64, c_void_p
 
 import numpy as np
 
@@ -20,7 +20,21 @@ ACTIVATION_CODES = (
     "gelu",
     "gelu_tanh",
 )
-STEP_FUNCTIONS = ("convolve", "winograd", "max_pool_planes", "depthwise")
+OPERATION_CODES = (
+    *("add", "sub", "mul", "div", "maximum", "minimum", "select"),
+    *("abs", "exp", "expm1", "log", "log1p", "sqrt", "multiply_add", "activate"),
+)
+REDUCTION_CODES = ("sum", "mean", "amax", "standardize", "divide_by_rms", "softmax", "log_softmax")
+STEP_FUNCTIONS = (
+    *("convolve", "winograd", "depthwise", "max_pool_planes", "resample"),
+    *("pointwise", "reduce", "attend", "strips"),
+)
+ABSENT, OWN = -1, -2
+MOST_AXES = 6
+MOST_SLOTS = 32
+BLOCK_FLOATS = 512
+GROUP = 4
+QUERY_VECTORS = 3
 LINE = 16  # floats in a cache line, and in the widest vector
 MOST_VECTORS = 14
 FILTERS_AT_ONCE = 4
@@ -88,6 +102,70 @@ class DepthwiseWeights(ctypes.Structure):
     _fields_ = [*_fields(c_void_p, "values bias"), ("multiplier", c_int64), ("epilogue", Epilogue)]
 
 
+class Prologue(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_void_p, "scale shift"),
+        *_fields(c_int64, "scale_step shift_step"),
+        *_fields(c_float, "low high"),
+    ]
+
+
+class Tables(ctypes.Structure):
+    _fields_ = [
+        ("taps", c_int64),
+        *_fields(c_void_p, "rows columns row_weights column_weights windows"),
+    ]
+
+
+class Operand(ctypes.Structure):
+    _fields_ = [
+        ("steps", c_int64 * MOST_AXES),
+        *_fields(c_int64, "row_step column_step gap extent"),
+    ]
+
+
+class Loop(ctypes.Structure):
+    _fields_ = [
+        ("axes", c_int64),
+        ("sizes", c_int64 * MOST_AXES),
+        *_fields(c_int64, "rows columns band block_rows block_columns blocks_in_task"),
+        ("may_overshoot", c_int64),
+        ("operands", c_void_p),
+    ]
+
+
+class Instruction(ctypes.Structure):
+    _fields_ = [("operation", c_int64), ("slots", c_int64 * 3), ("activation", Activation)]
+
+    @staticmethod
+    def of(function: str | activations.Activation, slots: list[int]) -> "Instruction":
+        three = tuple((slots * 3)[:3])
+        if isinstance(function, str):
+            return Instruction(OPERATION_CODES.index(function), three)
+        return Instruction(OPERATION_CODES.index("activate"), three, Activation.of(function))
+
+
+class Pointwise(ctypes.Structure):
+    _fields_ = [("loop", Loop), *_fields(c_int64, "operands length"), ("instructions", c_void_p)]
+
+
+class Reduction(ctypes.Structure):
+    _fields_ = [("loop", Loop), *_fields(c_int64, "reduction spans_columns"), ("eps", c_float)]
+
+
+class Factor(ctypes.Structure):
+    _fields_ = _fields(c_int64, "rows terms row_step term_step")
+
+
+class Attention(ctypes.Structure):
+    _fields_ = [
+        ("loop", Loop),
+        *_fields(Factor, "keys values"),
+        ("has_mask", c_int64),
+        ("scale", c_float),
+    ]
+
+
 class Place(ctypes.Structure):
     _fields_ = _fields(c_int64, "buffer offset")
 
@@ -95,10 +173,15 @@ class Place(ctypes.Structure):
 class Step(ctypes.Structure):
     _fields_ = [
         ("function", c_int64),
-        *_fields(c_char_p, "weights sweep"),
-        *_fields(Place, "x residual out"),
-        *_fields(c_int64, "residual_pitch is_small"),
+        *_fields(c_void_p, "plan sweep places"),
+        *_fields(c_int64, "operands residual_pitch is_small"),
+        ("prologue", Prologue),
+        ("clock", c_int64),
     ]
+
+
+class Strips(ctypes.Structure):
+    _fields_ = [("steps", c_void_p), *_fields(c_int64, "strips length own_floats")]
 
 
 def declare(library: ctypes.CDLL) -> None:
@@ -107,4 +190,5 @@ def declare(library: ctypes.CDLL) -> None:
         function.argtypes, function.restype = [*[c_void_p] * 4, c_int64, c_void_p, c_int64], c_bool
     for function in (library.max_pool_planes, library.max_pool_pixels, library.relayout):
         function.argtypes, function.restype = [*[c_void_p] * 3, c_int64], c_bool
-    library.play.argtypes, library.play.restype = [c_void_p, c_int64] * 2, c_bool
+    library.play.argtypes = [c_void_p, c_int64, c_void_p, c_void_p, c_int64]
+    library.play.restype = c_bool

@@ -59,13 +59,18 @@ class Convolution:
             self._biases[: geometry.out_channels] = bias.detach().float().numpy()
         self._convolve = getattr(engine, filters.function)
         self._plans: dict[Any, _Plan] = {}
-        self.weights = self.weights_with(layer.activation)
+        self.weights = bytes(self.weights_with(layer.activation))
 
-    def weights_with(self, activation: Activation, adds_last: bool = False) -> bytes:
+    def weights_with(self, activation: Activation, adds_last: bool = False) -> ctypes.Structure:
         """With `adds_last`, the residual comes after the activation."""
         epilogue = abi.Epilogue(abi.Activation.of(activation), adds_last)
         bias = self._biases.ctypes.data
-        return bytes(self.filters.describe(self.layer.geometry, bias=bias, epilogue=epilogue))
+        return self.filters.describe(self.layer.geometry, bias=bias, epilogue=epilogue)
+
+    def is_small(self, pixels: int) -> bool:
+        geometry = self.layer.geometry
+        per_pixel = len(self.filters.values) + geometry.in_channels + geometry.out_channels
+        return per_pixel * max(pixels, 16) < _FEWEST_SHARED_PRODUCTS
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must point at its own arrays."""
@@ -117,8 +122,6 @@ class Convolution:
         strides = padded_strides(shape)
         window = (geometry.kernel_size, geometry.stride, geometry.dilation, geometry.padding[::2])
         sweep = sweeps.single_row(x.shape, steps, strides) if geometry.is_pointwise else None
-        pixels = batch * shape[2] * shape[3]
-        products = (len(self.filters.values) + channels + shape[1]) * max(pixels, 16)
         plan = _Plan(
             sweep or sweeps.sliding(x.shape, steps, shape, strides, *window),
             shape,
@@ -126,7 +129,7 @@ class Convolution:
             shape[1] * strides[1],
             # Scattered rows are slow to read: better once than for every tap.
             converts_input=steps[3] != 1 and geometry.kernel_size != (1, 1),
-            is_small=products < _FEWEST_SHARED_PRODUCTS,
+            is_small=self.is_small(batch * shape[2] * shape[3]),
         )
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()

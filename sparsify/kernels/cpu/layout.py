@@ -11,7 +11,7 @@ from sparsify.kernels.cpu.abi import LINE
 from sparsify.kernels.cpu.buffers import POOL
 from sparsify.kernels.layouts import Layout, poisoning
 
-_FEWEST_SHARED_FLOATS = 32_768
+FEWEST_SHARED_FLOATS = 32_768
 
 
 def channel_pitch(pixels: int) -> int:
@@ -47,7 +47,7 @@ def is_plain(x: Tensor) -> bool:
 
 
 def is_worth_sharing(x: Tensor) -> bool:
-    return x.numel() >= _FEWEST_SHARED_FLOATS
+    return x.numel() >= FEWEST_SHARED_FLOATS
 
 
 def threads_to_read(x: Tensor) -> int:

@@ -23,7 +23,8 @@ from sparsify.support import private
 from sparsify.support.files import default_cache, write_atomically
 
 SOURCE = Path(__file__).with_name("source")
-_FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-fPIC", "-shared", "-fvisibility=hidden")
+_ARITHMETIC = ("-ffp-contract=fast", "-fno-math-errno")
+_FLAGS = ("-O2", "-std=gnu11", *_ARITHMETIC, "-fPIC", "-shared", "-fvisibility=hidden")
 # Or it would use all of this processor's instructions, and caches may be shared.
 _ZIG_ARGUMENTS = ("cc", "-mcpu=baseline", "-g0")
 _BUILD_SECONDS = 300

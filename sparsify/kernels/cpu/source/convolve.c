@@ -20,6 +20,7 @@ typedef struct {
 } Weights;
 
 typedef struct {
+    const Prologue *prologue;
     const Weights *weights;
     const Sweep *sweep;
     const float *x, *residual;
@@ -86,7 +87,8 @@ static void convolve_chunk(const Convolution *job, const Route *route, vec *pane
         int64_t end = least(channel + w->block_channels, group_end);
         const BlockStart *block = w->starts ? w->starts + chunk * blocks + i : NULL;
         if (!block || block[1].weight > block->weight)
-            gather(route, sweep, job->x, channel, end, panel, taps * w->row_vectors);
+            fill_panel(job->prologue, route, sweep, job->x, channel, end, panel,
+                       taps * w->row_vectors);
         int64_t filters = block ? block[1].segment - block->segment
                                 : least(w->chunk_filters, (group + 1) * w->group_filters - filter);
         tile.forecast = forecast(job, route, channel, group_end, vectors, filters);
@@ -126,9 +128,9 @@ static void convolve_tasks(const void *context, Worker *worker) {
     free(panel), free(sums), free(route.pieces), free(route.masks);
 }
 
-/* `out` and `residual` are channel-major; each channel of `out` is aligned, whole vectors. */
-EXPORT bool convolve(const Weights *weights, const Sweep *sweep, const float *x,
-                     const float *residual, int64_t residual_pitch, float *out, int64_t threads) {
+static bool convolve_after(const Prologue *prologue, const Weights *weights, const Sweep *sweep,
+                           const float *x, const float *residual, int64_t residual_pitch,
+                           float *out, int64_t threads) {
     int64_t pixels = sweep->batch * sweep->y.out_size * sweep->x.out_size;
     int64_t band_tiles =
         ceil_div(least(pixels, sweep->out_bands.pixels), weights->row_vectors * LANES);
@@ -136,9 +138,15 @@ EXPORT bool convolve(const Weights *weights, const Sweep *sweep, const float *x,
     int64_t group_chunks = ceil_div(weights->group_filters, weights->chunk_filters);
     bool streams = pixels * weights->groups * weights->group_filters >= STREAMED_OUTPUT &&
                    weights->row_vectors * sizeof(vec) % CACHE_LINE == 0;
-    Convolution job = {weights, sweep,      x,            residual, residual_pitch, out,
-                       pixels,  band_tiles, group_chunks, streams};
+    Convolution job = {prologue, weights, sweep,      x,            residual, residual_pitch,
+                       out,      pixels,  band_tiles, group_chunks, streams};
     int64_t tasks = tiles * weights->groups * group_chunks;
     bool helps_late = sweep->out_bands.gap && weights->starts;
     return run_tasks(convolve_tasks, &job, tasks, threads, helps_late);
+}
+
+/* `out` and `residual` are channel-major; each channel of `out` is aligned, whole vectors. */
+EXPORT bool convolve(const Weights *weights, const Sweep *sweep, const float *x,
+                     const float *residual, int64_t residual_pitch, float *out, int64_t threads) {
+    return convolve_after(NULL, weights, sweep, x, residual, residual_pitch, out, threads);
 }

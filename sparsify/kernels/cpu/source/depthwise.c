@@ -178,8 +178,6 @@ static void depthwise_tasks(const void *context, Worker *worker) {
     free(staged);
 }
 
-INLINE int64_t whole_vectors(int64_t floats) { return ceil_div(floats, LANES) * LANES; }
-
 /* Sizes the staged lines, and says where each column of the window reads in them. */
 static void plan_slide(Depthwise *job, int64_t *columns, int64_t tasks_in_band) {
     const Axis y = job->sweep->y, x = job->sweep->x;

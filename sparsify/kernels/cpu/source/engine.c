@@ -4,6 +4,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #define EXPORT __attribute__((visibility("default")))
 
@@ -14,6 +15,7 @@
 #include "window.c"
 #include "activations.c"
 #include "gather.c"
+#include "prologue.c"
 #include "tile.c"
 #include "multiply.c"
 #include "multiply_dense.c"
@@ -26,6 +28,12 @@
 #include "depthwise.c"
 #include "max_pool.c"
 #include "relayout.c"
+#include "resample.c"
+#include "functions.c"
+#include "loops.c"
+#include "pointwise.c"
+#include "reduce.c"
+#include "attention.c"
 #include "tape.c"
 
 EXPORT int lanes(void) { return LANES; }

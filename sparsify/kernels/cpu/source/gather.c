@@ -15,6 +15,7 @@ typedef struct {
     int64_t leading, count;
     int64_t step;
     int64_t lowest, highest; /* bounds on what whole-vector loads would touch */
+    bool is_straight;        /* one tap, whose vectors follow each other and need no padding */
 } Route;
 
 /* The lanes of one vector that lie in one output row. */
@@ -130,6 +131,10 @@ NOINLINE void plan_route(Route *result, const Sweep *shared, int64_t first_pixel
         route.lowest = least(route.lowest, route.pieces[i].from);
         route.highest = most(route.highest, route.pieces[i].from + LANES * route.step);
     }
+    route.is_straight = route.count == vectors && route.step == 1 && !sweep.x.padding &&
+                        sweep.batch * sweep.y.out_size == 1 && sweep.x.out_size == sweep.x.size &&
+                        sweep.x.taps == 1 && !sweep.y.padding &&
+                        route.highest - route.lowest == vectors * LANES;
     *result = route;
 }
 

@@ -1,37 +1,104 @@
-/* Plays a run of layers that was planned beforehand. The types mirror abi.py. */
+/* Plays steps that were planned beforehand. The types mirror abi.py. */
 
-enum { CONVOLVE, WINOGRAD, MAX_POOL_PLANES, DEPTHWISE };
+/* In the order of STEP_FUNCTIONS in abi.py. */
+enum {
+    CONVOLVE, WINOGRAD, DEPTHWISE, MAX_POOL_PLANES, RESAMPLE, POINTWISE, REDUCE, ATTEND, STRIPS
+};
+enum { ABSENT = -1, OWN = -2 }; /* in place of a buffer: nothing, and the thread's own memory */
 
 typedef struct {
-    int64_t buffer, offset; /* no operand where `buffer` is negative */
+    int64_t buffer, offset;
 } Place;
 
 typedef struct {
     int64_t function;
-    const void *weights;
+    const void *plan;
     const Sweep *sweep;
-    Place x, residual, out;
-    int64_t residual_pitch, is_small;
+    const Place *places; /* the output is first */
+    int64_t operands, residual_pitch, is_small;
+    Prologue prologue; /* its pointers are the fourth and fifth operands */
+    int64_t clock;     /* which of a profile's it adds to */
 } Step;
 
-static float *find(float *const *buffers, Place place) {
-    return place.buffer < 0 ? NULL : buffers[place.buffer] + place.offset;
+/* A few steps on one strip of pixels after another. What they pass on stays in a core's cache. */
+typedef struct {
+    const Step *steps; /* strip by strip */
+    int64_t strips, length, own_floats;
+} Strips;
+
+typedef struct {
+    float *const *buffers;
+    float *own;
+    int64_t *clocks; /* nanoseconds; NULL unless this is a profile */
+} Stage;
+
+typedef struct {
+    const Strips *plan;
+    Stage stage;
+    bool *has_failed;
+} Stripping;
+
+static bool play_steps(const Step *steps, int64_t count, Stage stage, int64_t threads);
+
+static void strip_tasks(const void *context, Worker *worker) {
+    const Stripping *job = context;
+    const Strips *plan = job->plan;
+    Stage stage = job->stage;
+    stage.own += worker->first_share * plan->own_floats;
+    for (int64_t task; next_task(worker, &task);)
+        if (!play_steps(plan->steps + task * plan->length, plan->length, stage, 1))
+            __atomic_store_n(job->has_failed, true, __ATOMIC_RELAXED);
 }
 
-static bool play_step(const Step *step, float *const *buffers, int64_t threads) {
-    float *x = find(buffers, step->x), *residual = find(buffers, step->residual);
-    float *out = find(buffers, step->out);
-    if (step->function == MAX_POOL_PLANES) return max_pool_planes(step->sweep, x, out, threads);
-    int64_t pitch = step->residual_pitch;
-    if (step->function == DEPTHWISE)
-        return depthwise(step->weights, step->sweep, x, residual, pitch, out, threads);
-    if (step->function == WINOGRAD)
-        return winograd(step->weights, step->sweep, x, residual, pitch, out, threads);
-    return convolve(step->weights, step->sweep, x, residual, pitch, out, threads);
+static bool play_step(const Step *step, Stage stage, int64_t threads) {
+    float *at[MOST_SLOTS];
+    for (int64_t i = 0; i < step->operands; i++) {
+        const Place place = step->places[i];
+        at[i] = place.buffer == ABSENT ? NULL
+                : (place.buffer == OWN ? stage.own : stage.buffers[place.buffer]) + place.offset;
+    }
+    const void *plan = step->plan;
+    const Sweep *sweep = step->sweep;
+    const int64_t pitch = step->residual_pitch;
+    switch (step->function) {
+    case CONVOLVE: {
+        Prologue prologue = step->prologue;
+        prologue.scale = at[3], prologue.shift = at[4];
+        return convolve_after(at[3] ? &prologue : NULL, plan, sweep, at[1], at[2], pitch, at[0],
+                              threads);
+    }
+    case WINOGRAD: return winograd(plan, sweep, at[1], at[2], pitch, at[0], threads);
+    case DEPTHWISE: return depthwise(plan, sweep, at[1], at[2], pitch, at[0], threads);
+    case MAX_POOL_PLANES: return max_pool_planes(sweep, at[1], at[0], threads);
+    case RESAMPLE: return resample(plan, sweep, at[1], at[0], threads);
+    case POINTWISE: return pointwise(plan, at, threads);
+    case REDUCE: return reduce(plan, at, threads);
+    case ATTEND: return attend(plan, at, threads);
+    default: {
+        bool has_failed = false;
+        Stripping job = {plan, {stage.buffers, at[0], stage.clocks}, &has_failed};
+        return run_tasks(strip_tasks, &job, job.plan->strips, threads, false) && !has_failed;
+    }
+    }
 }
 
-EXPORT bool play(const Step *steps, int64_t count, float *const *buffers, int64_t threads) {
-    for (const Step *step = steps; step < steps + count; step++)
-        if (!play_step(step, buffers, step->is_small ? 1 : threads)) return false;
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * (int64_t)1000000000 + now.tv_nsec;
+}
+
+static bool play_steps(const Step *steps, int64_t count, Stage stage, int64_t threads) {
+    for (const Step *step = steps; step < steps + count; step++) {
+        const int64_t start = stage.clocks ? nanoseconds() : 0;
+        if (!play_step(step, stage, step->is_small ? 1 : threads)) return false;
+        if (stage.clocks)
+            __atomic_fetch_add(&stage.clocks[step->clock], nanoseconds() - start, __ATOMIC_RELAXED);
+    }
     return true;
+}
+
+EXPORT bool play(const Step *steps, int64_t count, float *const *buffers, int64_t *clocks,
+                 int64_t threads) {
+    return play_steps(steps, count, (Stage){buffers, NULL, clocks}, threads);
 }

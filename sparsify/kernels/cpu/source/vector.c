@@ -28,6 +28,7 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES), may_alias));
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t whole_vectors(int64_t floats) { return (floats + LANES - 1) & -LANES; }
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec load(const float *from) { return *(const unaligned_vec *)from; }
@@ -53,6 +54,17 @@ INLINE vec load_phase(const float *from, const bool is_odd) {
 }
 
 INLINE vec load_even(const float *from) { return load_phase(from, false); }
+
+/* The lanes of the two in turn. */
+INLINE void store_zipped(float *to, vec even, vec odd) {
+#ifdef __clang__
+    UNROLLED for (int i = 0; i < LANES; i++) to[2 * i] = even[i], to[2 * i + 1] = odd[i];
+#else
+    const bits lanes = {LANE_NUMBERS}, low = lanes / 2 + lanes % 2 * LANES;
+    store(to, __builtin_shuffle(even, odd, low));
+    store(to + LANES, __builtin_shuffle(even, odd, low + LANES / 2));
+#endif
+}
 
 INLINE void transpose(quad rows[4]) {
     quad a = SHUFFLE(quad, rows[0], rows[1], 0, 4, 1, 5);

@@ -1,0 +1,174 @@
+/* Any chain of pointwise operations in one pass: each in turn over a block that stays in L1. */
+
+#define BLOCK_FLOATS 512
+#define MOST_SLOTS 32
+
+/* In the order of OPERATION_CODES in abi.py. */
+enum {
+    ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, SELECT, ABSOLUTE, EXP, EXPM1, LOG, LOG1P,
+    SQRT, MULTIPLY_ADD, ACTIVATE
+};
+
+/* Slots number the loop's operands, and then each instruction's result. The last is the output. */
+typedef struct {
+    int64_t operation, slots[3];
+    Activation activation;
+} Instruction;
+
+typedef struct {
+    Loop loop;
+    int64_t operands, length;
+    const Instruction *instructions;
+} Pointwise;
+
+/* Rows of vectors. `step` is 0 where a row is one vector over and over. */
+typedef struct {
+    const float *start;
+    int64_t row_step, step;
+} Slot;
+
+typedef float Spare[BLOCK_FLOATS + CACHE_LINE / sizeof(float)];
+
+/* Four rows by four columns at a time. Returns how many rows it copied. */
+static int64_t copy_transposed(float *to, int64_t pitch, const float *from, int64_t column_step,
+                               int64_t rows, int64_t columns) {
+    for (int64_t next = 0; next < columns; next += 4) {
+        const int64_t c = least(next, columns - 4); /* the last four overlap those before */
+        for (int64_t r = 0; r + 4 <= rows; r += 4) {
+            quad square[4];
+            UNROLLED for (int n = 0; n < 4; n++)
+                memcpy(&square[n], from + (c + n) * column_step + r, sizeof(quad));
+            transpose(square);
+            UNROLLED for (int n = 0; n < 4; n++)
+                memcpy(to + (r + n) * pitch + c, &square[n], sizeof(quad));
+        }
+    }
+    return rows / 4 * 4;
+}
+
+/* The operand's block where it lies, or else a copy in `spare`. */
+INLINE Slot fetch(const Operand *operand, const float *from, int64_t room, int64_t rows,
+                  int64_t columns, float *spare) {
+    const int64_t pitch = whole_vectors(columns), step = operand->column_step;
+    const int64_t row_step = operand->row_step;
+    if (!row_step) rows = 1;
+    if (!step) {
+        for (int64_t r = 0; r < rows; r++) store(spare + r * LANES, splat(from[r * row_step]));
+        return (Slot){spare, row_step ? LANES : 0, 0};
+    }
+    const bool has_room = (rows - 1) * row_step + pitch * step <= room;
+    if (step == 1 && has_room) return (Slot){from, row_step, LANES};
+    int64_t r = 0;
+    if (columns < pitch)
+        for (int64_t i = 1; i <= rows; i++) store(spare + i * pitch - LANES, splat(1));
+    if (step == 2 && has_room) {
+        for (; r < rows; r++)
+            for (int64_t c = 0; c < pitch; c += LANES)
+                store(spare + r * pitch + c, load_even(from + r * row_step + 2 * c));
+    } else if (row_step == 1 && columns >= 4) {
+        r = copy_transposed(spare, pitch, from, step, rows, columns);
+    }
+    for (; r < rows; r++)
+        for (int64_t c = 0; c < columns; c++) spare[r * pitch + c] = from[r * row_step + c * step];
+    return (Slot){spare, row_step ? pitch : 0, LANES};
+}
+
+/* For the functions that take groups of vectors. */
+NOINLINE void transform(unaligned_vec *to, const unaligned_vec *from, int64_t vectors,
+                        const Instruction *instruction) {
+    if (instruction->operation == ACTIVATE) activate(to, from, vectors, instruction->activation);
+    else if (instruction->operation == EXP) BY_GROUPS(to, from, vectors, exponential(x))
+    else BY_GROUPS(to, from, vectors, exponential_less_one(x))
+}
+
+NOINLINE void execute(const Instruction *instruction, const Slot *slots, float *out,
+                      int64_t out_step, int64_t rows, int64_t pitch) {
+    const Slot first = slots[instruction->slots[0]], second = slots[instruction->slots[1]];
+    const Slot third = slots[instruction->slots[2]];
+#define APPLY(result)                                                                            \
+    for (int64_t r = 0; r < rows; r++, out += out_step) {                                        \
+        const float *p = first.start + r * first.row_step;                                       \
+        const float *q = second.start + r * second.row_step;                                     \
+        const float *s = third.start + r * third.row_step;                                       \
+        for (int64_t i = 0; i < pitch; i += LANES) {                                             \
+            __attribute__((unused)) vec a = load(p), b = load(q), c = load(s);                   \
+            store(out + i, result);                                                              \
+            p += first.step, q += second.step, s += third.step;                                  \
+        }                                                                                        \
+    }                                                                                            \
+    break
+    switch (instruction->operation) {
+    case ADD: APPLY(a + b);
+    case SUBTRACT: APPLY(a - b);
+    case MULTIPLY: APPLY(a * b);
+    case DIVIDE: APPLY(a / b);
+    case MAXIMUM: APPLY(larger(a, b));
+    case MINIMUM: APPLY(smaller(a, b));
+    case SELECT: APPLY(choose(a > 0.0f, b, c));
+    case ABSOLUTE: APPLY(magnitude(a));
+    case LOG: APPLY(logarithm(a));
+    case LOG1P: APPLY(logarithm_of_one_plus(a));
+    case SQRT: APPLY(square_root(a));
+    case MULTIPLY_ADD: APPLY(a * b + c);
+    default:
+        if (first.step && first.row_step == pitch && out_step == pitch) pitch *= rows, rows = 1;
+        for (int64_t r = 0; r < rows; r++, out += out_step) {
+            const float *from = first.start + r * first.row_step;
+            for (int64_t i = 0; !first.step && i < pitch; i += LANES) store(out + i, load(from));
+            transform((unaligned_vec *)out, (const unaligned_vec *)(first.step ? from : out),
+                      pitch / LANES, instruction);
+        }
+    }
+#undef APPLY
+}
+
+/* Writes the block's own floats and no others. */
+static void scatter(const Operand *operand, float *to, Slot from, int64_t rows, int64_t columns) {
+    const int64_t step = operand->column_step;
+    int64_t done = 0;
+    if (step == 2 && operand->row_step == 1 && rows == 2) /* as in a pixel shuffle */
+        for (; done + LANES <= columns; done += LANES) {
+            const float *at = from.start + (from.step ? done : 0);
+            store_zipped(to + 2 * done, load(at), load(at + from.row_step));
+        }
+    for (int64_t r = 0; r < rows; r++, to += operand->row_step) {
+        const float *row = from.start + r * from.row_step;
+        if (step == 1)
+            for (int64_t c = 0; c < columns; c += LANES, row += from.step)
+                store_some(to + c, load(row), columns - c);
+        else
+            for (int64_t c = done; c < columns; c++) to[c * step] = row[from.step ? c : 0];
+    }
+}
+
+static void pointwise_block(const void *context, const Block *block, float *const *operands,
+                            void *memory) {
+    const Pointwise *plan = context;
+    const Loop *loop = &plan->loop;
+    const int64_t rows = block->rows, columns = block->columns, pitch = whole_vectors(columns);
+    Spare *spare = memory;
+    Slot slots[MOST_SLOTS];
+    int64_t n = 1;
+    for (; n < plan->operands; n++) {
+        const Operand *operand = &loop->operands[n];
+        const int64_t at = block_offset(loop, block, operand);
+        slots[n] = fetch(operand, operands[n] + at, operand->extent - at, rows, columns, spare[n]);
+    }
+    const Operand *out = loop->operands;
+    float *to = operands[0] + block_offset(loop, block, out);
+    const bool is_direct = out->column_step == 1 && (columns == pitch || loop->may_overshoot);
+    for (int64_t i = 0; i < plan->length; i++, n++) {
+        if (is_direct && i == plan->length - 1) {
+            execute(&plan->instructions[i], slots, to, out->row_step, rows, pitch);
+            return;
+        }
+        execute(&plan->instructions[i], slots, spare[n], pitch, rows, pitch);
+        slots[n] = (Slot){spare[n], pitch, LANES};
+    }
+    scatter(out, to, slots[n - 1], rows, is_direct ? pitch : columns);
+}
+
+static bool pointwise(const Pointwise *plan, float *const *operands, int64_t threads) {
+    int64_t bytes = (plan->operands + plan->length) * sizeof(Spare);
+    return run_loop(&plan->loop, pointwise_block, plan, operands, bytes, threads);
+}

@@ -1,0 +1,267 @@
+"""Turns a dataflow into the steps of a tape."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsify.ir import primitives as ir
+from sparsify.ir.activations import Activation
+from sparsify.ir.epilogues import Pool
+from sparsify.kernels.cpu import abi
+from sparsify.kernels.cpu.convolution import Convolution
+from sparsify.kernels.cpu.layout import padded_strides
+from sparsify.kernels.cpu.tape import windows
+from sparsify.kernels.cpu.tape.attention import try_product
+from sparsify.kernels.cpu.tape.draft import Draft
+from sparsify.kernels.cpu.tape.expressions import Expression, Lazy, moved, order_of, terms
+from sparsify.kernels.cpu.tape.homes import Homes
+from sparsify.kernels.cpu.tape.player import Output, Tape
+from sparsify.kernels.cpu.tape.steps import TorchCall
+from sparsify.kernels.cpu.tape.values import IMAGES, Value
+from sparsify.support import private
+
+
+class EngineLayer(NamedTuple):
+    """How the engine runs one call of a layer. The shapes are those of its tensors as images."""
+
+    convolution: Convolution
+    input_shape: ir.Shape
+    output_shape: ir.Shape
+    addend: Tensor | None = None  # a constant that joins the residual
+
+
+def lower(
+    flow: ir.Dataflow,
+    constants: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    layers: dict[int, EngineLayer],
+) -> Tape:
+    """For inputs like these. `layers` are by step; torch runs any other `Opaque` one."""
+    with private.without_subclasses():
+        held = [Value.of(constant.detach()) for constant in constants]
+    given = [Value.outside(x.shape, x.stride(), x.dtype) for x in inputs]
+    lowering = _Lowering(flow, layers, {ir.Input: given, ir.Constant: held})
+    return Tape(lowering.draft, [value.buffer for value in given], lowering.run())
+
+
+class _Lowering:
+    def __init__(
+        self, flow: ir.Dataflow, layers: dict[int, EngineLayer], sources: dict[type, list[Value]]
+    ) -> None:
+        self.draft = Draft()
+        self._flow, self._steps, self._layers, self._sources = flow, flow.steps, layers, sources
+        self._results = [_result(flow.steps[r.step], r.strides) for r in flow.results]
+        wanted = {r.step: value for r, value in zip(flow.results, self._results, strict=True)}
+        self._homes = Homes(flow, wanted)
+        self._values: dict[int, Lazy] = {}
+        self._borders: dict[int, tuple[int, int]] = {}  # of pads that a layer applies as it reads
+        self._filled: set[Value] = set()  # parts of concatenations that were copied there
+
+    def run(self) -> list[Output]:
+        for index, step in enumerate(self._steps):
+            if index not in self._values:
+                self.draft.start_clock(step.node)
+                x = self._lower(index, step, [self._values[i] for i in step.operands])
+                if isinstance(x, Expression) and self._homes.sole_reader(index) is None:
+                    x = self.draft.write(x, self._homes.for_any_writer(index, order_of(x)))
+                self._values[index] = x
+        outputs: list[Output] = []
+        for result, out in zip(self._flow.results, self._results, strict=True):
+            self.draft.start_clock(self._steps[result.step].node)
+            out = self._deliver(self._values[result.step], out, result.strides, outputs)
+            outputs.append(Output(out.buffer, out.shape, result.strides))
+        return outputs
+
+    def _deliver(self, x: Lazy, out: Value, strides: ir.Shape, earlier: list[Output]) -> Value:
+        if x == out:
+            return out
+        is_new = any(isinstance(step, TorchCall) and step.out == x for step in self.draft.steps)
+        if is_new and isinstance(x, Value) and x.axes == out.axes:
+            is_taken = any(x.buffer is output.buffer for output in earlier)
+            if not is_taken:
+                return x
+        if out.buffer.dtype is torch.float32:
+            return self.draft.write(x, out)
+        return self.draft.call(torch.clone, [x], out.shape, out.buffer.dtype, strides)
+
+    def _lower(self, index: int, step: ir.Step, operands: list[Lazy]) -> Lazy:
+        op = step.op
+        if isinstance(op, ir.Number):
+            dtype = torch.float64 if step.dtype is torch.float64 else torch.float32
+            return Value.of(torch.tensor(op.value, dtype=dtype, device="cpu"))
+        if isinstance(op, ir.Source):
+            return self._sources[type(op)][op.position]
+        if isinstance(op, ir.View | ir.Reshape):
+            return self._view(step, op, operands[0])
+        if op == ir.Elementwise("cast") and _dtype(operands[0]) is step.dtype:
+            return operands[0]
+        if all(isinstance(x, Value) and x.buffer.constant is not None for x in operands):
+            return Value.of(op(*(x.tensor() for x in operands)).to(step.dtype))  # type: ignore[union-attr, arg-type]
+        found: Lazy | None = None
+        if step.dtype is torch.float32:
+            if isinstance(op, ir.Opaque) and index not in self._layers:
+                found = try_product(self.draft, op, operands, step.shape)
+            elif all(_dtype(x) is torch.float32 for x in operands):
+                found = self._in_engine(index, step, operands)
+        return found or self.draft.call(op, operands, step.shape, step.dtype)
+
+    def _in_engine(self, index: int, step: ir.Step, operands: list[Lazy]) -> Lazy | None:
+        draft, x = self.draft, operands[0]
+        match op := step.op:
+            case ir.Opaque():
+                return self._layer(index, *operands)
+            case ir.Elementwise(function) if function in abi.OPERATION_CODES:
+                return self._pointwise(function, step, operands)
+            case Activation(name) if name in abi.ACTIVATION_CODES:
+                return self._pointwise(op, step, operands)
+            case ir.Concat(axis):
+                return self._join(index, axis, operands)
+            case ir.Pad(mode="constant"):
+                return self._pad(index, op, x)
+            case ir.Pad() | ir.Resize() if len(step.shape) == 4:
+                return windows.resample(draft, x, op, self._images(index, step.shape))
+            case Pool(window, is_average=False):
+                return windows.max_pool(draft, x, window, self._images(index, step.shape))
+            case ir.AveragePool():
+                return windows.average_pool(draft, x, op, self._images(index, step.shape))
+            case ir.Reduce(function, axes):
+                return draft.reduce(function, x, axes, step.shape)
+            case ir.Normalize(axes, eps, is_centred):
+                function = "standardize" if is_centred else "divide_by_rms"
+                return draft.reduce(function, x, axes, step.shape, eps)
+            case ir.Softmax(axis, is_log):
+                return draft.reduce("log_softmax" if is_log else "softmax", x, [axis], step.shape)
+        return None
+
+    def _view(self, step: ir.Step, op: ir.View | ir.Reshape, x: Lazy) -> Lazy:
+        if isinstance(x, Value) and (constant := x.tensor()) is not None:
+            return Value.of(op(constant))
+        if isinstance(op, ir.View):
+            x = self.draft.held(x) if math.prod(op.shape) > math.prod(x.shape) else x
+            found = moved(x, lambda value: value.viewed(op)) or self.draft.simple(x).viewed(op)
+            assert found is not None
+            return found
+        if step.dtype is torch.float32:
+            return self.draft.reshaped(x, op.shape)
+        assert isinstance(x, Value)
+        if (same := x.reshaped(op.shape)) and same.is_simple:
+            return same
+        return self.draft.call(lambda x: op(x).clone(), [x], op.shape, step.dtype)
+
+    def _pointwise(self, function: str | Activation, step: ir.Step, operands: list[Lazy]) -> Lazy:
+        most_terms = (abi.MOST_SLOTS - 2) // len(operands)
+
+        def prepared(x: Lazy) -> Lazy:
+            if isinstance(x, Expression) and x.shape == step.shape:
+                return x if sum(1 for _ in terms(x)) <= most_terms else self.draft.held(x)
+            return self.draft.held(x).expanded(step.shape)
+
+        ready = {x: prepared(x) for x in dict.fromkeys(operands)}
+        return Expression(function, tuple(ready[x] for x in operands), step.node)
+
+    def _images(self, index: int, shape: ir.Shape) -> Value:
+        """Where a step that writes channel-major images should write them."""
+        natural = Value.new(shape, IMAGES)
+        seen = natural.reshaped(self._steps[index].shape)
+        home = seen and self._homes.of(index, seen)
+        images = home and home.reshaped(shape)
+        return images if images and images.takes_vectors else natural
+
+    def _layer(self, index: int, x: Lazy, residual: Lazy | None = None) -> Lazy:
+        convolution, input_shape, shape, addend = self._layers[index]
+        source = self._steps[index].operands[0]
+        x = x if source in self._borders else self.draft.reshaped(x, input_shape)
+        residual = residual and self.draft.reshaped(residual, shape)
+        if addend is not None:
+            constant = Value.of(addend).expanded(shape)
+            residual = (
+                Expression("add", (self.draft.held(residual), constant)) if residual else constant
+            )
+        epilogue = windows.Epilogue(convolution.layer.activation, residual)
+        absorbed = [index]
+        while longer := self._extended(epilogue, absorbed[-1], shape):
+            reader, epilogue = longer
+            absorbed.append(reader)
+            self.draft.credit(self._steps[reader].node)
+        out, border = self._images(absorbed[-1], shape), self._borders.get(source, (0, 0))
+        windows.convolve(self.draft, convolution, x, epilogue, out, border)
+        result = self.draft.reshaped(out, self._steps[index].shape)
+        self._values.update(dict.fromkeys(absorbed, result))
+        return result
+
+    def _extended(
+        self, epilogue: windows.Epilogue, last: int, shape: ir.Shape
+    ) -> tuple[int, windows.Epilogue] | None:
+        """With the step that reads `last`, if a layer can do that too."""
+        if (reader := self._homes.sole_reader(last)) is None:
+            return None
+        step = self._steps[reader]
+        if step.dtype is not torch.float32 or step.shape != self._steps[last].shape:
+            return None
+        if isinstance(step.op, Activation) and not epilogue.activation:
+            is_known = step.op.name in abi.ACTIVATION_CODES
+            return (reader, epilogue._replace(activation=step.op)) if is_known else None
+        if step.op != ir.Elementwise("add") or epilogue.residual:
+            return None
+        other = self._values.get(sum(step.operands) - last)
+        if not isinstance(other, Value) or _dtype(other) is not torch.float32:
+            return None
+        residual = other.expanded(step.shape).reshaped(shape)
+        if residual is None or not residual.is_channel_major:
+            return None
+        return reader, windows.Epilogue(epilogue.activation, residual, bool(epilogue.activation))
+
+    def _join(self, index: int, axis: int, parts: list[Lazy]) -> Value:
+        whole = self._homes.whole(index, order_of(*parts))
+        slots = _slots(whole, axis, [part.shape[axis] for part in parts])
+        if slots is None:
+            whole = Value.new(whole.shape, order_of(*parts))
+            slots = _slots(whole, axis, [part.shape[axis] for part in parts])
+        for part, slot in zip(parts, slots or (), strict=True):
+            if part != slot and slot not in self._filled:
+                self._filled.add(self.draft.write(part, slot))
+        return whole
+
+    def _pad(self, index: int, op: ir.Pad, x: Lazy) -> Lazy:
+        step, reader = self._steps[index], self._homes.sole_reader(index)
+        if reader in self._layers and index not in self._steps[reader].operands[1:]:  # type: ignore[index]
+            is_spatial = op.amounts[:2] == ((0, 0), (0, 0)) and op.value == 0
+            if is_spatial and self._layers[reader].input_shape == step.shape:  # type: ignore[index]
+                self._borders[index] = op.amounts[2][0], op.amounts[3][0]
+                return x
+        whole = self._homes.for_any_writer(index, order_of(x))
+        inside = whole = whole if whole.is_simple else Value.new(step.shape, order_of(x))
+        for axis, (before, after) in enumerate(op.amounts):
+            slots = _slots(inside, axis, [before, x.shape[axis], after])
+            assert slots is not None
+            for slot in slots:
+                if slot is not slots[before > 0]:
+                    self.draft.write(windows.number(op.value, slot.shape), slot)
+            inside = slots[before > 0]
+        self.draft.write(x, inside)
+        return whole
+
+
+def _slots(whole: Value, axis: int, lengths: list[int]) -> list[Value] | None:
+    """One for each length but 0."""
+    slots = [whole.narrowed(axis, sum(lengths[:i]), n) for i, n in enumerate(lengths) if n]
+    return None if None in slots else [slot for slot in slots if slot]
+
+
+def _dtype(x: Lazy) -> torch.dtype:
+    return x.buffer.dtype if isinstance(x, Value) else torch.float32
+
+
+def _result(step: ir.Step, strides: ir.Shape) -> Value:
+    if (
+        len(step.shape) == 4
+        and step.dtype is torch.float32
+        and strides == padded_strides(step.shape)
+    ):
+        value = Value.new(step.shape, IMAGES)
+        value.buffer.is_scratch = False
+        return value
+    return Value.outside(step.shape, strides, step.dtype)

@@ -1,0 +1,75 @@
+"""Lays out the buffers that stay inside a tape: an arena for each thread, and a shared one."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from sparsify.kernels.cpu.abi import Bands
+from sparsify.kernels.cpu.bands import band_pixels
+from sparsify.kernels.cpu.layout import channel_pitch
+from sparsify.kernels.cpu.tape.values import ROW, Buffer, Value
+from sparsify.kernels.triton.launch import ceil_div
+
+_PAGE = 1024  # floats; prefetchers stop at the end of one
+Lifetimes = Mapping[Buffer, tuple[int, int]]  # the first and the last step that use each
+
+
+class Site(NamedTuple):
+    """Where a buffer lies, in one of the tensors that a tape is played with."""
+
+    tensor: int
+    start: int
+    pitch: int
+    bands: Bands
+    floats: int  # up to the end of its last band
+
+    @staticmethod
+    def whole(buffer: Buffer, tensor: int, start: int = 0) -> "Site":
+        return Site(tensor, start, channel_pitch(buffer.pixels), Bands(), buffer.floats)
+
+    def real(self, distance: int) -> int:
+        rows, pixels = divmod(distance, ROW)
+        return rows * self.pitch + pixels
+
+    def strides(self, value: Value) -> list[int]:
+        """As torch would give them, even to an axis of one element."""
+        strides, inner = list(map(self.real, value.strides)), 1
+        for axis in reversed(range(len(strides))):
+            strides[axis] = strides[axis] if value.shape[axis] > 1 else inner
+            inner = max(inner, strides[axis] * value.shape[axis])
+        return strides
+
+
+def lay_out(
+    lifetimes: Lifetimes, unbanded: Collection[Buffer], threads: int, tensor: int
+) -> tuple[dict[Buffer, Site], int]:
+    """Each buffer's site, and the floats that all need."""
+    widths = {
+        buffer: width
+        for buffer in lifetimes
+        if buffer not in unbanded and (width := band_pixels(buffer.pixels, threads)) < buffer.pixels
+    }
+    sizes = {buffer: buffer.rows * channel_pitch(width) for buffer, width in widths.items()}
+    private, arena = _pack(sizes, lifetimes)
+    shared, floats = _pack({b: b.floats for b in lifetimes if b not in widths}, lifetimes)
+    sites = {b: Site.whole(b, tensor, threads * arena + start) for b, start in shared.items()}
+    for buffer, width in widths.items():
+        extent = (buffer.pixels - 1) // width * arena + sizes[buffer]
+        bands = Bands(width, arena - width)
+        sites[buffer] = Site(tensor, private[buffer], channel_pitch(width), bands, extent)
+    return sites, threads * arena + floats
+
+
+def _pack(sizes: dict[Buffer, int], lifetimes: Lifetimes) -> tuple[dict[Buffer, int], int]:
+    """From the largest down, each takes the lowest gap that is free for as long as it."""
+    offsets: dict[Buffer, int] = {}
+    for buffer in sorted(sizes, key=lambda buffer: -sizes[buffer]):
+        first, last = lifetimes[buffer]
+        rivals = [b for b in offsets if lifetimes[b][0] <= last and first <= lifetimes[b][1]]
+        offset = 0
+        for rival in sorted(rivals, key=offsets.__getitem__):
+            if offset + sizes[buffer] <= offsets[rival]:
+                break
+            offset = max(offset, offsets[rival] + sizes[rival])
+        offsets[buffer] = offset
+    end = max((at + sizes[buffer] for buffer, at in offsets.items()), default=0)
+    return offsets, ceil_div(end, _PAGE) * _PAGE

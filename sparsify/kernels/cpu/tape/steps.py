@@ -1,0 +1,218 @@
+"""The steps of a tape, and how each is written for the engine once its buffers have sites."""
+
+import ctypes
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from sparsify.errors import Refusal
+from sparsify.kernels.cpu import abi, host, sweeps
+from sparsify.kernels.cpu.bands import band_pixels
+from sparsify.kernels.cpu.tape.expressions import Prologue
+from sparsify.kernels.cpu.tape.nests import Nest
+from sparsify.kernels.cpu.tape.scratch import Site
+from sparsify.kernels.cpu.tape.values import Buffer, Value
+from sparsify.kernels.triton.launch import ceil_div
+
+_FEWEST_SHARED_FLOATS = 8192  # a tape's threads are awake, so they share less than a lone call's
+_TASK_FLOATS = 4096
+Pair = tuple[int, int]
+
+
+@dataclass
+class Encoder:
+    sites: dict[Buffer, Site]
+    threads: int
+    clocks: dict[str, int]  # by node
+    pointed_to: list[object] = field(default_factory=list)
+
+    def address(self, structure: Any) -> int:
+        self.pointed_to.append(structure)
+        return ctypes.addressof(structure)
+
+    def array(self, items: Sequence[Any], kind: Any) -> int:
+        return self.address((kind * len(items))(*items))
+
+    def strides(self, value: Value) -> list[int]:
+        return list(map(self.sites[value.buffer].real, value.strides))
+
+    def extent(self, value: Value) -> int:
+        site = self.sites[value.buffer]
+        return site.floats - site.real(value.offset)
+
+    def place(self, value: Value | None) -> abi.Place:
+        if value is None:
+            return abi.Place(abi.ABSENT, 0)
+        site = self.sites[value.buffer]
+        return abi.Place(site.tensor, site.start + site.real(value.offset))
+
+    def step(
+        self, function: str, plan: Any, operands: Sequence[Value | None], **fields: Any
+    ) -> abi.Step:
+        return abi.Step(
+            function=abi.STEP_FUNCTIONS.index(function),
+            plan=None if plan is None else self.address(plan),
+            places=self.array(list(map(self.place, operands)), abi.Place),
+            operands=len(operands),
+            **fields,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    out: Value
+    node: str = ""  # a profile times its steps together
+
+    @property
+    def values(self) -> list[Value]:
+        """The output first."""
+        raise NotImplementedError
+
+    def unbanded(self) -> Iterable[Value]:
+        """Those that it cannot follow from band to band."""
+        return self.values
+
+    def encode(self, encoder: Encoder) -> abi.Step:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchCall(Step):
+    """Its output is the new tensor that `function` returns."""
+
+    function: Callable[..., Tensor]
+    operands: tuple[Value, ...]
+
+    @property
+    def values(self) -> list[Value]:
+        return [self.out, *self.operands]
+
+
+class Slide(NamedTuple):
+    taps: Pair = (1, 1)
+    stride: Pair = (1, 1)
+    dilation: Pair = (1, 1)
+    padding: Pair = (0, 0)  # before; the output's size says how much comes after
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windowed(Step):
+    """A layer, a pool or a resampling: from images to channel-major images."""
+
+    function: str
+    plan: Any = None  # the structure that `function` takes
+    owner: object = None  # of the arrays that it points to
+    slide: Slide
+    x: Value
+    residual: Value | None = None
+    prologue: Prologue | None = None
+    is_small: bool
+
+    @property
+    def _vectors(self) -> tuple[Value | None, ...]:
+        return self.prologue[:2] if self.prologue else (None, None)
+
+    @property
+    def values(self) -> list[Value]:
+        return list(filter(None, (self.out, self.x, self.residual, *self._vectors)))
+
+    def unbanded(self) -> Iterable[Value]:
+        if self.function == "winograd":
+            return self.values
+        images = filter(None, (self.out, self.x, self.residual))
+        partial = [v for v in images if not (v.is_channel_major and v.fills_rows(v.pixels))]
+        return [*partial, *filter(None, self._vectors)]
+
+    def encode(self, encoder: Encoder) -> abi.Step:
+        x, out = self.x, self.out
+        steps = encoder.strides(x)
+        steps[3] = steps[3] if x.shape[3] > 1 else 1
+        out_steps = (out.shape[2] * out.shape[3], encoder.strides(out)[1])
+        is_pointwise = self.slide == Slide() and x.shape[2:] == out.shape[2:]
+        is_layer = self.function in ("convolve", "depthwise")
+        packed = sweeps.single_row(x.shape, steps, out_steps) if is_pointwise and is_layer else None
+        packed = packed or sweeps.sliding(x.shape, steps, out.shape, out_steps, *self.slide)
+        sweep = abi.Sweep.from_buffer_copy(packed)
+        sweep.extent, sweep.bands = encoder.extent(x), encoder.sites[x.buffer].bands
+        gap = encoder.sites[out.buffer].bands.gap
+        sweep.out_bands = abi.Bands(band_pixels(out.pixels, encoder.threads), gap)
+        step = encoder.step(
+            self.function,
+            self.plan,
+            (out, x, self.residual, *self._vectors),
+            sweep=encoder.address(sweep),
+            is_small=self.is_small,
+            clock=encoder.clocks[self.node],
+        )
+        encoder.pointed_to.append(self.owner)
+        if self.residual:
+            step.residual_pitch = encoder.strides(self.residual)[1]
+            sweep.residual_gap = encoder.sites[self.residual.buffer].bands.gap
+        if self.prologue:
+            pitches = (encoder.strides(vector)[1] for vector in filter(None, self._vectors))
+            step.prologue = abi.Prologue(None, None, *pitches, *self.prologue[2:])
+        return step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Looped(Step):
+    """A pointwise chain, a reduction or attention."""
+
+    function: str
+    operands: tuple[Value, ...]
+    nest: Nest
+    plan: Callable[[abi.Loop, Encoder], ctypes.Structure]
+    work: int = 1  # for each element of the nest
+
+    def __post_init__(self) -> None:
+        if len(self.nest.outer) > abi.MOST_AXES:
+            raise Refusal(f"the engine loops over at most {abi.MOST_AXES + 2} axes")
+
+    @property
+    def values(self) -> list[Value]:
+        return [self.out, *self.operands]
+
+    def _fills_rows(self, position: int) -> bool:
+        size, strides = self.nest.columns
+        return strides[position] == 1 and self.values[position].fills_rows(size)
+
+    def unbanded(self) -> Iterable[Value]:
+        may_band = self.nest.block_columns and self.function != "attend"
+        return [v for i, v in enumerate(self.values) if not (may_band and self._fills_rows(i))]
+
+    def encode(self, encoder: Encoder) -> abi.Step:
+        outer, rows, columns, width, height = self.nest
+        band = columns.size
+        if width and self.function != "attend":
+            band = min(band, band_pixels(band, encoder.threads))
+        lanes = host.instruction_set().lanes
+        width = ceil_div(band, ceil_div(band, width) * lanes) * lanes if width else band
+        height = min(rows.size, height or abi.BLOCK_FLOATS // width)
+        loop = abi.Loop(
+            axes=len(outer),
+            sizes=tuple(dimension.size for dimension in outer),
+            rows=rows.size,
+            columns=columns.size,
+            band=band,
+            block_rows=height,
+            block_columns=width,
+            blocks_in_task=ceil_div(_TASK_FLOATS, height * width * self.work),
+            may_overshoot=self._fills_rows(0),
+            operands=encoder.array(list(self._operands(encoder)), abi.Operand),
+        )
+        work = self.work * math.prod(dimension.size for dimension in (*outer, rows, columns))
+        plan, is_small = self.plan(loop, encoder), work < _FEWEST_SHARED_FLOATS
+        return encoder.step(
+            self.function, plan, self.values, is_small=is_small, clock=encoder.clocks[self.node]
+        )
+
+    def _operands(self, encoder: Encoder) -> Iterable[abi.Operand]:
+        nest = self.nest
+        for position, value in enumerate(self.values):
+            site = encoder.sites[value.buffer]
+            loops = (*nest.outer, nest.rows, nest.columns)
+            *outer, row, column = (site.real(loop.strides[position]) for loop in loops)
+            yield abi.Operand(tuple(outer), row, column, site.bands.gap, encoder.extent(value))
