@@ -9,12 +9,15 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils import prune as torch_prune
 
+from sparsify.capture.copying import hooks_of, refresh_out_proj
 from sparsify.errors import SparsifyError
 from sparsify.options import check_weights
 
 PATTERNS = ("unstructured", "2:4", "block", "vector", "channel")
 _DEFAULT_BLOCKS = {"block": (64, 64), "vector": (64, 1)}
-_Layer = nn.Conv1d | nn.Conv2d | nn.Linear
+_Transposed = nn.ConvTranspose1d | nn.ConvTranspose2d
+_Layer = nn.Conv1d | nn.Conv2d | nn.Linear | _Transposed
+_PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 def prune(
@@ -39,20 +42,24 @@ def prune(
     """
     check_weights(model)
     shape = _check(amount, pattern, block)
-    layers = [module for module in model.modules() if isinstance(module, _Layer)]
+    layers = [(path, m, name) for path, m in model.named_modules() for name in _weight_names(m)]
     if pattern == "channel":
         layers = layers[:-1]  # its filters are the model's outputs
-    for name, module in model.named_modules():
-        if module in layers and not _has_plain_weight(module):
+    for path, module, name in layers:
+        if not _is_plain(module, name):
             raise SparsifyError(
-                f"{name!r} computes its weight, so torch.nn.utils.prune cannot mask it; remove "
+                f"{path!r} computes its weight, so torch.nn.utils.prune cannot mask it; remove "
                 "its parametrization or weight norm first"
             )
     with torch.no_grad():
-        masks = [(layer, _mask(layer, amount, pattern, shape)) for layer in layers]
-    for layer, mask in masks:
+        masks = [(m, name, _mask(m, name, amount, pattern, shape)) for _, m, name in layers]
+    for module, name, mask in masks:
         if mask is not None:
-            torch_prune.custom_from_mask(layer, "weight", mask.to(layer.weight.dtype))
+            torch_prune.custom_from_mask(module, name, mask.to(getattr(module, name).dtype))
+    for module in model.modules():
+        is_masked = isinstance(module, nn.MultiheadAttention) and hooks_of(module.out_proj)
+        if is_masked and refresh_out_proj not in hooks_of(module):
+            module.register_forward_pre_hook(refresh_out_proj)
     return model
 
 
@@ -78,19 +85,34 @@ def _check(amount: float, pattern: str, block: object) -> tuple[int, int]:
     return shape  # type: ignore[return-value]
 
 
-def _has_plain_weight(layer: nn.Module) -> bool:
-    is_plain = "weight" in layer._parameters or hasattr(layer, "weight_mask")
-    return is_plain and not parametrize.is_parametrized(layer, "weight")
+def _weight_names(module: nn.Module) -> list[str]:
+    if isinstance(module, nn.MultiheadAttention):
+        return [name for name in _PROJECTIONS if getattr(module, name) is not None]
+    return ["weight"] if isinstance(module, _Layer) else []
 
 
-def _mask(layer: _Layer, amount: float, pattern: str, shape: tuple[int, int]) -> Tensor | None:
-    # A pruned layer's `weight` is stale until its next forward.
-    stored = layer._parameters.get("weight_orig")
-    weight = layer.weight if stored is None else stored * layer.get_buffer("weight_mask")
-    sizes = weight.abs().float().reshape(*weight.shape[:2], -1)  # filters, channels, taps
-    filters, channels, _ = sizes.shape
+def _is_plain(layer: nn.Module, name: str) -> bool:
+    is_plain = name in layer._parameters or hasattr(layer, f"{name}_mask")
+    return is_plain and not parametrize.is_parametrized(layer, name)
+
+
+def _mask(
+    layer: nn.Module, name: str, amount: float, pattern: str, shape: tuple[int, int]
+) -> Tensor | None:
     if pattern != "unstructured" and getattr(layer, "groups", 1) > 1:
         return None
+    # A pruned layer's weight is stale until its next forward.
+    stored = layer._parameters.get(f"{name}_orig")
+    weight = getattr(layer, name) if stored is None else stored * layer.get_buffer(f"{name}_mask")
+    if not isinstance(layer, _Transposed):
+        return _kept(weight, amount, pattern, shape)
+    kept = _kept(weight.transpose(0, 1), amount, pattern, shape)  # it has its channels first
+    return None if kept is None else kept.transpose(0, 1).contiguous()
+
+
+def _kept(weight: Tensor, amount: float, pattern: str, shape: tuple[int, int]) -> Tensor | None:
+    sizes = weight.abs().float().reshape(*weight.shape[:2], -1)  # filters, channels, taps
+    filters, channels, _ = sizes.shape
     if pattern == "channel":
         kept = _largest(sizes.sum((1, 2), keepdim=True), min(amount, 1 - 1 / filters))
         return kept.expand_as(sizes).reshape(weight.shape)

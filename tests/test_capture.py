@@ -105,7 +105,8 @@ def test_every_way_of_holding_a_weight_reaches_a_sparse_kernel(build, agrees):
     ("layer", "norm", "shape", "kernel"),
     [
         (lambda: nn.Conv1d(8, 6, 4, stride=2, padding=3, dilation=2), nn.BatchNorm1d, (20,), "csr"),
-        (lambda: nn.ConvTranspose2d(8, 6, 3, 2, 1, 1, groups=2), nn.BatchNorm2d, (5, 4), "dense"),
+        (lambda: nn.ConvTranspose2d(8, 6, 3, 2, 1, 1, groups=2), nn.BatchNorm2d, (5, 4), "csr"),
+        (lambda: nn.ConvTranspose2d(8, 6, 1, 2, groups=2), nn.BatchNorm2d, (5, 4), "dense"),
         (lambda: nn.Conv3d(8, 6, 3, padding=1), nn.BatchNorm3d, (3, 5, 4), "dense"),
         (lambda: nn.Linear(8, 6), nn.BatchNorm1d, (), "csr"),
     ],

@@ -24,13 +24,14 @@ C = 8
 
 def rewritten(model, x, **options):
     """After the passes alone. Without kernels, convolutions write channels-last."""
-    example = check_example(x, None, x.device)
+    device = next(model.parameters()).device
+    example = check_example(x, None, device)
     given = {"batch_sizes": None, "dtype": None, "kernels": None, "cuda_graphs": False}
     checked = check_options(example, **{**given, "cache": False, "progress": False, **options})
     twin = baked_copy(model)
     with torch.no_grad():
         part = capture(twin, example, model).root
-        rewrite(part, Context.of(twin, x.device, checked, Cache(checked.cache, x.device)))
+        rewrite(part, Context.of(twin, device, checked, Cache(checked.cache, device)))
     assert part.is_traced and not part.calls_python
     return part
 

@@ -242,7 +242,7 @@ def _members(nodes: Iterable[fx.Node]) -> Iterator[tuple[fx.Node, Any]]:
 
 def _operations(node: fx.Node, module: Any) -> list[str]:
     if isinstance(module, CompiledLayer):
-        return [module.form, *module.fused_operations]
+        return [module.operation, *module.fused_operations]
     return [_name_of(node)]
 
 

@@ -59,7 +59,7 @@ def describe_call(
         name=module.name,
         call_index=call_index,
         batch_size=batch_size,
-        operation=module.form,
+        operation=module.operation,
         input_shape=call.input_shape,
         weight_shape={"linear": shape[:2], "conv1d": shape[:2] + shape[3:]}.get(module.form, shape),
         sparsity=module.sparsity,

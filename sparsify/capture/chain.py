@@ -23,7 +23,7 @@ from sparsify.errors import SparsifyError, one_line
 from sparsify.runtime.functions import AssumptionFailed
 from sparsify.runtime.guard import Read
 from sparsify.runtime.naming import free_name, names_of
-from sparsify.runtime.operations import LAYER_OPERATIONS, operation
+from sparsify.runtime.operations import HOLD_LAYERS, operation
 from sparsify.runtime.overrides import MISSING, Override
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.python_part import Call, PythonPart, call_or_replay, replaying
@@ -138,7 +138,7 @@ class _Chain:
         if found is None:
             return None
         part, settled, leeway = found
-        has_layer = any(operation(node) in LAYER_OPERATIONS for node in part.graph.nodes)
+        has_layer = any(operation(node) in HOLD_LAYERS for node in part.graph.nodes)
         if not (has_layer or (is_root and leeway is not Leeway.SIZES)):
             return None
         if leeway is not Leeway.SIZES and module in self._untraceable:

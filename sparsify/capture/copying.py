@@ -130,13 +130,25 @@ def hooks_of(module: nn.Module) -> list[Any]:
     return [hook for table in HOOK_TABLES for hook in getattr(module, table).values()]
 
 
+def refresh_out_proj(attention: nn.Module, args: Any) -> None:
+    """A pre-hook. `nn.MultiheadAttention` never calls `out_proj`, whose own hook would mask it."""
+    for hook in attention.get_submodule("out_proj")._forward_pre_hooks.values():
+        if isinstance(hook, BasePruningMethod):
+            hook(attention.out_proj, ())
+
+
 def stale_weights(model: nn.Module) -> set[str]:
     """The pruned modules whose `weight` will change when their hook next runs."""
+    refreshed = [m.out_proj for m in model.modules() if refresh_out_proj in hooks_of(m)]
+    # Their copies are skipped by torch's fused layer, but any hook turns that off.
+    encoders = (m for m in model.modules() if isinstance(m, nn.TransformerEncoderLayer))
+    refreshed += [child for encoder in encoders for child in encoder.children()]
     return {
         path
         for path, module in model.named_modules()
         for hook in list(module._forward_pre_hooks.values())
         if isinstance(hook, BasePruningMethod)
+        and module not in refreshed
         and not torch.equal(hook.apply_mask(module).cpu(), getattr(module, hook._tensor_name).cpu())
     }
 
@@ -160,6 +172,8 @@ def _owners(hook: Any) -> Iterator[Any]:
 def _bake_hooks(module: nn.Module) -> None:
     # Hooks stack (a pruned `weight_v`), and the later one feeds the earlier.
     for key, hook in reversed(list(module._forward_pre_hooks.items())):
+        if hook is refresh_out_proj:
+            del module._forward_pre_hooks[key]
         for kind, attribute, suffixes in _WEIGHT_HOOKS:
             if not isinstance(hook, kind) or (kind is SpectralNorm and module.training):
                 continue

@@ -5,11 +5,14 @@ This shares nothing with capture or the passes, so it also checks them.
 
 import collections
 import contextlib
+import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -96,20 +99,28 @@ class _Follower(TorchFunctionMode):
         operation = getattr(func, "__name__", "").strip("_")
         if isinstance(result, Tensor) and (operation in LAYER_OPERATIONS or operation in _KINDS):
             self._note(operation, Step(func, tuple(args), kwargs or {}, result))
+        elif func is F.multi_head_attention_forward:
+            for weight, step in _projections(args, kwargs or {}, result[0]):
+                self._note("linear", step, weight)
         elif operation in _PERMUTES and args and (trails := self._trails.get(id(args[0]))):
             step = Step(func, tuple(args), kwargs or {}, result)
             self._trails[id(result)] = [trail.permuted(step) for trail in trails]
         return result
 
-    def _note(self, operation: str, step: Step) -> None:
+    def _note(self, operation: str, step: Step, projection: Tensor | None = None) -> None:
+        """`projection` is the parameter that a step inside an attention has its weight from."""
         operands = {id(v): v for v in (*step.args, *step.kwargs.values()) if isinstance(v, Tensor)}
         if operation in LAYER_OPERATIONS:
-            owners = [path for key in operands for path in self._owners.get(key, ())]
+            owners = [
+                path for key in (*operands, id(projection)) for path in self._owners.get(key, ())
+            ]
             names = dict.fromkeys([self.running[-1], *owners])
             axes = tuple(range(step.result.dim()))
             trails = [_Trail(name, [], frozenset(), (step,), axes) for name in names]
             for trail in trails:
                 self.calls[trail.name].append(trail.values)
+            if projection is not None and len(axes) == 3:  # the layer may have the batch first
+                trails += [replace(trail, axes=(1, 0, 2)) for trail in trails]
         else:
             trails = [
                 replace(t, stage=t.stage | {_KINDS[operation]}, steps=(*t.steps, step))
@@ -120,7 +131,7 @@ class _Follower(TorchFunctionMode):
                 and len(t.steps) < _MOST_STEPS
             ]
         # A value that is used twice joins itself again, and one trail from each call is enough.
-        distinct = {(id(trail.values), trail.stage): trail for trail in trails}.values()
+        distinct = {(id(t.values), t.stage, t.axes): t for t in trails}.values()
         trails = [t for t in distinct if any(t.stage <= stage for stage in self._wanted[t.name])]
         self._trails.pop(id(step.result), None)
         if trails:
@@ -129,6 +140,27 @@ class _Follower(TorchFunctionMode):
             tensor = step.result.clone()  # the next step may be in place
             for trail in arrived:
                 trail.values.append(Value(trail.stage, trail.steps, trail.unpermuted(tensor)))
+
+
+def _projections(args: Any, kwargs: Any, result: Tensor) -> Iterator[tuple[Tensor, Step]]:
+    """The Linears inside an attention, with their parameters. Neighbours may be one layer."""
+    call = inspect.signature(F.multi_head_attention_forward).bind(*args, **kwargs).arguments
+    inputs, size = [call[name] for name in ("query", "key", "value")], call["embed_dim_to_check"]
+    is_packed, biases = not call.get("use_separate_proj_weight"), call["in_proj_bias"]
+    for first, last in itertools.combinations(range(4), 2):
+        if last - first == 1 or (
+            is_packed and all(map(inputs[first].is_set_to, inputs[first:last]))
+        ):
+            rows = slice(first * size, last * size)
+            held = call["in_proj_weight" if is_packed else f"{'qkv'[first]}_proj_weight"]
+            bias = None if biases is None else biases[rows]
+            operands = inputs[first], held[rows] if is_packed else held, bias
+            yield held, Step(F.linear, operands, {}, F.linear(*operands))
+    weight = call["out_proj_weight"]
+    identity = torch.eye(size, dtype=weight.dtype, device=weight.device)
+    unprojected = {"out_proj_weight": identity, "out_proj_bias": None, "training": False}
+    attended, _ = F.multi_head_attention_forward(**{**call, **unprojected})
+    yield weight, Step(F.linear, (attended, weight, call["out_proj_bias"]), {}, result)
 
 
 @contextlib.contextmanager

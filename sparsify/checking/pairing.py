@@ -152,7 +152,7 @@ def _take(
     best: tuple[int, Counterpart] | None = None
     for index, values in enumerate(calls):
         for value in (value for value in values if value.stage == stage_of(layer)):
-            expected = _in_channels_of(result, value.tensor, is_reordered)
+            expected = _as_result_of(layer, result, value.tensor, is_reordered)
             if expected is not None:
                 error = errors(result, expected)[1] if result.numel() else 0.0
                 if best is None or error < best[1].rms_error:
@@ -161,8 +161,27 @@ def _take(
             break
     if best is None:
         return None
-    del calls[best[0]]
+    if layer.phases is None or layer.phases.is_last:
+        del calls[best[0]]
     return best[1]
+
+
+def _as_result_of(
+    layer: CompiledLayer, result: Tensor, source: Tensor, is_reordered: bool
+) -> Tensor | None:
+    """What `interleave` crops has no counterpart, and stays as it is."""
+    if layer.phases is None or not isinstance(layer, FusedLayer) or result.dim() != source.dim():
+        return _in_channels_of(result, source, is_reordered)
+    expected = result.clone()
+    try:
+        places = list(layer.phases.places(layer.as_images(expected), layer.as_images(source)))
+    except (RuntimeError, IndexError):  # the source's call is larger
+        return None
+    for ours, theirs in places:
+        if (found := _in_channels_of(ours, theirs, is_reordered)) is None:
+            return None
+        ours.copy_(found)
+    return expected
 
 
 def _in_channels_of(result: Tensor, source: Tensor, is_reordered: bool) -> Tensor | None:

@@ -128,7 +128,7 @@ def _entry(call: Call, call_index: int, module: nn.Module | None, target: Target
     return Entry(
         called.name,
         call_index,
-        called.form,
+        called.operation,
         call.input_shape,
         tuple(weight.shape),
         called.sparsity,

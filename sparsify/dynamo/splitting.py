@@ -9,7 +9,7 @@ from torch import fx
 
 from sparsify.dynamo.pieces import Piece
 from sparsify.dynamo.roles import Role, may_switch_modes
-from sparsify.runtime.operations import LAYER_OPERATIONS, operation
+from sparsify.runtime.operations import HOLD_LAYERS, operation
 
 Runner = Callable[[Piece], Callable[..., tuple[Any, ...]]]
 
@@ -63,7 +63,7 @@ def split(
 
 def is_layer(node: fx.Node, roles: dict[fx.Node, Role]) -> bool:
     has_weight = any(roles[value] is Role.CONSTANT for value in node.all_input_nodes)
-    return has_weight and roles[node] is Role.STEP and operation(node) in LAYER_OPERATIONS
+    return has_weight and roles[node] is Role.STEP and operation(node) in HOLD_LAYERS
 
 
 def _is_masked_weight(node: fx.Node) -> bool:

@@ -9,14 +9,17 @@ from sparsify.passes.fold_norms import fold_norms
 from sparsify.passes.fuse_epilogues import fuse_epilogues
 from sparsify.passes.hide_layouts import hide_layouts
 from sparsify.passes.mark_effects import mark_effects
+from sparsify.passes.open_attention import open_attention
 from sparsify.passes.remove_dead_channels import remove_dead_channels
 from sparsify.passes.reorder_channels import reorder_channels
 from sparsify.passes.replace_max_pools import replace_max_pools
+from sparsify.passes.split_phases import split_phases
 from sparsify.runtime.part import TracedPart
 from sparsify.support.log import logger
 
 PASSES = (
     drop_identities,
+    open_attention,
     mark_ambiguous_layouts,
     find_shuffles,
     find_layers,
@@ -25,6 +28,7 @@ PASSES = (
     replace_max_pools,
     remove_dead_channels,
     reorder_channels,
+    split_phases,
     hide_layouts,
     mark_effects,
 )

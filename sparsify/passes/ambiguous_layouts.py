@@ -25,6 +25,7 @@ NEEDS_PIXELS = "needs_pixels"  # it is channels-last only if it has more than on
 TRIED = "tried"  # its layout is known only from trying it, and that worked
 _POINTWISE = ELEMENTWISE | {"batch_norm", "prelu", "max", "min"}
 _RESIZING = POOLING | {"interpolate", "pad", "mean"}
+_CONVOLUTIONS = frozenset(("conv2d", "conv_transpose2d"))
 _SHUFFLES = frozenset(("pixel_shuffle", "pixel_unshuffle"))
 # Whether these keep channels-last at all depends on the device.
 _ALWAYS_TRIED = _SHUFFLES | {"group_norm", "instance_norm", "channel_shuffle"}
@@ -46,7 +47,9 @@ def mark_ambiguous_layouts(part: TracedPart, context: Context) -> None:
         elif name in _POINTWISE:
             if _stays_last(part, node, context, (2, 2) if is_thin else (1, 1)) is False:
                 node.meta[NEVER_LAST if is_thin else NEEDS_PIXELS] = True
-        elif name in _RESIZING | JOINS | {"conv2d"} and any(map(_is_ambiguous, (out, *operands))):
+        elif name in _RESIZING | JOINS | _CONVOLUTIONS and any(
+            map(_is_ambiguous, (out, *operands))
+        ):
             node.meta[NEVER_LAST] = _stays_last(part, node, context, None) is False
 
 
@@ -122,6 +125,7 @@ def _size_after(part: TracedPart, node: fx.Node, size: tuple[int, ...]) -> tuple
         return tuple(s * given[-1] if name == "pixel_shuffle" else s // given[-1] for s in size)
     if name == "interleave":
         stride, crop = given
+        stride, crop = (1, *stride)[-2:], (0, 0, *crop)[-4:]
         return tuple(s * stride[i] - sum(crop[2 * i : 2 * i + 2]) for i, s in enumerate(size))
     if len(node.all_input_nodes) > 1:  # resized to another tensor's size
         return (_LARGEST_SIDE, _LARGEST_SIDE)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, fx
 
 from sparsify.ir.layer import DTYPE_NAMES, Geometry
+from sparsify.ir.phases import Transposition
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.context import Context
-from sparsify.passes.nodes import arguments, constant, example, integers
+from sparsify.passes.nodes import TRANSPOSITION, arguments, constant, example, integers
 from sparsify.runtime.convention import Convention
 from sparsify.runtime.functions import is_channels_last
 from sparsify.runtime.layers import PLAIN_FORMS, CompiledLayer, FusedLayer, PlainConvolution
@@ -37,11 +38,17 @@ def find_layers(part: TracedPart, context: Context) -> None:
             continue
         if has_bias and (bias is None or bias.dim() != 1):
             continue
+        forces_channels_last = weight.dim() == 4 and is_channels_last(weight)
         key = (id(weight), id(bias), form)
         owners = context.weight_owners.get(origin, [])
         name = node.meta["module"] if node.meta["module"] in owners or not owners else owners[0]
         if form in ("mm", "matmul", "addmm"):
             form, weight = "linear", weight.T if weight.dim() == 2 else weight
+        if transposition := _transposition(form, x, weight, call):
+            form, groups = form.replace("_transpose", ""), call["groups"]
+            weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+            # As with padding, constant channels add less to some pixels than to others.
+            call = {"stride": 1, "padding": 1, "dilation": 1, "groups": groups}
         layer = _layer(name, form, weight, call, out.dtype, part.convention, context)
         if layer is None:
             continue
@@ -57,10 +64,11 @@ def find_layers(part: TracedPart, context: Context) -> None:
             new = part.graph.create_node(
                 "call_module", target, (x,), name=free_name(name, lambda _: False)
             )
-        forces_channels_last = weight.dim() == 4 and is_channels_last(weight)
         new.meta = {**node.meta, "weights": (weight, bias), "channels_last": forces_channels_last}
         aliasing.replace(node, new)
-        if isinstance(layer, FusedLayer) and form != "linear":
+        if transposition:
+            new.meta[TRANSPOSITION] = transposition
+        elif isinstance(layer, FusedLayer) and form != "linear":
             _merge_zero_padding(layer, new, aliasing)
 
 
@@ -75,6 +83,19 @@ def _call(node: fx.Node, form: str) -> dict[str, Any] | None:
         call = arguments(node, bias=None, input=None, weight=None)
         return None if is_in_place(node) else call
     return arguments(node, **_OPERANDS)
+
+
+def _transposition(
+    form: str, x: fx.Node, weight: Tensor, options: dict[str, Any]
+) -> Transposition | None:
+    """None for other forms, and where ordinary layers cannot compute it."""
+    images, rank = example(x), weight.dim() - 2
+    if "transpose" not in form or rank > 2 or type(options["groups"]) is not int:
+        return None
+    if images is None or images.dim() != weight.dim() or x.meta["is_squeezed"]:
+        return None
+    geometry, extra = _geometry(weight, options), integers(options["output_padding"], rank)
+    return Transposition.of(geometry, (0, *extra)[-2:]) if geometry and extra else None
 
 
 def _layer(

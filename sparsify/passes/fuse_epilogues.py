@@ -9,6 +9,7 @@ from sparsify.ir.activations import Activation
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.context import Context
 from sparsify.passes.nodes import (
+    TRANSPOSITION,
     arguments,
     example,
     layer_of,
@@ -32,7 +33,7 @@ def fuse_epilogues(part: TracedPart, context: Context) -> None:
         is_add = operation(reader) == "add" and len(reader.args) == 2 and not reader.kwargs
         activation = as_activation(reader)
         for tip in reader.all_input_nodes if is_add or activation else ():
-            is_moved = permutation(tip) or (activation and operation(tip) == "interleave")
+            is_moved = permutation(tip)
             node = tip.all_input_nodes[0] if is_moved else tip
             layer = layer_of(part, node)
             if not isinstance(layer, FusedLayer) or layer.activation:
@@ -62,6 +63,8 @@ def _take_residual(
     strides: Strides,
 ) -> bool:
     """`tip` is the operand of `add`: the layer's `node`, or its permute."""
+    if (split := node.meta.get(TRANSPOSITION)) and (split.stride != (1, 1) or any(split.crop)):
+        return False  # its pixels are in their places only after the layer
     is_first = add.args[0] is tip
     residual, x = add.args[1 if is_first else 0], node.all_input_nodes[0]
     if not isinstance(residual, fx.Node) or residual is tip or not residual.meta["on_device"]:

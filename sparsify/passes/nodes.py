@@ -9,6 +9,9 @@ from sparsify.runtime.layers import CompiledLayer
 from sparsify.runtime.naming import free_name
 from sparsify.runtime.part import TracedPart
 
+# In a layer's meta until `split_phases`, while its geometry only names its channels and taps.
+TRANSPOSITION = "transposition"
+
 
 def arguments(node: fx.Node, /, **defaults: Any) -> dict[str, Any] | None:
     """The call's arguments by the names in `defaults`, or None if it has others."""

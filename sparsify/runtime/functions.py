@@ -67,9 +67,14 @@ def interleave(x: Tensor, stride: Sequence[int], crop: Sequence[int]) -> Tensor:
 
     Channel `(i * stride[1] + j) * channels + k` of pixel `(y, x)` becomes channel `k` of pixel
     `(y * stride[0] + i, x * stride[1] + j)`. Then `crop` leaves the top, bottom, left and right.
+    A sequence is an image of one row.
     """
+    if x.dim() == 3:
+        return interleave(x.unsqueeze(2), (1, *stride), (0, 0, *crop)).squeeze(2)
     batch, phased, height, width = x.shape
     (rows, columns), (top, bottom, left, right) = stride, crop
+    if height * rows <= top + bottom or width * columns <= left + right:
+        raise RuntimeError("the input is too small for this transposed convolution's padding")
     channels = phased // (rows * columns)
     phases = x.unflatten(1, (rows, columns, channels)).permute(0, 4, 1, 5, 2, 3)
     whole = phases.reshape(batch, height * rows, width * columns, channels)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sparsify.errors import SparsifyError
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry, Layer, Target, tf32_allowed
+from sparsify.ir.phases import Phases
 from sparsify.ir.reference import convolve, in_float64
 from sparsify.ir.regions import Constants, LoneLayer
 from sparsify.kernels.contract import Config, Kernel, Plan
@@ -36,6 +37,7 @@ class CompiledLayer(nn.Module):
         self.name = name
         self.form = form  # the torch function that the source model calls
         self.dtype = dtype
+        self.phases: Phases | None = None  # with these, it calls the transposed form instead
         self.sparsity = 0.0
         self.fused_with: list[str] = []
         self.fused_operations: list[str] = []
@@ -88,12 +90,16 @@ class CompiledLayer(nn.Module):
         self.weight = weight.detach().to(self.dtype)
         self.bias = None if bias is None else bias.detach().to(self.dtype)
 
+    @property
+    def operation(self) -> str:
+        return self.form.replace("conv", "conv_transpose") if self.phases else self.form
+
     def extra_repr(self) -> str:
-        return " + ".join([f"{self.form} {self.name!r}", *self.fused_operations])
+        return " + ".join([f"{self.operation} {self.name!r}", *self.fused_operations])
 
 
 class PlainConvolution(CompiledLayer):
-    """A transposed or 3-D convolution: norms fold into it, and torch runs it."""
+    """A convolution that no kernel takes, such as a 3-D one: norms fold in, and torch runs it."""
 
     def __init__(self, name: str, form: str, dtype: torch.dtype, options: dict[str, Any]) -> None:
         super().__init__(name, form, dtype)

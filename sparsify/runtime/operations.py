@@ -32,6 +32,7 @@ JOINS = _names("cat concat concatenate")
 LAYER_OPERATIONS = _names(
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear mm matmul addmm"
 )
+HOLD_LAYERS = LAYER_OPERATIONS | {"multi_head_attention_forward"}
 # These return new memory, unless they are called in place.
 FRESH = (
     ELEMENTWISE

@@ -511,6 +511,11 @@ def _channel_shuffle(out: Shape, input: Term, groups: int) -> Term:
 
 @_spells("interleave")
 def _interleave(out: Shape, input: Term, stride: Any, crop: Any) -> Term:
+    if len(out) == 3:
+        images = input.reshaped(*input.shape[:2], 1, input.shape[2])
+        return _interleave((*out[:2], 1, out[2]), images, (1, *stride), (0, 0, *crop)).reshaped(
+            *out
+        )
     (batch, _, height, width), (rows, columns) = input.shape, stride
     x = input.reshaped(batch, rows, columns, out[1], height, width).permuted(0, 3, 4, 1, 5, 2)
     x = x.reshaped(batch, out[1], height * rows, width * columns)

@@ -10,6 +10,7 @@ from sparsify.calibration.bench import Bench
 from sparsify.errors import why_failed
 from sparsify.ir.activations import ACTIVATIONS, Activation
 from sparsify.ir.layer import DTYPE_NAMES, Geometry, mask_digest
+from sparsify.ir.phases import Phases
 from sparsify.ir.regions import LoneLayer
 from sparsify.kernels import find_kernel
 from sparsify.runtime.layers import PLAIN_FORMS, CompiledLayer, FusedLayer, PlainConvolution, Size
@@ -34,6 +35,8 @@ def write_layer(layer: CompiledLayer, tensors: TensorWriter) -> dict[str, Any]:
         entry["options"] = {key: write_value(v, device) for key, v in layer.options.items()}
     if isinstance(layer, FusedLayer):
         entry.update(describe_layer(layer), border=tensors.add(layer.border))
+    if layer.phases:
+        entry["phases"] = asdict(layer.phases)
     return entry
 
 
@@ -99,6 +102,7 @@ def read_unpacked(
         require(function in ACTIVATIONS, f"{name!r} has the unknown activation {function!r}")
         layer.activation = Activation(function, float(alpha), float(beta))
         layer.has_residual = bool(entry["has_residual"])
+        layer.phases = _read_phases(entry["phases"], geometry, name) if "phases" in entry else None
         if entry["border"] is not None:
             layer.border = border = held_at(tensors, entry["border"])
             fits = border.shape == (len(weight), 1, *geometry.kernel_size)
@@ -124,6 +128,20 @@ def read_geometry(entry: dict[str, Any], name: str) -> Geometry:
         f"{name!r} has an impossible geometry",
     )
     return g
+
+
+def _read_phases(entry: dict[str, Any], geometry: Geometry, name: str) -> Phases:
+    fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in entry.items()}
+    p = Phases(**fields)
+    require(
+        len(p.stride) == len(p.crop) == 2
+        and are_whole((*p.stride, p.count), 1)
+        and are_whole((*p.crop, p.first))
+        and p.first + p.count <= p.stride[0] * p.stride[1]
+        and geometry.out_channels % p.count == 0,
+        f"{name!r} has impossible phases",
+    )
+    return p
 
 
 def _suits(form: str, g: Geometry) -> bool:
