@@ -1,11 +1,13 @@
 """A compiled model has the source's names, and whatever is done to them takes effect or raises."""
 
+import collections
 import copy
 import functools
 import io
 import pickle
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -255,3 +257,50 @@ def test_a_helper_that_forward_builds_for_itself_does_not_stop_a_save(tmp_path):
         assert_same(fast(x), expected)
         sparsify.save(copy.deepcopy(fast), tmp_path / "model")
         fast = sparsify.load(tmp_path / "model", model=fresh)
+    fast[0].scale = functools.partial(torch.mul, other=3)
+    with pytest.raises(sparsify.SparsifyError, match=r"0\.scale has changed"):
+        sparsify.save(fast, tmp_path / "model")
+
+
+class Holder(nn.Module):
+    """Stays Python, and has a tensor or a number in every kind of container."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.skipped, self.array = nn.Linear(4, 4), {1}, np.ones(4, np.float32)
+        self.gains, self.table = [torch.ones(4)], {"shift": (torch.zeros(4),)}
+        self.config = types.SimpleNamespace(scale=torch.ones(()))
+        self.history, self.calls = collections.deque(maxlen=2), collections.defaultdict(int)
+        self.steps = [(torch.add, torch.zeros(4))]
+        self.register_buffer("mask", torch.ones(4))
+
+    def forward(self, x):
+        y = self.layer(x) * self.gains[-1] * self.config.scale + self.table["shift"][0]
+        y = y * torch.from_numpy(self.array) + sum(self.skipped) + sum(self.history)
+        self.history.append(x), self.calls.update(all=self.calls["all"] + 1)
+        return self.steps[0][0](y, self.steps[0][1]) * self.calls["all"] + (self.mask is None)
+
+
+def test_a_file_keeps_edits_of_tensors_inside_containers_or_save_raises(tmp_path):
+    model, x = Holder().eval().requires_grad_(False), torch.randn(2, 4)
+    fast, edited, path = compile_checked(model, x), copy.deepcopy(model), tmp_path / "model"
+    edits = [
+        lambda m: m.gains[0].mul_(2),
+        lambda m: m.gains.append(m.layer.bias),
+        lambda m: m.layer.bias.data.add_(1),  # which is in the list too
+        lambda m: m.table["shift"][0].numpy().fill(3),
+        lambda m: m.config.scale.neg_(),
+        lambda m: m.skipped.add(4),
+        lambda m: m.history.appendleft(torch.ones(4)),
+        lambda m: m.array.fill(0.5),
+        lambda m: setattr(m, "mask", None),
+    ]
+    for edit in edits:
+        edit(fast), edit(edited)
+        with pytest.warns(sparsify.SparsifyWarning, match="model needs the model's code, because"):
+            sparsify.save(copy.deepcopy(fast), path)
+        fast = sparsify.load(path, model=model)
+        assert_same(fast(x), edited(x))
+    fast.steps[0][1].add_(1)
+    with pytest.raises(sparsify.SparsifyError, match="steps has changed"):
+        sparsify.save(fast, path)

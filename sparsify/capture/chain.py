@@ -281,12 +281,8 @@ class _Chain:
         )
         for part in root.parts:
             part.is_compiling = True
-        whole, by_id = SourceModel(model), {id(module): path for module, path in paths.items()}
-        whole.set_by_forward = {
-            (by_id[owner], name)
-            for owner, how, name in self._subject.effects.volatile
-            if how == "attribute" and owner in by_id
-        }
+        whole = SourceModel(model)
+        whole.made_by_forward = self._subject.effects.made
         root.adopt(whole)
         opaque = [m.module for p in root.parts for m in p.children() if isinstance(m, PythonPart)]
         causes = {

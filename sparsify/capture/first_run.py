@@ -20,6 +20,7 @@ from sparsify.runtime.guard import Read, is_same, table_of
 from sparsify.runtime.operations import IGNORE_VALUES
 from sparsify.runtime.overrides import MISSING, Override, own_method
 from sparsify.runtime.rehearsal import Rehearsal
+from sparsify.runtime.settings import MadeByForward, made_by_forward, settings_of
 from sparsify.runtime.state import reachable
 from sparsify.support import private
 from sparsify.support.example import Example
@@ -43,6 +44,7 @@ class Effects:
     maskers: set[nn.Module] = field(default_factory=set)  # their hooks only set weights
     # What some module sets on every call, and to what may depend on the input, by its writer.
     volatile: dict[Key, nn.Module] = field(default_factory=dict)
+    made: MadeByForward = field(default_factory=dict)
     keeps_alive: list[Any] = field(default_factory=list)  # the owners, since keys hold their ids
 
 
@@ -61,7 +63,11 @@ def first_run(
             run.effects.untraceable = {
                 m: why for m, why in run.effects.untraceable.items() if why == STATEFUL
             }
+            once = settings_of(model)
             run.watch(model, example)
+            twice = settings_of(model)
+    if run.is_steady:
+        run.effects.made = made_by_forward(settings_of(model), once, twice)
     return run.effects, theirs
 
 

@@ -27,7 +27,7 @@ class SourceModel:
         self.model = model
         self.has_weights = has_weights  # False if only its Python parts are as compiled
         self.guards: list[Guard] = []
-        self.set_by_forward: set[tuple[str, str]] = set()  # by a module's path and a name
+        self.made_by_forward: settings.MadeByForward = {}
         self.is_exposed = False
         self._parked: list[tuple[Tensor, torch.device]] = []
         self._watched: list[Tensor] = []
@@ -35,13 +35,11 @@ class SourceModel:
 
     def changed_settings(self) -> settings.Settings:
         """Numbers and the like, containers, children, functions and hooks."""
-        return settings.changes(
-            settings.settings_of(self.model), self._settings, self.set_by_forward
-        )
+        return settings.changes(settings.settings_of(self.model), self._settings)
 
     def inherit_settings(self, changed: Iterable[tuple[str, str]]) -> None:
         """For a copy, in which these count as changed too."""
-        self._settings |= dict.fromkeys(changed, object())
+        self._settings |= dict.fromkeys(changed, settings.UNKNOWN)
 
     def expose(self) -> nn.Module:
         """The model, for code that may change it. From now on the guards look out for that."""

@@ -49,7 +49,7 @@ def reachable(root: nn.Module, through_hooks: bool = False) -> Iterator[tuple[nn
         yield owner, value
         if isinstance(value, Tensor) or (is_hook_table and not through_hooks):
             continue
-        contents = _contents(value)
+        contents = contents_of(value)
         if isinstance(value, functools.partial):
             contents += [(None, value.func), (None, value.args), (None, value.keywords)]
         for key, item in contents:
@@ -107,7 +107,7 @@ def _save(value: Any) -> Any:
         return value.detach().clone().requires_grad_(value.requires_grad), value.data
     if isinstance(value, np.ndarray):
         return value.copy()
-    return GENERATORS[type(value)][0](value) if type(value) in GENERATORS else _contents(value)
+    return GENERATORS[type(value)][0](value) if type(value) in GENERATORS else contents_of(value)
 
 
 def _is_unchanged(value: Any, saved: Any, are_alike: Any = operator.is_) -> bool:
@@ -117,7 +117,7 @@ def _is_unchanged(value: Any, saved: Any, are_alike: Any = operator.is_) -> bool
         return value.tobytes() == saved.tobytes()
     if type(value) in GENERATORS:
         return pickle.dumps(_save(value)) == pickle.dumps(saved)
-    now = _contents(value)
+    now = contents_of(value)
     return len(now) == len(saved) and all(
         (key is old_key or key == old_key) and are_alike(item, old)
         for (key, item), (old_key, old) in zip(now, saved, strict=True)
@@ -153,7 +153,7 @@ def _put_back(value: Any, saved: Any) -> None:
 
 def _put_back_attributes(value: Any, saved: dict[str, Any]) -> None:
     own, slots = own_attributes(value), _slots(type(value))
-    for name in {*dict(_contents(value)), *saved}:
+    for name in {*dict(contents_of(value)), *saved}:
         if type(own.get(name)) is Override:
             continue
         if name not in slots:
@@ -164,7 +164,7 @@ def _put_back_attributes(value: Any, saved: dict[str, Any]) -> None:
             )
 
 
-def _contents(value: Any) -> Contents:
+def contents_of(value: Any) -> Contents:
     if isinstance(value, dict):
         return list(value.items())
     if isinstance(value, _COLLECTIONS):

@@ -20,14 +20,10 @@ from sparsify.storage.container import require
 from sparsify.storage.graphs import read_part
 from sparsify.storage.guards import read_guard, rows_before_version_3
 from sparsify.storage.programs import fused_layers, read_programs
-from sparsify.storage.python_parts import (
-    require_hooks,
-    restore_python_part,
-    restore_settings,
-    source_digest,
-)
+from sparsify.storage.python_parts import require_hooks, restore_python_part, source_digest
 from sparsify.storage.recipe import Recipe
-from sparsify.storage.tensors import read_tensors
+from sparsify.storage.settings import restore_settings
+from sparsify.storage.tensors import held_at, read_tensors
 from sparsify.support.modes import working_on
 
 
@@ -84,12 +80,11 @@ def _read_model(
     tensors = read_tensors(document["tensors"], stored, device)
     model = None if whole is None else whole.model
     if whole is not None:
-        whole.set_by_forward = {(path, name) for path, name in document.get("set_by_forward", ())}
-    if model is not None and not is_a_copy:
-        for entry in document["python_parts"]:
-            restore_python_part(entry, model, tensors)
-        restore_settings(document.get("settings", ()), model, device)
-        require_hooks(report, model) if python_paths else None
+        made = document.get("made_by_forward", ())
+        whole.made_by_forward = {(path, name): digest for path, name, digest in made}
+    if whole is not None and python_paths and not is_a_copy:
+        _restore_python(document, whole, tensors, device)
+        require_hooks(report, whole.model)
 
     def python_module(path: str) -> nn.Module:
         require(python_paths, "a graph calls a Python part that it does not list")
@@ -130,6 +125,21 @@ def _read_model(
             [len(shape) for shape, _ in inputs] == ranks, "a tuned input does not fit the model"
         )
     return root
+
+
+def _restore_python(
+    document: dict[str, Any], whole: SourceModel, tensors: list[Tensor], device: torch.device
+) -> None:
+    restored: dict[int, Tensor] = {}
+    for entry in document["python_parts"]:
+        restored |= restore_python_part(entry, whole.model, tensors)
+
+    def tensor(number: Any) -> Tensor:
+        if number not in restored:
+            restored[number] = held_at(tensors, number).clone()
+        return restored[number]
+
+    restore_settings(document.get("settings", ()), whole, tensor, device)
 
 
 def _record_graphs(root: TracedPart, spare_bytes: float) -> None:

@@ -11,12 +11,9 @@ from sparsify.capture.chain import HAS_HOOKS
 from sparsify.capture.copying import has_hooks
 from sparsify.errors import SparsifyError
 from sparsify.reporting.report import Report
-from sparsify.runtime.guard import PLUMBING, own_attributes, table_of
-from sparsify.runtime.settings import has_settings, is_data
-from sparsify.runtime.source import SourceModel
-from sparsify.storage.container import digest, require
+from sparsify.runtime.guard import is_literal, table_of
+from sparsify.storage.container import digest
 from sparsify.storage.tensors import TensorWriter, held_at
-from sparsify.storage.values import read_value, write_value
 
 
 def write_python_part(path: str, module: nn.Module, tensors: TensorWriter | None) -> dict[str, Any]:
@@ -25,9 +22,14 @@ def write_python_part(path: str, module: nn.Module, tensors: TensorWriter | None
     return {"path": path, "class": type(module).__name__, "state": state}
 
 
-def restore_python_part(entry: dict[str, Any], model: nn.Module, tensors: list[Tensor]) -> None:
-    """Checks that `model` has the part as it was saved, and gives it the saved weights."""
-    path = entry["path"]
+def restore_python_part(
+    entry: dict[str, Any], model: nn.Module, tensors: list[Tensor]
+) -> dict[int, Tensor]:
+    """Checks that `model` has the part as it was saved, and gives it the saved weights.
+
+    Returns those, by their numbers in the file.
+    """
+    path, restored = entry["path"], {}
 
     def refuse(difference: str) -> SparsifyError:
         return SparsifyError(
@@ -55,10 +57,12 @@ def restore_python_part(entry: dict[str, Any], model: nn.Module, tensors: list[T
             )
         if isinstance(held, Tensor):
             held.data = saved
-        elif held is None and field.isidentifier() and not hasattr(nn.Module, field):
-            table[field] = saved  # a cache that forward fills
+        elif is_literal(held) and field.isidentifier() and not hasattr(nn.Module, field):
+            table[field] = held = saved  # such as a cache that forward fills
         else:
             raise refuse(f"has no tensor at {name!r}")
+        restored[number] = held
+    return restored
 
 
 def require_hooks(report: Report, model: nn.Module) -> None:
@@ -68,40 +72,6 @@ def require_hooks(report: Report, model: nn.Module) -> None:
                 f"{describe(part.name)} had hooks when it was compiled, and has none in model=; "
                 "register the same hooks before loading"
             )
-
-
-def write_settings(whole: SourceModel | None, paths: list[str], device: torch.device) -> Any:
-    """What has been set in the Python parts since compiling, which `model=` would lack."""
-    settings = []
-    for (path, name), value in whole.changed_settings().items() if whole else ():
-        if any(outer == path or holds(outer, path) for outer in paths):
-            if not is_data(value):
-                raise SparsifyError(
-                    f"{f'{path}.{name}'.lstrip('.')} has changed since compiling, and a file holds "
-                    "no code; undo that, use torch.save, or save what sparsify.refit(fast) returns "
-                    "and load it with a model that has the change"
-                )
-            settings.append([path, name, write_value(value, device)])
-    return settings
-
-
-def restore_settings(settings: Any, model: nn.Module, device: torch.device) -> None:
-    for path, name, data in settings:
-        owner: Any = model.get_submodule(path)
-        value = read_value(data, device)
-        *steps, last = name.split(".")
-        for step in steps:
-            owner = own_attributes(owner).get(step)
-            if not has_settings(owner):
-                raise SparsifyError(
-                    f"{describe(path)} in model= lacks {name!r}; pass a model built like the "
-                    "compiled one"
-                )
-        held = getattr(owner, last, None)
-        is_setting = is_data(held) or type(held) in (list, tuple, dict)
-        is_own = last not in PLUMBING and not last.startswith("__")
-        require(is_setting and is_own and is_data(value), f"{name!r} is no setting of a module")
-        vars(owner)[last] = value
 
 
 def holds(outer: str, inner: str) -> bool:

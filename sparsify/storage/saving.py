@@ -16,7 +16,8 @@ from sparsify.storage.caches import cached_names
 from sparsify.storage.graphs import write_part
 from sparsify.storage.guards import write_guard
 from sparsify.storage.programs import write_programs
-from sparsify.storage.python_parts import holds, source_digest, write_python_part, write_settings
+from sparsify.storage.python_parts import describe, holds, source_digest, write_python_part
+from sparsify.storage.settings import write_settings
 from sparsify.storage.tensors import TensorWriter
 from sparsify.support.files import user_path
 
@@ -31,6 +32,13 @@ def save(fast: nn.Module, path: str | os.PathLike[str]) -> None:
         size = container.write(target, document, stored)
     except container.PastLimit as error:
         raise SparsifyError(f"the model is past the format's limits: {error}") from None
+    if paths := [entry["path"] for entry in document["python_parts"]]:
+        warnings.warn(
+            f"{target.name} needs the model's code, because {', '.join(map(describe, paths))} "
+            "stayed Python; load it with sparsify.load(path, model=...). sparsify.report says why",
+            SparsifyWarning,
+            stacklevel=2,
+        )
     if asked > limits.allowance(size):
         warnings.warn(
             f"{target.name} asks for more memory than load allows a file of its size; load it "
@@ -77,7 +85,8 @@ def describe_model(
     if is_traced and root.source is not None:
         digest = source_digest(root.source.module, outermost, cached_names(parts))
 
-    tensors = TensorWriter(root.device)
+    tensors, whole = TensorWriter(root.device), root.source_model
+    made = whole.made_by_forward if whole and outermost else {}
     document = {
         "device": root.device.type,
         "cuda_graphs": root.uses_cuda_graphs,
@@ -95,10 +104,10 @@ def describe_model(
             write_python_part(path, python[path], tensors if with_python_state else None)
             for path in outermost
         ],
-        "settings": write_settings(root.source_model, outermost, root.device)
-        if with_python_state
+        "settings": write_settings(whole, outermost, tensors, root.device)
+        if whole and outermost and with_python_state
         else [],
-        "set_by_forward": sorted(root.source_model.set_by_forward) if root.source_model else [],
+        "made_by_forward": [[*name, digest] for name, digest in made.items()],
         "assumed_names": sorted(root.assumed_names),
         "source_digest": digest,
         "tensors": tensors.index,

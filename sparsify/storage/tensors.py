@@ -27,6 +27,7 @@ class TensorWriter:
         self.index: list[dict[str, Any]] = []
         self._device = device
         self._numbers: dict[tuple[Any, ...], int] = {}
+        self._added: list[Tensor] = []  # or a later one could get the same address
 
     def add(self, tensor: Tensor | None) -> int | None:
         if tensor is None:
@@ -39,6 +40,7 @@ class TensorWriter:
         key += (tensor.device, tensor.is_conj(), tensor.is_neg())
         if key not in self._numbers:
             self._numbers[key] = number = len(self.index)
+            self._added.append(tensor)
             self._store(number, tensor.detach())
         return self._numbers[key]
 
