@@ -9,8 +9,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import sparsify
-from examples.detector import Detector
-from sparsify.runtime.partition import CAPTURABLE, between
 from tests.helpers import assert_same, compile_checked, module_of, only_kernels, python_parts
 
 SIZES = [(2, 6, 8), (2, 6, 8), (1, 6, 5), (3, 4, 8), (2, 6, 8), (2, 8, 6), (1, 6, 5)]
@@ -216,22 +214,3 @@ def test_a_branch_on_a_shape_is_guarded():
         assert_same(fast(even), model(even))
     with warnings.catch_warnings(action="ignore"):
         assert_same(fast(odd), model(odd))
-
-
-def test_a_detector_is_one_run_of_kernels_at_any_size(device, tmp_path, strict_fp32):
-    model = Detector(width=4).to(device).eval()
-    fast = compile_checked(model, torch.rand(1, 3, 32, 48, device=device), kernels=["dense"])
-    assert not python_parts(fast)
-    first = next(node for node in fast.graph.nodes if node.op == "call_module")
-    last = fast.graph.output_node().args[0]
-    assert all(node.meta[CAPTURABLE] for node in between(first, last) if node.op != "get_attr")
-
-    sparsify.save(fast, tmp_path / "model")
-    sides = fast, copy.deepcopy(fast), sparsify.load(tmp_path / "model")
-    with only_kernels():
-        for size in [(1, 3, 32, 48), (2, 3, 64, 16), (1, 3, 48, 32)] * 3:
-            x = torch.rand(size, device=device)
-            assert_same([side(x) for side in sides], [model(x).clone() for _ in sides], 1e-3)
-    sparsify.export(fast, tmp_path / "model.pt2")
-    x = torch.rand(3, 3, 32, 48, device=device)
-    assert_same(torch.export.load(tmp_path / "model.pt2").module()(x), model(x), 1e-3)

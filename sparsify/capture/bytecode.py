@@ -7,7 +7,6 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -17,9 +16,9 @@ _SETTERS = frozenset(("setattr", "setdefault", "register_buffer"))
 
 
 @functools.lru_cache(maxsize=1024)
-def named_steps(code: CodeType) -> dict[int, tuple[str, str, bool]]:
-    """By offset, what the observer stops at: its kind, its name, and whether it assigns."""
-    steps: dict[int, tuple[str, str, bool]] = {}
+def named_steps(code: CodeType) -> dict[int, tuple[str, Any, bool]]:
+    """By offset, what the observer stops at: its kind, its name or texts, and if it assigns."""
+    steps: dict[int, tuple[str, Any, bool]] = {}
     prefixes: list[int] = []  # some versions report only the start of a long instruction
     for step in dis.get_instructions(code):
         prefixes.append(step.offset)
@@ -32,15 +31,18 @@ def named_steps(code: CodeType) -> dict[int, tuple[str, str, bool]]:
             stores = step.opname.startswith(("STORE", "DELETE"))
             named = "import" if step.opname == "IMPORT_NAME" else kind, step.argval, stores
             steps |= dict.fromkeys(prefixes, named)
+        elif step.opcode in dis.hasconst and (texts := _texts_in(step.argval)):
+            steps |= dict.fromkeys(prefixes, ("texts", texts, False))
         elif "CALL" in step.opname:
             steps |= dict.fromkeys(prefixes, ("call", "", False))
         prefixes = []
     return steps
 
 
-def constants(code: CodeType) -> Iterator[Any]:
-    for constant in code.co_consts:
-        yield from constant if isinstance(constant, tuple | frozenset) else (constant,)
+def _texts_in(constant: Any) -> tuple[str, ...]:
+    if isinstance(constant, tuple | frozenset):
+        return tuple(text for item in constant for text in _texts_in(item))
+    return (constant,) if type(constant) is str else ()
 
 
 def names_in(code: CodeType) -> set[str]:

@@ -381,7 +381,6 @@ class _Frame(_Reach):
         self._steps = bytecode.named_steps(code)
         self._is_torch = str(frame.f_globals.get("__name__")).startswith("torch.")
         self._computed_names: set[str] = set()
-        self.texts.update(text for text in bytecode.constants(code) if type(text) is str)
         if code.co_argcount and code not in observer._functions:
             self._find_method(code, variables.get(code.co_varnames[0]))
         self._functions = list(observer._functions.get(code, {}).values())
@@ -409,8 +408,11 @@ class _Frame(_Reach):
             self._run(frame, *self._steps[frame.f_lasti])
         return self
 
-    def _run(self, frame: types.FrameType, kind: str, name: str, stores: bool) -> None:
+    def _run(self, frame: types.FrameType, kind: str, name: Any, stores: bool) -> None:
         observer = self.observer
+        if kind == "texts":
+            self.texts.update(name)
+            return
         if stores:
             observer._scopes[-1].stored.add(name)
         if kind == "call":

@@ -239,6 +239,7 @@ class Tracer(Recording):
 
     def call_forward(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """For code that calls a child's forward itself, and so none of its hooks."""
+        self.inlined.append(module)
         return self._aware.adapted(self._subject.forwards[module])(*args, **kwargs)
 
     def _inline(self, module: nn.Module, args: Any, kwargs: Any, runs_hooks: bool = False) -> Any:
@@ -256,7 +257,6 @@ class Tracer(Recording):
             finally:
                 self._open.pop()
         self._scopes.append(scope)
-        self.inlined.append(module)
         self._judge(scope)
         return result
 

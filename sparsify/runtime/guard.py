@@ -282,6 +282,7 @@ class _Checks:
                 found = get(table, key, MISSING)
                 if found is read.value or underlying(found) is read.value:
                     lookups[get].append((table, key, found))
+                    lookups[get] += [(other, key, MISSING) for other in _other_homes(read)]
                 else:
                     self._slow.append(read)
             else:
@@ -307,6 +308,15 @@ class _Checks:
         if not (is_quick or changed):
             vars(self).update(vars(_Checks(self._reads)))  # only equal values have come in
         return changed
+
+
+def _other_homes(read: Read) -> list[dict[str, Any]]:
+    """Where a name that a module lacks would go as a child, a parameter or a buffer."""
+    is_lacking = read.how == "attribute" and read.value is MISSING
+    if not (is_lacking and isinstance(read.owner, nn.Module)):
+        return []
+    is_inherited = class_attribute(type(read.owner), read.key) is not MISSING
+    return [] if is_inherited else [vars(read.owner)[table] for table in _TABLES]
 
 
 def _quick_lookup(read: Read) -> tuple[Any, Any] | None:

@@ -60,6 +60,7 @@ class TracedPart(fx.GraphModule):
     guard: Guard | None = None
     source_digest: str | None = None  # of the source's weights, if this was loaded without them
     assumed_names: frozenset[str] = frozenset()  # the source's attributes that any graph read
+    plain_attributes: nn.Module | None = None  # has the source's, if that is missing
     is_pure = False  # running the graph changes nothing
     may_restart = False  # only its Python parts change anything, so it may be abandoned halfway
     is_edited = False

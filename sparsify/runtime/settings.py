@@ -78,7 +78,7 @@ class _Describer:
     def digest(self, value: Any, depth: int = _DEEPEST_CONTAINER) -> str:
         if is_literal(value) or isinstance(value, enum.Enum):
             return repr(value)
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and not value.is_meta:
             return Digest.of(value).text
         if id(value) in self._paths or not depth:
             return type(value).__name__

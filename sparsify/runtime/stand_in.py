@@ -1,6 +1,7 @@
 """What users hold: a GraphModule that otherwise behaves like a deep copy of the source model."""
 
 import functools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from sparsify.errors import SparsifyError
 from sparsify.runtime.convention import signature_of
-from sparsify.runtime.guard import is_literal
+from sparsify.runtime.guard import PLUMBING, is_literal
 from sparsify.runtime.overrides import own_method
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.python_part import PythonPart
@@ -83,6 +84,8 @@ class StandIn(fx.GraphModule):
         if self._is_the_graphs(name):
             return getattr(self._root, name)
         if (whole := self._root.source_model) is None:
+            if self._is_saved(name):
+                return getattr(self._root.plain_attributes, name)
             raise NoSource(f"this model has no {name!r}; for the source's, {_WITH_ITS_SOURCE}")
         own = vars(whole.model)
         if name in own and is_literal(own[name]):
@@ -98,7 +101,18 @@ class StandIn(fx.GraphModule):
         is_as_compiled = whole.has_weights or any(value is part.module for part in parts)
         if not is_as_compiled and (callable(value) or isinstance(value, Tensor)):
             raise NoSource(f"{name!r} in model= has other weights; {_WITH_ITS_SOURCE}")
+        if type(value) is types.MethodType and value.__self__ is whole.model:
+            return functools.wraps(value)(functools.partial(self._call_method, name, value))
         return value
+
+    def _is_saved(self, name: str) -> bool:
+        owner = self._root.plain_attributes
+        return owner is not None and name in vars(owner) and name not in PLUMBING
+
+    def _call_method(self, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """After `model = model.configure()`, the model must still be the compiled one."""
+        result = method(*args, **kwargs)
+        return self if result is method.__self__ else result
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_root" not in vars(self) or self._is_own(name):
@@ -141,6 +155,8 @@ class StandIn(fx.GraphModule):
                 f"{name!r} is compiled into this model, so setting it could not take effect; "
                 f"{_WITH_ITS_SOURCE}"
             )
+        elif root.plain_attributes is not None and self._is_saved(name):
+            change(root.plain_attributes)
         else:
             change(self)
             self._added.add(name)
@@ -235,15 +251,18 @@ class StandIn(fx.GraphModule):
         if not dtypes and (source := self._exposed_source()) is not None:
             source._apply(fn)  # there is nothing packed, and the guards see the rest
             return self
+        # With `dtype=`, a model still has its source's, which its inputs tell if that is missing.
         if (source := self._whole_source()) is not None:
-            dtypes |= {p.dtype for p in source.parameters() if p.dim() > 1}
-        for dtype in dtypes or {torch.get_default_dtype()}:
-            wanted = fn(torch.empty(0, dtype=dtype, device=root.device)).dtype
-            if wanted != dtype:
-                raise SparsifyError(
-                    f"this model's weights are packed in {dtype}; compile the source model again "
-                    f"with dtype={wanted}"
-                )
+            casts = [{p.dtype for p in source.parameters() if p.dim() > 1} or dtypes]
+        else:
+            kinds = root.convention.tensors if root.convention else ()
+            casts = [{dtype for _, dtype, _ in kinds if dtype.is_floating_point} or dtypes, dtypes]
+        changes = [_change_of(own or {torch.get_default_dtype()}, fn, root.device) for own in casts]
+        if all(changes):
+            raise SparsifyError(
+                "this model's weights are packed in {0}; compile the source model again with "
+                "dtype={1}, or after model.to({1}) if it is to take such inputs".format(*changes[0])
+            )
         device = fn(torch.empty(0, device=root.device)).device
         if device != root.device:
             self._move(device)
@@ -251,6 +270,14 @@ class StandIn(fx.GraphModule):
 
     def _move(self, device: torch.device) -> None:
         raise NotImplementedError
+
+
+def _change_of(
+    dtypes: set[torch.dtype], fn: Callable[[Tensor], Tensor], device: torch.device
+) -> tuple[torch.dtype, ...]:
+    """One of these that `fn` changes, and to what. Empty if there is none."""
+    pairs = ((own, fn(torch.empty(0, dtype=own, device=device)).dtype) for own in dtypes)
+    return next((pair for pair in pairs if pair[0] != pair[1]), ())
 
 
 def _set(module: nn.Module, name: str, value: Any) -> None:

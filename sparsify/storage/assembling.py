@@ -15,6 +15,7 @@ from sparsify.runtime.guard import Guard
 from sparsify.runtime.naming import free_name, names_of
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.source import SourceModel
+from sparsify.storage.attributes import read_attributes
 from sparsify.storage.caches import cached_names
 from sparsify.storage.container import require
 from sparsify.storage.graphs import read_part
@@ -116,6 +117,9 @@ def _read_model(
             root.adopt(whole)
         elif root.guard is not None:
             root.guard = Guard(read for read in root.guard.reads if read.how == "mode")
+    if root.source is None:
+        attributes = read_attributes(document.get("attributes", {}), tensors, device)
+        vars(root)["plain_attributes"] = attributes  # not a child
     if document.get("recipe"):
         root.recipe = Recipe.from_dict(document["recipe"])
     root.tuned_inputs = document["tuned_inputs"]

@@ -26,6 +26,7 @@ from sparsify.storage import container
 from sparsify.storage.assembling import assemble
 from sparsify.storage.attachments import attach, attachments, hand_over
 from sparsify.storage.folders import write_folder
+from sparsify.storage.prefused import is_as_good_as_fused
 from sparsify.storage.python_parts import source_digest
 from sparsify.storage.saving import describe_model
 from sparsify.storage.values import sharing_classes
@@ -55,6 +56,11 @@ class CompiledModel(StandIn):
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
         """Writes a package whose class `module_name` runs this model."""
         write_folder(self, folder, module_name)
+
+    def _call_method(self, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if name == "fuse" and is_as_good_as_fused(self._root, args, kwargs):
+            return self
+        return super()._call_method(name, method, *args, **kwargs)
 
     def _move(self, device: torch.device) -> None:
         move(self, device)

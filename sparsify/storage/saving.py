@@ -12,6 +12,7 @@ from sparsify.runtime.python_part import PythonPart, WholeModel
 from sparsify.runtime.stand_in import compiled
 from sparsify.storage import container, limits
 from sparsify.storage.attachments import require_none
+from sparsify.storage.attributes import write_attributes
 from sparsify.storage.caches import cached_names
 from sparsify.storage.graphs import write_part
 from sparsify.storage.guards import write_guard
@@ -108,6 +109,7 @@ def describe_model(
         if whole and outermost and with_python_state
         else [],
         "made_by_forward": [[*name, digest] for name, digest in made.items()],
+        "attributes": {} if python else write_attributes(root, tensors),
         "assumed_names": sorted(root.assumed_names),
         "source_digest": digest,
         "tensors": tensors.index,
