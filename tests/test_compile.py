@@ -140,6 +140,17 @@ def test_a_wrong_whole_model_gives_way_to_the_source(monkeypatch, tmp_path):
     assert torch.equal(sparsify.load(tmp_path / "model", model=small())(x), model(x))
 
 
+@pytest.mark.parametrize(("error", "gives_way"), [(2e-3, False), (2e-2, True)])
+def test_a_model_that_magnifies_rounding_gets_some_more_room(monkeypatch, error, gives_way):
+    """Its first result moves by 1% when its input moves by the last bit."""
+    forward = FusedLayer.forward
+    monkeypatch.setattr(FusedLayer, "forward", lambda *args: forward(*args) * (1 + error))
+    model = module_of(lambda m, x: ((300 * x).sin(), m.a(x)), a=nn.Conv2d(3, 4, 1))
+    with warnings.catch_warnings(action="ignore"):
+        fast = sparsify.compile(model, torch.randn(1, 3, 6, 6), kernels=["csr"])
+    assert (sparsify.report(fast).model_times[0].note is not None) == gives_way
+
+
 @pytest.mark.parametrize(("kernels", "gives_way"), [(None, True), (["csr"], False)])
 def test_a_slower_model_gives_way_unless_forced(monkeypatch, kernels, gives_way):
     monkeypatch.setattr(whole_model, "_times", lambda *_: [100.0, 200.0])

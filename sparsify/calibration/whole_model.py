@@ -16,13 +16,15 @@ from sparsify.reporting.data import ModelTime
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.part import TracedPart, leading_size
 from sparsify.support.cache import Cache
-from sparsify.support.comparison import mismatch, model_tolerance
+from sparsify.support.comparison import last_bit, mismatch, model_tolerance
 from sparsify.support.example import Example
 from sparsify.support.modes import has_global_hooks
 from sparsify.support.structure import cloned, map_tensors
 
 _SAMPLE_MICROSECONDS = 10_000
 _SLOWER = 1.03
+_ROOM = (1.5, 2, 3, 4)  # factors by which the tolerance may grow
+_TIMES_THE_SOURCES = 3
 _WARM_CALLS = 2  # the second records the CUDA graphs
 
 Rehearse = Callable[[], contextlib.AbstractContextManager[None]]
@@ -45,11 +47,9 @@ def check_whole_model(
     with rehearse(), contextlib.suppress(Exception):
         for _ in range(_WARM_CALLS):
             example.run(root)
-    with rehearse(), unforgiving(root):
-        problem = _difference(lambda: _outcome(root, example), expected, _tolerance(root))
+    problem = _differs(root, example, functools.partial(_outcome, root), expected, rehearse)
     del expected
-    # A user's code sees only the user's data. Capture has tried other values without running it.
-    if not (problem or root.calls_python or has_global_hooks()):
+    if not problem and _may_make_up_values(root):
         problem = _differs_on_other_values(root, example.with_other_values(), rehearse)
     with rehearse():
         sizes = _leading_sizes(root, example)
@@ -74,19 +74,47 @@ def check_whole_model(
     return ModelTime(example.batch_size, before, after, note)
 
 
+def _may_make_up_values(root: TracedPart) -> bool:
+    """A user's code sees only the user's data. Capture has tried others without running it."""
+    return not (root.calls_python or has_global_hooks())
+
+
+def _differs(
+    root: TracedPart,
+    example: Example,
+    outcome: Callable[[Example], Any],
+    expected: Any,
+    rehearse: Rehearse,
+) -> str | None:
+    """Some networks magnify rounding. They get more room, by how far the source's result moves
+    when its input changes in the last bit."""
+
+    def problem_at(tolerance: float) -> str | None:
+        with rehearse(), unforgiving(root):
+            return _difference(lambda: outcome(example), expected, tolerance)
+
+    tolerance = _tolerance(root)
+    if not (problem := problem_at(tolerance)) or not _may_make_up_values(root):
+        return problem
+    with rehearse(), _all_source(root), contextlib.suppress(Exception):
+        moved = outcome(example.nudged(last_bit(tolerance)))
+        room = (k for k in _ROOM if mismatch(moved, expected, k * tolerance / _TIMES_THE_SOURCES))
+        tolerance *= max(room, default=1)
+    return problem_at(tolerance) and problem
+
+
 def _differs_on_other_values(root: TracedPart, other: Example, rehearse: Rehearse) -> str | None:
-    def outcome() -> Any:
+    def outcome(example: Example) -> Any:
         """Without indices, which a tie in made-up values could turn either way."""
-        found = _outcome(root, other)
+        found = _outcome(root, example)
         return map_tensors(found, lambda t: t if t.is_floating_point() else t.new_zeros(()))
 
     try:
         with rehearse(), _all_source(root):
-            expected = outcome()
+            expected = outcome(other)
     except Exception:  # it may insist on meaningful values
         return None
-    with rehearse(), unforgiving(root):
-        problem = _difference(outcome, expected, _tolerance(root))
+    problem = _differs(root, other, outcome, expected, rehearse)
     return problem and f"on a second input {problem}"
 
 

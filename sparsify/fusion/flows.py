@@ -5,12 +5,11 @@ from collections.abc import Container, Iterator
 
 from torch import fx
 
-from sparsify.fusion.proposal import Proposal
+from sparsify.fusion.joins import joined
+from sparsify.fusion.proposal import Proposal, layer_at
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.hide_layouts import FREE
-from sparsify.passes.nodes import layer_of
 from sparsify.runtime.describing import COPIES, RESHAPES, STRIDED_VIEWS, is_describable
-from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.operations import FRESH, is_in_place, is_shape_query, operation
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.partition import has_effects
@@ -59,19 +58,23 @@ def propose_flows(
 def flow_proposal(
     part: TracedPart, nodes: frozenset[fx.Node], free: Container[fx.Node] | None = None
 ) -> Proposal:
-    """By default, an output is `free` to have any layout if nobody could tell."""
+    """By default, an output is `free` to come in NHWC if a reader gains, and none could tell."""
     ordered = sorted(nodes)
     read = dict.fromkeys(value for node in ordered for value in node.all_input_nodes)
     inputs = tuple(node for node in read if node not in nodes and node.op != "get_attr")
     outputs = tuple(node for node in ordered if not nodes.issuperset(node.users))
 
     def is_free(node: fx.Node) -> bool:
-        readers = (user for user in node.users if user not in nodes and not is_shape_query(user))
-        layers = (layer_of(part, reader) for reader in readers)
-        for_layers = all(isinstance(k, FusedLayer) and k.form == "conv2d" for k in layers)
-        return bool(node.meta.get(FREE)) or for_layers if free is None else node in free
+        readers = [user for user in node.users if user not in nodes and not is_shape_query(user)]
+        convolves = [layer_at(part, reader, "conv2d") is not None for reader in readers]
+        wants_images = any(convolves) or any(joined(r) or operation(r) in _SPLITS for r in readers)
+        return wants_images and (bool(node.meta.get(FREE)) or all(convolves))
 
-    positions = tuple(position for position, node in enumerate(outputs) if is_free(node))
+    positions = tuple(
+        position
+        for position, node in enumerate(outputs)
+        if (is_free(node) if free is None else node in free)
+    )
     return Proposal(part, nodes, inputs, outputs, (), None, free=positions)
 
 

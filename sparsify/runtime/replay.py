@@ -73,13 +73,14 @@ class Lane:
         if stream or self._last:
             self._await_last_replay()
         given = [value for value in values if isinstance(value, Tensor)]
-        for stand_in, tensor in zip(recording.inputs, given, strict=True):
-            stand_in.copy_(tensor)
+        _copy(recording.inputs, given)
         recording.graph.replay()
         if recording.overlapping:
             outputs = _clone_together(recording.outputs)
+        elif len(recording.outputs) == 1:
+            outputs = [recording.outputs[0].clone()]
         else:
-            outputs = [tensor.clone() for tensor in recording.outputs]
+            _copy(outputs := list(map(torch.empty_like, recording.outputs)), recording.outputs)
         self._last = stream
         if stream:  # the default one is never destroyed, so its event can wait until needed
             self._note_end(torch.cuda.current_stream(self._device))
@@ -257,6 +258,14 @@ class Replayed(nn.Module):
         )
         is_flat = len(result) == len(outputs) and all(map(operator.is_, result, outputs))
         return _Recording(graph, inputs, outputs, None if is_flat else structure, overlapping)
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Several of one dtype take one launch."""
+    if len(targets) > 1 and len({target.dtype for target in targets}) == 1:
+        return private.copy_each(targets, sources)
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
 
 
 def _clone_together(tensors: list[Tensor]) -> list[Tensor]:

@@ -31,6 +31,11 @@ def model_tolerance(dtypes: Iterable[torch.dtype], tf32: bool) -> float:
     return max(_ROUNDINGS_IN_A_MODEL * coarsest, _LEAST_MODEL_TOLERANCE)
 
 
+def last_bit(tolerance: float) -> float:
+    """The relative size of a value's last bit, in a model that has this tolerance."""
+    return 2 * tolerance / _ROUNDINGS_IN_A_MODEL
+
+
 def errors(actual: Tensor, expected: Tensor) -> tuple[float, float]:
     """The largest and the RMS error, each scaled by the larger of the element and the RMS."""
     wide = torch.promote_types(expected.dtype, torch.float32)

@@ -66,6 +66,13 @@ class Example:
         args, kwargs = map_tensors((self.args, self.kwargs), _other_values)
         return Example(args, kwargs, self.device)
 
+    def nudged(self, share: float) -> "Example":
+        """With each floating-point value larger by that share."""
+        args, kwargs = map_tensors(
+            (self.args, self.kwargs), lambda x: x * (1 + share) if x.is_floating_point() else x
+        )
+        return Example(args, kwargs, self.device)
+
     def fresh(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return cloned((self.args, self.kwargs))
 

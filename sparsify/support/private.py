@@ -29,6 +29,7 @@ NAMES = {
     "global_pre_hooks": "torch.nn.modules.module._global_forward_pre_hooks",
     "default_store": "torch.distributed.distributed_c10d._get_default_store",
     # Memory
+    "copy_each": "torch._foreach_copy_",
     "lazy_clone": "torch._lazy_clone",
     "is_copy_on_write": "torch._C._is_cow_tensor",
     "data_address": "torch._C._data_address",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sparsify.ir.epilogues import Epilogue, Pool, Window
+from sparsify.ir.epilogues import Epilogue, Pool, Step, Window
 from sparsify.ir.layer import Geometry
 from sparsify.ir.regions import Constants, ConvChain, ConvEpilogue, Region, TensorType
 from sparsify.kernels.cuda.sm90.patch import KERNEL
@@ -93,7 +93,9 @@ class Case:
 def finished(problem, steps=(), pool=None, keeps_unpooled=False, in_dtype=None, out_dtype=None):
     layer = problem.layer
     inputs = [TensorType(layer.input_shape, in_dtype or layer.dtype)]
-    inputs += [TensorType(layer.output_shape, layer.dtype)] * layer.has_residual
+    inputs += [TensorType(layer.output_shape, layer.dtype)] * (
+        layer.has_residual or Step("add") in steps
+    )
     epilogue = Epilogue(out_dtype or layer.dtype, tuple(steps), pool, keeps_unpooled or not pool)
     shape = (len(steps), layer.geometry.out_channels)
     vectors = torch.tensor([-2.0, -1.0, 0.5, 2.0])[torch.randint(4, shape)].to(GPU_OR_INTERPRETER)

@@ -62,8 +62,11 @@ def emulate_pipeline(packed, x, addend, results):
                 residual = _load(addend, boxes[2], (64 * block, *corner))
                 assert len(residual) * 128 == a.residual_bytes
                 buffer[: len(residual)] = residual
-                sums += buffer[:pixels]
-            buffer[:pixels] = packed.activation(sums)
+                sums += 0 if program.adds_last else buffer[:pixels]
+            sums = packed.activation(sums)
+            if program.adds_last:
+                sums += buffer[:pixels] * packed.bias.view(2, -1, 64)[1, block].cpu()
+            buffer[:pixels] = sums
             _store_tile(a, buffer, results[0], boxes[1], block, corner)
             if program.pools:
                 _pool(a, buffer, results[-1][:, 64 * block : 64 * block + 64], *corner)

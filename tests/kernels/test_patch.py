@@ -142,6 +142,20 @@ def test_a_max_pool_follows_any_layer(family, density, data):
     case.assert_exact(family.CONV_EPILOGUE, tile, inputs, into_range=True)
 
 
+@both_families
+@settings(max_examples=8)
+@given(data=st.data())
+def test_a_scaled_sum_follows_the_activation(family, density, data):
+    torch.manual_seed(data.draw(st.integers(0, 999)))
+    geometry = data.draw(st.just(same(64, 72)) | harness.geometries(DOMAIN))
+    size, dtype = data.draw(harness.input_sizes(geometry)), data.draw(dtypes)
+    options = {"density": density, "activation": RELU, "target": data.draw(targets)}
+    case = finished(make_problem(geometry, size, dtype, **options), [Step("add")])
+    tile = data.draw(st.sampled_from(case.configs(family.CONV_EPILOGUE)))
+    case.assert_exact(family.CONV_EPILOGUE, tile, case.inputs(), data.draw(harness.layouts))
+    case.assert_exact(family.CONV_EPILOGUE, tile, case.inputs(), "pitched", into_range=True)
+
+
 @pytest.mark.parametrize("size", [(2, 5, 6), (3, 1, 1), (1, 4, 1), (1, 1, 1)], ids=str)
 @pytest.mark.parametrize("geometry", [same(128, 72), Geometry(128, 24)], ids=["3x3", "1x1"])
 @both_families

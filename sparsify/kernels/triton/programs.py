@@ -43,6 +43,15 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    # The normal distribution's tail is 2 to the power of a polynomial: as close as erf, and faster.
+    z = tl.minimum(tl.abs(x), 7.0)
+    tail = ((z * 2.65734317e-5 - 7.11012321e-4) * z + 7.88567514e-3) * z - 0.0531052156
+    tail = ((tail * z - 0.459001828) * z - 1.15112768) * z - 1.0
+    return tl.where(x < 0.0, 0.0, x) - z * tl.exp2(tail)
+
+
+@triton.jit
 def activate(x: tl.tensor, A: tl.constexpr) -> tl.tensor:
     """Comparisons select, where `tl.maximum` would drop a NaN."""
     if A.name == "relu":
@@ -62,7 +71,7 @@ def activate(x: tl.tensor, A: tl.constexpr) -> tl.tensor:
     elif A.name == "tanh":
         x = tanh(x)
     elif A.name == "gelu":
-        x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+        x = gelu(x)
     elif A.name == "gelu_tanh":
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     else:

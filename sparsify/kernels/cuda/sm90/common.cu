@@ -74,7 +74,27 @@ DEVICE u32 maximum(u32 x, u32 y) {
 }
 
 DEVICE float clamp(float x, float low, float high) { return minimum(maximum(x, low), high); }
-DEVICE float logistic(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+
+// One instruction each. CUDA's own functions spend three more on subnormal numbers.
+DEVICE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float logistic(float x) {
+  x = 1.0f + power_of_two(x * -1.44269504f);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The normal distribution's tail is 2 to the power of a polynomial: off by under 2e-7, as erff is.
+DEVICE float gelu(float x) {
+  const float z = fminf(fabsf(x), 7.0f);
+  float tail = z * 2.65734317e-5f - 7.11012321e-4f;
+  tail = (tail * z + 7.88567514e-3f) * z - 0.0531052156f;
+  tail = ((tail * z - 0.459001828f) * z - 1.15112768f) * z - 1.0f;
+  return maximum(x, 0.0f) - z * power_of_two(tail);
+}
 
 DEVICE float activate(float x, Activation activation, float alpha, float beta) {
   switch (activation) {
@@ -86,7 +106,7 @@ DEVICE float activate(float x, Activation activation, float alpha, float beta) {
     case Activation::hardsigmoid: return clamp(x + 3.0f, 0.0f, 6.0f) * (1.0f / 6.0f);
     case Activation::sigmoid: return logistic(x);
     case Activation::tanh: return tanhf(x);
-    case Activation::gelu: return 0.5f * x * (1.0f + erff(x * 0.70710678f));
+    case Activation::gelu: return gelu(x);
     case Activation::gelu_tanh: return x * logistic(1.59576912f * (x + 0.044715f * x * x * x));
     default: return x;
   }

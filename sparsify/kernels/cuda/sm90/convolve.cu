@@ -70,9 +70,24 @@ DEVICE void store_results(const Arguments& a, const TensorMap& output, const Ten
 
 // ---- Epilogues
 
+// With ADDS_LAST, a factor for each filter's residual follows the biases.
+DEVICE const float* factors_of(const Arguments& a) {
+  return a.bias + a.filter_tiles * WARPGROUPS * 64;
+}
+
+// Finishes two sums that have their bias.
+DEVICE u32 finish_pair(const Arguments& a, float low, float high, u32 residuals, float2 factors) {
+  if (ADDS_LAST)
+    return round_pair(activate(low, ACTIVATION, a.alpha, a.beta) + widen(residuals) * factors.x,
+                      activate(high, ACTIVATION, a.alpha, a.beta) +
+                          widen(residuals >> 16) * factors.y);
+  if (HAS_RESIDUAL) low += widen(residuals), high += widen(residuals >> 16);
+  return round_pair(low, high, ACTIVATION, a.alpha, a.beta);
+}
+
 // Transposes a warp's 16 filters into `block`, which is [pixel][64 filters] and swizzled.
 DEVICE void write_results(const Arguments& a, const float (&sums)[PIXELS / 2],
-                          const float (&bias)[2], u32 block) {
+                          const float (&bias)[2], const float (&factor)[2], u32 block) {
   const u32 lane = threadIdx.x % 32, filter_octet = threadIdx.x % 128 / 32 * 2 + lane / 8 % 2;
   const u32 own_pixel = lane / 16 * 8 + lane % 8;
   const u32 first = block + own_pixel * PIXEL_BYTES + (filter_octet ^ lane % 8) * 16;
@@ -80,7 +95,7 @@ DEVICE void write_results(const Arguments& a, const float (&sums)[PIXELS / 2],
   for (int pixel = 0; pixel < PIXELS; pixel += 16) {
     const u32 address = first + pixel * PIXEL_BYTES;
     const int matrices = pixel + 16 <= PIXELS ? 4 : 2;
-    u32 pairs[4];
+    u32 pairs[4] = {};
     if (HAS_RESIDUAL && matrices == 4)
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
@@ -90,10 +105,9 @@ DEVICE void write_results(const Arguments& a, const float (&sums)[PIXELS / 2],
                    : "=r"(pairs[0]), "=r"(pairs[1]) : "r"(address) : "memory");
 #pragma unroll
     for (int i = 0; i < matrices; i++) {
-      float low = sums[pixel / 2 + 2 * i] + bias[i % 2];
-      float high = sums[pixel / 2 + 2 * i + 1] + bias[i % 2];
-      if (HAS_RESIDUAL) low += widen(pairs[i]), high += widen(pairs[i] >> 16);
-      pairs[i] = round_pair(low, high, ACTIVATION, a.alpha, a.beta);
+      const float low = sums[pixel / 2 + 2 * i] + bias[i % 2];
+      const float high = sums[pixel / 2 + 2 * i + 1] + bias[i % 2];
+      pairs[i] = finish_pair(a, low, high, pairs[i], {factor[i % 2], factor[i % 2]});
     }
     if (matrices == 4)
       asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -140,8 +154,8 @@ struct SplitEpilogue {
   static constexpr u32 OCTET_BYTES = 128 * sizeof(float4);
   u16* targets[2 * OWN];  // null where a pixel is dropped
   const u16* sources[2 * OWN];
-  u32 residuals[2 * OWN];
-  float2 bias;
+  u32 residuals[2 * OWN] = {};
+  float2 bias, factors = {};
 
   static DEVICE u32 incoming_bytes() {
     return (OCTETS + SHARES - 1 - own_share()) / SHARES * SHARES * OCTET_BYTES;
@@ -151,6 +165,7 @@ struct SplitEpilogue {
     const Corner corner = corner_of(a, blockIdx.x);
     const u32 filter = first_filter_block(a, blockIdx.x) * 64 + threadIdx.x % 128 / 4 * 2;
     bias = __ldg((const float2*)(a.bias + filter));
+    if (ADDS_LAST) factors = __ldg((const float2*)(factors_of(a) + filter));
 #pragma unroll
     for (u32 i = 0; i < 2 * OWN; i++) {
       const u32 pixel = (i / 2 * SHARES + own_share()) * 8 + threadIdx.x % 4 * 2 + i % 2;
@@ -205,8 +220,7 @@ struct SplitEpilogue {
 #pragma unroll
     for (u32 i = 0; i < 2 * OWN; i++) {
       float low = sums[i / 2 * 4 + i % 2] + bias.x, high = sums[i / 2 * 4 + i % 2 + 2] + bias.y;
-      if (HAS_RESIDUAL) low += widen(residuals[i]), high += widen(residuals[i] >> 16);
-      store_if(targets[i], targets[i], round_pair(low, high, ACTIVATION, a.alpha, a.beta));
+      store_if(targets[i], targets[i], finish_pair(a, low, high, residuals[i], factors));
     }
   }
 };
@@ -257,6 +271,9 @@ DEVICE void compute(const Arguments& a, u32 team, u32 warpgroup, Ring patches, R
     const u32 block = first_filter_block(a, tile) + warpgroup;
     const u32 filter = block * 64 + thread / 32 * 16 + thread / 4 % 8;
     const float bias[2] = {__ldg(a.bias + filter), __ldg(a.bias + filter + 8)};
+    float factor[2] = {};
+    if (ADDS_LAST) factor[0] = __ldg(factors_of(a) + filter);
+    if (ADDS_LAST) factor[1] = __ldg(factors_of(a) + filter + 8);
 
     // The barriers of the buffers that the stage in flight is the last to read, or 0.
     u32 held_weights = 0, held_patch = 0;
@@ -318,7 +335,7 @@ DEVICE void compute(const Arguments& a, u32 team, u32 warpgroup, Ring patches, R
 
     const u32 buffer = results.buffer() + warpgroup * a.result_block_bytes;
     results.await_filled();
-    write_results(a, sums, bias, buffer);
+    write_results(a, sums, bias, factor, buffer);
     publish_to_async_units();
     if (POOLS) {
       meet(RESULTS_WRITTEN + team + warpgroup, 128);

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from sparsify.errors import Refusal
-from sparsify.ir.epilogues import Pool, Window
+from sparsify.ir.epilogues import Pool, Step, Window
 from sparsify.ir.layer import Layer
-from sparsify.ir.regions import Constants, ConvChain, ConvEpilogue, Region, Weights
+from sparsify.ir.regions import Constants, ConvChain, ConvEpilogue, Region
 from sparsify.kernels.contract import Kernel, layer_kernel
 from sparsify.kernels.cuda.sm90 import pipeline
 from sparsify.kernels.cuda.sm90.pipeline import Packed
@@ -47,7 +47,7 @@ class Family:
 
         def pack(layer: Layer, tile: Tile, weight: Tensor, bias: Tensor | None) -> Packed:
             work = Work(layer.geometry, layer.has_residual)
-            return self._pack(layer, work, tile, [(weight, bias)])
+            return self._pack(layer, work, tile, Constants([(weight, bias)]))
 
         def run(
             packed: Packed, x: Tensor, residual: Tensor | None, out: Tensor | None = None
@@ -70,8 +70,8 @@ class Family:
         return self._fused(ConvChain, self._with_shortcut)
 
     def finished(self) -> Kernel:
-        """A layer and a 2x2 max-pool."""
-        return self._fused(ConvEpilogue, self._with_pool)
+        """A layer and a 2x2 max-pool, or a sum after its activation."""
+        return self._fused(ConvEpilogue, self._with_epilogue)
 
     def _fused(self, kind: type[F], describe: Callable[[F], Work]) -> Kernel:
         def configs(region: F, masks: Sequence[Tensor]) -> Sequence[Tile]:
@@ -82,7 +82,7 @@ class Family:
 
         def pack(region: F, tile: Tile, constants: Constants) -> Packed:
             work = describe(region)
-            return self._pack(region.layers[0], work, tile, constants.weights)
+            return self._pack(region.layers[0], work, tile, constants)
 
         def run(
             packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None
@@ -98,14 +98,16 @@ class Family:
             raise Refusal(f"{self.name} stacks a layer with its shortcut, and with no other layer")
         return Work(region.body.geometry, shortcut=region.shortcut.geometry)
 
-    def _with_pool(self, region: ConvEpilogue) -> Work:
+    def _with_epilogue(self, region: ConvEpilogue) -> Work:
         layer, epilogue = region.layer, region.epilogue
-        if not layer or epilogue.steps or epilogue.pool != _HALVING:
-            raise Refusal(
-                f"{self.name} finishes a wide layer with a 2x2 max-pool, and nothing else"
-            )
-        if epilogue.dtype != layer.dtype:
-            raise Refusal(f"{self.name} writes {layer.dtype} here, not {epilogue.dtype}")
+        pools = not epilogue.steps and epilogue.pool == _HALVING
+        adds = epilogue.steps == (Step("add"),) and not epilogue.pool
+        if not layer or not (pools or (adds and not layer.has_residual)):
+            raise Refusal(f"{self.name} finishes a wide layer with a sum or a 2x2 max-pool alone")
+        if other := {epilogue.dtype, *(x.dtype for x in region.inputs[1:])} - {layer.dtype}:
+            raise Refusal(f"{self.name} adds and writes {layer.dtype} here, not {other.pop()}")
+        if adds:
+            return Work(layer.geometry, has_residual=True, adds_last=True)
         return Work(layer.geometry, layer.has_residual, None, True, epilogue.keeps_unpooled)
 
     def _configs(
@@ -131,7 +133,7 @@ class Family:
             )
         return plan
 
-    def _pack(self, layer: Layer, work: Work, tile: Tile, weights: Sequence[Weights]) -> Packed:
+    def _pack(self, layer: Layer, work: Work, tile: Tile, constants: Constants) -> Packed:
         plan = self._plan(work, tile)
-        stream = self.pack_stream(plan, [weight for weight, _ in weights])
-        return pipeline.assemble(self.name, layer, plan, stream, [bias for _, bias in weights])
+        stream = self.pack_stream(plan, [weight for weight, _ in constants.weights])
+        return pipeline.assemble(self.name, layer, plan, stream, constants)

@@ -1,7 +1,6 @@
 """Packs for convolve.cu, and launches it."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Layer
+from sparsify.ir.regions import Constants
 from sparsify.kernels.building import deferred
 from sparsify.kernels.cuda import launch
 from sparsify.kernels.cuda.sm90.arguments import describe_launch
@@ -37,9 +37,7 @@ class Packed:
     bias: Tensor
 
 
-def assemble(
-    name: str, layer: Layer, plan: Plan, stream: Stream, biases: Sequence[Tensor | None]
-) -> Packed:
+def assemble(name: str, layer: Layer, plan: Plan, stream: Stream, constants: Constants) -> Packed:
     tile, work = plan.tile, plan.work
     program = Variant(
         name,
@@ -53,10 +51,13 @@ def assemble(
         tile.teams,
         tile.splits,
         work.pools,
+        work.adds_last,
     )
     filters = plan.filter_tiles * tile.warpgroups * BLOCK
-    total = stream.stages.new_zeros(filters, dtype=torch.float32)
-    for bias in biases:
+    total = stream.stages.new_zeros((1 + work.adds_last) * filters, dtype=torch.float32)
+    if work.adds_last and constants.vectors is not None:
+        total[filters:][: work.geometry.out_channels] = constants.vectors[0]
+    for _, bias in constants.weights:
         if bias is not None:
             total[: len(bias)] += bias.detach().to(total)
     await_packing(total)

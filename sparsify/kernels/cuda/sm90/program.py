@@ -74,6 +74,7 @@ class Variant(CudaProgram):
     teams: int = 1
     splits: int = 0
     pools: bool = False
+    adds_last: bool = False
 
     def macros(self) -> dict[str, object]:
         return {
@@ -86,6 +87,7 @@ class Variant(CudaProgram):
             "SPLITS": self.splits,
             "STAGE_STEPS": self.stage_steps,
             "HAS_RESIDUAL": int(self.has_residual),
+            "ADDS_LAST": int(self.adds_last),
             "POOLS": int(self.pools),
             "ACTIVATION": f"Activation::{self.activation}",
         }

@@ -45,6 +45,7 @@ class Work:
     shortcut: Geometry | None = None  # a 1x1 layer over a second input, into the same sums
     pools: bool = False  # a 2x2 max-pool follows
     keeps_unpooled: bool = True
+    adds_last: bool = False  # the residual is scaled by filter, and comes after the activation
 
     @property
     def is_flat(self) -> bool:
