@@ -14,7 +14,7 @@ from sparsify.ir.layer import Geometry, Target
 from sparsify.kernels.cpu import bands, buffers, depthwise, library, panel, winograd
 from sparsify.kernels.cpu import csr as cpu_csr
 from sparsify.kernels.cpu.layout import CNHW
-from sparsify.kernels.cpu.tiling import Tiling
+from sparsify.kernels.cpu.tiling import Patches, Tiling
 from sparsify.kernels.layouts import poisoned_allocations
 from sparsify.kernels.max_pool import Window, max_pool
 from tests.kernels import tape_cases
@@ -110,7 +110,9 @@ def check_convolution(rng, kernel):
         target=replace(Target.of(torch.device("cpu")), processors=rng.choice([1, 2, 16])),
     )
     tiling = Tiling(rng.randint(1, 15 * library.load().lanes()), rng.choice([1, 10, 100]))
-    if is_winograd:
+    if kernel is cpu_csr.KERNEL and rng.random() < 0.5:
+        tiling = Patches(tiling.pixels, tiling.panel_percent, rng.choice([1, 16, 40]))
+    elif is_winograd:
         tiling = winograd.Squares(rng.randint(1, 60))
     elif kernel is depthwise.KERNEL:
         tiling = depthwise.Rows()

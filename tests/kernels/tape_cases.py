@@ -12,6 +12,7 @@ from sparsify.ir.layer import Geometry
 from sparsify.kernels.cpu import csr, depthwise, panel, winograd
 from sparsify.kernels.cpu.layout import padded_strides
 from sparsify.kernels.cpu.tape.lowering import EngineLayer, lower
+from sparsify.kernels.cpu.tiling import Patches
 from sparsify.kernels.layouts import poisoned_allocations
 from tests.kernels.harness import make_problem
 
@@ -61,7 +62,8 @@ class Builder:
         shape = self.shape(x)
         size = shape[0], *shape[2:]
         problem = make_problem(kernel, geometry, size, integers=True, activation=activation)
-        packed = problem.pack(kernel, self.rng.choice(problem.configs(kernel)))
+        patches = [Patches(self.rng.randint(8, 224), 100, 16)] if kernel is csr.KERNEL else []
+        packed = problem.pack(kernel, self.rng.choice([*problem.configs(kernel), *patches]))
         op = ir.Opaque("layer", lambda x, residual=None: problem.expected(x, residual).float())
         index = self.apply(op, x, *([] if residual is None else [residual]))
         self.layers[index] = EngineLayer(packed, shape, self.shape(index))

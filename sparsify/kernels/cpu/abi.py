@@ -81,11 +81,16 @@ class Epilogue(ctypes.Structure):
     _fields_ = [("activation", Activation), ("adds_last", c_int64)]
 
 
+class PatchShape(ctypes.Structure):
+    _fields_ = _fields(c_int64, "across phases lines")
+
+
 class Weights(ctypes.Structure):
     _fields_ = [
         *_fields(c_void_p, "starts segments offsets values bias"),
         *_fields(c_int64, "groups group_filters group_channels"),
         *_fields(c_int64, "chunk_filters block_channels row_vectors"),
+        ("patches", PatchShape),
         ("epilogue", Epilogue),
     ]
 
@@ -150,7 +155,11 @@ class Pointwise(ctypes.Structure):
 
 
 class Reduction(ctypes.Structure):
-    _fields_ = [("loop", Loop), *_fields(c_int64, "reduction spans_columns"), ("eps", c_float)]
+    _fields_ = [
+        ("loop", Loop),
+        *_fields(c_int64, "reduction spans_columns keeps_rows"),
+        ("eps", c_float),
+    ]
 
 
 class Factor(ctypes.Structure):

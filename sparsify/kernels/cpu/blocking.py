@@ -5,8 +5,9 @@ whose panel, a tile-wide row for each channel and tap, fits in L1. A *chunk* is 
 partial sums fit in L2. A *segment* is one filter's non-zeros in one block.
 """
 
+import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +23,21 @@ MOST_TAPS = 1024
 _MOST_PANEL_BYTES = abi.OFFSET_UNIT << 16  # offsets have 16 bits
 _MOST_SUM_BYTES = 128 * 1024
 _FEWEST_CHUNK_FILTERS = 16
+_TILE_OVERHEAD = 3  # what a weight costs apart from its products, in vectors
 _TASKS_PER_THREAD = 8  # from here on, a task more or less hardly unbalances the threads
+
+
+class PatchShape(NamedTuple):
+    """Of a tile that is a few rows high; `source/patches.c` explains it."""
+
+    across: int = 0  # 0 for a tile that is a run of pixels
+    phases: int = 0
+    lines: int = 0
+
+    @staticmethod
+    def of(geometry: Geometry, rows: int, across: int) -> "PatchShape":
+        reach, stride = (geometry.kernel_size[0] - 1) * geometry.dilation[0], geometry.stride[0]
+        return PatchShape(across, min(stride, reach + 1), rows + reach // stride)
 
 
 @dataclass(frozen=True)
@@ -31,9 +46,22 @@ class Blocking:
     row_vectors: int
     block_channels: int
     chunk_filters: int
+    patches: PatchShape = PatchShape()  # noqa: RUF009
+
+    def panel_rows(self, geometry: Geometry) -> tuple[np.ndarray, int]:
+        """In vectors: where each tap's row starts in a channel's part of the panel, and its size."""
+        (height, width), (across, phases, lines) = geometry.kernel_size, self.patches
+        if not across:
+            return np.arange(height * width) * self.row_vectors, height * width * self.row_vectors
+        row, column = np.divmod(np.arange(height * width), width)
+        line, phase = np.divmod(row * geometry.dilation[0], geometry.stride[0])
+        return ((column * phases + phase) * lines + line) * across, width * phases * lines * across
 
     @staticmethod
-    def of(layer: Layer, lanes: int, most_vectors: int, panel_bytes: int) -> "Blocking":
+    def of(
+        layer: Layer, lanes: int, most_vectors: int, panel_bytes: int, most_across: int = 0
+    ) -> "Blocking":
+        """With `most_across`, tiles are patches of at most that many vectors in a row."""
         geometry = layer.geometry
         filters = geometry.out_channels // geometry.groups
         channels = geometry.in_channels // geometry.groups
@@ -43,12 +71,18 @@ class Blocking:
         band = min(pixels, band_pixels(pixels, threads))
         vectors = max(1, ceil_div(band, lanes))
         widest = min(most_vectors, abi.MOST_VECTORS, _MOST_PANEL_BYTES // (4 * lanes * taps))
-        row_vectors = _even_share(vectors, widest)
-        row_bytes = 4 * lanes * row_vectors
-        panel_rows = min(panel_bytes, _MOST_PANEL_BYTES) // row_bytes
-        block_channels = _even_share(channels, max(1, panel_rows // taps))
+        row_vectors, patches = _even_share(vectors, widest), PatchShape()
+        tiles = ceil_div(vectors, row_vectors)
+        if most_across:
+            rows, across, count = _best_patch(layer, lanes, widest, most_across)
+            shape = PatchShape.of(geometry, rows, across)
+            if 4 * lanes * geometry.kernel_size[1] * math.prod(shape) <= _MOST_PANEL_BYTES:
+                row_vectors, patches, tiles = rows * across, shape, count
+        _, channel_vectors = Blocking(lanes, row_vectors, 1, 1, patches).panel_rows(geometry)
+        that_fit = min(panel_bytes, _MOST_PANEL_BYTES) // (4 * lanes * channel_vectors)
+        block_channels = _even_share(channels, max(1, that_fit))
 
-        tasks = ceil_div(vectors, row_vectors) * geometry.groups
+        tasks, row_bytes = tiles * geometry.groups, 4 * lanes * row_vectors
         chunks = ceil_div(filters * row_bytes, _MOST_SUM_BYTES)
         while (
             band == pixels
@@ -58,7 +92,7 @@ class Blocking:
         ):
             chunks += 1
         chunk_filters = ceil_div(filters, chunks * abi.FILTERS_AT_ONCE) * abi.FILTERS_AT_ONCE
-        return Blocking(lanes, row_vectors, block_channels, chunk_filters)
+        return Blocking(lanes, row_vectors, block_channels, chunk_filters, patches)
 
 
 @dataclass(frozen=True)
@@ -81,6 +115,7 @@ class _DirectFilters:
             chunk_filters=self.blocking.chunk_filters,
             block_channels=self.blocking.block_channels,
             row_vectors=self.blocking.row_vectors,
+            patches=abi.PatchShape(*self.blocking.patches),
             **shared,
         )
 
@@ -126,12 +161,14 @@ class BlockedFilters(_DirectFilters):
 
         moves = np.repeat(first_weights[order] - boundaries[:-1], lengths)
         positions = np.flatnonzero(mask)[np.arange(len(moves)) + moves]
-        row_units = 4 * blocking.lanes * blocking.row_vectors // abi.OFFSET_UNIT
+        taps, channel_vectors = blocking.panel_rows(geometry)
+        rows = (np.arange(blocking.block_channels)[:, None] * channel_vectors + taps).flatten()
+        offsets = (rows * 4 * blocking.lanes // abi.OFFSET_UNIT).astype(np.uint16)
         return BlockedFilters(
             blocking,
             np.stack((first_segments, boundaries[first_segments]), axis=1).astype(np.int64),
             segments,
-            (positions % matrix.shape[1] % block_columns * row_units).astype(np.uint16),
+            offsets[positions % matrix.shape[1] % block_columns],
             matrix.reshape(-1)[positions],
         )
 
@@ -151,6 +188,22 @@ class DenseFilters(_DirectFilters):
         blocks = chunks.split(blocking.block_channels * taps, dim=2)
         values = torch.cat([block.flatten(1) for block in blocks], 1).flatten()
         return DenseFilters(blocking, values.numpy())
+
+
+def _best_patch(layer: Layer, lanes: int, widest: int, most_across: int) -> tuple[int, int, int]:
+    """The rows and the vectors across that leave the busiest thread least to do, and how many."""
+    batch, _, height, width = layer.output_shape
+    threads = layer.target.processors
+    sharers = threads if band_pixels(layer.output_pixels, threads) < layer.output_pixels else 1
+    choices = []
+    for across in range(1, min(most_across, widest) + 1):
+        for most_rows in range(1, widest // across + 1):
+            down = ceil_div(height, most_rows)
+            count = batch * down * ceil_div(width, across * lanes)
+            cost = ceil_div(count, sharers) * (height / down * across + _TILE_OVERHEAD)
+            choices.append((cost, -across, ceil_div(height, down), count))
+    _, narrowness, rows, count = min(choices)
+    return rows, -narrowness, count
 
 
 def _even_share(total: int, most: int) -> int:

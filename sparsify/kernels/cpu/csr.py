@@ -10,10 +10,10 @@ from torch import Tensor
 
 from sparsify.ir.layer import Layer
 from sparsify.kernels.contract import Config, layer_kernel, require_dtype
-from sparsify.kernels.cpu import fallback, tiling
+from sparsify.kernels.cpu import fallback, host, tiling
 from sparsify.kernels.cpu.blocking import BlockedFilters
 from sparsify.kernels.cpu.convolution import Convolution, why_not_native
-from sparsify.kernels.cpu.tiling import Tiling
+from sparsify.kernels.cpu.tiling import Patches, Tiling
 from sparsify.kernels.csr_matrix import require_zeros
 
 Packed = Callable[[Tensor, Tensor | None], Tensor]
@@ -21,6 +21,7 @@ Packed = Callable[[Tensor, Tensor | None], Tensor]
 
 _NARROW = Tiling(64, 100)  # fits more channels in a block
 _WIDE = Tiling(112, 150)  # reads and writes longer runs, for layers that wait on memory
+_PATCHES = Patches(224, 100, 16)  # as high as the registers allow
 _SPARSEST = 0.07  # at this density, reloading sums costs more than a panel that outgrows L1
 
 
@@ -30,7 +31,12 @@ def configs(layer: Layer, mask: Tensor) -> list[Config]:
     if reason := why_not_native(layer):
         return [fallback.SparseProduct(reason)]
     is_mostly_zero = 2 * int(torch.count_nonzero(mask)) < mask.numel()
-    return [_NARROW, _WIDE] if is_mostly_zero else [_NARROW]
+    if not is_mostly_zero:
+        return [_NARROW]
+    geometry, (height, width) = layer.geometry, layer.output_shape[2:]
+    shares_lines = geometry.kernel_size[0] > 1 and geometry.stride[0] == geometry.dilation[0] == 1
+    fills_vectors = height > 1 and 4 * width > 3 * host.instruction_set().lanes
+    return [_NARROW, _WIDE, _PATCHES] if shares_lines and fills_vectors else [_NARROW, _WIDE]
 
 
 def validate(layer: Layer, saved: Any) -> Config:
@@ -44,7 +50,8 @@ def validate(layer: Layer, saved: Any) -> Config:
 def pack(layer: Layer, config: Config, weight: Tensor, bias: Tensor | None) -> Packed:
     if not isinstance(config, Tiling):
         return partial(fallback.run, fallback.pack(layer, weight, bias))
-    if int(torch.count_nonzero(weight)) <= _SPARSEST * weight.numel():
+    is_sparsest = int(torch.count_nonzero(weight)) <= _SPARSEST * weight.numel()
+    if is_sparsest and not isinstance(config, Patches):
         config = replace(config, panel_percent=2 * config.panel_percent)
     blocking = config.blocking(layer)
     return Convolution(layer, BlockedFilters.of(weight, layer.geometry, blocking), bias)

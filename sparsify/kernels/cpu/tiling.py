@@ -10,6 +10,7 @@ from sparsify.kernels.cpu.blocking import Blocking
 from sparsify.kernels.cpu.convolution import require_engine
 from sparsify.kernels.cpu.layout import CNHW
 from sparsify.kernels.layouts import Layout
+from sparsify.kernels.triton.launch import ceil_div
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,28 @@ class Tiling(Config):
         name = host.instruction_set().name
         return f"{name}, tiles of {self.pixels} pixels"
 
-    def blocking(self, layer: Layer) -> Blocking:
+    def blocking(self, layer: Layer, most_across: int = 0) -> Blocking:
         panel_bytes = host.l1_bytes() * self.panel_percent // 100
         lanes = host.instruction_set().lanes
-        return Blocking.of(layer, lanes, max(1, self.pixels // lanes), panel_bytes)
+        return Blocking.of(layer, lanes, max(1, self.pixels // lanes), panel_bytes, most_across)
+
+
+@dataclass(frozen=True)
+class Patches(Tiling):
+    """Tiles that are several rows high, for sparse weights."""
+
+    columns: int  # the most
+
+    def __str__(self) -> str:
+        return f"{host.instruction_set().name}, patches of {self.pixels} pixels"
+
+    def blocking(self, layer: Layer, most_across: int = 0) -> Blocking:
+        return super().blocking(layer, ceil_div(self.columns, host.instruction_set().lanes))
 
 
 def validate(kernel: str, layer: Layer, saved: Any) -> Tiling:
     require_engine(kernel, layer)
-    return Tiling.from_dict(saved, pixels=range(1, 1025), panel_percent=range(1, 1025))
+    sizes = range(1, 1025)
+    if kernel == "csr" and "columns" in saved:
+        return Patches.from_dict(saved, pixels=sizes, panel_percent=sizes, columns=sizes)
+    return Tiling.from_dict(saved, pixels=sizes, panel_percent=sizes)

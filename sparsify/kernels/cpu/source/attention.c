@@ -84,9 +84,9 @@ INLINE void exponentiate(Strip *scores, int64_t keys, vec *factors) {
     for (int v = 0; v < QUERY_VECTORS; v++) {
         vec sum = {0}, x[GROUP];
         for (int64_t k = 0; k < keys; k += GROUP) {
-            EACH x[i] = scores[k + i][v] - largest[v];
-            decay(x);
-            EACH scores[k + i][v] = x[i];
+            EACH_OF(GROUP) x[i] = scores[k + i][v] - largest[v];
+            decay(x, GROUP);
+            EACH_OF(GROUP) scores[k + i][v] = x[i];
             sum += (x[0] + x[1]) + (x[2] + x[3]);
         }
         factors[v] = (vec)((bits)(1.0f / sum) & (sum != 0.0f));

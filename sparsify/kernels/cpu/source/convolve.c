@@ -16,6 +16,7 @@ typedef struct {
     const float *values, *bias;
     int64_t groups, group_filters, group_channels;
     int64_t chunk_filters, block_channels, row_vectors;
+    PatchShape patches;
     Epilogue epilogue;
 } Weights;
 
@@ -27,8 +28,18 @@ typedef struct {
     int64_t residual_pitch;
     float *out;
     int64_t pixels, band_tiles, group_chunks;
+    int64_t panel_step; /* vectors for each channel */
     bool streams;
 } Convolution;
+
+/* What one thread works in. */
+typedef struct {
+    Queue queue;
+    Route route;
+    Patch patch;
+    vec *panel, *sums;
+    float *pixel;
+} Bench;
 
 /* A band's tiles are as even as can be, unless they are streamed, which takes whole cache lines. */
 static int64_t first_vector(const Convolution *job, int64_t tile) {
@@ -45,7 +56,8 @@ static Forecast forecast(const Convolution *job, const Route *route, int64_t cha
     const Weights *w = job->weights;
     const Sweep *sweep = job->sweep;
     int64_t floats = sweep->batch * sweep->channels * sweep->y.size * sweep->x.size;
-    if (route->step != 1 || floats < FORECAST_INPUT || !filters) return (Forecast){0};
+    if (route->step != 1 || floats < FORECAST_INPUT || !filters || w->patches.across)
+        return (Forecast){0};
     int64_t next = channel + w->block_channels, start = route->highest - vectors * LANES;
     if (next >= group_end) next = group_end - w->group_channels, start = route->highest;
     int64_t channels = least(w->block_channels, group_end - next);
@@ -54,15 +66,16 @@ static Forecast forecast(const Convolution *job, const Route *route, int64_t cha
                       channel_bytes, channels, ceil_div(channels, filters)};
 }
 
-static void convolve_chunk(const Convolution *job, const Route *route, vec *panel, vec *sums,
-                           int64_t chunk, int64_t first_pixel, int64_t vectors) {
+static void convolve_chunk(const Convolution *job, Bench *bench, int64_t chunk, int64_t first_pixel,
+                           int64_t vectors) {
+    const Route *route = &bench->route;
     const Weights *w = job->weights;
     const Sweep *sweep = job->sweep;
     int64_t group = chunk / job->group_chunks;
     int64_t filter = group * w->group_filters + chunk % job->group_chunks * w->chunk_filters;
     Tile tile = {
-        .panel = panel,
-        .sums = sums,
+        .panel = bench->panel,
+        .sums = bench->sums,
         .row_vectors = w->row_vectors,
         .bias = w->bias + filter,
         .out = job->out + filter * sweep->out_pitch + banded(sweep->out_bands, first_pixel),
@@ -70,6 +83,8 @@ static void convolve_chunk(const Convolution *job, const Route *route, vec *pane
         .out_pitch = sweep->out_pitch,
         .epilogue = w->epilogue,
         .streams = job->streams,
+        .patch = w->patches.across ? &bench->patch : NULL,
+        .queue = w->patches.across || !is_clamp(w->epilogue.activation) ? &bench->queue : NULL,
     };
     if (job->residual) {
         int64_t last_filter = w->groups * w->group_filters - 1;
@@ -87,8 +102,8 @@ static void convolve_chunk(const Convolution *job, const Route *route, vec *pane
         int64_t end = least(channel + w->block_channels, group_end);
         const BlockStart *block = w->starts ? w->starts + chunk * blocks + i : NULL;
         if (!block || block[1].weight > block->weight)
-            fill_panel(job->prologue, route, sweep, job->x, channel, end, panel,
-                       taps * w->row_vectors);
+            fill_panel(job->prologue, route, sweep, job->x, channel, end, bench->panel,
+                       job->panel_step);
         int64_t filters = block ? block[1].segment - block->segment
                                 : least(w->chunk_filters, (group + 1) * w->group_filters - filter);
         tile.forecast = forecast(job, route, channel, group_end, vectors, filters);
@@ -99,33 +114,44 @@ static void convolve_chunk(const Convolution *job, const Route *route, vec *pane
         } else {
             int64_t columns_before = (chunk * w->group_channels + i * w->block_channels) * taps;
             int flags = (i == 0 ? OPENS : 0) | (i == blocks - 1 ? CLOSES : 0);
+            bool ends_in_one = first_pixel + (vectors - 1) * LANES + 1 == job->pixels;
             multiply_dense(&tile, w->values + columns_before * w->chunk_filters, filters,
-                           (end - channel) * taps, flags, vectors);
+                           (end - channel) * taps, flags, vectors, ends_in_one ? bench->pixel : NULL);
         }
     }
+    if (bench->queue.count) empty_queue(&tile, vectors);
 }
 
 static void convolve_tasks(const void *context, Worker *worker) {
     const Convolution *job = context;
     const Weights *w = job->weights;
     const Sweep *sweep = job->sweep;
-    int64_t pieces = most_pieces(sweep, w->row_vectors), row_bytes = w->row_vectors * sizeof(vec);
-    vec *panel = allocate(w->block_channels * sweep->y.taps * sweep->x.taps * row_bytes);
-    vec *sums = allocate(w->chunk_filters * row_bytes);
-    Route route = {.pieces = allocate(pieces * sizeof(Piece)),
-                   .masks = allocate(pieces * sizeof(bits))};
+    const int64_t pieces = most_pieces(sweep, job->panel_step);
+    const int64_t columns = w->starts ? 0 : w->block_channels * sweep->y.taps * sweep->x.taps;
+    Bench bench;
+    bench.queue.count = 0;
+    bench.panel = allocate(w->block_channels * job->panel_step * sizeof(vec));
+    bench.sums = allocate(w->chunk_filters * w->row_vectors * sizeof(vec));
+    bench.pixel = allocate(columns * FILTERS_AT_ONCE * sizeof(float));
+    Route *route = &bench.route;
+    route->pieces = allocate(pieces * sizeof(Piece)), route->masks = allocate(pieces * sizeof(bits));
 
-    int64_t chunks = w->groups * job->group_chunks, routed = -1, task;
-    while (panel && sums && route.pieces && route.masks && next_task(worker, &task)) {
-        int64_t tile = task / chunks, first = first_vector(job, tile);
-        int64_t vectors = first_vector(job, tile + 1) - first;
-        if (!vectors) continue;
-        if (tile != routed) plan_route(&route, sweep, first * LANES, vectors, w->row_vectors);
+    const bool is_ready = bench.panel && bench.sums && bench.pixel && route->pieces && route->masks;
+    const int64_t chunks = w->groups * job->group_chunks;
+    for (int64_t routed = -1, first = 0, vectors = 0, task; is_ready && next_task(worker, &task);) {
+        const int64_t tile = task / chunks;
+        if (tile != routed && w->patches.across) {
+            plan_patch(&bench.patch, route, w->patches, sweep, tile, w->row_vectors);
+            vectors = bench.patch.vectors;
+        } else if (tile != routed) {
+            first = first_vector(job, tile), vectors = first_vector(job, tile + 1) - first;
+            if (vectors) plan_route(route, sweep, first * LANES, vectors, w->row_vectors);
+        }
         routed = tile;
-        convolve_chunk(job, &route, panel, sums, task % chunks, first * LANES, vectors);
+        if (vectors) convolve_chunk(job, &bench, task % chunks, first * LANES, vectors);
     }
     finish_streaming();
-    free(panel), free(sums), free(route.pieces), free(route.masks);
+    free(bench.panel), free(bench.sums), free(bench.pixel), free(route->pieces), free(route->masks);
 }
 
 static bool convolve_after(const Prologue *prologue, const Weights *weights, const Sweep *sweep,
@@ -134,12 +160,16 @@ static bool convolve_after(const Prologue *prologue, const Weights *weights, con
     int64_t pixels = sweep->batch * sweep->y.out_size * sweep->x.out_size;
     int64_t band_tiles =
         ceil_div(least(pixels, sweep->out_bands.pixels), weights->row_vectors * LANES);
-    int64_t tiles = band_tiles * band_count(sweep->out_bands, pixels, threads);
+    const PatchShape patches = weights->patches;
+    int64_t tiles = patches.across ? patch_count(patches, sweep, weights->row_vectors)
+                                   : band_tiles * band_count(sweep->out_bands, pixels, threads);
+    int64_t column_vectors = patches.across ? patches.phases * patches.lines * patches.across
+                                            : sweep->y.taps * weights->row_vectors;
     int64_t group_chunks = ceil_div(weights->group_filters, weights->chunk_filters);
     bool streams = pixels * weights->groups * weights->group_filters >= STREAMED_OUTPUT &&
-                   weights->row_vectors * sizeof(vec) % CACHE_LINE == 0;
-    Convolution job = {prologue, weights, sweep,      x,            residual, residual_pitch,
-                       out,      pixels,  band_tiles, group_chunks, streams};
+                   weights->row_vectors * sizeof(vec) % CACHE_LINE == 0 && !patches.across;
+    Convolution job = {prologue, weights, sweep, x, residual, residual_pitch, out, pixels,
+                       band_tiles, group_chunks, sweep->x.taps * column_vectors, streams};
     int64_t tasks = tiles * weights->groups * group_chunks;
     bool helps_late = sweep->out_bands.gap && weights->starts;
     return run_tasks(convolve_tasks, &job, tasks, threads, helps_late);

@@ -116,11 +116,8 @@ NOINLINE void finish_stretch(const Depthwise *job, Stretch stretch, int64_t filt
     const Activation activation = epilogue.activation;
     const int64_t pixels = stretch.end - stretch.first, vectors = ceil_div(pixels, LANES);
     const bool adds_last = job->residual && epilogue.adds_last;
-    const bool is_clamp = activation.code <= HARDTANH && !adds_last;
-    const bool has_bounds = is_clamp && activation.code == HARDTANH;
-    const float least_value = is_clamp && activation.code == RELU ? 0 : -__builtin_inff();
-    const vec low = splat(has_bounds ? activation.alpha : least_value);
-    const vec high = splat(has_bounds ? activation.beta : __builtin_inff());
+    const bool clamps = is_clamp(activation) && !adds_last;
+    const Bounds bounds = bounds_of(clamps ? activation : (Activation){IDENTITY});
     const int64_t at = banded(sweep->out_bands, stretch.first);
     const int64_t residual_at =
         banded((Bands){sweep->out_bands.pixels, sweep->residual_gap}, stretch.first);
@@ -129,9 +126,9 @@ NOINLINE void finish_stretch(const Depthwise *job, Stretch stretch, int64_t filt
         const float *residual =
             job->residual ? job->residual + f * job->residual_pitch + residual_at : NULL;
         if (residual && !adds_last) add_floats(sums, residual, pixels);
-        if (!is_clamp) activate((unaligned_vec *)sums, (unaligned_vec *)sums, vectors, activation);
+        if (!clamps) activate((unaligned_vec *)sums, (unaligned_vec *)sums, vectors, activation);
         if (adds_last) add_floats(sums, residual, pixels);
-        write_clamped(job->out + f * sweep->out_pitch + at, sums, pixels, low, high);
+        write_clamped(job->out + f * sweep->out_pitch + at, sums, pixels, bounds.low, bounds.high);
     }
 }
 

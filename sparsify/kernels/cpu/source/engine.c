@@ -16,6 +16,7 @@
 #include "activations.c"
 #include "gather.c"
 #include "prologue.c"
+#include "patches.c"
 #include "tile.c"
 #include "multiply.c"
 #include "multiply_dense.c"

@@ -1,19 +1,19 @@
 /* Exponentials and logarithms over the whole range of floats, on groups as in activations.c. */
 
 /* Squaring reaches the largest and the subnormal results, which one power of two cannot. */
-INLINE void exponential(vec *x) {
-    vec power[GROUP];
+INLINE void exponential(vec *x, const int n) {
+    vec power[WIDE_GROUP];
     EACH x[i] *= 0.5f;
-    split_exponential(x, power);
+    split_exponential(x, power, n);
     EACH x[i] = (x[i] + 1.0f) * power[i];
     EACH x[i] *= x[i];
 }
 
-INLINE void exponential_less_one(vec *x) {
-    vec large[GROUP], small[GROUP], power[GROUP];
+INLINE void exponential_less_one(vec *x, const int n) {
+    vec large[WIDE_GROUP], small[WIDE_GROUP], power[WIDE_GROUP];
     EACH large[i] = small[i] = x[i];
-    exponential(large);
-    split_exponential(small, power);
+    exponential(large, n);
+    split_exponential(small, power, n);
     EACH x[i] = choose(x[i] > 20.0f, large[i], small[i] * power[i] + (power[i] - 1.0f));
 }
 

@@ -24,11 +24,12 @@ typedef struct {
     int32_t begin, end;
 } Run;
 
+/* For that many vectors of each channel's panel. */
 static int64_t most_pieces(const Sweep *sweep, int64_t vectors) {
     int64_t runs = least(LANES, ceil_div(LANES - 1, sweep->x.out_size) + 1);
     int64_t pixels = sweep->batch * sweep->y.size * sweep->x.size;
     int64_t crossings = sweep->bands.gap ? least(LANES, pixels / sweep->bands.pixels) : 0;
-    return sweep->y.taps * sweep->x.taps * vectors * (runs + crossings);
+    return vectors * (runs + crossings);
 }
 
 /* Moves `next` past one vector's pixels. */
@@ -109,11 +110,21 @@ static void follow_bands(Route *route, Bands bands) {
     }
 }
 
+static void complete_route(Route *route, Bands bands) {
+    if (bands.gap) follow_bands(route, bands);
+    int64_t lowest = INT64_MAX, highest = INT64_MIN;
+    for (int64_t i = 0; i < route->count; i++) {
+        lowest = least(lowest, route->pieces[i].from);
+        highest = most(highest, route->pieces[i].from);
+    }
+    route->lowest = lowest, route->highest = highest + LANES * route->step;
+}
+
 NOINLINE void plan_route(Route *result, const Sweep *shared, int64_t first_pixel, int64_t vectors,
                          int64_t row_vectors) {
     /* Local copies, which the stores of pieces cannot alias. */
     const Sweep sweep = *shared;
-    Route route = {result->pieces, result->masks, .lowest = INT64_MAX, .highest = INT64_MIN};
+    Route route = {result->pieces, result->masks};
     route.count = route.leading = sweep.y.taps * sweep.x.taps * vectors;
     route.step = sweep.x.stride * sweep.x.step;
 
@@ -126,11 +137,7 @@ NOINLINE void plan_route(Route *result, const Sweep *shared, int64_t first_pixel
         if (run_count == 1) route_vector(&route, &sweep, runs, 1, v, vectors, row_vectors);
         else route_vector(&route, &sweep, runs, run_count, v, vectors, row_vectors);
     }
-    if (sweep.bands.gap) follow_bands(&route, sweep.bands);
-    for (int64_t i = 0; i < route.count; i++) {
-        route.lowest = least(route.lowest, route.pieces[i].from);
-        route.highest = most(route.highest, route.pieces[i].from + LANES * route.step);
-    }
+    complete_route(&route, sweep.bands);
     route.is_straight = route.count == vectors && route.step == 1 && !sweep.x.padding &&
                         sweep.batch * sweep.y.out_size == 1 && sweep.x.out_size == sweep.x.size &&
                         sweep.x.taps == 1 && !sweep.y.padding &&

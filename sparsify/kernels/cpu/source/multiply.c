@@ -29,8 +29,8 @@ INLINE void multiply(const Tile *shared, const Segment *segment, const Segment *
         const int64_t filter = segment->filter;
         const int flags = segment->flags;
         vec spare[MOST_VECTORS];
-        const float *residual =
-            flags & CLOSES ? find_residual(&tile, filter, spare, vectors) : NULL;
+        const bool finishes = flags & CLOSES && !tile.queue;
+        const float *residual = finishes ? find_residual(&tile, filter, spare, vectors) : NULL;
 
         vec sum[MOST_VECTORS], *saved = tile.sums + filter * tile.row_vectors;
         if (flags & OPENS) {
@@ -54,8 +54,10 @@ INLINE void multiply(const Tile *shared, const Segment *segment, const Segment *
             for (; i; i++) accumulate(sum, tile.panel, offsets[i], values[i], vectors);
         }
 
-        if (flags & CLOSES) {
-            finish(&tile, filter, sum, residual, vectors);
+        if (finishes) {
+            finish(&tile, filter, 0, sum, residual, vectors);
+        } else if (flags & CLOSES) {
+            enqueue(shared, filter, sum, vectors);
         } else {
             UNROLLED for (int v = 0; v < vectors; v++) saved[v] = sum[v];
         }

@@ -77,8 +77,8 @@ INLINE Slot fetch(const Operand *operand, const float *from, int64_t room, int64
 NOINLINE void transform(unaligned_vec *to, const unaligned_vec *from, int64_t vectors,
                         const Instruction *instruction) {
     if (instruction->operation == ACTIVATE) activate(to, from, vectors, instruction->activation);
-    else if (instruction->operation == EXP) BY_GROUPS(to, from, vectors, exponential(x))
-    else BY_GROUPS(to, from, vectors, exponential_less_one(x))
+    else if (instruction->operation == EXP) BY_GROUPS(to, from, vectors, exponential(x, n))
+    else BY_GROUPS(to, from, vectors, exponential_less_one(x, n))
 }
 
 NOINLINE void execute(const Instruction *instruction, const Slot *slots, float *out,

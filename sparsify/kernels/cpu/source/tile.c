@@ -1,6 +1,6 @@
 /* A tile of output pixels: what it reads ahead, and how its sums become results. */
 
-#define MOST_VECTORS 14 /* leaves one of AVX2's 16 registers for the weight */
+#define QUEUED_VECTORS (8 * WIDE_GROUP)
 
 enum { OPENS = 1, CLOSES = 2 }; /* a block may be the first or the last that a filter uses */
 
@@ -10,7 +10,13 @@ typedef struct {
     int64_t channels, per_filter;
 } Forecast;
 
-/* Pointers are to the tile's first pixel in the chunk's first filter. */
+/* Sums that wait to be finished together. One filter's are too few to keep an activation busy. */
+typedef struct {
+    vec sums[QUEUED_VECTORS];
+    int64_t filters[QUEUED_VECTORS], count;
+} Queue;
+
+/* Pointers are to the chunk's first filter: at the tile's first pixel, unless it is a patch. */
 typedef struct {
     const vec *panel;
     vec *sums; /* of filters that continue in a later block */
@@ -22,6 +28,8 @@ typedef struct {
     Epilogue epilogue;
     bool streams;
     Forecast forecast;
+    const Patch *patch;
+    Queue *queue; /* NULL where sums are finished in their registers */
 } Tile;
 
 NOINLINE const float *zero_extended(const float *from, const float *end, vec *copy) {
@@ -44,35 +52,97 @@ INLINE void prefetch_for(const Tile *tile, int64_t filter, int flags, Forecast *
         input->start += input->channel_bytes;
     }
     if (!(flags & CLOSES)) return;
-    size_t row = filter * sizeof(float);
-    if (!tile->streams) prefetch((uintptr_t)tile->out + row * tile->out_pitch, bytes);
-    if (tile->residual) prefetch((uintptr_t)tile->residual + row * tile->residual_pitch, bytes);
+    const size_t row = filter * sizeof(float);
+    const uintptr_t out = (uintptr_t)tile->out + row * tile->out_pitch;
+    const uintptr_t residual = (uintptr_t)tile->residual + row * tile->residual_pitch;
+    const Patch *patch = tile->patch;
+    if (!patch) {
+        if (!tile->streams) prefetch(out, bytes);
+        if (tile->residual) prefetch(residual, bytes);
+        return;
+    }
+    for (int64_t v = patch->across - 1; v < patch->vectors; v += patch->across) {
+        prefetch(out + (patch->out[v] + LANES - 1) * sizeof(float), 1);
+        if (tile->residual) prefetch(residual + (patch->residual[v] + LANES - 1) * sizeof(float), 1);
+    }
 }
 
-INLINE void finish(const Tile *tile, int64_t filter, vec *sum, const float *residual,
+/* Of vectors from the tile's `first` on. The activation is at most a clamp. */
+INLINE void finish(const Tile *tile, int64_t filter, int64_t first, vec *sum, const float *residual,
                    const int vectors) {
     const Activation activation = tile->epilogue.activation;
-    if (residual && !tile->epilogue.adds_last) {
-        UNROLLED for (int v = 0; v < vectors; v++) sum[v] += load(residual + v * LANES);
-    }
+    if (residual && !tile->epilogue.adds_last) EACH_OF(vectors) sum[i] += load(residual + i * LANES);
     if (activation.code == RELU) {
-        UNROLLED for (int v = 0; v < vectors; v++) sum[v] = relu(sum[v]);
+        EACH_OF(vectors) sum[i] = relu(sum[i]);
     } else if (activation.code == HARDTANH) {
-        UNROLLED for (int v = 0; v < vectors; v++)
-            sum[v] = at_most(at_least(sum[v], activation.alpha), activation.beta);
-    } else if (activation.code != IDENTITY) {
-        vec row[MOST_VECTORS];
-        UNROLLED for (int v = 0; v < vectors; v++) row[v] = sum[v];
-        activate(row, row, vectors, activation);
-        UNROLLED for (int v = 0; v < vectors; v++) sum[v] = row[v];
+        EACH_OF(vectors) sum[i] = at_most(at_least(sum[i], activation.alpha), activation.beta);
     }
-    if (residual && tile->epilogue.adds_last) {
-        UNROLLED for (int v = 0; v < vectors; v++) sum[v] += load(residual + v * LANES);
+    if (residual && tile->epilogue.adds_last) EACH_OF(vectors) sum[i] += load(residual + i * LANES);
+    vec *out = (vec *)(tile->out + filter * tile->out_pitch) + first;
+    if (tile->streams) EACH_OF(vectors) stream(out + i, sum[i]);
+    else EACH_OF(vectors) out[i] = sum[i];
+}
+
+NOINLINE void add_residuals(const Tile *tile, int64_t vectors) {
+    const Patch *patch = tile->patch;
+    Queue *queue = tile->queue;
+    vec spare[MOST_VECTORS], *sums = queue->sums;
+    for (int64_t n = 0; n < queue->count; n++, sums += vectors) {
+        if (!patch) {
+            const float *residual = find_residual(tile, queue->filters[n], spare, vectors);
+            for (int64_t v = 0; v < vectors; v++) sums[v] += load(residual + v * LANES);
+            continue;
+        }
+        const float *channel = tile->residual + queue->filters[n] * tile->residual_pitch;
+        for (int64_t v = 0; v < vectors; v++) {
+            if (__builtin_expect(!(patch->ragged >> v & 1), 1)) {
+                sums[v] += load(channel + patch->residual[v]);
+                continue;
+            }
+            const float *from = read_pixels(channel, patch->residual_bands, patch->pixels[v],
+                                            patch->width, (float *)spare);
+            for (int64_t lane = 0; lane < patch->width; lane++) sums[v][lane] += from[lane];
+        }
     }
-    vec *out = (vec *)(tile->out + filter * tile->out_pitch);
-    if (tile->streams) {
-        UNROLLED for (int v = 0; v < vectors; v++) stream(out + v, sum[v]);
-    } else {
-        UNROLLED for (int v = 0; v < vectors; v++) out[v] = sum[v];
+}
+
+INLINE void write_patch(const Patch *patch, float *channel, const vec *sums, vec low, vec high) {
+    const int64_t vectors = patch->vectors;
+    const uint32_t ragged = patch->ragged;
+    for (int64_t v = 0; v < vectors; v++) {
+        const vec x = lowered(raised(sums[v], low), high);
+        if (__builtin_expect(!(ragged >> v & 1), 1)) {
+            store(channel + patch->out[v], x);
+            continue;
+        }
+        const vec copy = x;
+        write_pixels(channel, patch->out_bands, patch->pixels[v], patch->width, (const float *)&copy);
     }
+}
+
+NOINLINE void empty_queue(const Tile *tile, int64_t vectors) {
+    Queue *queue = tile->queue;
+    const Epilogue epilogue = tile->epilogue;
+    const bool adds_last = tile->residual && epilogue.adds_last;
+    const bool clamps = tile->patch && is_clamp(epilogue.activation) && !adds_last;
+    const Bounds bounds = bounds_of(clamps ? epilogue.activation : (Activation){IDENTITY});
+    if (tile->residual && !adds_last) add_residuals(tile, vectors);
+    if (!clamps) activate(queue->sums, queue->sums, queue->count * vectors, epilogue.activation);
+    if (adds_last) add_residuals(tile, vectors);
+    const vec *sums = queue->sums;
+    for (int64_t n = 0; n < queue->count; n++, sums += vectors) {
+        vec *out = (vec *)(tile->out + queue->filters[n] * tile->out_pitch);
+        if (tile->patch) write_patch(tile->patch, (float *)out, sums, bounds.low, bounds.high);
+        else if (tile->streams) for (int64_t v = 0; v < vectors; v++) stream(out + v, sums[v]);
+        else for (int64_t v = 0; v < vectors; v++) out[v] = opaque(sums[v]);
+    }
+    queue->count = 0;
+}
+
+INLINE void enqueue(const Tile *tile, int64_t filter, const vec *sum, const int vectors) {
+    Queue *queue = tile->queue;
+    const int64_t count = queue->count++;
+    queue->filters[count] = filter;
+    EACH_OF(vectors) queue->sums[count * vectors + i] = opaque(sum[i]);
+    if ((count + 2) * vectors > QUEUED_VECTORS) empty_queue(tile, vectors);
 }

@@ -8,6 +8,7 @@
 typedef float vec __attribute__((vector_size(4 * LANES), may_alias));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t bits __attribute__((vector_size(4 * LANES), may_alias));
+typedef float four __attribute__((vector_size(16)));
 typedef int32_t quad __attribute__((vector_size(16), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), may_alias));
 
@@ -96,16 +97,29 @@ INLINE vec relu(vec x) { return at_least(x, 0); }
 
 INLINE vec magnitude(vec x) { return (vec)((bits)x & INT32_MAX); }
 
-INLINE float total(vec x) {
-    typedef float four __attribute__((vector_size(16)));
+/* Lanes that are a multiple of four apart, added up. */
+INLINE four folded(vec x) {
     union {
         vec whole;
         four parts[LANES / 4];
     } lanes = {x};
     four sums = lanes.parts[0];
     UNROLLED for (int i = 1; i < LANES / 4; i++) sums += lanes.parts[i];
+    return sums;
+}
+
+INLINE float total(vec x) {
+    four sums = folded(x);
     sums += SHUFFLE(quad, sums, sums, 2, 3, 0, 1);
     return sums[0] + sums[1];
+}
+
+/* Keeps the compiler from turning a short loop of copies into a call of memcpy. */
+INLINE vec opaque(vec x) {
+#ifdef __AVX__
+    __asm__("" : "+v"(x));
+#endif
+    return x;
 }
 
 /* NaN if either is. */

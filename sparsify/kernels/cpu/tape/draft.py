@@ -19,10 +19,12 @@ from sparsify.kernels.cpu.tape.expressions import (
     order_of,
     values_in,
 )
-from sparsify.kernels.cpu.tape.nests import pointwise_nest, reduction_nest
+from sparsify.kernels.cpu.tape.nests import Nest, pointwise_nest, reduction_nest
 from sparsify.kernels.cpu.tape.scratch import Site
 from sparsify.kernels.cpu.tape.steps import Encoder, Looped, Step, TorchCall
 from sparsify.kernels.cpu.tape.values import IMAGES, Order, Value
+
+_POOLED_FLOATS = 4096  # in a block of rows that are each summed
 
 
 class Draft:
@@ -99,7 +101,12 @@ class Draft:
             x, out = self.copy(x, order), Value.new(shape, order)
             nest = reduction_nest(out.expanded(x.shape), x, axes)
             assert nest is not None
-        fields = abi.REDUCTION_CODES.index(function), not nest.block_columns, eps
+        spans_columns = not nest.block_columns
+        is_sum_of_rows = function in ("sum", "mean") and spans_columns and nest.rows.size == 1
+        if keeps_rows := is_sum_of_rows and bool(nest.outer):
+            height = max(1, _POOLED_FLOATS // nest.columns.size)
+            nest = Nest(nest.outer[:-1], nest.outer[-1], nest.columns, 0, height)
+        fields = abi.REDUCTION_CODES.index(function), spans_columns, keeps_rows, eps
 
         def plan(loop: abi.Loop, encoder: Encoder) -> abi.Reduction:
             return abi.Reduction(loop, *fields)
