@@ -133,6 +133,13 @@ def _kept(weight: Tensor, amount: float, pattern: str, shape: tuple[int, int]) -
 
 def _largest(scores: Tensor, amount: float) -> Tensor:
     """False at the smallest `amount` of the scores."""
-    smallest = scores.flatten().argsort(stable=True)[: round(amount * scores.numel())]
-    kept = torch.ones(scores.numel(), dtype=torch.bool, device=scores.device)
-    return kept.index_fill_(0, smallest, False).view(scores.shape)
+    flat = scores.flatten().nan_to_num(torch.inf, torch.inf)
+    if not (count := round(amount * len(flat))):
+        return torch.ones_like(scores, dtype=torch.bool)
+    # A GPU sorts faster than it selects.
+    limit = flat.kthvalue(count).values if flat.is_cpu else flat.sort().values[count - 1]
+    kept = flat > limit
+    ties = (flat == limit).nonzero()[:, 0]
+    spared = len(flat) - count - int(kept.count_nonzero())
+    kept[ties[len(ties) - spared :]] = True
+    return kept.view(scores.shape)

@@ -83,3 +83,12 @@ def test_a_computed_weight_is_refused_before_anything_changes():
     with pytest.raises(sparsify.SparsifyError, match="'4' computes its weight"):
         sparsify.prune(model, 0.5)
     assert sparsities(model) == [0] * 4
+
+
+@pytest.mark.parametrize("amount", [0, 0.01, 0.3, 0.5, 0.99, 1])
+def test_of_equal_weights_the_first_go(amount, device):
+    layer = nn.Linear(20, 5).requires_grad_(False)
+    layer.weight.random_(1, 5)[1, 3] = torch.nan
+    order = layer.weight.flatten().argsort(stable=True)
+    mask = sparsify.prune(layer.to(device), amount).weight_mask.flatten().cpu()
+    assert torch.equal(mask[order], (torch.arange(100) >= round(100 * amount)).float())
