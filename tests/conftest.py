@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from sparsify.calibration import timer
 from tests import interpreter
 
 if not torch.cuda.is_available():
@@ -31,6 +32,21 @@ def pytest_runtest_setup(item):
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def brief_timing():
+    """On a CPU, tests need a time for each candidate, but no precise one."""
+    interleaved = timer.Timer.interleaved
+
+    def briefly(self, samplers, rounds=3, seconds=0.0):
+        return interleaved(self, samplers, min(rounds, 3), seconds)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not torch.cuda.is_available():
+            patch.setattr(timer, "_MOST_REPEATS", 1)
+            patch.setattr(timer.Timer, "interleaved", briefly)
         yield
 
 

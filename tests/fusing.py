@@ -5,7 +5,7 @@ from dataclasses import replace
 from unittest import mock
 
 import sparsify
-from sparsify.calibration import measuring
+from sparsify.calibration import accounting, measuring, whole_model
 from sparsify.calibration import programs as calibrating
 from sparsify.calibration.grouping import MeasuredProposal
 from sparsify.calibration.timer import Timer
@@ -32,6 +32,9 @@ def as_on_a_gpu():
     with (
         triton_helpers(),
         mock.patch.object(Target, "of", pretended),
+        # There is no CUDA graph to record, and each run in the interpreter is dear.
+        mock.patch.object(whole_model, "_WARM_CALLS", 0),
+        mock.patch.object(accounting, "_ROUNDS", 1),
         mock.patch.object(measuring, "building", lambda _: contextlib.nullcontext(lambda _: None)),
     ):
         yield

@@ -87,7 +87,14 @@ def test_the_logger_shows_each_stage_and_trial(caplog):
     with caplog.at_level(logging.DEBUG, "sparsify"):
         sparsify.compile(block().eval(), image(), cache=False)
     stages = [r.args[0] for r in caplog.records if "took" in r.msg and r.levelno == logging.INFO]
-    assert stages[:5] == ["Capture", "Passes", "Layers", "Fusion", "The whole model's check"]
+    assert stages == [
+        "Capture",
+        "Passes",
+        "Layers",
+        "Fusion",
+        "The whole model's check",
+        "Timing each step",
+    ]
     assert "fold_norms" in caplog.text and re.search(r"csr .*: [\d.]+ us", caplog.text)
 
 
@@ -239,7 +246,7 @@ def test_work_grows_in_line_with_depth(tmp_path, monkeypatch):
         return count
 
     python_calls(4)
-    assert python_calls(40) < 12 * python_calls(4)
+    assert python_calls(24) < 6.6 * python_calls(4)
 
 
 def test_errors_are_the_same_when_taken_a_part_at_a_time(monkeypatch):

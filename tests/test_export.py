@@ -172,7 +172,7 @@ def test_each_batch_runs_its_own_plan_and_the_eager_path_no_op(exported, monkeyp
     for batch in (1, 16, 100):
         program(torch.randn(batch, 32, 10, 8))
     assert used == [("csr", 1), ("csr", 16), ("csr", 16)]
-    monkeypatch.setattr(op, "packed", None)
+    monkeypatch.setattr(op, "run_packed", None)
     assert fast(image()).shape == image().shape
 
 

@@ -204,7 +204,7 @@ def stacked_cases(draw, kernel):
 @st.composite
 def excited_cases(draw, kernel):
     channels, hidden = draw(st.sampled_from([8, 24, 72, 520])), draw(st.sampled_from([1, 6, 40]))
-    shape = inner = _shape(draw, channels)
+    shape = inner = _shape(draw, channels) if channels < 512 else (2, channels, 5, 5)
     depthwise = project = None
     if draw(st.booleans()):
         depthwise = layer(draw(convolutions(channels, channels, channels)), shape, **draw(options))

@@ -12,6 +12,7 @@ from sparsify.kernels.building import build_all, dry_run
 from sparsify.kernels.max_pool import Window, max_pool
 from sparsify.kernels.triton import csr as triton_csr
 from sparsify.kernels.triton import launch, tiled
+from sparsify.support.workers import keeping_the_worker
 from tests.kernels.harness import AMPERE, HOPPER, in_layout, make_problem, triton_helpers
 from tests.kernels.test_fused import IN_TRITON, draw_case
 
@@ -21,6 +22,12 @@ LAYERS = [
     (Geometry(64, 72), torch.float32, "gelu", True),
     (Geometry(6, 10, (2, 3), dilation=(2, 1), groups=2), torch.float32, "tanh", False),
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_worker():
+    with keeping_the_worker():
+        yield
 
 
 @pytest.mark.parametrize("target", [AMPERE, HOPPER], ids=lambda target: f"sm_{target.capability}")
