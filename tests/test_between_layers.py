@@ -12,6 +12,7 @@ import sparsify
 from sparsify.kernels.triton import generated
 from sparsify.runtime import joins
 from sparsify.runtime.flows import FlowGroup
+from sparsify.runtime.layers import FusedLayer
 from sparsify.storage import container
 from tests.fusing import compile_fused, flows, programs
 from tests.helpers import assert_same, module_of
@@ -147,3 +148,44 @@ def test_a_pass_that_an_earlier_release_saved_becomes_a_generated_kernel(tmp_pat
     loaded = sparsify.load(path)
     assert flows(loaded) == flows(fast) != []
     assert_same(loaded(x), model(x))
+
+
+def _gated(m, x):
+    return m.a(x * x.flip(1).sigmoid()) + x
+
+
+AROUND = {
+    "norm": (lambda m, x: m.a((x * 2 - 1).relu() * x).relu(), lambda: conv(8, 24)),
+    "upsampled": (lambda m, x: m.a(F.interpolate(x, scale_factor=2) + 1), lambda: conv(8, 5, 3)),
+    "reflected": (
+        lambda m, x: m.a(F.pad(x, (1, 2, 0, 1), "reflect")),
+        lambda: nn.Conv2d(8, 8, (2, 3), (1, 2), (1, 0), (2, 1), bias=False),
+    ),
+    "one channel": (lambda m, x: m.a(x[:, :1] * x[:, 1:2] + 1), lambda: conv(1, 1, 3)),
+    "gated": (_gated, conv),
+    "rows": (lambda m, x: m.a(x.permute(0, 2, 3, 1).abs()), lambda: nn.Linear(8, 7)),
+    "shuffled": (lambda m, x: F.pixel_shuffle(m.a(x), 2) * x[:, :1, :1, :1], lambda: conv(8, 12)),
+    "transposed": (lambda m, x: m.a(x).relu(), lambda: nn.ConvTranspose2d(8, 8, 2, 2)),
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_movement_and_arithmetic_fold_into_a_layers_loads_and_stores(name, tmp_path):
+    """Exactly, on small integers."""
+    forward, layer = AROUND[name]
+    model, x = module_of(forward, a=layer()).requires_grad_(False), images(height=3, width=4)
+    for parameter in model.parameters():
+        parameter.copy_(torch.randint_like(parameter, -2, 3))
+    model, x = model.to(x).half(), x.round().half()
+    fast = compile_fused(model, x, cuda_graphs=False)
+    sparsify.save(fast, tmp_path / "model")
+    loaded = sparsify.load(tmp_path / "model")
+    assert "tiled" in [step.choice.kernel.name for step in programs(loaded)[0].flows]
+    assert [layer.kernel for layer in sparsify.report(loaded).layers] == ["tiled"]
+    for given in (
+        x,
+        images(1, height=5, width=3).round().half().to(memory_format=torch.channels_last),
+    ):
+        assert_same(loaded(given), model(given), 1e-3 if name == "gated" else 0)
+        with mock.patch.object(FusedLayer, "forward", side_effect=AssertionError):
+            loaded(given)

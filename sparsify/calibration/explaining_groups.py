@@ -56,9 +56,13 @@ def _trial(outcome: Any, fusion: MeasuredProposal, node: fx.Node) -> GroupTrial:
         layer = layer_of(proposal.part, member)
         if layer is not None:
             members.append(Member(True, None if member is node else layer.name))
-        elif operation(member) not in _UNREMARKABLE:
+        elif _is_remarkable(member):
             members.append(Member(False, operation(member)))
     return GroupTrial(outcome, best.kernel.name, tuple(members), best.microseconds, fusion.unfused)
+
+
+def _is_remarkable(node: fx.Node) -> bool:
+    return operation(node) not in _UNREMARKABLE and not node.meta.get("from_shapes")
 
 
 def _fused(
@@ -75,9 +79,9 @@ def _fused(
 
     others = [layer for layer in layers if layer is not called]
     plain = [n for n in sorted(proposal.nodes) if layer_of(proposal.part, n) is None]
-    plain = [n for n in plain if operation(n) not in _UNREMARKABLE]
+    plain = [n for n in plain if _is_remarkable(n)]
     modules = [module for layer in others for module in (layer.name, *layer.fused_with)]
-    for module in (n.meta["module"] for n in plain):
+    for module in (n.meta.get("module") for n in plain):
         if module and not f"{called.name}.".startswith(f"{module}."):
             modules.append(module)
     dense = [c.microseconds for c in fusion.outcome.candidates if not c.kernel.skips_zeros]

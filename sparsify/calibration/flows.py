@@ -1,6 +1,7 @@
 """Sizes the groups of nodes between the layers, and puts each on a bench."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,10 +13,12 @@ from sparsify.calibration.grouping import SizedProposal
 from sparsify.calibration.measuring import Subject
 from sparsify.calibration.value_types import Run
 from sparsify.errors import why_failed
-from sparsify.fusion.flows import may_fuse, propose_flows
+from sparsify.fusion.flows import around_layers, may_fuse, propose_flows
 from sparsify.fusion.joins import find_joins
 from sparsify.fusion.proposal import Proposal
-from sparsify.ir.regions import TensorType
+from sparsify.ir.epilogues import Pool
+from sparsify.ir.primitives import AveragePool, Concat, Normalize, Reduce, Softmax, View
+from sparsify.ir.regions import LayerFlow, TensorType
 from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.triton.generated import TYPES, can_write
 from sparsify.passes.nodes import layer_of
@@ -24,8 +27,13 @@ from sparsify.runtime.operations import is_in_place, operation
 from sparsify.runtime.part import TracedPart
 from sparsify.support.log import logger
 
+_NARROW = 32  # fewer filters than this take no less time
+_MOST_REPEATS = 9 * 64
 
-def sized_flows(part: TracedPart, run: Run, rivals: Sequence[Proposal]) -> list[SizedProposal]:
+
+def sized_flows(
+    part: TracedPart, run: Run, rivals: Sequence[Proposal], takes_layers: bool
+) -> list[SizedProposal]:
     """Groups with and without the nodes that `rivals` would run in a layer's kernel."""
     joins = find_joins(
         part, lambda n: n not in run.views and bool(layer_of(part, n) or may_fuse(n))
@@ -54,7 +62,35 @@ def sized_flows(part: TracedPart, run: Run, rivals: Sequence[Proposal]) -> list[
                 break
             excluded |= unwritable
         found |= flows
+    for nodes, alone in [pair for pair in found.items() if takes_layers and _folds(pair[1])]:
+        for proposal in around_layers(proposals[nodes]):
+            if not _may_gain(proposal, proposals[nodes], alone):
+                continue
+            proposals[proposal.nodes] = proposal
+            if (whole := described(proposal.nodes)) and isinstance(whole.region, LayerFlow):
+                found[proposal.nodes] = whole
     return [_sized(proposals[nodes], flow, run, placed) for nodes, flow in found.items()]
+
+
+def _folds(flow: Described) -> bool:
+    """Each element of its result comes from a few others, whatever tile it lies in."""
+    reducing = Reduce | Normalize | Softmax | Pool | AveragePool
+    return not any(isinstance(step.op, reducing) for step in flow.region.flow.steps)
+
+
+def _may_gain(whole: Proposal, flow: Proposal, described: Described) -> bool:
+    (layer,), steps = whole.layers, described.region.flow.steps
+    geometry, is_before = (
+        layer.geometry,
+        not whole.nodes.issuperset(max(whole.nodes - flow.nodes).users),
+    )
+    # A flow before the layer is computed again for each tap and each tile of filters.
+    repeats = math.prod(geometry.kernel_size) * max(geometry.out_channels, _NARROW)
+    # After it, a conv epilogue takes what is only pointwise.
+    kinds = {type(step.op) for step in steps}
+    moves = View in kinds and Concat not in kinds
+    is_quick = layer.dtype.itemsize == 2 and geometry.groups == 1
+    return is_quick and (repeats <= _MOST_REPEATS if is_before else moves)
 
 
 def _arguments(proposal: Proposal, run: Run) -> list[Any]:
@@ -107,5 +143,8 @@ def _sized(proposal: Proposal, found: Described, run: Run, placed: set[fx.Node])
 
     unfused = Unfused(run_nodes, (), any(map(is_in_place, proposal.nodes)), ())
     steps = "; ".join(map(operation, sorted(proposal.nodes)))
+    for layer, own in zip(proposal.layers, found.region.layers, strict=True):
+        plan = layer.plans.get(own.input_size)
+        steps += f"; {plan.kernel.name} {plan.config!r}" if plan else ""
     bench = FlowBench(found.region, found.constants, proposal.part.device, unfused)
     return SizedProposal(proposal, Subject(found.region, f"{steps}, copying {copied}"), bench)

@@ -105,7 +105,8 @@ def _measure(
         for place, run in runs.items()
     }
     for (part, size), own in all_sized.items():
-        own += sized_flows(part, runs[part, size], [s.proposal for s in own if s.proposal.layers])
+        rivals = [sized.proposal for sized in own if sized.proposal.layers]
+        own += sized_flows(part, runs[part, size], rivals, "tiled" in options.kernels)
     timer = Timer(device, replayed=options.cuda_graphs)
     measurer = Measurer(options.kernels, timer, cache, options.progress)
     outcomes = measurer.measure(

@@ -1,18 +1,20 @@
 """Proposes the nodes between layers, in groups as large as can run at one place."""
 
 import collections
+import functools
 from collections.abc import Container, Iterator
 
 from torch import fx
 
 from sparsify.fusion.joins import joined
 from sparsify.fusion.proposal import Proposal, layer_at
+from sparsify.fusion.safety import feeds_itself
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.hide_layouts import FREE
 from sparsify.runtime.describing import COPIES, RESHAPES, STRIDED_VIEWS, is_describable
 from sparsify.runtime.operations import FRESH, is_in_place, is_shape_query, operation
 from sparsify.runtime.part import TracedPart
-from sparsify.runtime.partition import has_effects
+from sparsify.runtime.partition import between, has_effects
 from sparsify.runtime.spellings import is_spelt
 
 _SPLITS = ("chunk", "split", "split_with_sizes", "tensor_split", "unbind")
@@ -55,6 +57,23 @@ def propose_flows(
         yield flow_proposal(part, frozenset(group))
 
 
+def around_layers(flow: Proposal) -> Iterator[Proposal]:
+    """The flow with the layer that alone reads it, and with each layer that it alone reads."""
+    part, results = flow.part, [node for node in flow.outputs if not _is_size(node)]
+    if len(results) != 1:
+        return
+    candidates = [node for node in flow.inputs if flow.nodes.issuperset(node.users)]
+    readers = [user for user in results[0].users if user not in flow.nodes]
+    if len(readers) == 1 and results[0] not in readers[0].args[1:]:
+        candidates += readers
+    for node in filter(functools.partial(layer_at, part), candidates):
+        proposal = flow_proposal(part, flow.nodes | {node})
+        passed = between(min(proposal.nodes), max(proposal.nodes))
+        is_undisturbed = all(n in flow.nodes or not has_effects(n) for n in passed)
+        if is_undisturbed and not feeds_itself(proposal):
+            yield proposal
+
+
 def flow_proposal(
     part: TracedPart, nodes: frozenset[fx.Node], free: Container[fx.Node] | None = None
 ) -> Proposal:
@@ -75,7 +94,8 @@ def flow_proposal(
         for position, node in enumerate(outputs)
         if (is_free(node) if free is None else node in free)
     )
-    return Proposal(part, nodes, inputs, outputs, (), None, free=positions)
+    layers = tuple(filter(None, (layer_at(part, node) for node in ordered)))
+    return Proposal(part, nodes, inputs, outputs, layers, None, free=positions)
 
 
 def _places(

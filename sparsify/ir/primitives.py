@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from sparsify.ir.activations import Activation
 from sparsify.ir.epilogues import Pool, Window
+from sparsify.ir.layer import Geometry
+from sparsify.ir.reference import convolve
 
 Shape = tuple[int, ...]
 
@@ -186,6 +188,16 @@ class Softmax:
 
 
 @dataclass(frozen=True)
+class Convolve:
+    """Of images with a weight. Only a GPU's descriptions open a layer up like this."""
+
+    geometry: Geometry
+
+    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        return convolve(x, weight, None, self.geometry)
+
+
+@dataclass(frozen=True)
 class Opaque:
     """A layer, or any other call that gives one tensor in new memory, whatever the strides."""
 
@@ -213,6 +225,7 @@ Primitive = (
     | Reduce
     | Normalize
     | Softmax
+    | Convolve
     | Opaque
 )
 

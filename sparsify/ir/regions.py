@@ -211,7 +211,7 @@ class GlobalPool(Region):
 
 @dataclass(frozen=True)
 class Flow(Region):
-    """Any operations but layers. It holds for these shapes alone: others are described again."""
+    """What lies between layers. It holds for these shapes alone: others are described again."""
 
     flow: Dataflow
 
@@ -233,6 +233,13 @@ class Flow(Region):
             return x.to(step.dtype).double() if step.op == Elementwise("cast") else x
 
         return self.flow.evaluate(source, apply)
+
+
+@dataclass(frozen=True)
+class LayerFlow(Flow):
+    """A flow around one layer, which is spelt out among its steps."""
+
+    layer: Layer
 
 
 class _Shapes(Semantics[Shape]):

@@ -30,6 +30,7 @@ KERNELS: tuple[Kernel, ...] = (
     depthwise.CONV_EPILOGUE,
     one_pass.KERNEL,
     generated.KERNEL,
+    generated.AROUND_A_LAYER,
     global_pool.KERNEL,
     squeeze_excite.KERNEL,
     patch.CONV_EPILOGUE,

@@ -26,7 +26,7 @@ from sparsify.ir.primitives import (
 from sparsify.runtime.layers import CompiledLayer
 from sparsify.runtime.operations import FRESH, is_in_place, is_shape_query, operation
 from sparsify.runtime.partition import CAPTURABLE
-from sparsify.runtime.spellings import Term, is_spelt, spell
+from sparsify.runtime.spellings import Term, is_spelt, spell, spell_layer
 from sparsify.support.storages import is_plain, memory_of
 from sparsify.support.structure import Slot, Structure, build, flatten, tensors_in
 
@@ -157,13 +157,17 @@ class Description:
 
 
 def describe(
-    body: fx.GraphModule, values: Sequence[Any], may_skip_writes: bool = False
+    body: fx.GraphModule,
+    values: Sequence[Any],
+    may_skip_writes: bool = False,
+    opens_layers: bool = False,
 ) -> tuple[Any, Description | Refusal]:
     """What `body` returns for `values`, and its description or why it has none.
 
     With `may_skip_writes`, the caller knows that nothing reads an input after `body` wrote to it.
+    With `opens_layers`, a layer is spelt out around a `Convolve` where it can be.
     """
-    observer = _Observer(body, may_skip_writes)
+    observer = _Observer(body, may_skip_writes, opens_layers)
     returned = observer.run(*values)
     if observer.refusal is None:
         try:
@@ -203,11 +207,11 @@ class _Cell:
 
 
 class _Observer(fx.Interpreter):
-    def __init__(self, body: fx.GraphModule, may_skip_writes: bool) -> None:
+    def __init__(self, body: fx.GraphModule, may_skip_writes: bool, opens_layers: bool) -> None:
         super().__init__(body)
         self.extra_traceback = False
         self.refusal: Refusal | None = None
-        self._may_skip_writes = may_skip_writes
+        self._may_skip_writes, self._opens_layers = may_skip_writes, opens_layers
         self._cells: dict[fx.Node, Any] = {}  # each value, with a cell for each tensor in it
         self._inputs: list[_Cell] = []
 
@@ -292,6 +296,8 @@ class _Observer(fx.Interpreter):
             raise Refusal(f"{node.name} cannot be described")
         if module is not None:  # its input and its residual may be one tensor
             read = tuple(term for term in terms[0] if isinstance(term, Term))
+            if self._opens_layers and (term := spell_layer(module, shape, *read)):
+                return [term]
             return [Term(Opaque(module.form, module.forward, module), read, shape)]
         opaque = Opaque(name, call, arguments=_with_inputs(cells, list(given)))
         return [Term(opaque, tuple(cell.read() for cell in given), shape)]

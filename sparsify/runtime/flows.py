@@ -10,11 +10,12 @@ from torch import Tensor, fx, nn
 
 from sparsify.errors import Fault, Refusal, is_out_of_memory, why_failed
 from sparsify.ir.layer import Target
-from sparsify.ir.primitives import Dataflow, Result
-from sparsify.ir.regions import Constants, Flow, TensorType
+from sparsify.ir.primitives import Convolve, Dataflow, Result
+from sparsify.ir.regions import Constants, Flow, LayerFlow, TensorType
 from sparsify.kernels.contract import Choice, Plan
 from sparsify.runtime.describing import Description, describe, signature
 from sparsify.runtime.joins import Slot
+from sparsify.runtime.layers import FusedLayer
 from sparsify.support.comparison import ROUNDINGS_ALLOWED, rounding, tensor_mismatch
 from sparsify.support.log import logger, warn_of_fault
 from sparsify.support.storages import same_tensor
@@ -57,7 +58,8 @@ def describe_flow(
 
     The outputs at `free` come in NHWC, if they are images that nothing else views.
     """
-    returned, description = describe(body, made_up(arguments, device), may_skip_writes=True)
+    values = made_up(arguments, device)
+    returned, description = describe(body, values, may_skip_writes=True, opens_layers=True)
     if isinstance(description, Refusal):
         raise Refusal(str(description))
     flow, results = description.flow, list(description.flow.results)
@@ -74,6 +76,12 @@ def describe_flow(
     inputs = tuple(x for x in arguments if isinstance(x, TensorType))
     region = Flow(inputs, Target.of(device), replace(flow, results=tuple(results)))
     constants = Constants((), None, description.constants)
+    if products := [step for step in flow.steps if isinstance(step.op, Convolve)]:
+        (module,) = (child for child in body.children() if isinstance(child, FusedLayer))
+        batch, _, height, width = flow.steps[products[0].operands[0]].shape
+        layer = module.describe((batch, height, width))
+        region = LayerFlow(inputs, region.target, region.flow, layer)
+        constants = constants._replace(weights=[(module.weight, module.bias)])
     return Described(description, region, constants, placed), description.results_in(returned)
 
 

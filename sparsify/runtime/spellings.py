@@ -19,6 +19,7 @@ from sparsify.ir.epilogues import Pool, Window
 from sparsify.ir.primitives import (
     AveragePool,
     Concat,
+    Convolve,
     Elementwise,
     Normalize,
     Number,
@@ -32,6 +33,7 @@ from sparsify.ir.primitives import (
     Source,
     View,
 )
+from sparsify.runtime.layers import FusedLayer
 
 
 @dataclass(eq=False)
@@ -81,6 +83,20 @@ def spell(name: str, out: Shape, args: Any, kwargs: dict[str, Any]) -> Term | No
         return None
     term = spelling(out, *args, **kwargs)
     return term if term is not None and term.shape == out else None
+
+
+def spell_layer(layer: Any, out: Shape, x: Term, residual: Term | None = None) -> Term | None:
+    if not isinstance(layer, FusedLayer) or layer.border is not None or layer.form == "conv1d":
+        return None
+    if layer.form == "linear":
+        x = x.reshaped(math.prod(x.shape[:-1]), x.shape[-1], 1, 1)
+    if len(x.shape) != 4 or (residual and residual.shape != out):
+        return None
+    shape = layer.geometry.output_shape(x.shape[0], *x.shape[2:])
+    x = Term(Convolve(layer.geometry), (x, Term.of(layer.weight)), tuple(shape))
+    x = _affine(x, None, None if layer.bias is None else _by_channel(Term.of(layer.bias), x))
+    x = _affine(x.reshaped(*out), None, residual)
+    return x.through(layer.activation) if layer.activation else x
 
 
 def is_spelt(name: str) -> bool:

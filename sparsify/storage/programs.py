@@ -127,9 +127,10 @@ def read_programs(part: TracedPart, entries: list[Any], problems: list[str]) -> 
 def fused_layers(part: TracedPart) -> Iterator[tuple[str, str]]:
     """The name of each layer in a group, with that of the group's kernel."""
     for program in part.programs.values():
-        for step in program.fused:
+        for step in program.steps:
             layers = filter(None, (layer_of(part, node) for node in step.nodes))
-            yield from ((layer.name, step.plan.kernel.name) for layer in layers)
+            kernel = step.choice.kernel if isinstance(step, FlowStep) else step.plan.kernel
+            yield from ((layer.name, kernel.name) for layer in layers)
 
 
 def _follow(proposal: Proposal, hint: dict[str, Any]) -> Plan:
@@ -155,11 +156,17 @@ def _read_flow(
 
     Files from 0.1.0 list a pass without a layer among the groups, and it always wrote NHWC.
     """
-    if any(node.op == "call_module" or not is_describable(node) for node in members):
-        raise Refusal("this version of sparsify does not fuse such nodes")
     free = {held_at(nodes, number, "node") for number in hint.get("free", hint["nodes"])}
+    proposal = flow_proposal(part, members, free)
+    modules = sum(node.op == "call_module" for node in members)
+    if modules > min(len(proposal.layers), "free" in hint) or not all(map(is_describable, members)):
+        raise Refusal("this version of sparsify does not fuse such nodes")
+    if proposal.layers:
+        return proposal.as_flow(
+            Choice(generated.AROUND_A_LAYER, generated.read_tile(hint["config"]))
+        )
     config = generated.Loops.from_dict(hint["config"] if "free" in hint else {})
-    return flow_proposal(part, members, free).as_flow(Choice(generated.KERNEL, config))
+    return proposal.as_flow(Choice(generated.KERNEL, config))
 
 
 def _read_join(

@@ -10,13 +10,17 @@ from hypothesis import strategies as st
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry, Layer, Target, mask_digest
 from sparsify.ir.reference import reference
-from sparsify.ir.regions import Constants, LoneLayer
+from sparsify.ir.regions import Constants, Flow, LoneLayer
 from sparsify.kernels import KERNELS
 from sparsify.kernels.layouts import CHWN, NCHW, NHWC, poisoned_allocations
 from sparsify.kernels.triton import launch
 
 LAYER_KERNELS = [kernel for kernel in KERNELS if kernel.takes is LoneLayer]
-FUSED_KERNELS = [kernel for kernel in KERNELS if kernel.takes is not LoneLayer]
+FUSED_KERNELS = [
+    kernel
+    for kernel in KERNELS
+    if kernel.takes is not LoneLayer and not issubclass(kernel.takes, Flow)
+]
 HAS_GPU = torch.cuda.is_available()
 GPU_OR_INTERPRETER = torch.device("cuda" if HAS_GPU else "cpu")
 AMPERE = Target("cuda", "A100", 80, 108, 166912)

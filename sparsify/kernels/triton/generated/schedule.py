@@ -14,6 +14,7 @@ import torch
 from sparsify.ir.primitives import (
     Concat,
     Constant,
+    Convolve,
     Dataflow,
     Elementwise,
     Input,
@@ -25,8 +26,10 @@ from sparsify.ir.primitives import (
     Softmax,
 )
 from sparsify.kernels.triton.generated.indexing import Index, counter
+from sparsify.kernels.triton.generated.products import Tile, product
 from sparsify.kernels.triton.generated.source import Buffer, Launch, Source
-from sparsify.kernels.triton.generated.values import Position, Value, Writer
+from sparsify.kernels.triton.generated.tiles import begin, drafted, position_in
+from sparsify.kernels.triton.generated.values import Value, Writer
 from sparsify.kernels.triton.launch import ceil_div, next_power_of_two
 from sparsify.kernels.triton.pointwise.support import channel_block
 
@@ -45,10 +48,17 @@ class _Misfit(Exception):
 class Schedule:
     """`strides` are those of the inputs, the constants and the results, in that order.
 
-    With `splits_concats`, each part of a result that is a concatenation gets its own kernel.
+    With `splits_concats`, each part of a result that is a concatenation gets its own kernel. A flow
+    with a layer has one result, and a `tile`.
     """
 
-    def __init__(self, flow: Dataflow, strides: Sequence[Shape], splits_concats: bool) -> None:
+    def __init__(
+        self,
+        flow: Dataflow,
+        strides: Sequence[Shape],
+        splits_concats: bool,
+        tile: Tile | None = None,
+    ) -> None:
         self.launches: list[Launch] = []
         self.scratch: list[tuple[int, torch.dtype]] = []
         self._tensors, self._splits_concats = len(strides), splits_concats
@@ -61,6 +71,11 @@ class Schedule:
                 value.buffer = Buffer(tensor, strides[tensor])
             values.append(value)
         first = len(strides) - len(flow.results)
+        if tile is not None:
+            layer = next(value for value in values if isinstance(value.op, Convolve))
+            store = values[flow.results[0].step], Buffer(first, strides[first])
+            self.launches.append(product(*store, layer, tile, self._prepare))
+            return
         siblings: dict[object, list[Store]] = {}
         for tensor, result in sorted(enumerate(flow.results, first), key=lambda r: r[1].step):
             value, buffer = values[result.step], Buffer(tensor, strides[tensor])
@@ -148,22 +163,19 @@ class Schedule:
         shape = stores[0][0].shape
         others = [axis for axis in _order(shape, stores[0][1].strides) if axis not in axes]
         rows, columns = math.prod(shape[a] for a in others), math.prod(shape[a] for a in axes)
-        position = _position(shape, row=others, column=axes)
+        position = position_in(shape, row=others, column=axes)
         columns = length or columns
         width = next_power_of_two(length) if length else channel_block(columns, 128)
 
         def write(source: Source) -> None:
-            _begin(source, columns)
-            source.write("row = block * ROWS + tl.arange(0, ROWS)[:, None]")
-            source.write(f"row_inside = row < {source.size(rows, ['row'])}")
-            source.write("await_inputs(OVERLAP)")
+            begin(source, columns, rows)
             writer = Writer(source, length, prepare)
             names = [writer.element(value, position) for value, _ in stores]
             counters = ["row"] if length and not axes else ["row", "column"]
             for name, (_, buffer) in zip(names, stores, strict=True):
                 source.store(buffer, position, name, counters)
 
-        source = _drafted(write)
+        source = drafted(write)
         is_transposing = source.runs >= {"row"}
         if is_transposing and not length:
             width = min(width, 64)
@@ -189,50 +201,34 @@ class Schedule:
         count = min(_MOST_PARTS, ceil_div(_BLOCKS_TO_FILL, per_part), ceil_div(rows, 2 * height))
         shape = (count, *(1 if axis in looped else n for axis, n in enumerate(x.shape)))
         buffer = self._allocate(shape, (0, *(axis + 1 for axis in order)), torch.float32)
-        position = _position(x.shape, row=looped, column=axes, image=kept)
+        position = position_in(x.shape, row=looped, column=axes, image=kept)
         is_largest = op.function == "amax"
 
         def write(source: Source) -> None:
-            _begin(source, columns)
+            begin(source, columns)
             parts, start = source.integer(count), 'float("-inf")' if is_largest else "0.0"
             source.write(f"part, image = block % {parts}, block // {parts}")
             source.write(f"so_far = tl.full((ROWS, COLUMNS), {start}, tl.float32)")
-            source.write("await_inputs(OVERLAP)")
             end = source.size(rows, ["row"])
-            source.write(f"for tile in range(0, tl.cdiv({end} - part * ROWS, {parts} * ROWS)):")
-            source.indent += 1
-            source.write(f"row = (tile * {parts} + part) * ROWS + tl.arange(0, ROWS)[:, None]")
-            source.write(f"row_inside = row < {end}")
-            name = Writer(source, 0, self._prepare).element(x, position)
-            more = f"tl.maximum(so_far, {name}, tl.PropagateNan.ALL)" if is_largest else ""
-            source.write(f"so_far = tl.where(row_inside, {more or f'so_far + {name}'}, so_far)")
-            source.leave_loop()
+            with source.loop(f"tile in range(0, tl.cdiv({end} - part * ROWS, {parts} * ROWS))"):
+                source.write(f"row = (tile * {parts} + part) * ROWS + tl.arange(0, ROWS)[:, None]")
+                source.write(f"row_inside = row < {end}")
+                name = Writer(source, 0, self._prepare).element(x, position)
+                largest = f"tl.maximum(so_far, {name}, tl.PropagateNan.ALL)"
+                more = largest if is_largest else f"so_far + {name}"
+                source.write(f"so_far = tl.where(row_inside, {more}, so_far)")
             name = f"{'largest' if is_largest else 'total'}(so_far, column_inside, 0)"
-            place = (counter("part", count), *_position(x.shape, column=axes, image=kept))
+            place = (counter("part", count), *position_in(x.shape, column=axes, image=kept))
             source.store(buffer, place, name, ["column"])
 
         tile = {"ROWS": height, "COLUMNS": width}
-        self.launches.append(_drafted(write).finish(count * per_part, tile, 4))
+        self.launches.append(drafted(write).finish(count * per_part, tile, 4))
         parts = Value(None, (), shape, torch.float32, buffer)
         rest = Reduce("amax" if is_largest else "sum", (0, *(axis + 1 for axis in op.axes)))
         whole = Value(rest, (parts,), (1, *value.shape), torch.float32)
         whole = Value(Reshape(value.shape), (whole,), value.shape, torch.float32)
         size = math.prod(value.reduced_shape)
         return _map("div", whole, size) if op.function == "mean" else whole
-
-
-def _begin(source: Source, columns: int) -> None:
-    count = source.size(columns, ["column"])
-    source.write(f"across = tl.cdiv({count}, COLUMNS)")
-    source.write("block = block_index(WIDE) // across")
-    source.write("column = block_index(WIDE) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]")
-    source.write(f"column_inside = column < {count}")
-
-
-def _drafted(write: Callable[[Source], None]) -> Source:
-    write(draft := Source())
-    write(source := Source(frozenset(draft.found_runs)))
-    return source
 
 
 def _order(shape: Shape, strides: Sequence[int]) -> tuple[int, ...]:
@@ -256,16 +252,6 @@ def _runs_of(shape: Shape, length: int) -> Iterator[tuple[int, ...]]:
         if math.prod(shape[axis] for axis in axes[first:end]) == length:
             yield tuple(axes[first:end])
     yield ()
-
-
-def _position(shape: Shape, **counters: Sequence[int]) -> Position:
-    """Where each named counter runs over its axes."""
-    position = [Index()] * len(shape)
-    for name, axes in counters.items():
-        sizes = [shape[axis] for axis in axes]
-        for axis, digit in zip(axes, counter(name, math.prod(sizes)).digits(sizes), strict=True):
-            position[axis] = digit
-    return tuple(position)
 
 
 def _map(function: str, x: Value, *others: Value | float) -> Value:

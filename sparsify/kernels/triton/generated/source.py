@@ -4,9 +4,10 @@ Sizes, strides and numbers become arguments, so that layers and calls of other s
 compiled code. Nothing of the model but those reaches the text.
 """
 
+import contextlib
 import math
 import struct
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ from sparsify.ir.primitives import Shape
 from sparsify.kernels.triton.generated.indexing import Atom, Digit, Index, combine
 
 _WIDEST_VECTOR = 8
-_TILE = frozenset(("row", "column"))  # these counters run past the end in a last tile
+_TILE = frozenset(
+    ("row", "column", "depth", "down")
+)  # these counters run past the end in a last tile
 _HEADER = """import triton
 import triton.language as tl
 
@@ -57,6 +60,7 @@ class Launch:
     integers: tuple[int, ...]
     constants: dict[str, Any]
     warps: int
+    stages: int
 
 
 class Source:
@@ -129,23 +133,32 @@ class Source:
         return self.assign(f"tl.load({pointer}{mask and f', {mask}, 0.0'}).to(tl.float32)")
 
     def store(
-        self, buffer: Buffer, position: Sequence[Index], value: str, counters: Iterable[str]
+        self,
+        buffer: Buffer,
+        position: Sequence[Index],
+        value: str,
+        counters: Iterable[str],
+        bounds: Sequence[Bound] = (),
     ) -> None:
         """`counters` are those along which `value` may vary."""
         address = combine(position, buffer.strides, buffer.offset)
-        pointer, mask = self._access(buffer.tensor, address, (), counters)
+        pointer, mask = self._access(buffer.tensor, address, bounds, counters)
         self.write(f"tl.store({pointer}, {value}, {mask})")
 
-    def leave_loop(self) -> None:
-        self.indent -= 1
-        self._names.clear()
+    @contextlib.contextmanager
+    def loop(self, head: str) -> Iterator[None]:
+        self.write(f"for {head}:")
+        before, self.indent = dict(self._names), self.indent + 1
+        yield
+        self._names, self.indent = before, self.indent - 1
 
-    def finish(self, blocks: int, tile: dict[str, int], warps: int) -> Launch:
+    def finish(self, blocks: int, tile: dict[str, int], warps: int, stages: int = 1) -> Launch:
         constants = {**tile, **{name: value for value, name in self._activations.items()}}
         names = [*self._tensors.values(), *(f"n{i}" for i in range(len(self._integers)))]
         names += [f"{name}: tl.constexpr" for name in (*constants, "WIDE", "OVERLAP")]
         text = "\n".join([f"{_HEADER}def generated({', '.join(names)}):", *self.lines, ""])
-        return Launch(text, blocks, tuple(self._tensors), tuple(self._integers), constants, warps)
+        arguments = tuple(self._tensors), tuple(self._integers)
+        return Launch(text, blocks, *arguments, constants, warps, stages)
 
     def _access(
         self, tensor: int, address: Index, bounds: Sequence[Bound], counters: Iterable[str] = ()

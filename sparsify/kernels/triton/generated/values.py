@@ -96,12 +96,17 @@ class Writer:
         self._source, self._columns, self._prepare = source, columns, prepare
         self._names: dict[tuple[Value, Position, Bounds], str] = {}
 
-    def element(self, value: Value, position: Position, bounds: Bounds = ()) -> str:
-        """In fp32. Lanes outside `bounds` read no memory, and hold anything."""
+    def element(
+        self, value: Value, position: Position, bounds: Bounds = (), known: str | None = None
+    ) -> str:
+        """In fp32. Lanes outside `bounds` read no memory, and hold anything.
+
+        `known` names it, if the caller has computed it.
+        """
         if (key := (value, position, bounds)) not in self._names:
             if len(self._source.lines) > _MOST_LINES:
                 raise Refusal("these operations are too many for one kernel")
-            self._names[key] = self._element(value, position, bounds)
+            self._names[key] = known or self._element(value, position, bounds)
         return self._names[key]
 
     def _element(self, value: Value, position: Position, bounds: Bounds) -> str:
@@ -136,7 +141,7 @@ class Writer:
                 return self._pool(op, x, position, bounds)
         return self._reduce(value, position, bounds)
 
-    def _within(self, x: Value, position: Position, bounds: Bounds, otherwise: str) -> str:
+    def within(self, x: Value, position: Position, bounds: Bounds, otherwise: str) -> str:
         """The element, or `otherwise` where `position` lies outside `x`."""
         own = [Bound(index, 0, size) for index, size in zip(position, x.shape, strict=True)]
         own = [bound for bound in own if not (bound.always_holds or bound in bounds)]
@@ -151,7 +156,7 @@ class Writer:
     def _concat(self, parts: Sequence[Value], axis: int, position: Position, bounds: Bounds) -> str:
         name, start = self._source.number(0.0), 0
         for part in parts:
-            name = self._within(
+            name = self.within(
                 part, _with(position, axis, position[axis].shifted(-start)), bounds, name
             )
             start += part.shape[axis]
@@ -169,7 +174,7 @@ class Writer:
                 clamped = f"tl.minimum(tl.maximum({name}, 0), {last})"
                 index = self._computed(mirrored if op.mode == "reflect" else clamped, size, index)
             shifted.append(index)
-        return self._within(x, tuple(shifted), bounds, source.number(op.value))
+        return self.within(x, tuple(shifted), bounds, source.number(op.value))
 
     def _computed(self, expression: str, size: int, origin: Index) -> Index:
         return Index.of(Variable(self._source.assign(expression), size, origin.roots))
@@ -214,7 +219,7 @@ class Writer:
         nothing = source.number(0.0 if is_average else -math.inf)
         name = ""
         for h, w in itertools.product(*taps):
-            tap = self._within(x, (*position[:2], h, w), bounds, nothing)
+            tap = self.within(x, (*position[:2], h, w), bounds, nothing)
             both = _FUNCTIONS["add" if is_average else "maximum"].format(name, tap)
             name = source.assign(both) if name else tap
         if not is_average:
