@@ -7,8 +7,8 @@ import collections
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,13 +18,13 @@ from torch.overrides import TorchFunctionMode
 
 from sparsify.ir.activations import ACTIVATIONS
 from sparsify.runtime.layers import CompiledLayer
-from sparsify.runtime.operations import LAYER_OPERATIONS
+from sparsify.runtime.operations import JOINS, LAYER_OPERATIONS
 
 Stage = frozenset[str]  # the kinds of step that have followed a layer
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "true_divide")
 _KINDS = {
     "batch_norm": "norm",
-    **dict.fromkeys(("affine", "residual"), "arithmetic"),
+    **dict.fromkeys(("affine", "residual", "branches"), "arithmetic"),
     **{side + name: "arithmetic" for name in _ARITHMETIC for side in ("", "r", "i")},
     **dict.fromkeys((*ACTIVATIONS, "relu6"), "activation"),
 }
@@ -69,6 +69,7 @@ class _Trail:
     stage: Stage
     steps: tuple[Step, ...]
     axes: tuple[int, ...]  # which of the layer's each axis is by now
+    channels: slice = field(default_factory=lambda: slice(None))  # its own, once concatenated
 
     def permuted(self, step: Step) -> "_Trail":
         marked = torch.empty(self.axes, device="meta")  # each axis is told by its length
@@ -76,7 +77,8 @@ class _Trail:
         return replace(self, steps=(*self.steps, step), axes=axes)
 
     def unpermuted(self, tensor: Tensor) -> Tensor:
-        return tensor.movedim(tuple(range(len(self.axes))), self.axes)
+        tensor = tensor.movedim(tuple(range(len(self.axes))), self.axes)
+        return tensor if self.channels == slice(None) else tensor[:, self.channels]
 
 
 class _Follower(TorchFunctionMode):
@@ -102,10 +104,27 @@ class _Follower(TorchFunctionMode):
         elif func is F.multi_head_attention_forward:
             for weight, step in _projections(args, kwargs or {}, result[0]):
                 self._note("linear", step, weight)
+        elif operation in JOINS and args and isinstance(args[0], list | tuple):
+            self._join(args[0], Step(func, tuple(args), kwargs or {}, result))
         elif operation in _PERMUTES and args and (trails := self._trails.get(id(args[0]))):
             step = Step(func, tuple(args), kwargs or {}, result)
             self._trails[id(result)] = [trail.permuted(step) for trail in trails]
         return result
+
+    def _join(self, operands: Sequence[Tensor], step: Step) -> None:
+        """A norm or an activation of a concatenation may have moved to the layers before it."""
+        axis = step.kwargs.get("dim", (*step.args[1:], 0)[0])
+        if axis not in (1, -3) or any(x.dim() != 4 for x in operands):
+            return
+        ends = itertools.accumulate(x.shape[1] for x in operands)
+        self._trails[id(step.result)] = [
+            replace(trail, steps=(*trail.steps, step), channels=slice(end - x.shape[1], end))
+            for x, end in zip(operands, ends, strict=True)
+            for trail in self._trails.get(id(x), ())
+            if trail.axes == (0, 1, 2, 3) and trail.channels == slice(None)
+        ]
+        if not self._trails[id(step.result)]:
+            del self._trails[id(step.result)]
 
     def _note(self, operation: str, step: Step, projection: Tensor | None = None) -> None:
         """`projection` is the parameter that a step inside an attention has its weight from."""

@@ -6,11 +6,11 @@ from collections.abc import Container, Iterator
 
 from torch import fx
 
-from sparsify.fusion.joins import joined
 from sparsify.fusion.proposal import Proposal, layer_at
 from sparsify.fusion.safety import feeds_itself
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.hide_layouts import FREE
+from sparsify.passes.nodes import joined
 from sparsify.runtime.describing import COPIES, RESHAPES, STRIDED_VIEWS, is_describable
 from sparsify.runtime.operations import FRESH, is_in_place, is_shape_query, operation
 from sparsify.runtime.part import TracedPart

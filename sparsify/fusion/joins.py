@@ -8,21 +8,13 @@ from torch import fx
 from sparsify.fusion.proposal import layer_at
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.hide_layouts import FREE
-from sparsify.passes.nodes import arguments, example
-from sparsify.runtime.operations import JOINS, is_shape_query, operation
+from sparsify.passes.nodes import example, joined
+from sparsify.runtime.operations import is_shape_query, operation
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.partition import CAPTURABLE, between
 from sparsify.runtime.program import Join, Span
 
 _MOST_LEAVES = 1024
-
-
-def joined(node: fx.Node) -> list[fx.Node]:
-    """What `node` concatenates along the channels of images, if anything."""
-    call = arguments(node, tensors=None, dim=0) if operation(node) in JOINS else None
-    if call is None or call["dim"] not in (1, -3) or not isinstance(call["tensors"], list | tuple):
-        return []
-    return list(call["tensors"]) if all(isinstance(x, fx.Node) for x in call["tensors"]) else []
 
 
 def find_joins(

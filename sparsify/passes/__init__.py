@@ -3,13 +3,19 @@
 from sparsify.passes.ambiguous_layouts import mark_ambiguous_layouts
 from sparsify.passes.context import Context
 from sparsify.passes.drop_identities import drop_identities
+from sparsify.passes.drop_whole_slices import drop_whole_slices
 from sparsify.passes.find_layers import find_layers
 from sparsify.passes.find_shuffles import find_shuffles
+from sparsify.passes.fold_channel_orders import fold_channel_orders
 from sparsify.passes.fold_norms import fold_norms
+from sparsify.passes.fold_pads import fold_pads
 from sparsify.passes.fuse_epilogues import fuse_epilogues
 from sparsify.passes.hide_layouts import hide_layouts
 from sparsify.passes.mark_effects import mark_effects
+from sparsify.passes.merge_branches import merge_branches
+from sparsify.passes.narrow_attention import narrow_attention
 from sparsify.passes.open_attention import open_attention
+from sparsify.passes.push_through_joins import push_through_joins
 from sparsify.passes.remove_dead_channels import remove_dead_channels
 from sparsify.passes.reorder_channels import reorder_channels
 from sparsify.passes.replace_max_pools import replace_max_pools
@@ -23,13 +29,19 @@ PASSES = (
     mark_ambiguous_layouts,
     find_shuffles,
     find_layers,
+    fold_pads,
+    drop_whole_slices,
+    push_through_joins,
     fold_norms,
+    merge_branches,
     fuse_epilogues,
     replace_max_pools,
+    fold_channel_orders,
     remove_dead_channels,
     reorder_channels,
     split_phases,
     hide_layouts,
+    narrow_attention,
     mark_effects,
 )
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from sparsify.passes.context import Context
-from sparsify.passes.nodes import constant, example, layer_of
+from sparsify.passes.nodes import constant, evaluate, example, layer_of, run_node
 from sparsify.runtime.functions import is_channels_last, strided_as
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.operations import ELEMENTWISE, JOINS, POOLING, operation
@@ -77,22 +77,15 @@ def _stays_last(
         return strided_as(torch.ones(shape, dtype=like.dtype, device=context.device), True)
 
     with contextlib.suppress(LookupError, RuntimeError, ValueError):
-        result = _call(node, operand)
+        result = run_node(node, operand)
         return is_channels_last(result) or _is_point(result)
     return None
-
-
-def _call(node: fx.Node, operand: Any) -> Tensor:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
-    if isinstance(node.target, str):
-        return getattr(args[0], node.target)(*args[1:], **kwargs)  # type: ignore[no-any-return]
-    return node.target(*args, **kwargs)  # type: ignore[no-any-return]
 
 
 def changes_size(part: TracedPart, node: fx.Node) -> bool:
     if isinstance(layer := layer_of(part, node), FusedLayer):
         return layer.geometry.output_size(_LARGEST_SIDE, _LARGEST_SIDE) != (_LARGEST_SIDE,) * 2
-    return operation(node) in _RESIZING | _SHUFFLES | {"interleave"}
+    return operation(node) in _RESIZING | _SHUFFLES | {"interleave", "pad_beyond"}
 
 
 def least_size(part: TracedPart, path: tuple[fx.Node, ...]) -> tuple[int, int] | None:
@@ -127,9 +120,12 @@ def _size_after(part: TracedPart, node: fx.Node, size: tuple[int, ...]) -> tuple
         stride, crop = given
         stride, crop = (1, *stride)[-2:], (0, 0, *crop)[-4:]
         return tuple(s * stride[i] - sum(crop[2 * i : 2 * i + 2]) for i, s in enumerate(size))
+    if name == "pad_beyond":
+        x = torch.empty((1, 1, *size), device="meta")
+        return evaluate(node, {node.all_input_nodes[0]: x}, [node]).shape[2:] if min(size) else size
     if len(node.all_input_nodes) > 1:  # resized to another tensor's size
         return (_LARGEST_SIDE, _LARGEST_SIDE)
     try:
-        return _call(node, lambda _: torch.zeros(1, 1, *size, device="cpu")).shape[2:]
+        return run_node(node, lambda _: torch.zeros(1, 1, *size, device="cpu")).shape[2:]
     except (RuntimeError, ValueError):  # too small for the window
         return (0, 0)

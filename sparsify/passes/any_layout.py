@@ -17,6 +17,7 @@ from sparsify.passes.strides import (
     Strides,
     is_standard,
     leader,
+    pools_to_rows,
 )
 from sparsify.passes.views import TO_IMAGES, base_of, permutation
 from sparsify.runtime.layers import FusedLayer
@@ -110,7 +111,7 @@ class Readers:
                 len(node.all_input_nodes) > 1 if is_arithmetic else name not in _NEED_RANGE
             )
             return is_told and leader(node) is not None and (keeps_range or not narrows)
-        if name == "layer_norm":
+        if name == "layer_norm" or pools_to_rows(node):
             return is_told
         if name in ALWAYS_CONTIGUOUS:
             # Small probabilities vanish in a narrow dtype, which only a weighted sum may ignore.

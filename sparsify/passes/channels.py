@@ -4,7 +4,7 @@ Values whose channels line up, such as the two sides of a residual add, share a 
 that only layers and channel-wise operations touch can be narrowed or reordered unseen.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,12 +35,17 @@ class Space:
 
 
 class Channels:
-    def __init__(self, part: TracedPart) -> None:
+    def __init__(self, part: TracedPart, cut: Collection[fx.Node] = ()) -> None:
+        """The `cut` nodes are about to go: they pin nothing, and the last starts a new space."""
         self.part = part
         self.layers: dict[fx.Node, FusedLayer] = {}
         self._spaces: dict[fx.Node, list[Space]] = {}  # more than one after a concatenation
         aliasing = Aliasing(part)
         for node in part.graph.nodes:
+            if node in cut:
+                if node is max(cut):
+                    self._spaces[node] = [Space(node.meta["example"].shape[1])]
+                continue
             is_hidden_write = node.meta.get("writes_all") or (
                 is_in_place(node) and not aliasing.may_skip_write(node)
             )
@@ -203,7 +208,7 @@ def _is_spatial(node: fx.Node) -> bool:
     name, x, rank = operation(node), node.args[0], _rank(node.args[0])
     if name in POOLING:
         return rank == 4
-    if name == "interpolate":
+    if name in ("interpolate", "pad_beyond"):
         return True
     if name == "pad":
         call = arguments(node, input=None, pad=None, mode="constant", value=None)

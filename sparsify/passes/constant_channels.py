@@ -97,7 +97,7 @@ def _is_uniform_over_pixels(
 
 
 def _mixes_in_padding(node: fx.Node) -> bool:
-    if operation(node) == "pad":
+    if operation(node) in ("pad", "pad_beyond"):
         return True
     if operation(node) != "avg_pool2d":
         return False

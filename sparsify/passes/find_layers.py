@@ -68,8 +68,6 @@ def find_layers(part: TracedPart, context: Context) -> None:
         aliasing.replace(node, new)
         if transposition:
             new.meta[TRANSPOSITION] = transposition
-        elif isinstance(layer, FusedLayer) and form != "linear":
-            _merge_zero_padding(layer, new, aliasing)
 
 
 def _call(node: fx.Node, form: str) -> dict[str, Any] | None:
@@ -137,26 +135,3 @@ def _geometry(weight: Tensor, options: dict[str, Any]) -> Geometry | None:
     window: Any = (flat + tuple(weight.shape[2:]), flat + stride, padding, flat + dilation)
     groups = options["groups"]
     return replace(Geometry(weight.shape[1] * groups, weight.shape[0], *window), groups=groups)
-
-
-def _merge_zero_padding(layer: FusedLayer, node: fx.Node, aliasing: Aliasing) -> None:
-    pad = node.all_input_nodes[0]
-    call = arguments(pad, input=None, pad=(), mode="constant", value=None)
-    if operation(pad) != "pad" or call is None or call["mode"] != "constant" or call["value"]:
-        return
-    amounts = call["pad"] if isinstance(call["pad"], list | tuple) else ()
-    sides = integers([*amounts, 0, 0, 0, 0][:4], 4)
-    if (
-        sides is None
-        or min(sides) < 0
-        or not 0 < len(amounts) <= (4 if layer.form == "conv2d" else 2)
-    ):
-        return
-    if len(pad.users) > 1 or aliasing.is_written(call["input"], after=pad, before=node):
-        return
-    extra = sides[2:] + sides[:2]
-    padding: Any = tuple(a + b for a, b in zip(layer.geometry.padding, extra, strict=True))
-    layer.geometry = replace(layer.geometry, padding=padding)
-    layer.fused_operations.append("pad")
-    node.args = (call["input"],)
-    node.graph.erase_node(pad)

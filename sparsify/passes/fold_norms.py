@@ -52,7 +52,7 @@ def fold_norms(part: TracedPart, context: Context) -> None:
                 break
             peaks = _filter_peaks(layer, weight) if peaks is None else peaks
             new_scale, new_shift = scale * step[0], shift * step[0] + step[1]
-            if not _fits(peaks, new_scale, new_shift, layer.dtype):
+            if not fits(peaks, new_scale, new_shift, layer.dtype):
                 break
             scale, shift = new_scale, new_shift
             note_fusion(layer, reader, "batch_norm" if is_norm else "affine")
@@ -62,7 +62,9 @@ def fold_norms(part: TracedPart, context: Context) -> None:
             filters = _by_filter(layer, weight).to(wide)
             factors = scale.to(weight.device, wide).view(*filters.shape[:2], 1, 1)
             folded = _from_filters(layer, filters * factors, weight.shape)
-            layer.set_weights(folded, shift.to(weight.device, wide))
+            layer.set_weights(folded, shift := shift.to(weight.device, wide))
+            if "batch_norm" in layer.fused_operations and "add" in map(operation, node.users):
+                node.meta["weights"] = folded, shift  # unrounded, for `merge_branches`
 
 
 def _as_affine(part: TracedPart, node: fx.Node, reader: fx.Node, axis: int) -> Affine | None:
@@ -114,7 +116,7 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().double()
 
 
-def _fits(peaks: Tensor, scale: Tensor, shift: Tensor, dtype: torch.dtype) -> bool:
+def fits(peaks: Tensor, scale: Tensor, shift: Tensor, dtype: torch.dtype) -> bool:
     """The folded weights must neither overflow nor all sink into the subnormal numbers."""
     limits = torch.finfo(dtype)
     largest = float((peaks * scale.abs()).max())

@@ -1,5 +1,6 @@
 """Small questions about nodes."""
 
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, fx
 
 from sparsify.runtime.layers import CompiledLayer
 from sparsify.runtime.naming import free_name
+from sparsify.runtime.operations import JOINS, operation
 from sparsify.runtime.part import TracedPart
 
 # In a layer's meta until `split_phases`, while its geometry only names its channels and taps.
@@ -65,6 +67,33 @@ def integers(value: Any, count: int) -> tuple[Any, ...] | None:
     values = tuple(value) if isinstance(value, list | tuple) else (value,)
     values = values * count if len(values) == 1 else values
     return values if len(values) == count and all(type(v) is int for v in values) else None
+
+
+def joined(node: fx.Node) -> list[fx.Node]:
+    """What `node` concatenates along the channels of images, if anything."""
+    call = arguments(node, tensors=None, dim=0) if operation(node) in JOINS else None
+    if call is None or call["dim"] not in (1, -3) or not isinstance(call["tensors"], list | tuple):
+        return []
+    return list(call["tensors"])
+
+
+def run_node(node: fx.Node, operand: Callable[[fx.Node], Any]) -> Any:
+    """A function or a method, on what `operand` gives for each of its inputs."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
+    if isinstance(node.target, str):
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
+
+
+def evaluate(value: Any, known: dict[fx.Node, Any], through: Container[fx.Node] = ()) -> Any:
+    """From the `known` values, by sizes and the nodes in `through`; or raises `LookupError`."""
+
+    def operand(node: fx.Node) -> Any:
+        if node not in known and (node in through or node.meta["from_shapes"]):
+            known[node] = run_node(node, operand)
+        return known[node]
+
+    return fx.map_arg(value, operand)
 
 
 def layer_of(part: TracedPart, node: Any) -> CompiledLayer | None:

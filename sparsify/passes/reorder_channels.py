@@ -49,7 +49,7 @@ def reorder_channels(part: TracedPart, context: Context) -> None:
         and all(_keeps_vectors(mask, order) for mask in writers[space])
     }
     for node, layer in channels.layers.items():
-        layer.is_reordered = channels.index(node.args[0], orders) is not None
+        layer.is_reordered |= channels.index(node.args[0], orders) is not None
     if orders:
         channels.select(orders)
 

@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.ambiguous_layouts import TRIED
-from sparsify.passes.nodes import example, layer_of
+from sparsify.passes.nodes import arguments, example, integers, layer_of
 from sparsify.passes.views import SPLITS, TO_IMAGES, base_of, permutation, slices_channels
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.operations import (
@@ -24,12 +24,22 @@ from sparsify.runtime.part import TracedPart
 FOLLOWS_RESIDUAL = "follows_residual"  # in a layer's meta: the residual came first in the sum
 TURNED_RESIDUAL = "turned_residual"  # in that residual's: it is a standard image, permuted
 ALWAYS_CONTIGUOUS = frozenset(("layer_norm", "softmax", "log_softmax"))
-FOLLOW_THEIR_INPUT = POOLING | {"batch_norm", "interpolate", "pad", "mean", "prelu", "interleave"}
+FOLLOW_THEIR_INPUT = POOLING | {
+    "batch_norm",
+    "interpolate",
+    "pad",
+    "mean",
+    "prelu",
+    "interleave",
+    "pad_beyond",
+}
 _VIEWS = SPLITS | frozenset(
     """permute transpose t swapaxes swapdims movedim moveaxis narrow select unbind squeeze unsqueeze
     unflatten getitem expand detach""".split()  # noqa: SIM905
 )
-_VIEWS_OR_COPIES = frozenset(("reshape", "flatten", "contiguous", "to", "float", "type_as"))
+_VIEWS_OR_COPIES = frozenset(
+    ("reshape", "flatten", "contiguous", "to", "float", "type_as", "pad_beyond")
+)
 
 
 class Order(enum.Enum):
@@ -92,7 +102,13 @@ class Strides:
             return self._order_of_view(node, base)
         if not inputs or out is None or not is_standard(out) or node.meta.get("writes_all"):
             return Order.UNKNOWN
-        if name in ALWAYS_CONTIGUOUS or name == "embedding" or (name in JOINS and out.dim() < 4):
+        is_pooled = pools_to_rows(node) and self.order(inputs[0]) is Order.STANDARD
+        if (
+            is_pooled
+            or name in ALWAYS_CONTIGUOUS
+            or name == "embedding"
+            or (name in JOINS and out.dim() < 4)
+        ):
             return Order.CONTIGUOUS if out.is_contiguous() else Order.UNKNOWN
         if name in ELEMENTWISE or (name in ("max", "min") and len(inputs) == 2):
             order = self.order(leader(node))
@@ -113,6 +129,16 @@ class Strides:
         is_wide = out is None or (out.dim() == 4 and out.shape[1] > 1)
         is_known = order is not Order.UNKNOWN and is_wide and slices_channels(node)
         return Order.SLICED if is_known else Order.UNKNOWN
+
+
+def pools_to_rows(node: fx.Node) -> bool:
+    """Whether `node` is the mean of each channel of each image, as a matrix."""
+    call = (
+        arguments(node, input=None, dim=None, keepdim=False) if operation(node) == "mean" else None
+    )
+    if call is None or call["keepdim"] or (x := example(call["input"])) is None or x.dim() != 4:
+        return False
+    return {axis % 4 for axis in integers(call["dim"], 2) or ()} == {2, 3}
 
 
 def image_behind(layer: fx.Node) -> fx.Node | None:

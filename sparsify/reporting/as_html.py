@@ -135,7 +135,7 @@ def _facts(layer: LayerReport) -> list[tuple[str, str]]:
         "Runs inside it": [name.replace("_", " ") for name in layer.fused_operations],
         "Modules absorbed": list(layer.fused_with),
         "Removed as dead": [f"{count:,} {what}" for count, what in removed if count],
-        "Channels": ["reordered to fit 2:4"] * layer.is_reordered,
+        "Channels": ["reordered"] * layer.is_reordered,
         "Fusion": [layer.fusion or ""],
         "Floor": [
             "" if layer.floor_microseconds is None else _duration(layer.floor_microseconds),

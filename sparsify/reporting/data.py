@@ -72,7 +72,7 @@ class LayerReport:
     fused_operations: tuple[str, ...]
     removed_channels: int  # dead ones; `weight_shape` is what remains
     removed_filters: int
-    is_reordered: bool  # its input channels, to fit 2:4
+    is_reordered: bool  # its channels, to fit 2:4 or in place of a shuffle
     kernel: str
     config: str
     microseconds: float | None

@@ -62,6 +62,15 @@ def strided_as(x: Tensor, channels_last: bool) -> Tensor:
     return x if x.stride() == strides or not x.numel() else x.as_strided(x.shape, strides)
 
 
+def pad_beyond(x: Tensor, amounts: Sequence[int], own: Sequence[int]) -> Tensor:
+    """Pads with the zeros that the next layer's `own` padding leaves; `x` itself if none."""
+    rest = [amount - least for amount, least in zip(amounts, own, strict=True)]
+    if any(type(amount) is int and amount < 0 for amount in rest):
+        raise AssumptionFailed("the input's shape asks for less padding than a layer has taken on")
+    is_spared = all(type(amount) is int and amount == 0 for amount in rest)
+    return x if is_spared else torch.nn.functional.pad(x, rest)
+
+
 def interleave(x: Tensor, stride: Sequence[int], crop: Sequence[int]) -> Tensor:
     """Spreads `x`'s channels over `stride` times as many rows and columns, in new memory.
 

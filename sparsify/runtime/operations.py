@@ -80,7 +80,7 @@ VIEWS = _names(
     split_with_sizes tensor_split unbind as_strided diagonal contiguous detach float half bfloat16
     double long int bool type_as to pos einsum getitem setitem getattr restore
     type byte short char moveaxis swapdims ravel view_as_real view_as_complex conj atleast_2d
-    atleast_3d broadcast_tensors"""
+    atleast_3d broadcast_tensors pad_beyond"""
 )
 _BOOKKEEPING = _names("assume is_channels_last reaches is_contiguous stride")
 # These may wait for the device, draw random numbers or make tensors on the host.
@@ -107,7 +107,10 @@ _NAMESPACES: dict[str, tuple[Any, frozenset[str]]] = {
     "operator": (operator, _KNOWN | AUGMENTED),
     "math": (math, _names("ceil floor trunc sqrt")),
     "builtins": (builtins, _names("getattr len max min round")),
-    "sparsify": (functions, _names("assume is_channels_last reaches restore max_pool interleave")),
+    "sparsify": (
+        functions,
+        _names("assume is_channels_last reaches restore max_pool interleave pad_beyond"),
+    ),
     "memo": (memo, _names("recall blank")),
     "source_cache": (source_cache, _names("remember")),
 }

@@ -480,6 +480,11 @@ def _pad(
     return input.through(Pad(amounts, mode, float(value or 0)), out) if any(pad) else input
 
 
+@_spells("pad_beyond")
+def _pad_beyond(out: Shape, input: Term, amounts: Any, own: Any) -> Term | None:
+    return _pad(out, input, [amount - least for amount, least in zip(amounts, own, strict=True)])
+
+
 @_spells("cat concat concatenate")
 def _cat(out: Shape, tensors: Sequence[Term], dim: int = 0) -> Term:
     return tensors[0] if len(tensors) == 1 else Term(Concat(dim % len(out)), tuple(tensors), out)

@@ -9,7 +9,7 @@ from torch import fx
 from sparsify.errors import Refusal, why_failed
 from sparsify.fusion import propose
 from sparsify.fusion.flows import flow_proposal
-from sparsify.fusion.joins import holds, joined
+from sparsify.fusion.joins import holds
 from sparsify.fusion.proposal import Proposal
 from sparsify.ir.layer import DTYPE_NAMES
 from sparsify.ir.regions import Region, ShapeMismatch, TensorType
@@ -17,7 +17,7 @@ from sparsify.kernels.contract import Choice, Plan
 from sparsify.kernels.layouts import LAYOUTS
 from sparsify.kernels.triton import generated
 from sparsify.kernels.triton.launch import can_launch_on
-from sparsify.passes.nodes import layer_of
+from sparsify.passes.nodes import joined, layer_of
 from sparsify.runtime.describing import is_describable
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.part import TracedPart
