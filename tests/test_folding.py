@@ -10,7 +10,8 @@ import sparsify
 from sparsify.runtime.operations import operation
 from tests.cases import bn, conv
 from tests.helpers import assert_same, compile_checked, module_of, only_kernels
-from tests.test_layouts import C, assert_matches, images, rewritten, shuffled
+from tests.random_networks import shuffled
+from tests.test_layouts import C, assert_matches, images, rewritten
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
 ORDER = [3, 0, 7, 1, 6, 2, 5, 4]

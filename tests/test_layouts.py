@@ -1,7 +1,6 @@
 """Views, permutes and norms between layers: no conversion inside, and nothing shows outside."""
 
 import copy
-import random
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from sparsify.runtime.operations import operation
 from sparsify.support.cache import Cache
 from tests.cases import conv, thin
 from tests.helpers import assert_same, compile_checked, compiled_layer, layer_named, module_of
+from tests.random_networks import planes, rows, shuffled
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
 C = 8
@@ -47,6 +47,8 @@ def assert_matches(part, model, inputs, tolerance=1e-3):
             actual, expected = part.run_graph(ours), model(theirs)
         actual = list(actual) if isinstance(actual, tuple) else [actual]
         expected = list(expected) if isinstance(expected, tuple | list) else [expected]
+        if len(actual) < len(expected):  # a graph returns each tensor once
+            expected = list({id(tensor): tensor for tensor in expected}.values())
         assert_same((actual, ours), (expected, theirs), tolerance)
         assert sharing([*actual, ours]) == sharing([*expected, theirs])
 
@@ -60,19 +62,6 @@ def images(device, sizes=((2, 4, 6), (1, 2, 2))):
     plain = [torch.randn(n, C, h, w, device=device) for n, h, w in sizes]
     last = [x.contiguous(memory_format=torch.channels_last) for x in plain]
     return [*plain, *last, plain[0].transpose(2, 3)]
-
-
-def rows(x):
-    return x.permute(0, 2, 3, 1)
-
-
-def planes(x):
-    return x.permute(0, 3, 1, 2)
-
-
-def shuffled(x):
-    n, c, h, w = x.size()
-    return x.view(n, 2, c // 2, h, w).transpose(1, 2).contiguous().view(n, c, h, w)
 
 
 def parts():
@@ -160,76 +149,3 @@ def test_scales_and_residuals_move_into_the_linear(name, device):
     model.gamma.data[0] *= 2
     with pytest.raises(sparsify.SparsifyError, match="'down' is the first layer that differs"):
         sparsify.verify(model, fast, x)
-
-
-def write_to_piece(m, a, b):
-    pieces = a.chunk(2, 1)
-    pieces[0].mul_(0.5)
-    return torch.cat([pieces[1], m.half_width(pieces[0])], 1)
-
-
-def add_in_place(m, a, b):
-    a += planes(m.up(rows(b)))
-    return a
-
-
-STEPS = [
-    *(
-        lambda m, a, b, middle=MIDDLES[name]: middle(m, a)
-        for name in MIDDLES
-        if name not in ("transformer", "resize", "pixel_shuffle", "instance_norm")
-    ),
-    *[lambda m, a, b: m.a(a), lambda m, a, b: m.b(a), lambda m, a, b: a + m.c(b)] * 2,
-    lambda m, a, b: a + b,
-    lambda m, a, b: a.relu_(),
-    lambda m, a, b: a.contiguous(),
-    lambda m, a, b: torch.cat([a, b], 1)[:, 4:12],
-    lambda m, a, b: torch.cat([a, b], 1).chunk(2, 1)[1],
-    lambda m, a, b: torch.cat([a, b], 1)[:, ::2],
-    lambda m, a, b: a.transpose(2, 3).tanh().transpose(2, 3),
-    lambda m, a, b: planes(m.up(rows(a))).relu(),
-    lambda m, a, b: planes(rows(a) + m.up(rows(b))),
-    lambda m, a, b: planes(rows(m.a(a)) + rows(b)),
-    lambda m, a, b: planes(rows(m.a(a)) * m.gamma),
-    lambda m, a, b: planes(m.norm(rows(a).contiguous())).contiguous(),
-    lambda m, a, b: m.up(a.flatten(2).transpose(1, 2)).transpose(1, 2).reshape(a.shape),
-    lambda m, a, b: F.max_pool2d(a, 3, 1, 1),
-    write_to_piece,
-    add_in_place,
-]
-
-
-def random_model(seed):
-    draw = random.Random(seed)
-    steps = [
-        (
-            draw.choice(STEPS),
-            count if draw.random() < 0.7 else draw.randint(0, count),
-            draw.randint(0, count),
-        )
-        for count in range(1, draw.randint(3, 8))
-    ]
-    results = [-1, *draw.sample(range(len(steps)), draw.randint(0, 2))]
-
-    def forward(m, x):
-        values = [x, m.a(x)]
-        for step, a, b in steps:
-            values.append(step(m, values[a], values[b]))
-        return [values[index] for index in results]
-
-    torch.manual_seed(seed)
-    return module_of(forward, **parts())
-
-
-def check_random_model(seed, device):
-    model, inputs = random_model(seed).to(device), images(device)
-    part = rewritten(model, inputs[seed % len(inputs)].clone())
-    try:
-        assert_matches(part, model, inputs)
-    except AssertionError as error:
-        raise AssertionError(f"seed {seed}:{part.code}") from error
-
-
-def test_random_views_keep_strides_sharing_and_effects(device):
-    for seed in range(24):
-        check_random_model(seed, device)

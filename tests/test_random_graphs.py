@@ -15,6 +15,8 @@ from tests.cases import bn, conv
 from tests.fusing import as_on_a_gpu, compile_fused, groups
 from tests.helpers import assert_same, compile_checked, python_parts
 from tests.kernels.harness import GPU_OR_INTERPRETER
+from tests.random_networks import STEPS, random_network
+from tests.test_layouts import assert_matches, rewritten
 
 WIDTH = 16
 
@@ -149,3 +151,54 @@ def check_fused_program(seed):
 def test_random_programs_match_eager_whatever_fuses(seeds):
     with as_on_a_gpu():
         assert sum(map(check_fused_program, seeds)) > 0
+
+
+ROUND = len(STEPS) // 3  # of so many networks, which hold each step once
+
+
+def check_rewritten_network(seed, device):
+    model = random_network(seed).to(device)
+    plain = [torch.randn(n, WIDTH, h, w, device=device) for n, h, w in ((2, 4, 6), (1, 3, 2))]
+    last = [x.contiguous(memory_format=torch.channels_last) for x in plain]
+    inputs = [*plain, *last, plain[0].transpose(2, 3)]
+    part = rewritten(model, inputs[seed % len(inputs)].clone())
+    try:
+        assert_matches(part, model, inputs)
+    except AssertionError as error:
+        raise AssertionError(f"seed {seed}:{part.code}") from error
+
+
+@torch.no_grad()
+def check_compiled_network(seed, device):
+    model, example = random_network(seed).to(device), torch.randn(2, WIDTH, 4, 6, device=device)
+    fast = compile_checked(model, example, kernels="csr")
+    assert not python_parts(fast), seed
+    assert_later_calls_match(fast, model, example, seed)
+
+
+@torch.no_grad()
+def check_fused_network(seed):
+    model = random_network(seed).to(GPU_OR_INTERPRETER)
+    example, draw = torch.randn(1, WIDTH, 3, 4, device=GPU_OR_INTERPRETER), random.Random(seed)
+    savings = collections.defaultdict(lambda: draw.uniform(-0.2, 1))
+    with as_on_a_gpu(), mock.patch.object(Bench, "checked"):
+        fast = compile_fused(model, example, lambda v: savings[v] if v.best else 0.0)
+        assert_later_calls_match(fast, model, example, seed)
+
+
+@pytest.mark.usefixtures("strict_fp32")
+def test_the_passes_keep_any_network_s_strides_sharing_and_effects(device):
+    for seed in range(2 * ROUND):
+        check_rewritten_network(seed, device)
+
+
+@pytest.mark.usefixtures("strict_fp32")
+def test_any_network_matches_eager_with_sparse_kernels(device):
+    for seed in range(2 * ROUND, 3 * ROUND):
+        check_compiled_network(seed, device)
+
+
+@pytest.mark.usefixtures("strict_fp32")
+def test_any_network_matches_eager_whatever_fuses():
+    for seed in range(3 * ROUND, 4 * ROUND):
+        check_fused_network(seed)
