@@ -1,6 +1,8 @@
 """Caches, branches and tensors that depend on the input's shape leave a model one graph."""
 
 import copy
+import functools
+import math
 import warnings
 
 import pytest
@@ -80,6 +82,23 @@ def by_each_size(self, x):
     return self.layer(x + self.table)
 
 
+@functools.lru_cache(maxsize=2)
+def cached_grid(height, *, width):
+    return grid(height, width), 1 / width
+
+
+def through_a_cached_function(self, x):
+    table, scale = cached_grid(x.shape[2], width=x.shape[3])
+    return self.layer(x) * scale + table
+
+
+def by_converted_sizes(self, x):
+    size = int(x.shape[2]), int(math.sqrt(x.shape[3] ** 2))
+    if self.key != size and isinstance(size[0], int) and type(self.height) is int:
+        self.key, self.table = size, grid(*size) / float(size[0])
+    return self.layer(x) + self.table
+
+
 def returns_its_table(self, x):
     return self.layer(x), grid(*x.shape[2:])
 
@@ -108,7 +127,13 @@ STATE = {
 }
 CACHES = [
     *(by_last_shape, by_the_tables_own_shape, in_a_list),
-    *(in_a_dict, by_asking_forgiveness, by_each_size),
+    *(
+        in_a_dict,
+        by_asking_forgiveness,
+        by_each_size,
+        through_a_cached_function,
+        by_converted_sizes,
+    ),
 ]
 
 
@@ -198,6 +223,26 @@ def test_a_cache_shows_on_the_compiled_model_and_an_edit_of_it_takes_effect():
         assert_same(fast(x), model(x))
     with only_kernels():
         assert_same(fast(y := images()), model(y))
+
+
+class Ramped(nn.Conv2d):
+    @functools.cache  # noqa: B019
+    def ramp(self, width):
+        return torch.linspace(0, 1, width)
+
+    def forward(self, x):
+        return super().forward(x) + self.ramp(x.shape[3])
+
+
+def test_an_edit_of_what_a_function_has_cached_takes_effect():
+    model, x = nn.Sequential(Ramped(4, 4, 1)).eval(), images(1, 6, 5)
+    fast = compiled(model)
+    table = fast[0].ramp(5)
+    with only_kernels():
+        assert_same([fast(x), fast(x)], [model(x), model(x)])
+    table.data.neg_(), model[0].ramp(5).neg_()
+    with pytest.warns(sparsify.SparsifyWarning, match=r"Ramped.ramp\(\) holds"):
+        assert_same(fast(x), model(x))
 
 
 def pads_to_even(self, x):

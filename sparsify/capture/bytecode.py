@@ -103,6 +103,14 @@ def may_store(frame: FrameType) -> bool:
     )
 
 
+def loads_a_callee(frame: FrameType) -> bool:
+    """Whether `frame` is fetching a global only in order to call it."""
+    step, following, *_ = *_from_offset(frame.f_code, frame.f_lasti), None
+    # The lowest bit marks the start of a call, whose function may also be an attribute.
+    starts_a_call = step.opname == "LOAD_GLOBAL" and bool((step.arg or 0) & 1)
+    return starts_a_call and following is not None and following.opname != "LOAD_ATTR"
+
+
 def is_unpacking(frame: FrameType) -> bool:
     """Whether `frame` is running `a, b = value`, which accepts only one length."""
     return _from_offset(frame.f_code, frame.f_lasti)[0].opname == "UNPACK_SEQUENCE"

@@ -22,11 +22,11 @@ from sparsify.capture.copying import has_hooks
 from sparsify.capture.first_run import STATEFUL
 from sparsify.capture.observer import Key, Scope
 from sparsify.capture.sizes import Number, Pieces, Untraceable
-from sparsify.capture.tracer import STAND_INS, Leeway, StartAgain, Subject, Tracer
+from sparsify.capture.tracer import STAND_INS, Leeway, StartAgain, Subject, Tracer, is_plain_data
 from sparsify.runtime.functions import assume
 from sparsify.runtime.guard import Read, is_literal, is_same
 from sparsify.runtime.operations import is_shape_query, operation
-from sparsify.runtime.source_cache import Place, SourceCache, Step, Test, remember
+from sparsify.runtime.source_cache import Place, SourceCache, Step, Test
 from sparsify.support.structure import Container, Frozen, Slot, Structure, build, flatten
 
 _FILLING, _MISSING, _HITTING = range(3)
@@ -79,13 +79,15 @@ class CacheTracer(Tracer):
             run()
         finally:
             self._forget_a_false_lead()
-        self._run, self._scopes, self.branches = _MISSING, [], {}
+        self._run, self._scopes, self.branches, self._cached_calls = _MISSING, [], {}, []
         result = run()
+        cached_calls = list(self._cached_calls)
         with self._aside():
             caches = list(map(self._describe, self._groups[_MISSING]))
             outputs = self._outputs(result)
         self._run, self.written = _HITTING, []
         again = run()
+        self._cached_calls = cached_calls
         with self._aside():
             self._conclude(caches, outputs, self._outputs(again))
         return result
@@ -212,7 +214,9 @@ class CacheTracer(Tracer):
         for store, pair in zip(group.stores, whole.items, strict=True):
             assert isinstance(pair, Container) and store.read.parent is not None
             how = "item" if _is_entry(store) else store.read.how
-            if not _is_plain(pair) or not (_is_entry(store) or isinstance(pair.items[0], Frozen)):
+            if not is_plain_data(pair) or not (
+                _is_entry(store) or isinstance(pair.items[0], Frozen)
+            ):
                 raise Untraceable(STATEFUL)
             place = Place(*self._path_of(store.read.parent), how, *pair.items)
             places.append((_key_of(store.read), place))
@@ -252,6 +256,7 @@ class CacheTracer(Tracer):
             and not any(node.target is assume for node in set(missing) - set(kept))
             and {*stored, *on_a_miss[1]} <= {*kept, *self.graph.find_nodes(op="placeholder")}
             and all(numbers[node] in assumed for node in hitting if node.target is assume)
+            and all(node in kept for _, _, values in self._cached_calls for node in values)
             and reused <= stored
             and not any(n.meta["is_cached"] or n in reused for n in self.written)
             and self._finds_all_that_it_looks_up()
@@ -291,11 +296,8 @@ class CacheTracer(Tracer):
             self.graph.erase_node(node)
 
     def _remember(self, places: list[Place], tests: list[Test], values: list[Any]) -> None:
-        """Last in the graph, once every assumption is known to hold."""
         if places:
-            cache = self.graph.get_attr(self._hold("cache", SourceCache(places, tests)))
-            for node in (cache, self.graph.call_function(remember, (cache, *values))):
-                self.annotate(node, None)
+            self._end_with(SourceCache(places, tests), values)
 
     def _finds_all_that_it_looks_up(self) -> bool:
         """A fixed table has no entry under our hashes, though it may have one under the true."""
@@ -309,12 +311,12 @@ class CacheTracer(Tracer):
 
     def _is_guarded(self, read: Read) -> bool:
         """A cache's own contents are checked when it is next used."""
-        for step in _lineage(read):
+        for step in read.lineage():
             form = self._dicts.get(id(step.owner))
             is_entry = form is not None and (step.how == "length" or _form_of(step.key) == form)
             if is_entry or _key_of(step) in self.cached or self._is_a_stand_in(step):
                 return False
-        return id(read.value) not in self._dicts
+        return id(read.value) not in self._dicts and super()._is_guarded(read)
 
     def _is_a_stand_in(self, read: Read) -> bool:
         return isinstance(read.value, STAND_INS) and self.is_traced(read.value)
@@ -335,13 +337,6 @@ def _is_equal(now: Any, then: Any) -> bool:
     return ours == theirs and all(map(is_same, mine, others))
 
 
-def _is_plain(structure: Structure) -> bool:
-    if isinstance(structure, Container):
-        is_bare = not structure.attributes and is_literal(structure.keys)
-        return is_bare and all(map(_is_plain, structure.items))
-    return isinstance(structure, Slot) or is_literal(structure.value)
-
-
 def _is_entry(store: _Store) -> bool:
     return store.read.how == "length"
 
@@ -355,12 +350,6 @@ def _form_of(key: Any) -> Any:
 
 def _key_of(read: Read) -> Key:
     return id(read.owner), read.how, read.key
-
-
-def _lineage(read: Read | None) -> Iterator[Read]:
-    while read is not None:
-        yield read
-        read = read.parent
 
 
 def _value_numbers(graph: fx.Graph) -> dict[Any, int]:

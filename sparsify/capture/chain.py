@@ -198,7 +198,10 @@ class _Chain:
                     self._try_other_batches(part, last, module, call, rehearse)
                 if isinstance(last, CacheTracer):
                     filled = (read for key, read in first.overwritten.items() if key in last.cached)
-                    settled = _before_filling(filled, forward, call, rehearse, settled)
+                    unfilled = _before_filling(filled, forward, call, rehearse, settled)
+                    if unfilled is None:
+                        self._blame(module, dict.fromkeys(last.caching or [module], STATEFUL))
+                    settled = unfilled
                 self._inlined[module] = set(last.inlined) - {module}
                 return part, settled
 
@@ -346,7 +349,7 @@ def _before_filling(
     call: Example,
     rehearse: Rehearsal,
     settled: Snapshot,
-) -> Snapshot:
+) -> Snapshot | None:
     """`settled`, with its caches as the user left them: a key may leave out a size that counts."""
     with rehearse():
         settled.restore()
@@ -359,7 +362,7 @@ def _before_filling(
             call.run(forward)
             if not rehearse.snapshot.differs_from(settled):
                 return unfilled
-    raise Untraceable(STATEFUL)
+    return None
 
 
 def _is_lone(module: nn.Module) -> bool:

@@ -262,6 +262,7 @@ class _Reach:
             self.take(observer.note(origin, "referent", None))
         elif type(value) is memoized.CACHED_FUNCTION:
             self._take_results(origin)
+            self.take(observer.note(origin, "attribute", "__wrapped__"))
         for name in next((names for kind, names in _HELD.items() if isinstance(value, kind)), ()):
             self.take(observer.note(origin, "field", name))
 

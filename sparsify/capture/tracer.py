@@ -24,12 +24,14 @@ from sparsify.capture.sizes import LOOKS_UP, Number, Pieces, Untraceable
 from sparsify.errors import one_line
 from sparsify.ir.layer import tf32_allowed
 from sparsify.runtime.convention import Convention, Parameters, kind_of
-from sparsify.runtime.guard import Guard, Read, is_same
+from sparsify.runtime.function_cache import CachedCall, FunctionCache, function_named
+from sparsify.runtime.guard import Guard, Read, is_literal, is_same
 from sparsify.runtime.memoized import CACHED_FUNCTION
 from sparsify.runtime.naming import free_name
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.python_part import Call, PythonPart, noted_call
 from sparsify.runtime.rehearsal import is_draw
+from sparsify.runtime.source_cache import Cache, remember
 from sparsify.support.modes import Dispatched, autocast_dtype, has_global_hooks
 from sparsify.support.storages import is_plain, same_tensor, version_of
 from sparsify.support.structure import Container as Nest
@@ -100,7 +102,10 @@ class Tracer(Recording):
         self._leeway = leeway
         self._is_warm = is_warm
         self._observer = Observer(subject.paths, subject.shared)
-        self._aware = SizeAware(self, lambda v: isinstance(v, Tensor) and self.is_traced(v))
+        self._aware = SizeAware(
+            self, lambda v: isinstance(v, Tensor) and self.is_traced(v), self._call_cached
+        )
+        self._cached_calls: list[tuple[Any, CachedCall, list[fx.Node]]] = []
         self._modes = self._modes_now()
         self._stack: list[nn.Module] = []
         self._open: list[Scope] = []
@@ -115,7 +120,11 @@ class Tracer(Recording):
 
     @property
     def depends_on_shapes(self) -> bool:
-        return bool(self.reasons_to_specialise or self.branches or self.suspects)
+        return any((self.reasons_to_specialise, self.branches, self.suspects, self._cached_calls))
+
+    @property
+    def _holds_sizes(self) -> bool:
+        return self.depends_on_shapes or bool(self.stored_sizes)
 
     def trace(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> TracedPart:
         """Raises `Untraceable` or `StartAgain`. The arguments may be written to."""
@@ -182,7 +191,11 @@ class Tracer(Recording):
             finally:
                 self.is_recording = False
         structure, outputs = flatten(result, STAND_INS)
+        for _, cached_call, values in self._cached_calls:
+            self._end_with(FunctionCache(cached_call), values)
         for output in (output for output in outputs if isinstance(output, Tensor)):
+            if self.may_have_hit and not self._is_warm:
+                break  # it may be what is cached, and this trace is not the last
             if not self.is_traced(output) or output.untyped_storage() in self._used:
                 raise Untraceable("returns a constant, which a caller could change")
         nodes = tuple(map(self._argument, outputs))
@@ -220,7 +233,7 @@ class Tracer(Recording):
             finally:
                 self._stack.pop()
             has_overwritten = any(node <= last for node in self.written[lengths[0] :])
-            if has_overwritten or len(self.calls) > lengths[1] or self.depends_on_shapes:
+            if has_overwritten or len(self.calls) > lengths[1] or self._holds_sizes:
                 raise StartAgain
             for history, length in zip(histories, lengths, strict=True):
                 del history[length:]
@@ -398,6 +411,42 @@ class Tracer(Recording):
         is_suspect = self._suspect(f"{LOOKS_UP} {bytecode.place_of(frame)}")
         return hash(size.example) if is_suspect else None
 
+    def _call_cached(self, function: Any, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Traces `inner`, which is `function` without its cache, if it is given sizes."""
+        with self._aside():
+            owner = (
+                self._subject.paths.get(args[0])
+                if args and isinstance(args[0], nn.Module)
+                else None
+            )
+            given = args[owner is not None :], kwargs
+            arguments, sizes = flatten(given, STAND_INS, strict=False)
+            home, name = (str(getattr(function, n, "")) for n in ("__module__", "__qualname__"))
+            may_look_inside = (
+                sizes
+                and all(isinstance(n, Number) and n.traced.meta["from_shapes"] for n in sizes)
+                and is_plain_data(arguments)
+                and function_named(home, name) is function
+                and not function.cache_parameters()["typed"]
+            )
+        if not (may_look_inside and self.is_recording and self._leeway is Leeway.BRANCHES):
+            return function(*args, **kwargs)
+        result = inner(*args, **kwargs)
+        with self._aside():
+            both, held = flatten((given, result), STAND_INS, strict=False)
+            if not is_plain_data(both) or any(isinstance(value, Pieces) for value in held):
+                raise Untraceable(f"caches an object by a tensor's shape in {name}")
+            assert isinstance(both, Nest)
+            call = CachedCall(home, name, owner, *both.items)
+            self._cached_calls.append((function, call, list(map(self._argument, held))))
+        return result
+
+    def _end_with(self, cache: Cache, values: list[Any]) -> None:
+        """Last in the graph, once every assumption is known to hold."""
+        held = self.graph.get_attr(self._hold("cache", cache))
+        for node in (held, self.graph.call_function(remember, (held, *values))):
+            self.annotate(node, None)
+
     def _may_fill_a_dict(self, frame: types.FrameType) -> bool:
         """Not a cached function's, which would keep the stand-ins."""
         values = (read.value for read in self._open[-1].reads.values())
@@ -553,7 +602,10 @@ class Tracer(Recording):
         return Guard(merged.values())
 
     def _is_guarded(self, read: Read) -> bool:
-        return True
+        """What a function has cached for some size is checked when that size comes."""
+        traced = {id(function) for function, _, _ in self._cached_calls}
+        results = (step for step in read.lineage() if step.how == "result")
+        return read.how == "content" or not any(id(step.owner) in traced for step in results)
 
     def _modes_now(self) -> tuple[Any, ...]:
         autocast = autocast_dtype(self._device), autocast_dtype(_HOST)
@@ -570,6 +622,13 @@ class Tracer(Recording):
         if now != self._modes:
             what = "autocast" if now[0] != self._modes[0] else "torch's settings"
             raise Untraceable(f"changes {what} inside forward")
+
+
+def is_plain_data(structure: Structure) -> bool:
+    if isinstance(structure, Nest):
+        is_bare = not structure.attributes and is_literal(structure.keys)
+        return is_bare and all(map(is_plain_data, structure.items))
+    return not isinstance(structure, Frozen) or is_literal(structure.value)
 
 
 def _place_of(tensor: Tensor) -> tuple[Any, ...]:

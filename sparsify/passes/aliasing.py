@@ -39,7 +39,7 @@ class Aliasing:
     def _effects(self, part: TracedPart, node: fx.Node) -> tuple[list[fx.Node], list[fx.Node]]:
         """What `node`'s value may share memory with, and what `node` may write to."""
         inputs = [value for value in node.all_input_nodes if not value.meta.get("from_shapes")]
-        if node.op in ("placeholder", "get_attr"):
+        if node.op in ("placeholder", "get_attr") or operation(node) in ("recall", "remember"):
             return [self._outside], []
         if layer_of(part, node) is not None:
             return [], []

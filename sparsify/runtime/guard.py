@@ -15,7 +15,7 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -89,6 +89,11 @@ class Read:
     def may_change(self) -> bool:
         is_fixed = isinstance(self.owner, _FIXED) or self.key in ("__closure__", "__globals__")
         return self.how in GETTERS and not is_fixed
+
+    def lineage(self) -> Iterator["Read"]:
+        """Itself, and back to the start of its path."""
+        yield self
+        yield from self.parent.lineage() if self.parent else ()
 
     def now(self) -> Any:
         return underlying(GETTERS[self.how](self.owner, self.key))

@@ -25,6 +25,13 @@ def _swapped(key: Any, old: object, new: object) -> Any:
     return tuple(new if type(item) is type(old) and item == old else item for item in key)
 
 
+def key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For a cache that is not `typed`."""
+    named = [_KEYWORDS, *(item for pair in kwargs.items() for item in pair)] if kwargs else []
+    key = (*args, *named)
+    return key[0] if len(key) == 1 and type(key[0]) in (int, str) else key
+
+
 def keys_of(function: Any) -> list[Any]:
     keys, _, mark = _contents(function)
     return [_swapped(key, mark, _KEYWORDS) for key in keys]

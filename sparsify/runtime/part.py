@@ -24,7 +24,7 @@ from sparsify.runtime.program import ANY_SIZE, Program, Size
 from sparsify.runtime.python_part import Journal, PythonPart, WholeModel, replaying
 from sparsify.runtime.replay import Lanes
 from sparsify.runtime.source import Source, SourceModel
-from sparsify.runtime.source_cache import SourceCache, remember
+from sparsify.runtime.source_cache import Cache, SourceCache, remember
 from sparsify.runtime.watched import ReadOnly
 from sparsify.support.modes import autocast_dtype, has_global_hooks, refuse_torch_export
 from sparsify.support.spilling import dismiss_threads, return_freed_memory, spill
@@ -128,7 +128,7 @@ class TracedPart(fx.GraphModule):
                 module = whole.model.get_submodule(part.path)
                 part.source = Source(whole, module, own_method(module, "forward"))
                 Override.install(module, "forward", part.forward)
-                for cache in part.caches:
+                for cache in (child for child in part.children() if isinstance(child, Cache)):
                     cache.keep_in(whole.model)
         if self.calls_python or any(guard.is_unmatched for guard in whole.guards):
             whole.expose()

@@ -82,12 +82,25 @@ class _Seen:
         )
 
 
-class SourceCache(nn.Module):
+class Cache(nn.Module):
+    """One of the source's. A graph ends by calling it with what it has computed in its stead."""
+
+    _model: nn.Module | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.training = False
+
+    def keep_in(self, model: nn.Module | None) -> None:
+        vars(self)["_model"] = model  # not a child
+
+
+class SourceCache(Cache):
     """Places that are filled together. With neither tests nor sizes for a key, every call does."""
 
     def __init__(self, places: Sequence[Place], tests: Sequence[Test]) -> None:
         super().__init__()
-        self.places, self.tests, self.training = tuple(places), tuple(tests), False
+        self.places, self.tests = tuple(places), tuple(tests)
         self._is_dict = not isinstance(places[0].key, Frozen)
         self.keep_in(None)
 
@@ -96,12 +109,10 @@ class SourceCache(nn.Module):
 
     def keep_in(self, model: nn.Module | None) -> None:
         """Without the source, tables of its own show when that would have answered otherwise."""
-        vars(self)["_model"] = model  # not a child
+        super().keep_in(model)
         self._own: list[dict[Any, Any]] = [{} for _ in self.places]
         self._seen: dict[tuple[Any, ...], _Seen] = {}
         self._added: dict[Any, None] = {}  # a dict's keys, the oldest first
-
-    _model: nn.Module | None
 
     def tensors(self) -> list[Tensor]:
         """Those that the source holds as attributes of its modules."""
@@ -124,7 +135,8 @@ class SourceCache(nn.Module):
         with _writing, torch.inference_mode(False), private.without_torch_function():
             held = _held(tables, keys)
             if self._is_a_hit(held, values):
-                self._require(held, [build(place.value, values) for place in self.places])
+                for place, theirs in zip(self.places, held, strict=True):
+                    require_alike(theirs, build(place.value, values), place)
             else:
                 held = self._fill(tables, keys, values)
             self._watch(numbers, _Seen(values, *flatten(held, strict=False)))
@@ -151,12 +163,6 @@ class SourceCache(nn.Module):
         devices = {value.device for value in values if isinstance(value, Tensor)}
         return is_hit and all(tensor.device in devices for tensor in tensors_in(held))
 
-    def _require(self, held: list[Any], expected: list[Any]) -> None:
-        for place, ours, theirs in zip(self.places, expected, held, strict=True):
-            tolerance = max((rounding(tensor.dtype) for tensor in tensors_in(ours)), default=0.0)
-            if mismatch(theirs, ours, tolerance):
-                raise AssumptionFailed(f"{place} holds what was cached for another input, or set")
-
     def _fill(self, tables: list[Any], keys: list[Any], values: Sequence[Any]) -> list[Any]:
         own = [value.clone() if isinstance(value, Tensor) else value for value in values]
         held = [build(place.value, own) for place in self.places]
@@ -180,6 +186,12 @@ class SourceCache(nn.Module):
         self._seen[numbers] = seen
 
 
+def require_alike(theirs: Any, ours: Any, place: object) -> None:
+    tolerance = max((rounding(tensor.dtype) for tensor in tensors_in(ours)), default=0.0)
+    if mismatch(theirs, ours, tolerance):
+        raise AssumptionFailed(f"{place} holds what was cached for another input, or set")
+
+
 def _may_enter(owner: Any, how: str, key: Any) -> bool:
     if how == "item":
         return isinstance(owner, dict) or (isinstance(owner, list) and type(key) is int)
@@ -201,5 +213,5 @@ def _number_in(value: Any, test: Test) -> Any:
     return value if isinstance(value, int | float) else None
 
 
-def remember(cache: SourceCache, *values: Any) -> None:
+def remember(cache: Cache, *values: Any) -> None:
     cache.forward(*values)

@@ -5,13 +5,18 @@ from typing import Any
 
 import torch
 
+from sparsify.runtime.function_cache import CachedCall, FunctionCache
 from sparsify.runtime.part import TracedPart
-from sparsify.runtime.source_cache import Place, SourceCache, Test
+from sparsify.runtime.source_cache import Cache, Place, SourceCache, Test
 from sparsify.storage.container import are_whole, require
 from sparsify.storage.values import read_structure, read_value, write_structure, write_value
 
 
-def write_cache(cache: SourceCache, device: torch.device) -> dict[str, Any]:
+def write_cache(cache: Cache, device: torch.device) -> dict[str, Any]:
+    if isinstance(cache, FunctionCache):
+        home, name, owner, *structures = cache.call
+        return {"call": [home, name, owner, *(write_structure(s, device) for s in structures)]}
+    assert isinstance(cache, SourceCache)
     places = [
         [module, write_value(steps, device), how, *(write_structure(s, device) for s in structures)]
         for module, steps, how, *structures in cache.places
@@ -19,7 +24,12 @@ def write_cache(cache: SourceCache, device: torch.device) -> dict[str, Any]:
     return {"places": places, "tests": write_value(list(cache.tests), device)}
 
 
-def read_cache(entry: dict[str, Any], device: torch.device) -> SourceCache:
+def read_cache(entry: dict[str, Any], device: torch.device) -> Cache:
+    if "call" in entry:
+        home, name, owner, *rest = entry["call"]
+        require(all(type(text) is str for text in (home, name, owner or "")), "a bad cached call")
+        structures = (read_structure(structure, device) for structure in rest)
+        return FunctionCache(CachedCall(home, name, owner, *structures))
     places = [
         Place(module, read_value(steps, device), how, *(read_structure(s, device) for s in rest))
         for module, steps, how, *rest in entry["places"]

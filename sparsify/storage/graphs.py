@@ -16,7 +16,7 @@ from sparsify.runtime.operations import FUNCTION_NAMES, FUNCTIONS, METHODS, unli
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.partition import CAPTURABLE
 from sparsify.runtime.python_part import PythonPart
-from sparsify.runtime.source_cache import SourceCache, remember
+from sparsify.runtime.source_cache import Cache, remember
 from sparsify.storage.caches import read_cache, write_cache
 from sparsify.storage.container import are_whole, require
 from sparsify.storage.layers import read_layer, write_layer
@@ -29,7 +29,7 @@ from sparsify.storage.values import (
     write_value,
 )
 
-_HELPERS: dict[Any, type] = {recall: Memo, remember: SourceCache}
+_HELPERS: dict[Any, type] = {recall: Memo, remember: Cache}
 _IN_A_MEMO = ("input", "constant", "function", "method", "output")
 
 
@@ -79,7 +79,7 @@ def _write_target(part: TracedPart, node: fx.Node, tensors: TensorWriter) -> dic
         return {"op": "layer", **write_layer(held, tensors)}
     if isinstance(held, Memo):
         return {"op": "memo", "nodes": write_graph(held.body, tensors)}
-    if isinstance(held, SourceCache):
+    if isinstance(held, Cache):
         return {"op": "cache", **write_cache(held, part.device)}
     if not isinstance(held, PythonPart):
         raise SparsifyError(f"cannot save the {type(held).__name__} added to the graph; remove it")
@@ -216,12 +216,12 @@ def _check_helpers(node: fx.Node, held: dict[str, Any]) -> None:
     """A memo or a cache is the first operand of its own function, and of nothing else."""
     operands: list[fx.Node] = []
     fx.map_arg((node.args, node.kwargs), operands.append)
-    kinds = [type(held[str(n.target)]) if n.op == "get_attr" else None for n in operands]
+    found = [held[str(n.target)] if n.op == "get_attr" else None for n in operands]
     if (wanted := _HELPERS.get(node.target)) is not None:
-        is_first = node.args[:1] == tuple(operands[:1]) and kinds[:1] == [wanted]
+        is_first = bool(found) and node.args[:1] == (operands[0],) and isinstance(found[0], wanted)
         require(is_first, f"a {wanted.__name__} is missing")
-        del kinds[0]
-    require(not set(_HELPERS.values()).intersection(kinds), "a memo or a cache is misused")
+        del found[0]
+    require(not any(isinstance(v, Memo | Cache) for v in found), "a memo or a cache is misused")
 
 
 def _check_operands(layer: CompiledLayer, args: tuple[Any, ...], held: dict[str, Any]) -> None:
