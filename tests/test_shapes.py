@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import sparsify
+from sparsify.runtime.memo import recall
 from tests.helpers import assert_same, compile_checked, module_of, only_kernels, python_parts
 
 SIZES = [(2, 6, 8), (2, 6, 8), (1, 6, 5), (3, 4, 8), (2, 6, 8), (2, 8, 6), (1, 6, 5)]
@@ -259,3 +260,19 @@ def test_a_branch_on_a_shape_is_guarded():
         assert_same(fast(even), model(even))
     with warnings.catch_warnings(action="ignore"):
         assert_same(fast(odd), model(odd))
+
+
+def test_a_size_that_follows_from_many_operations_is_found_without_running_them():
+    def forward(self, x):
+        y = self.layer(x[:1] + x)
+        y = torch.cat([F.max_pool2d(y, 2), F.interpolate(y, scale_factor=0.5)], 3)
+        y = torch.cat([y * y.mean((2, 3), keepdim=True), y[:1]]).mean(1).sum(0)
+        y = (y.t() @ y)[x[0, 0, 0, :1].expand(y.shape[1]) > -9]  # only values tell this shape
+        return y + grid(*y.shape), grid(x.shape[0], x.shape[3]) * x[:, 0, 0]
+
+    model = around_a_layer(forward)
+    fast = compiled(model)
+    assert sum(node.target is recall for node in fast.graph.nodes) == 2
+    with only_kernels():
+        for x in (images(*size) for size in SIZES):
+            assert_same(fast(x), model(x))

@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
+from sparsify.capture.shape_rules import Rule, blank_dtype, example_of, of_its_input, rules_for
 from sparsify.runtime.memo import Memo, blank, recall
 from sparsify.runtime.operations import (
     DRAWS,
-    ELEMENTWISE,
     FRESH,
-    KEEP_SHAPE,
     VIEWS,
     is_in_place,
     is_shape_query,
@@ -29,7 +28,6 @@ from sparsify.runtime.source_cache import remember
 # These take only a dtype and a device from their tensor.
 _FACTORIES = {"new_zeros": torch.zeros, "new_ones": torch.ones, "new_full": torch.full}
 _UNREPEATABLE = DRAWS | {"empty", "new_empty", "empty_like", "assume", "remember"}
-_SHAPES_ONLY = {"view": "reshape", "view_as": "reshape_as"}  # blanks have other strides
 
 
 def hoist_sizes(
@@ -60,10 +58,6 @@ def hoist_sizes(
     for node in sorted(_unused(graph, fixed), reverse=True):
         graph.erase_node(node)
     return True
-
-
-def _example(node: Any) -> Tensor | None:
-    return node.meta.get("example") if isinstance(node, fx.Node) else None
 
 
 def _plain(node: fx.Node) -> fx.Node:
@@ -98,11 +92,11 @@ def _from_sizes(graph: fx.Graph) -> set[fx.Node]:
         for node in graph.nodes:
             name = operation(node)
             is_pure = name and name not in _UNREPEATABLE and not node.kwargs.get("dropout_p")
-            is_size = is_shape_query(node) and _example(node.args[0]) is not None
-            is_constant = node.op == "get_attr" and _example(node) is not None
+            is_size = is_shape_query(node) and example_of(node.args[0]) is not None
+            is_constant = node.op == "get_attr" and example_of(node) is not None
             if is_constant or is_size or (is_pure and fixed.issuperset(_inputs(node))):
                 fixed |= {node} - excluded
-        made = (node for node in fixed if _example(node) is not None and node.op != "get_attr")
+        made = (node for node in fixed if example_of(node) is not None and node.op != "get_attr")
         if not (unsafe := {node for node in made if _is_misused(node, fixed)}):
             return fixed
         excluded |= unsafe
@@ -144,7 +138,7 @@ def _ancestors(nodes: Iterable[fx.Node], fixed: set[fx.Node]) -> set[fx.Node]:
         if (node := waiting.pop()) not in found:
             found.add(node)
             waiting += [value for value in _inputs(node) if value in fixed]
-            if _example(node) is not None and node.op != "get_attr":
+            if example_of(node) is not None and node.op != "get_attr":
                 waiting += filter(_writes, _aliases(node) & fixed)
     return found
 
@@ -155,16 +149,18 @@ def _is_worth_keeping(node: fx.Node, fixed: set[fx.Node]) -> bool:
         return False
     if any(reader.target is remember for reader in readers):
         return True
-    if _example(node) is None:
+    if example_of(node) is None:
         return False
-    made = (n for n in _ancestors([node], fixed) if _example(n) is not None and n.op != "get_attr")
+    made = (
+        n for n in _ancestors([node], fixed) if example_of(n) is not None and n.op != "get_attr"
+    )
     work = [n for n in made if operation(n) not in VIEWS]
     # A view is free, and filling a tensor costs no more than reading one.
     return len(work) > 1 or any(not may_be_captured(n) or _reads_tensors(n) for n in work)
 
 
 def _reads_tensors(node: fx.Node) -> bool:
-    return any(_example(value) is not None for value in _inputs(node))
+    return any(example_of(value) is not None for value in _inputs(node))
 
 
 def _is_returned(node: fx.Node) -> bool:
@@ -174,7 +170,7 @@ def _is_returned(node: fx.Node) -> bool:
 def _hand_over(old: fx.Node, new: fx.Node, real_work: set[fx.Node]) -> None:
     new.meta = dict(old.meta)
     old.replace_all_uses_with(new, lambda user: user.target is remember)
-    if _example(old) is None:
+    if example_of(old) is None:
         return  # the work around a number is planned for one size anyway
     if _is_returned(old):  # a caller may change it
         new = new.graph.call_method("clone", (new,))
@@ -192,7 +188,7 @@ class _Shapes:
 
     def __init__(self, graph: fx.Graph, fixed: set[fx.Node]) -> None:
         self._fixed = fixed
-        self._tried: dict[fx.Node, bool] = {}
+        self._rules: dict[fx.Node, Rule | None] = {}
         self._given: set[fx.Node] = set(graph.find_nodes(op="placeholder"))
 
     def given_for(self, nodes: list[fx.Node]) -> list[fx.Node]:
@@ -207,40 +203,37 @@ class _Shapes:
             found.add(node)
             if node in self._fixed:
                 waiting += [*_inputs(node), *_ancestors([node], self._fixed)]
-            elif node in self._given or not self._follows(node):
+            elif node in self._given or (rule := self._rule_for(node)) is None:
                 self._given.add(node)
             else:
-                waiting += _inputs(node)[:1] if _keeps_shape(node) else _inputs(node)
+                waiting += node.all_input_nodes[: 1 if rule is of_its_input else None]
         return found
 
-    def _follows(self, node: fx.Node) -> bool:
-        """Whether blanks give its shape, or for a tuple, its items'."""
-        if node not in self._tried:
-            self._tried[node] = _keeps_shape(node) or self._try_on_blanks(node)
-        return self._tried[node]
+    def _rule_for(self, node: fx.Node) -> Rule | None:
+        """One that gives its shape, or for a tuple, its items'."""
+        if node not in self._rules:
+            self._rules[node] = next((r for r in rules_for(node) if self._fits(r, node)), None)
+        return self._rules[node]
 
-    def _try_on_blanks(self, node: fx.Node) -> bool:
+    def _fits(self, rule: Rule, node: fx.Node) -> bool:
         def stand_in(value: fx.Node) -> Any:
-            if (like := _example(value)) is not None:
-                return blank(like.shape, _blank_dtype(like))
+            if (like := example_of(value)) is not None:
+                return blank(like.shape, blank_dtype(like))
             if value in self._fixed and "value" in value.meta:
                 return value.meta["value"]
-            return run(value)
+            return run(rules_for(value)[-1], value)
 
-        def run(step: fx.Node) -> Any:
-            if _writes(step) or not operation(step) or "value" in step.meta:
+        def run(rule: Rule, step: fx.Node) -> Any:
+            is_unsafe = _writes(step) and rule is not of_its_input
+            if is_unsafe or not operation(step) or "value" in step.meta:
                 raise NotImplementedError
-            op, target, args, kwargs = _on_blanks(step)
-            args, kwargs = fx.map_arg((args, kwargs), stand_in)
-            if op == "call_method":
-                return getattr(args[0], target)(*args[1:], **kwargs)
-            return target(*args, **kwargs)
+            return rule(step, stand_in, _call)
 
         try:
-            result = run(node)
-        except Exception:  # its shape depends on values, or torch has no rule for it
+            result = run(rule, node)
+        except Exception:  # its shape depends on values, or the rule is not for it
             return False
-        like = _example(node)
+        like = example_of(node)
         return like is None or (result.is_meta and result.shape == like.shape)
 
     def body_for(self, nodes: list[fx.Node]) -> tuple[fx.Graph, list[fx.Node]]:
@@ -250,11 +243,15 @@ class _Shapes:
         values: dict[fx.Node, fx.Node] = {}
         blanks: dict[fx.Node, fx.Node] = {}
 
+        def emit(target: Any, args: Any, kwargs: Any) -> fx.Node:
+            op = "call_function" if callable(target) else "call_method"
+            return body.create_node(op, target, args, kwargs)
+
         def blank_for(node: fx.Node, shape: Any) -> fx.Node:
-            return body.call_function(blank, (shape, _blank_dtype(node.meta["example"])))
+            return body.call_function(blank, (shape, blank_dtype(node.meta["example"])))
 
         def as_blank(node: fx.Node) -> fx.Node:
-            if node not in blanks and (like := _example(node)) is not None:
+            if node not in blanks and (like := example_of(node)) is not None:
                 is_known = node.op == "get_attr"
                 shape = tuple(like.shape) if is_known else body.call_method("size", (values[node],))
                 blanks[node] = blank_for(node, shape)
@@ -268,14 +265,10 @@ class _Shapes:
             if node.op == "get_attr":
                 values[node] = body.get_attr(str(node.target))
             elif node in self._fixed:
-                target, args, kwargs = _call_of(node)
-                op = "call_function" if callable(target) else "call_method"
-                values[node] = body.create_node(op, target, *fx.map_arg((args, kwargs), as_value))
-            elif _keeps_shape(node):
-                blanks[node] = as_blank(_inputs(node)[0])
-            else:
-                op, target, args, kwargs = _on_blanks(node)
-                blanks[node] = body.create_node(op, target, *fx.map_arg((args, kwargs), as_blank))
+                target, *operands = _call_of(node)
+                values[node] = emit(target, *fx.map_arg(operands, as_value))
+            elif (rule := self._rule_for(node)) is not None:
+                blanks[node] = rule(node, as_blank, emit)
         body.output(tuple(values[node] for node in nodes))
         for constant in body.find_nodes(op="get_attr"):
             if not constant.users:
@@ -283,22 +276,7 @@ class _Shapes:
         return body, given
 
 
-def _keeps_shape(node: fx.Node) -> bool:
-    """That of its first input, at any size."""
-    name, tensors = operation(node), [v for v in _inputs(node) if _example(v) is not None]
-    is_unary = name in ELEMENTWISE and (len(set(tensors)) == 1 or is_in_place(node))
-    if not (is_unary or name in KEEP_SHAPE) or tensors[:1] != _inputs(node)[:1] or not tensors:
-        return False
-    before, after = tensors[0].meta["example"], _example(node)
-    return after is not None and _blank_dtype(before) == _blank_dtype(after)
-
-
-def _blank_dtype(like: Tensor) -> torch.dtype:
-    return torch.float32 if like.is_floating_point() else like.dtype
-
-
-def _on_blanks(node: fx.Node) -> tuple[str, Any, Any, Any]:
-    target, args, kwargs = _call_of(node)
-    if isinstance(target, str):
-        return "call_method", _SHAPES_ONLY.get(target, target), args, kwargs
-    return "call_function", target, args, kwargs
+def _call(target: Any, args: Any, kwargs: Any) -> Any:
+    if callable(target):
+        return target(*args, **kwargs)
+    return getattr(args[0], target)(*args[1:], **kwargs)

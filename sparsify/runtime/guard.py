@@ -27,6 +27,7 @@ from torch import Tensor, nn
 from sparsify.runtime import memoized
 from sparsify.runtime.overrides import MISSING, underlying
 from sparsify.runtime.watched import Memory
+from sparsify.support import private
 from sparsify.support.storages import is_plain, same_tensor
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -48,13 +49,15 @@ _FIXED = (
 )
 PLUMBING = frozenset(vars(nn.Module())) - {"training"} | {"forward", "_compiled_call_impl"}
 UNNAMED = "unnamed"  # how a file stands for a read that has no path; it never holds
+_CPU = torch.device("cpu")
 _ALL_MISSING = itertools.repeat(MISSING)
 LAST = 2**31  # an epoch after all others
 
 # torch's settings that a model may read. Those under `torch.backends` go by their own names.
 MODES: dict[str, Callable[[], Any]] = {
     "default dtype": torch.get_default_dtype,
-    "default device": torch.get_default_device,
+    # Only a mode can set it, and torch is slow to look for one.
+    "default device": lambda: torch.get_default_device() if private.function_mode_count() else _CPU,
     "deterministic algorithms": torch.are_deterministic_algorithms_enabled,
     "matmul precision": torch.get_float32_matmul_precision,
     "number of threads": torch.get_num_threads,
@@ -268,7 +271,7 @@ ANCHORS: dict[str, Callable[[Any, str], Any]] = {
 }
 
 
-class _Checks:
+class Checks:
     """Some reads, arranged so that the usual answer takes no Python for each."""
 
     def __init__(self, reads: Iterable[Read]) -> None:
@@ -298,20 +301,29 @@ class _Checks:
         self._sized = [table for table, _ in lengths]
         self._lengths = [length for _, length in lengths]
 
-    def changes(self) -> list[Read]:
-        is_quick = not self._sized or list(map(len, self._sized)) == self._lengths
+    def is_untouched(self) -> bool:
+        """Unlike `changes`, this does not take an equal value for the same."""
+        return self._passes_quickly() and all(read.now() is read.value for read in self._slow)
+
+    def _passes_quickly(self) -> bool:
+        if self._sized and list(map(len, self._sized)) != self._lengths:
+            return False
         try:
             for get, tables, keys, values in self._lookups:
                 if not all(map(operator.is_, map(get, tables, keys, _ALL_MISSING), values)):
-                    is_quick = False
+                    return False
         except ValueError:  # a closure's variable has been deleted
-            is_quick = False
+            return False
+        return True
+
+    def changes(self) -> list[Read]:
+        is_quick = self._passes_quickly()
         if is_quick and not self._slow:
             return []
         suspects = self._slow if is_quick else self._reads
         changed = [read for read in suspects if not is_same(read.now(), read.value)]
         if not (is_quick or changed):
-            vars(self).update(vars(_Checks(self._reads)))  # only equal values have come in
+            vars(self).update(vars(Checks(self._reads)))  # only equal values have come in
         return changed
 
 
@@ -345,7 +357,7 @@ class Guard:
 
     def __init__(self, reads: Iterable[Read]) -> None:
         self.reads = list(reads)  # each after its parent
-        self._checks: _Checks | None = None
+        self._checks: Checks | None = None
         self._is_exposed = False
         self._suspects: set[Memory] = set()
         self._tensors: dict[Memory, Read] = {}
@@ -368,7 +380,7 @@ class Guard:
     def changes(self) -> list[Read]:
         if (checks := self._checks) is None:
             due = (r for r in self.reads if r.may_change and (r.is_shared or self._is_exposed))
-            checks = self._checks = _Checks(due)
+            checks = self._checks = Checks(due)
         changed = checks.changes()
         if self._suspects:
             written = (memory for memory in list(self._suspects) if memory in self._tensors)

@@ -90,3 +90,19 @@ def recall(memo: Memo, *tensors: Tensor) -> tuple[Any, ...]:
 def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Has no elements. A memo runs the model's operations on these, to learn later shapes."""
     return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def on_host(like: Tensor, is_batch: bool) -> Tensor:
+    """For a real operation that has nothing to compute, since a batch has lost its rows."""
+    if is_batch:
+        return torch.empty((0, *like.shape[1:]), dtype=like.dtype, device="cpu")
+    return torch.zeros((), dtype=like.dtype, device="cpu").expand(like.shape)
+
+
+def with_rows(result: Tensor, *batches: Tensor) -> Tensor:
+    """A blank for what that operation gives with the rows of `batches`, which broadcast."""
+    if result.shape[0]:
+        raise ValueError("its first axis is no batch")
+    rows = torch.broadcast_tensors(*(blank(batch.shape[:1], batch.dtype) for batch in batches))[0]
+    dtype = torch.float32 if result.is_floating_point() else result.dtype  # despite any autocast
+    return blank((rows.shape[0], *result.shape[1:]), dtype)

@@ -93,7 +93,7 @@ _UNCAPTURABLE = _names(
     median kthvalue quantile bincount bucketize searchsorted index_put index_copy index_fill
     masked_scatter scatter_reduce embedding_bag max_unpool1d max_unpool3d stft istft inv solve
     cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss kl_div binary_cross_entropy
-    binary_cross_entropy_with_logits recall remember blank"""
+    binary_cross_entropy_with_logits recall remember blank on_host with_rows"""
 )
 _KNOWN = FRESH | SHAPE_QUERIES | VIEWS | _BOOKKEEPING | _UNCAPTURABLE
 AUGMENTED = _names("iadd isub imul itruediv ifloordiv imod ipow iand ior ixor")
@@ -111,7 +111,7 @@ _NAMESPACES: dict[str, tuple[Any, frozenset[str]]] = {
         functions,
         _names("assume is_channels_last reaches restore max_pool interleave pad_beyond"),
     ),
-    "memo": (memo, _names("recall blank")),
+    "memo": (memo, _names("recall blank on_host with_rows")),
     "source_cache": (source_cache, _names("remember")),
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {

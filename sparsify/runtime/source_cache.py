@@ -7,7 +7,7 @@ then takes the call.
 
 import operator
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsify.runtime.functions import AssumptionFailed
-from sparsify.runtime.guard import ANCHORS, GETTERS, PLUMBING, table_of
+from sparsify.runtime.guard import ANCHORS, GETTERS, PLUMBING, Checks, Read, table_of
 from sparsify.runtime.memo import MOST_ENTRIES
 from sparsify.runtime.overrides import MISSING
 from sparsify.runtime.settings import has_settings
@@ -23,10 +23,11 @@ from sparsify.runtime.watched import Watched, watch
 from sparsify.support import private
 from sparsify.support.comparison import mismatch, rounding
 from sparsify.support.modes import is_being_transformed
-from sparsify.support.structure import Frozen, Structure, build, flatten, tensors_in
+from sparsify.support.structure import Frozen, Structure, build, tensors_in
 
 Step = tuple[str, Any]  # "attribute" or "item", and which
 
+_NUMBERS = frozenset((bool, int, float))
 _writing = threading.Lock()
 
 
@@ -57,10 +58,10 @@ class Test(NamedTuple):
 
 @dataclass
 class _Seen:
-    """What the places held when they were last found right for `values`."""
+    """What the places held when they were last found right for a graph's values."""
 
-    values: Sequence[Any]
-    structure: Structure
+    given: list[Tensor]  # among the values
+    places: Checks
     tensors: list[Tensor]
     is_written: bool = False
 
@@ -71,14 +72,12 @@ class _Seen:
         self.is_written = True
         return tensor
 
-    def still_holds(self, values: Sequence[Any], held: list[Any]) -> bool:
-        structure, tensors = flatten(held, strict=False)
+    def still_holds(self, values: Sequence[Any]) -> bool:
         return (
             not self.is_written
-            and all(a is b for a, b in zip(values, self.values, strict=True) if type(a) is Tensor)
-            and structure == self.structure
-            and all(map(operator.is_, tensors, self.tensors))
-            and all(vars(tensor).get("_watcher") is self for tensor in tensors)
+            and all(map(operator.is_, _tensors_among(values), self.given))
+            and all(vars(tensor).get("_watcher") is self for tensor in self.tensors)
+            and self.places.is_untouched()
         )
 
 
@@ -126,31 +125,43 @@ class SourceCache(Cache):
     def forward(self, *values: Any) -> None:
         if is_being_transformed():
             return  # the values are not real
-        keys = [build(place.key, values) for place in self.places]
-        tables = self._own if self._model is None else list(map(self._table, self.places, keys))
-        numbers = tuple([value for value in values if not isinstance(value, Tensor)])
-        seen = self._seen.get(numbers)
-        if seen is not None and seen.still_holds(values, _held(tables, keys)):
+        numbers = tuple([value for value in values if type(value) in _NUMBERS])
+        if (seen := self._seen.get(numbers)) is not None and seen.still_holds(values):
             return
+        keys = [build(place.key, values) for place in self.places]
         with _writing, torch.inference_mode(False), private.without_torch_function():
-            held = _held(tables, keys)
+            reads: list[Read] = []
+            owners = [self._owner(index, key, reads) for index, key in enumerate(keys)]
+            hows = ["item" if self._model is None else place.how for place in self.places]
+            places = list(zip(owners, hows, keys, strict=True))
+            held = [GETTERS[how](owner.value, key) for owner, how, key in places]
             if self._is_a_hit(held, values):
                 for place, theirs in zip(self.places, held, strict=True):
                     require_alike(theirs, build(place.value, values), place)
             else:
+                tables = [
+                    table_of(o.value, k) if h == "attribute" else o.value for o, h, k in places
+                ]
                 held = self._fill(tables, keys, values)
-            self._watch(numbers, _Seen(values, *flatten(held, strict=False)))
+            reads += (read for found in places for read in _reads_of(_read(*found)))
+            self._watch(numbers, _Seen(_tensors_among(values), Checks(reads), tensors_in(held)))
 
-    def _table(self, place: Place, key: Any) -> Any:
-        """A file may name any place, so only plain data is ever replaced."""
-        owner = ANCHORS["module"](self._model, place.module)
-        for how, step in place.steps:
-            owner = GETTERS[how](owner, step) if _may_enter(owner, how, step) else MISSING
-        if _may_enter(owner, place.how, key):
-            held = GETTERS[place.how](owner, key)
-            is_data = not (callable(held) or isinstance(held, nn.Parameter))
-            if is_data and (held is not MISSING or not isinstance(owner, list)):
-                return table_of(owner, key) if place.how == "attribute" else owner
+    def _owner(self, index: int, key: Any, reads: list[Read]) -> Read:
+        """Adds the steps to it to `reads`. A file may name any place, so only data is replaced."""
+        if self._model is None:
+            return Read(None, "object", None, self._own[index])
+        place, owner = self.places[index], Read(None, "module", "", self._model)
+        children = [("attribute", name) for name in place.module.split(".") if name]
+        for how, step in (*children, *place.steps):
+            if not _may_enter(owner.value, how, step):
+                break
+            reads.append(owner := _read(owner, how, step))
+        else:
+            if _may_enter(owner.value, place.how, key):
+                held = GETTERS[place.how](owner.value, key)
+                is_data = not (callable(held) or isinstance(held, nn.Parameter))
+                if is_data and (held is not MISSING or not isinstance(owner.value, list)):
+                    return owner
         raise AssumptionFailed(f"{place} is no longer a cache")
 
     def _is_a_hit(self, held: list[Any], values: Sequence[Any]) -> bool:
@@ -200,8 +211,23 @@ def _may_enter(owner: Any, how: str, key: Any) -> bool:
     return how == "attribute" and is_own and is_object
 
 
-def _held(tables: list[Any], keys: list[Any]) -> list[Any]:
-    return list(map(GETTERS["item"], tables, keys))
+def _tensors_among(values: Sequence[Any]) -> list[Tensor]:
+    return [value for value in values if type(value) not in _NUMBERS]
+
+
+def _read(parent: Read, how: str, key: Any) -> Read:
+    return Read(parent, how, key, GETTERS[how](parent.value, key))
+
+
+def _reads_of(read: Read) -> Iterator[Read]:
+    """With those of all that could be replaced inside it."""
+    if read.may_change:
+        yield read
+    if isinstance(read.value, list | dict):
+        yield _read(read, "length", None)
+    if isinstance(read.value, list | tuple | dict):
+        for key in list(read.value) if isinstance(read.value, dict) else range(len(read.value)):
+            yield from _reads_of(_read(read, "item", key))
 
 
 def _number_in(value: Any, test: Test) -> Any:
