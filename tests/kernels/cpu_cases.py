@@ -181,7 +181,7 @@ def check_everything(cases):
         check_max_pool(rng)
         check_conversion(rng)
         check_tape(rng)
-        check_tape(rng, is_exact=False)
+        check_tape(rng, False)
 
 
 if __name__ == "__main__":
