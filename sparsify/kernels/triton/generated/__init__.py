@@ -89,10 +89,14 @@ def validate_tile(region: Flow, saved: Any) -> Tile:
 def tiles(region: LayerFlow, masks: Sequence[Tensor]) -> list[Tile]:
     geometry, pixels = region.layer.geometry, region.layer.output_pixels
     n = max(16, min(128, next_power_of_two(geometry.out_channels)))
-    k = max(16, min(64, next_power_of_two(geometry.in_channels)))
+    # A mask over the channels keeps Triton from computing the operand in the product's registers.
+    k = next(
+        (k for k in (64, 32) if geometry.in_channels % k == 0),
+        16 if geometry.in_channels <= 16 else 32,
+    )
     found = [Tile(128, n, k, 8 if n == 128 else 4, 3), Tile(64, n, k, 4, 3)]
     if pixels * ceil_div(geometry.out_channels, n) < 128 * region.target.processors:
-        found = [Tile(64, n, k, 4, 4), Tile(64, min(n, 32), k * (1 + (k == 64)), 4, 3)]
+        found = [Tile(64, n, k, 4, 4), Tile(64, min(n, 64 if k == 64 else 32), k, 4, 5)]
     return [validate_tile(region, tile.to_dict()) for tile in found]
 
 

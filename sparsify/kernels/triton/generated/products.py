@@ -45,6 +45,8 @@ def product(
 
     def write(source: Source) -> None:
         begin(source, filters, pixels)
+        if layer.operands[1].shape[1] % tile.k == 0:
+            source.even |= {"depth", "down"}
         _sum(source, layer, places[layer][0], prepare)
         writer, names = Writer(source, 0, prepare), {layer: "sums"}
         for value, place in places.items():
@@ -84,7 +86,8 @@ def _sum(
         read = (position[0], counter("depth", channels), *pixel)
         name = Writer(source, 0, prepare).within(x, read, (), "0.0")
         # Lanes past the last channel hold anything, even NaN.
-        if x.buffer is None or channels == 1 or not x.buffer.strides[1]:
+        is_masked = x.buffer is not None and channels > 1 and x.buffer.strides[1]
+        if not is_masked and "depth" not in source.even:
             name = f"tl.where(depth_inside, {name}, 0.0)"
         left = source.assign(f"tl.broadcast_to({name}, ROWS, DEPTH).to({TYPES[weight.dtype]})")
         assert weight.buffer is not None

@@ -76,6 +76,7 @@ class Source:
         self.addresses: list[Index] = []  # of the loads
         self.lines: list[str] = []
         self.indent = 1
+        self.even: set[str] = set()  # counters whose last tile is full
         self._tensors: dict[int, str] = {}
         self._integers: list[int] = []
         self._activations: dict[Activation, str] = {}
@@ -170,7 +171,7 @@ class Source:
         multiple = math.gcd(_WIDEST_VECTOR, address.offset, *others) if run else 1
         roots = _TILE & address.roots.union(counters, *(bound.value.roots for bound in bounds))
         spread = [f"{root} * 0" for root in sorted(roots - address.roots)]
-        tests = [*(f"{root}_inside" for root in sorted(roots)), self.holds(bounds)]
+        tests = [*(f"{root}_inside" for root in sorted(roots - self.even)), self.holds(bounds)]
         offsets = " + ".join([self.index(address, multiple), *spread])
         return f"{name} + ({offsets})", " & ".join(filter(None, tests))
 
