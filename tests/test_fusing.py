@@ -103,20 +103,6 @@ def test_a_whole_epilogue_joins_its_layer(name):
     }
 
 
-def test_a_pre_activation_runs_inside_its_layer_and_before_the_padding(tmp_path):
-    def forward(m, x):
-        y = m.a(x)
-        return m.b(m.norm(y).relu_()) + y
-
-    model = module_of(forward, a=conv(), norm=nn.BatchNorm2d(8), b=conv(size=3))
-    fast, x = fused(model, images()), images()
-    assert (groups(fast), flows(fast)) == ([("ConvPrologue", "b")], [])
-    sparsify.save(fast, tmp_path / "model")
-    loaded = sparsify.load(tmp_path / "model")
-    assert groups(loaded) == groups(fast)
-    assert_same(loaded(x), model(x))
-
-
 def test_a_depthwise_layer_takes_an_epilogue():
     model = chain_model(CHAINS["norm after activation"], conv(size=3, groups=8))
     assert groups(fused(model, images(), kernels=["depthwise"])) == [("ConvEpilogue", "a")]

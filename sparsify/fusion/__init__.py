@@ -2,7 +2,6 @@
 
 from sparsify.fusion.conv_chains import propose_conv_chains
 from sparsify.fusion.conv_epilogues import propose_conv_epilogues
-from sparsify.fusion.conv_prologues import propose_conv_prologues
 from sparsify.fusion.global_pools import propose_global_pools
 from sparsify.fusion.proposal import Proposal
 from sparsify.fusion.squeeze_excites import propose_squeeze_excites
@@ -10,7 +9,6 @@ from sparsify.runtime.part import TracedPart
 
 PROPOSERS = (
     propose_conv_epilogues,
-    propose_conv_prologues,
     propose_conv_chains,
     propose_squeeze_excites,
     propose_global_pools,

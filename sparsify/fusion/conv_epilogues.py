@@ -15,7 +15,7 @@ from sparsify.fusion.proposal import (
     require_one_dtype,
     target_of,
 )
-from sparsify.fusion.steps import Link, Steps, follow, read_pool, stacked_vectors, unscaled
+from sparsify.fusion.steps import Link, Steps, follow, read_pool, unscaled
 from sparsify.ir.activations import Activation
 from sparsify.ir.epilogues import Epilogue, Step
 from sparsify.ir.regions import ConvEpilogue, ShapeMismatch
@@ -81,7 +81,13 @@ def _proposal(
         require_one_dtype(operands[1 : 1 + layer.has_residual], [layer])
         if torch.promote_types(layer.dtype, dtype) != dtype:
             raise ShapeMismatch  # steps only ever widen
-        vectors = stacked_vectors(steps, layer.geometry.out_channels, part.device)
+        channels = layer.geometry.out_channels
+        if any(len(vector) not in (1, channels) for _, vector in steps):
+            raise ShapeMismatch
+        if any((vector.isfinite() != vector.float().isfinite()).any() for _, vector in steps):
+            raise ShapeMismatch
+        rows = [vector.expand(channels) for _, vector in steps]
+        vectors = torch.stack(rows).to(part.device, torch.float32) if rows else None
         chain = tuple(step for step, _ in steps)
         epilogue = Epilogue(dtype, chain, read_pool(pool) if pool else None, keeps_unpooled)
         return ConvEpilogue(operands, target_of(part), first, epilogue), vectors

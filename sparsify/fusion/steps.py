@@ -8,14 +8,13 @@ from torch import Tensor, fx
 
 from sparsify.fusion.proposal import sole_user
 from sparsify.ir.epilogues import Pool, Step, Window
-from sparsify.ir.regions import ShapeMismatch
 from sparsify.passes.fold_norms import batch_norm_affine
 from sparsify.passes.fuse_epilogues import as_activation
 from sparsify.passes.nodes import arguments, constant, integers
 from sparsify.runtime.operations import is_in_place, operation
 from sparsify.runtime.part import TracedPart
 
-MOST_LINKS = 8
+_MOST_LINKS = 8
 _ONE = torch.ones(1, dtype=torch.float64, device="cpu")
 
 Steps = tuple[tuple[Step, Tensor], ...]  # each with its vector, or one number for all channels
@@ -33,23 +32,13 @@ class Link:
 
 def follow(part: TracedPart, value: fx.Node, rank: int, may_add: bool = True) -> list[Link]:
     links: list[Link] = []
-    while len(links) < MOST_LINKS and (reader := sole_user(value)):
+    while len(links) < _MOST_LINKS and (reader := sole_user(value)):
         link = read_link(part, value, reader, rank)
         if link is None or (link.addend and not may_add):
             break
         links.append(link)
         value, may_add = reader, may_add and link.addend is None
     return links
-
-
-def stacked_vectors(steps: Steps, channels: int, device: torch.device) -> Tensor | None:
-    """As `Constants` holds them, or raises `ShapeMismatch`."""
-    if any(len(vector) not in (1, channels) for _, vector in steps):
-        raise ShapeMismatch
-    if any((vector.isfinite() != vector.float().isfinite()).any() for _, vector in steps):
-        raise ShapeMismatch
-    rows = [vector.expand(channels) for _, vector in steps]
-    return torch.stack(rows).to(device, torch.float32) if rows else None
 
 
 def read_link(part: TracedPart, value: fx.Node, node: fx.Node, rank: int) -> Link | None:

@@ -138,24 +138,6 @@ class ConvEpilogue(Region):
 
 
 @dataclass(frozen=True)
-class ConvPrologue(Region):
-    """Steps with no addend, and then the layer that reads them. Its padding follows the steps.
-
-    Inputs: `x`; the layer's residual, if any.
-    """
-
-    layer: Layer
-    prologue: Epilogue
-
-    def bare(self) -> Self:
-        return replace(super().bare(), prologue=replace(self.prologue, steps=()))
-
-    @functools.cached_property
-    def outputs(self) -> tuple[Op, ...]:
-        return (self._through("layer", Pointwise(self.prologue, Input(0), None), Input(1)),)
-
-
-@dataclass(frozen=True)
 class ConvChain(Region):
     """Layers without groups, back to back: `tail(body(head(x), residual))`.
 

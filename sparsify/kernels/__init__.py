@@ -8,7 +8,7 @@ from sparsify.kernels.cuda.sm90 import patch, two_four
 from sparsify.kernels.triton import block_sparse, depthwise, generated, tiled
 from sparsify.kernels.triton import csr as triton_csr
 from sparsify.kernels.triton.pointwise import global_pool, one_pass, squeeze_excite
-from sparsify.kernels.triton.tiled import conv_chain, conv_prologue, shortcut
+from sparsify.kernels.triton.tiled import conv_chain, shortcut
 from sparsify.kernels.triton.tiled import conv_epilogue as tiled_epilogue
 from sparsify.kernels.vendor import cudnn, onednn, portable
 
@@ -24,7 +24,6 @@ KERNELS: tuple[Kernel, ...] = (
     depthwise.KERNEL,
     patch.KERNEL,
     tiled_epilogue.KERNEL,
-    conv_prologue.KERNEL,
     shortcut.KERNEL,
     conv_chain.KERNEL,
     depthwise.CONV_EPILOGUE,

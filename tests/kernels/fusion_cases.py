@@ -12,7 +12,6 @@ from sparsify.ir.regions import (
     Constants,
     ConvChain,
     ConvEpilogue,
-    ConvPrologue,
     GlobalPool,
     Region,
     ShapeMismatch,
@@ -159,21 +158,6 @@ def finished_cases(draw, kernel):
 
 
 @st.composite
-def prologue_cases(draw, kernel):
-    channels, groups = draw(st.sampled_from([(8, 1), (24, 1), (72, 1), (24, 3), (1056, 1)]))
-    shape = _shape(draw, channels) if channels < 100 else (1, channels, 3, 5)
-    geometry = (
-        draw(convolutions(channels, 24, groups)) if channels < 100 else Geometry(channels, 24)
-    )
-    problem = layer(geometry, shape, has_residual=draw(st.booleans()), **draw(options))
-    chain = (Step("shift"), *draw(st.lists(steps, max_size=2)))
-    vectors = torch.randint(-2, 3, (len(chain), channels)).float().to(GPU_OR_INTERPRETER)
-    shapes = [shape, problem.layer.output_shape][: 1 + problem.layer.has_residual]
-    prologue = Epilogue(torch.float16, chain)
-    return assemble(ConvPrologue, shapes, [problem], prologue, vectors=vectors)
-
-
-@st.composite
 def stacked_cases(draw, kernel):
     merges = not kernel.run.__module__.endswith("conv_chain")
     has_head, has_tail = (False, False) if merges else draw(pairs(0, 1).filter(any))
@@ -233,7 +217,6 @@ def averaged_cases(draw, kernel):
 
 CASES = {
     ConvEpilogue: finished_cases,
-    ConvPrologue: prologue_cases,
     ConvChain: stacked_cases,
     SqueezeExcite: excited_cases,
     GlobalPool: averaged_cases,

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from sparsify.ir.activations import Activation
-from sparsify.ir.epilogues import Epilogue
 from sparsify.ir.layer import Layer
 from sparsify.kernels.contract import powers_of_two, require_dtype
 from sparsify.kernels.triton.launch import require_triton
@@ -31,7 +30,6 @@ class Product:
     is_padded: bool
     tf32: bool
     activation: Activation
-    prologue: Epilogue | None = None  # the steps that the input takes as it is loaded
 
     @staticmethod
     def of(layer: Layer) -> "Product":

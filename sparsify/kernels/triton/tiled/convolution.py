@@ -63,9 +63,8 @@ def run(
 ) -> Tensor:
     """`out` may be wider than the layer's dtype, and then gets the sums unrounded.
 
-    `gates` scale each image's channels, or are the vectors of the product's prologue. The
-    `shortcut` comes with its input, and its bias is the caller's to add. The `epilogue` comes with
-    its vectors and addend. Neither of these two goes with split-K.
+    `gates` scale each image's channels. The `shortcut` comes with its input, and its bias is the
+    caller's to add. The `epilogue` comes with its vectors and addend. Neither goes with split-K.
     """
     layer, tile, geometry = packed.layer, packed.tile, packed.layer.geometry
     if out is None:

@@ -10,7 +10,6 @@ from sparsify.kernels.triton.programs import (
     block_index,
     locate,
     multiply,
-    take_step,
     take_steps,
 )
 
@@ -33,18 +32,6 @@ def corner_of(
 
 
 @triton.jit
-def take_prologue(
-    a: tl.tensor, vectors: tl.tensor, channel: tl.tensor, exists: tl.tensor, L: tl.constexpr
-) -> tl.tensor:
-    value = a.to(tl.float32)
-    for index in tl.static_range(L.prologue.step_count):
-        row = vectors + index * L.groups * L.channels
-        vector = tl.load(row + channel[None, :], exists[None, :], 0.0)
-        value = take_step(value, vector, None, None, L.prologue.steps[index])
-    return value.to(a.dtype)
-
-
-@triton.jit
 def accumulate(
     total: tl.tensor,
     patches: tl.tensor,
@@ -61,9 +48,8 @@ def accumulate(
 ) -> tl.tensor:
     """Adds the products of a column of pointers to patches and a row of pointers to filters.
 
-    `strides` are those of the input's channels, rows and columns. `gates` scale its channels,
-    or are the vectors of `L.prologue`. `only` is None, or the first and the number of the channels
-    that count.
+    `strides` are those of the input's channels, rows and columns. `gates` scale its channels.
+    `only` is None, or the first and the count of the channels that count.
     """
     STEPS: tl.constexpr = (L.depth + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
     first_h, first_w = place[1] * L.stride_h - L.top, place[2] * L.stride_w - L.left
@@ -92,11 +78,7 @@ def accumulate(
         a = tl.load(patches + offsets[None, :], real, 0.0)
         if a.dtype != b.dtype:
             a = a.to(tl.float32).to(b.dtype)
-        if gates is not None and L.prologue is not None:
-            a = take_prologue(a, gates, channel, k < L.depth, L)
-            if L.is_padded or L.depth % (BLOCK_K * SPLITS) != 0:
-                a = tl.where(real, a, 0.0)
-        elif gates is not None:
+        if gates is not None:
             a *= tl.load(gates + channel[None, :], real, 0.0)
         if only is not None:
             a = tl.where(((channel >= only[0]) & (channel < only[0] + only[1]))[None, :], a, 0.0)
@@ -131,9 +113,7 @@ def accumulate_input(
         pitch = aligned(strides[3], x, CHANNELS)
         start = corner_of(pixel, place, size[0], size[1], L) * pitch + group * L.channels
         steps = 1, size[1] * pitch, pitch
-    if gates is not None and L.prologue is not None:
-        gates += group * L.channels
-    elif gates is not None:
+    if gates is not None:
         gates += (place[0] * CHANNELS + group * L.channels)[:, None]
     patches = x + start[:, None]
     return accumulate(

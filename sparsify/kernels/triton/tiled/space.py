@@ -128,7 +128,7 @@ def configs(layer: Layer, mask: Tensor) -> list[Tile]:
         shapes = _MANY_PIXELS + _SHALLOW
     else:
         shapes = _MANY_PIXELS + (_DEEP_IN_ONE_WAVE if blocks < 4 * processors else _DEEP)
-    tiles = [fitted(layer, Tile(*shape, overlap=is_small)) for shape in shapes]
+    tiles = [_fitted(layer, Tile(*shape, overlap=is_small)) for shape in shapes]
     tiles += [_split(layer, tile) for tile in tiles[:3] if is_small]
     merged = [] if geometry.is_depthwise else _merged(layer)
     return list(dict.fromkeys(merged + tiles[: 1 if merged else None]))
@@ -140,7 +140,7 @@ def _merged(layer: Layer) -> list[Tile]:
     for widest, m, stages in _MERGED_GROUPS:
         if (count := _mergers(geometry, widest)[-1]) > 1:
             as_one = replace(layer, geometry=replace(geometry, groups=geometry.groups // count))
-            tile = fitted(as_one, Tile(m, widest, widest, 4, stages))
+            tile = _fitted(as_one, Tile(m, widest, widest, 4, stages))
             is_small = _blocks(as_one, tile) <= 1.5 * layer.target.processors
             tiles.append(replace(tile, overlap=is_small, merged_groups=count))
     return tiles
@@ -150,7 +150,7 @@ def _blocks(layer: Layer, tile: Tile) -> int:
     return ceil_div(layer.output_pixels, tile.m) * tile.blocks_per_pixel_tile(layer.geometry)
 
 
-def fitted(layer: Layer, tile: Tile) -> Tile:
+def _fitted(layer: Layer, tile: Tile) -> Tile:
     """No larger than the layer, nor than shared memory."""
     geometry, itemsize = layer.geometry, layer.dtype.itemsize
     n = min(tile.n, next_power_of_two(geometry.out_channels // geometry.groups))
