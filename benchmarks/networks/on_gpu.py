@@ -23,6 +23,8 @@ from benchmarks.networks import measuring
 from benchmarks.networks.building import build
 from benchmarks.networks.cases import Case
 from benchmarks.networks.measuring import OURS, Result, Settings
+from sparsify.calibration import programs
+from sparsify.calibration.measuring import Measurer
 from sparsify.errors import one_line
 from sparsify.support import private
 
@@ -50,14 +52,28 @@ def gate(settings: Settings, is_shared: bool = False) -> contextlib.AbstractCont
 
 
 @contextlib.contextmanager
-def _turn(settings: Settings, is_shared: bool = False) -> Iterator[None]:
-    with locked(settings.folder / "device.lock", is_shared):
+def _turn(settings: Settings) -> Iterator[None]:
+    with locked(settings.folder / "device.lock"):
         faulthandler.dump_traceback_later(_LONGEST_TURN, exit=True)
         try:
             yield
             torch.cuda.synchronize()
         finally:
             faulthandler.cancel_dump_traceback_later()
+
+
+@contextlib.contextmanager
+def _compiling(settings: Settings) -> Iterator[None]:
+    """Alone, a compile holds the device throughout. Beside others, only while it times something."""
+    if not settings.together:
+        with _turn(settings):
+            yield
+        return
+    with (
+        mock.patch.object(Measurer, "_measure", _turn(settings)(Measurer._measure)),
+        mock.patch.object(programs, "_race", _turn(settings)(programs._race)),
+    ):
+        yield
 
 
 @torch.no_grad()
@@ -77,7 +93,7 @@ def measure(case: Case, settings: Settings, result: Result) -> None:
     model, x = build(case)
     source = _reserved()
     with measuring.noting_warnings(result), contextlib.ExitStack() as stack:
-        with gate(settings, settings.together), _turn(settings, settings.together):
+        with gate(settings, settings.together), _compiling(settings):
             fast = measuring.compile_ours(model, x, case, settings, result)
             result.peak = _peak_running(fast, x)
             expected = _in_fp32(model, x)

@@ -19,7 +19,7 @@ from sparsify.errors import one_line
 
 # One compiles, one loads its peer or races, and the others get ready.
 _ROWS_AT_ONCE = 4
-_ROWS_TOGETHER = 6
+_ROWS_TOGETHER = 12
 _LEAST_COMPILERS = 3  # for each peer
 
 Step = Callable[[Case, Settings, Result], None]

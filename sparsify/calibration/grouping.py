@@ -1,7 +1,7 @@
 """Measures the fusions that a run allows, and picks those that save the most together."""
 
 import graphlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor, fx
@@ -36,6 +36,7 @@ class SizedProposal:
 class MeasuredProposal:
     sized: SizedProposal
     outcome: Outcome
+    apart: float | None = None  # the nodes' time as its rivals count it, if that differs
 
     @property
     def unfused(self) -> float | None:
@@ -50,7 +51,7 @@ class MeasuredProposal:
     @property
     def saving(self) -> float:
         unfused, best = self.unfused, self.best
-        return unfused - NOISE * best.microseconds if unfused and best else 0.0
+        return (self.apart or unfused) - NOISE * best.microseconds if unfused and best else 0.0
 
     def step(self) -> FusedStep | FlowStep:
         assert self.best is not None
@@ -109,6 +110,22 @@ def _doing(proposal: Proposal, node: fx.Node, plans: dict[FusedLayer, Plan]) -> 
     if isinstance(layer, FusedLayer):
         return f"{plans[layer].kernel.name} {plans[layer].config!r}"
     return operation(node)
+
+
+def on_equal_terms(
+    measured: Sequence[MeasuredProposal], alone: Mapping[fx.Node, float]
+) -> list[MeasuredProposal]:
+    """Flows are timed at their real strides, and against a copy into their join. So a group of
+    layers and a flow starts from the flow's own time apart, plus that of the layers `alone`."""
+    flows = {v.sized.proposal.nodes: v.unfused for v in measured if not v.sized.proposal.layers}
+
+    def adjusted(fusion: MeasuredProposal) -> MeasuredProposal:
+        nodes = fusion.sized.proposal.nodes
+        layers = nodes & alone.keys()
+        rest = flows.get(nodes - layers) if layers else None
+        return replace(fusion, apart=rest + sum(map(alone.__getitem__, layers))) if rest else fusion
+
+    return list(map(adjusted, measured))
 
 
 def choose_groups(measured: Sequence[MeasuredProposal]) -> list[MeasuredProposal]:

@@ -1,5 +1,6 @@
 """Gives each traced part a program for each size of input that it is called with."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -12,7 +13,7 @@ from torch import fx
 from sparsify.calibration.explaining_groups import with_groups
 from sparsify.calibration.floors import Ceilings
 from sparsify.calibration.flows import sized_flows
-from sparsify.calibration.grouping import MeasuredProposal, at_size, choose_groups
+from sparsify.calibration.grouping import MeasuredProposal, at_size, choose_groups, on_equal_terms
 from sparsify.calibration.measuring import Measurer
 from sparsify.calibration.survey import Call
 from sparsify.calibration.timer import Sampler, Timer
@@ -69,8 +70,18 @@ def plan_programs(
             for run in own:
                 runs.setdefault((part, run.size), run)
 
+    calls = [(batch_size, call) for batch_size, own in surveys.items() for call in own]
+    homes: list[Place | None] = []
+    alone: dict[Place | None, dict[fx.Node, float]] = collections.defaultdict(dict)
+    for (batch_size, call), report in zip(calls, layers, strict=True):
+        own = recorded.get(batch_size, {}).get(call.part, [])
+        homes.append((call.part, own[call.repeat].size) if call.repeat < len(own) else None)
+        if report.microseconds:
+            alone[homes[-1]][call.node] = report.microseconds
+
     with torch.autocast(root.device.type, enabled=False):
         measured = _measure(runs, root.device, options, cache)
+        measured = {place: on_equal_terms(own, alone[place]) for place, own in measured.items()}
         chosen = {place: choose_groups(own) for place, own in measured.items()}
         unpin_cached_blocks(root.device)
         programs = {
@@ -83,17 +94,13 @@ def plan_programs(
             programs |= _refined({p: programs[p] for p in places}, places, race, options, cache)
     _install(root, programs)
 
-    ceilings, reports = Ceilings(root.device, cache), iter(layers)
-    explained = []
-    for batch_size, calls in surveys.items():
-        for call, report in zip(calls, reports, strict=False):
-            own = recorded.get(batch_size, {}).get(call.part, [])
-            if call.repeat < len(own):
-                place = call.part, own[call.repeat].size
-                found = measured[place], chosen[place], programs[place]
-                report = with_groups(report, call.node, *found, ceilings)
-            explained.append(report)
-    return explained
+    ceilings = Ceilings(root.device, cache)
+    return [
+        with_groups(report, call.node, measured[at], chosen[at], programs[at], ceilings)
+        if at
+        else report
+        for (_, call), report, at in zip(calls, layers, homes, strict=True)
+    ]
 
 
 def _measure(
