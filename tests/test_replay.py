@@ -11,8 +11,9 @@ from torch import nn
 import sparsify
 from sparsify.runtime import cuda_graphs, replay
 from sparsify.runtime.cuda_graphs import Graph, release_workspaces
+from sparsify.runtime.direct_replay import CALLS_TO_RECORD, Results, writing_into
 from sparsify.runtime.partition import with_replays
-from sparsify.runtime.replay import CALLS_TO_EVICT, Lanes, Replayed
+from sparsify.runtime.replay import CALLS_TO_EVICT, Lane, Lanes, Replayed
 from tests.cases import block, image
 from tests.helpers import assert_same, compile_checked, compiled_layers, module_of
 
@@ -263,3 +264,65 @@ def test_a_spoilt_capture_is_tried_again_and_warns_if_it_stays_so():
     assert replayed(lambda: once and once.pop()()) == 2
     with pytest.warns(sparsify.SparsifyWarning, match="could not be recorded"):
         assert replayed(wait) == 0
+
+
+def with_every_kind_of_result(x):
+    scratch = torch.empty_like(x).copy_(x + 1)
+    own, whole = torch.empty_like(x).copy_(scratch * 2), x.new_empty(2, *x.shape).copy_(x)
+    return own, scratch.clone(), whole[1, :, ::2], whole[0].t()
+
+
+def test_results_are_made_where_the_caller_gets_them():
+    x = torch.randn(4, 6)
+    usual = Results(list(with_every_kind_of_result(x)))
+    pieces, made = usual.new_pieces(), []
+    writing_into(
+        pieces, usual, lambda x: made.append(with_every_kind_of_result(x)) or made[-1], [x]
+    )()
+    results = usual.held_in(pieces)
+    assert_same(results, usual.tensors, 0)
+    in_place = [
+        ours.data_ptr() == own.data_ptr() for ours, own in zip(results, made[-1], strict=True)
+    ]
+    assert in_place == [True, False, True, True]
+
+
+def copying_replays(function):
+    with mock.patch.object(Lane, "replay", autospec=True, side_effect=Lane.replay) as spy:
+        result = function()
+    direct = [call.args[4] for call in spy.call_args_list]
+    spy.reset_mock()  # it holds their tensors
+    return result, direct.count(None) if direct else None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_loop_around_a_python_part_stops_copying_and_keeps_what_it_is_given(mode):
+    model, kept = nn.Sequential(block(), nn.Tanh(), block()).eval().cuda(), {"inputs": None}
+    model[1].register_forward_pre_hook(
+        lambda _, args: None if kept["inputs"] is None else kept["inputs"].append(args[0])
+    )
+    fast = compile_checked(model, image().cuda(), kernels=["tiled"])
+    with mode():
+        x = image().cuda()
+        for _ in range(8 * CALLS_TO_RECORD):
+            fast(x)
+        assert copying_replays(lambda: fast(x))[1] == 0
+        kept["inputs"], inputs = [], [image().cuda() for _ in range(4)]
+        ours = [fast(x.copy_(values)) for values in inputs], kept["inputs"]
+        kept["inputs"] = []
+        assert_same(ours, (list(map(model, inputs)), kept["inputs"]))
+
+
+@pytest.mark.gpu
+def test_a_direct_graph_outlives_the_memory_that_it_was_recorded_for():
+    run = Replayed(with_every_kind_of_result, Lanes(torch.device("cuda", 0)))
+
+    def call(step):
+        torch.cuda.empty_cache()
+        x = torch.full((4096, 2048), float(step), device="cuda")
+        results, copying = copying_replays(lambda: run(x))
+        assert_same(list(results), list(with_every_kind_of_result(x)), 0)
+        return copying
+
+    assert 0 in [call(step) for step in range(8 * CALLS_TO_RECORD)]

@@ -1,17 +1,18 @@
 """Replays a run of GPU work from a CUDA graph, which spares the host every launch but one."""
 
+import contextlib
 import operator
 import threading
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsify.errors import SparsifyWarning
+from sparsify.errors import Refusal, SparsifyWarning
 from sparsify.ir.layer import tf32_allowed
 from sparsify.runtime.cuda_graphs import (
     CaptureFailed,
@@ -20,8 +21,10 @@ from sparsify.runtime.cuda_graphs import (
     is_only_thread,
     may_capture_unnoticed,
 )
+from sparsify.runtime.direct_replay import DirectGraphs, Results, is_lazy, writing_into
 from sparsify.support import private
-from sparsify.support.storages import laid_over, memory_of
+from sparsify.support.log import logger
+from sparsify.support.storages import memory_of
 from sparsify.support.structure import Structure, UnknownObject, build, flatten
 
 MOST_GRAPHS = 64  # for each run and lane, besides the calibrated sizes
@@ -35,9 +38,9 @@ _SHARE_OF_MEMORY = 1 / 16  # of the device's; a lane's pool stops growing once i
 class _Recording:
     graph: Graph
     inputs: list[Tensor]
-    outputs: list[Tensor]
-    structure: Structure | None  # None if the result is just the outputs, in order
-    overlapping: bool  # some output is a view, so cloning it alone would change it
+    results: Results
+    structure: Structure | None  # None if the result is just its tensors, in order
+    direct: DirectGraphs = field(default_factory=DirectGraphs)
 
 
 class _Shelf:
@@ -68,22 +71,27 @@ class Lane:
             return torch.cuda.default_stream(self._device).query()
         return self.stream is None if self._done is None else self._done.query()
 
-    def replay(self, recording: _Recording, values: tuple[Any, ...], stream: int) -> Any:
-        """Call with the lock held."""
+    def replay(
+        self,
+        recording: _Recording,
+        given: list[Tensor],
+        pieces: list[Tensor],
+        direct: Graph | None,
+        stream: int,
+    ) -> Any:
+        """Call with the lock held. The result is made in `pieces`."""
         if stream or self._last:
             self._await_last_replay()
-        given = [value for value in values if isinstance(value, Tensor)]
-        _copy(recording.inputs, given)
-        recording.graph.replay()
-        if recording.overlapping:
-            outputs = _clone_together(recording.outputs)
-        elif len(recording.outputs) == 1:
-            outputs = [recording.outputs[0].clone()]
+        if direct is not None:
+            direct.replay()
         else:
-            _copy(outputs := list(map(torch.empty_like, recording.outputs)), recording.outputs)
+            _copy(recording.inputs, given)
+            recording.graph.replay()
+            _copy(pieces, recording.results.pieces)
         self._last = stream
         if stream:  # the default one is never destroyed, so its event can wait until needed
             self._note_end(torch.cuda.current_stream(self._device))
+        outputs = recording.results.held_in(pieces)
         return outputs if recording.structure is None else build(recording.structure, outputs)
 
     def _await_last_replay(self) -> None:
@@ -147,17 +155,37 @@ class Replayed(nn.Module):
             if key in shelf.others:
                 shelf.others.move_to_end(key)
                 recording = shelf.others[key]
-            if recording is not None:
-                return lane.replay(recording, values, stream)
-            is_due = self._is_due(key, values, lane, shelf)
+            is_due = recording is None and self._is_due(key, values, lane, shelf)
         # Without the lock, so that other threads go on replaying meanwhile.
         if is_due and (recording := self._try_to_record(values, lane)):
             with lane.lock:
                 table = shelf.calibrated if key in shelf.calibrated else shelf.others
                 if key in table:  # and not evicted by now
                     table[key] = recording
-                return lane.replay(recording, values, stream)
-        return self.body(*values)
+        if recording is None:
+            return self.body(*values)
+        return self._replay(recording, values, lane, stream)
+
+    def _replay(
+        self, recording: _Recording, values: tuple[Any, ...], lane: Lane, stream: int
+    ) -> Any:
+        given = [value for value in values if isinstance(value, Tensor)]
+        pieces, lanes = recording.results.new_pieces(), self._lanes
+        addresses = tuple(map(Tensor.data_ptr, given + pieces))
+        with lane.lock:
+            direct = recording.direct.find(addresses)
+            is_due = direct is None and recording.direct.is_due(addresses) and not lane.is_full
+            if not (is_due and (lanes.is_warming_up or may_capture_unnoticed(self._device))):
+                return lane.replay(recording, given, pieces, direct, stream)
+        try:
+            with _as_for_recording():
+                work = writing_into(pieces, recording.results, self.body, values)
+                direct = self._capture(work, lane)[0]
+        except (Refusal, RuntimeError) as error:
+            logger.debug("a CUDA graph goes on copying its tensors: %s", error)
+        with lane.lock:
+            recording.direct.add(addresses, direct, lanes.is_warming_up)
+            return lane.replay(recording, given, pieces, direct, stream)
 
     # Nobody can hook this module, and the host's time counts at small batches.
     __call__ = forward
@@ -171,6 +199,8 @@ class Replayed(nn.Module):
             if isinstance(value, Tensor):
                 needs_grad = value.requires_grad and torch.is_grad_enabled()
                 if needs_grad or value.device != self._device or value.layout != torch.strided:
+                    return None
+                if is_lazy(value):
                     return None
                 key.append((value.shape, value.stride(), value.dtype))
             elif value is None or isinstance(value, int | float | torch.Size):
@@ -206,12 +236,8 @@ class Replayed(nn.Module):
         return True
 
     def _try_to_record(self, values: tuple[Any, ...], lane: Lane) -> _Recording | None:
-        # Autocast's cache would hold casts made during capture, and drop them while still in use.
-        uncached = torch.autocast(
-            "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), False
-        )
         try:
-            with torch.inference_mode(False), torch.no_grad(), uncached:
+            with _as_for_recording():
                 return self._record(values, lane) if self._takes_copies(values) else None
         except CaptureFailed as error:
             warnings.warn(
@@ -246,18 +272,20 @@ class Replayed(nn.Module):
             own = [torch.empty_like(v) if isinstance(v, Tensor) else v for v in values]
             return [value for value in own if isinstance(value, Tensor)], self.body(*own)
 
-        if is_warming_up := self._lanes.is_warming_up:
+        if self._lanes.is_warming_up:
             unpin_cached_blocks(self._device)
-        graph, (inputs, result) = lane.pool.capture(work, is_warming_up or is_only_thread())
+        graph, (inputs, result) = self._capture(work, lane)
+        structure, outputs = flatten(result)
+        is_flat = len(result) == len(outputs) and all(map(operator.is_, result, outputs))
+        return _Recording(graph, inputs, Results(outputs), None if is_flat else structure)
+
+    def _capture(self, work: Callable[[], Any], lane: Lane) -> tuple[Graph, Any]:
+        is_warming_up = self._lanes.is_warming_up
+        captured = lane.pool.capture(work, is_warming_up or is_only_thread())
         if not is_warming_up:
             room = _SHARE_OF_MEMORY * torch.cuda.get_device_properties(self._device).total_memory
             lane.is_full = lane.pool.reserved_bytes() > room
-        structure, outputs = flatten(result)
-        overlapping = len({memory_of(tensor) for tensor in outputs}) < len(outputs) or any(
-            tensor.untyped_storage().nbytes() != tensor.nbytes for tensor in outputs
-        )
-        is_flat = len(result) == len(outputs) and all(map(operator.is_, result, outputs))
-        return _Recording(graph, inputs, outputs, None if is_flat else structure, overlapping)
+        return captured
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -268,8 +296,11 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
         target.copy_(source)
 
 
-def _clone_together(tensors: list[Tensor]) -> list[Tensor]:
-    """Clones whose strides and shared memory are those of `tensors`."""
-    storages = {memory_of(tensor): tensor.untyped_storage() for tensor in tensors}
-    copies = {address: storage.clone() for address, storage in storages.items()}
-    return [laid_over(copies[memory_of(tensor)], tensor) for tensor in tensors]
+@contextlib.contextmanager
+def _as_for_recording() -> Iterator[None]:
+    # Autocast's cache would hold casts made during capture, and drop them while still in use.
+    uncached = torch.autocast(
+        "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), False
+    )
+    with torch.inference_mode(False), torch.no_grad(), uncached:
+        yield

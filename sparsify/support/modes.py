@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from sparsify.errors import SparsifyError
 from sparsify.support import private
@@ -41,6 +42,17 @@ class Dispatched:
         return False
 
 
+class Intercepted(TorchFunctionMode):
+    """The same for the torch functions that Python calls. Native code runs as without it."""
+
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(func, args, kwargs or {})
+
+
 def is_being_transformed() -> bool:
     """These follow torch's operations, and cannot see into a kernel."""
     return bool(
@@ -58,7 +70,8 @@ def foreign_mode() -> object | None:
         *map(private.dispatch_mode_at, range(private.dispatch_mode_count())),
         *map(private.function_mode_at, range(private.function_mode_count())),
     ]
-    return next((m for m in modes if not isinstance(m, Dispatched | private.DeviceMode)), None)
+    harmless = (Dispatched, Intercepted, private.DeviceMode)
+    return next((mode for mode in modes if not isinstance(mode, harmless)), None)
 
 
 def refuse_torch_export() -> None:
