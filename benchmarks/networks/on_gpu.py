@@ -64,7 +64,7 @@ def _turn(settings: Settings) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _compiling(settings: Settings) -> Iterator[None]:
-    """Alone, a compile holds the device throughout. Beside others, only while it times something."""
+    """Alone, a compile holds the device throughout. Beside others, only while it times."""
     if not settings.together:
         with _turn(settings):
             yield
