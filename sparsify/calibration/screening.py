@@ -36,4 +36,5 @@ def how_many(kernel: str, rivals: set[str], region: Region, masks: Sequence[Tens
         raise Refusal(f"{untimed}; force it with kernels=")
     # Where `patch` reuses its input, `tiled` seldom wins.
     is_product = isinstance(region, LoneLayer) and layers[0].geometry.kernel_size == (1, 1)
-    return None if is_product else 1
+    is_narrow = isinstance(region, LoneLayer) and max(sides) < _WIDE  # most of patch's tile is idle
+    return None if is_product else 2 if is_narrow else 1

@@ -11,7 +11,7 @@ from sparsify.kernels import building
 from sparsify.kernels.building import build_all, dry_run
 from sparsify.kernels.max_pool import Window, max_pool
 from sparsify.kernels.triton import csr as triton_csr
-from sparsify.kernels.triton import launch, tiled
+from sparsify.kernels.triton import depthwise, launch, tiled
 from sparsify.support.workers import keeping_the_worker
 from tests.kernels.harness import AMPERE, HOPPER, in_layout, make_problem, triton_helpers
 from tests.kernels.test_fused import IN_TRITON, draw_case
@@ -73,6 +73,17 @@ def test_fused_programs_build(target, monkeypatch):
     names = {function.rpartition(":")[2] for function in kinds}
     assert names >= {"convolve_and_pool", "stack", "sweep", "average", "classify", "excite"}
     assert build_all(kinds.values(), always=True) == {}
+
+
+def test_bands_and_wide_strips_build(monkeypatch):
+    monkeypatch.setattr(launch, "capability_of", lambda device: 90)
+    with dry_run() as programs:
+        for kernel, size, groups in ((tiled.KERNEL, 3, 8), (depthwise.KERNEL, 7, 32)):
+            geometry = Geometry(32, 32, (size, size), groups=groups)
+            problem = make_problem(kernel, geometry, (64, 56, 56), torch.float16, target=HOPPER)
+            problem.run(kernel, problem.configs(kernel)[0], *problem.operands((1, 8, 8)))
+    assert any(program.function.endswith("convolve_band") for program in programs)
+    assert build_all(programs, always=True) == {}
 
 
 def test_a_program_that_cannot_build_is_reported():

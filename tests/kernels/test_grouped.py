@@ -1,4 +1,6 @@
-"""`tiled` with several narrow groups in each tile, against float64."""
+"""`tiled` on narrow groups and few channels, against float64."""
+
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,12 +11,12 @@ from sparsify.errors import Refusal
 from sparsify.ir.layer import Geometry
 from sparsify.ir.regions import LoneLayer
 from sparsify.kernels.building import dry_run
-from sparsify.kernels.triton.tiled import KERNEL
+from sparsify.kernels.triton.tiled import KERNEL, bands
 from tests.kernels import harness
-from tests.kernels.fusion_cases import convolutions, options
+from tests.kernels.fusion_cases import convolutions, options, slice_for
 from tests.kernels.harness import in_layout, make_problem
 
-RESNEXT = Geometry(32, 32, (3, 3), padding=(1, 1, 1, 1), groups=8)
+RESNEXT = Geometry(8, 8, (3, 3), padding=(1, 1, 1, 1), groups=2)
 
 
 def merging(problem):
@@ -36,14 +38,40 @@ def test_small_integers_are_exact_for_any_width_of_group(data):
     assert torch.equal(out.double(), problem.expected(x, residual))
 
 
+@settings(max_examples=14)
+@given(data=st.data())
+def test_small_integers_are_exact_in_bands_of_any_height(data):
+    sides = [(16, 16, 1), (32, 4, 1), (24, 24, 1), (32, 32, 8), (48, 24, 2), (12, 20, 4)]
+    channels, filters, groups = data.draw(st.sampled_from(sides))
+    window = data.draw(st.integers(2, 3)), data.draw(st.integers(1, 3))
+    stride, dilation = ((1, data.draw(st.integers(1, 2))) for _ in range(2))
+    padding = data.draw(harness.pairs(0, 2)) + data.draw(harness.pairs(0, 2))
+    geometry = Geometry(channels, filters, window, stride, padding, dilation, groups)
+    extras = {"integers": True, "has_residual": data.draw(st.booleans()), **data.draw(options)}
+    problem = make_problem(KERNEL, geometry, (64, 128, 128), torch.float16, density=0.8, **extras)
+    tile = data.draw(st.sampled_from(bands.configs(problem.layer)))
+    assert KERNEL.validate(LoneLayer.of(problem.layer), tile.to_dict()) == tile
+    x, residual = problem.operands(data.draw(harness.input_sizes(geometry)))
+    expected = problem.expected(x, residual)
+    out, around = slice_for(expected.shape, x.dtype)
+    packed = problem.pack(KERNEL, replace(tile, band=data.draw(st.sampled_from([3, 4]))))
+    with harness.triton_helpers():
+        strided = [in_layout(t, data.draw(harness.layouts)) for t in (x, residual)]
+        harness.run_layer(KERNEL, packed, *strided, out)
+    assert torch.equal(out.double(), expected) and all(part.isnan().all() for part in around)
+
+
+@pytest.mark.parametrize("is_band", [False, True])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_what_is_not_finite_stays_in_its_group(poison):
+def test_what_is_not_finite_stays_in_its_group(poison, is_band):
     mask = torch.ones(RESNEXT.weight_shape, dtype=torch.bool)
-    problem = make_problem(KERNEL, RESNEXT, (1, 5, 5), mask=mask, integers=True, has_residual=True)
-    x, residual = problem.operands()
-    x[0, 5, 2, 2] = poison
-    out = problem.run(KERNEL, merging(problem)[0], x, residual)
+    options = {"mask": mask, "integers": True, "has_residual": True}
+    problem = make_problem(KERNEL, RESNEXT, (64, 56, 56), torch.float16, **options)
+    tile = next(t for t in merging(problem) if isinstance(t, bands.Band) == is_band)
+    x, residual = problem.operands((2, 3, 4))
+    x[1, 5, 1, 2] = poison
+    out = problem.run(KERNEL, tile, x, residual)
     assert (~out.isfinite()).sum() == 9 * 4
     expected = problem.expected(x, residual)
     torch.testing.assert_close(out.double(), expected, atol=0, rtol=0, equal_nan=True)

@@ -1,7 +1,7 @@
 """`depthwise`: one filter for each channel, on the ordinary cores, with its epilogue."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -120,16 +120,19 @@ def configs(layer: Layer, mask: Tensor) -> list[Strip]:
         # Half as many channels to a lane leave room for more rows, which share more pixels.
         offered.append(Strip(7 if layer.output_shape[2] % 7 == 0 else 8, strips // 2, channels))
     if taps >= _FEWEST_WIDE_TAPS and geometry.dilation == (1, 1):
-        return _wide_strips(layer) + offered[:1]
+        return _wide_strips(layer, is_small)
     return offered
 
 
-def _wide_strips(layer: Layer) -> list[Strip]:
+def _wide_strips(layer: Layer, is_small: bool) -> list[Strip]:
     """A large window is bound by arithmetic, so a lane should convert few pixels for each sum."""
-    _, groups, _, width = layer.output_shape
-    channels = channel_block(groups)
-    columns = 7 if width % 7 == 0 else 4
-    return [Strip(1, 128 * lane // channels, channels, 4, columns, True) for lane in (4, 2)]
+    geometry, width = layer.geometry, layer.output_shape[3]
+    channels = channel_block(geometry.groups)
+    strips, columns = 512 // channels, 4 if is_small or width % 7 else 7
+    first = Strip(1, strips, channels, columns=columns, rolled=True)
+    if geometry.filter_length <= _MOST_TALL_TAPS:
+        return [first, Strip(2, strips, channels, columns=4)]
+    return [first, replace(first, strips=strips // 2, columns=8 if width % 14 else 14)]
 
 
 def pack(layer: Layer, strip: Strip, weight: Tensor, bias: Tensor | None) -> Packed:

@@ -13,6 +13,8 @@ from sparsify.kernels.triton.programs import (
     take_steps,
 )
 
+FEW = tl.constexpr(16)  # pixels of a rare path, lest it set the number of registers
+
 
 @triton.jit
 def position(pixel: tl.tensor, out_height: tl.tensor, out_width: tl.tensor) -> tl.tuple:
@@ -179,6 +181,44 @@ def conclude(
 
 
 @triton.jit
+def redo_apart(
+    x: tl.tensor,
+    weights: tl.tensor,
+    gates: tl.tensor,
+    shift: tl.tensor,
+    residual: tl.tensor,
+    vectors: tl.tensor,
+    addend: tl.tensor,
+    out: tl.tensor,
+    pitches: tl.tuple,
+    strides: tl.tuple,
+    size: tl.tuple,
+    out_size: tl.tuple,
+    m: tl.tensor,
+    exists: tl.tensor,
+    group: tl.tensor,
+    n: tl.tensor,
+    L: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """The pixels `m`, for each merged group alone: a NaN may have crossed the zeros between."""
+    WIDTH: tl.constexpr = L.channels // T.merged_groups
+    pixel, filters = tl.where(exists, m, 0), group * L.filters + n
+    place = position(pixel, out_size[0], out_size[1])
+    for member in range(T.merged_groups):
+        total, own = tl.zeros((FEW, T.n), tl.float32), (member * WIDTH, WIDTH)
+        total = accumulate_input(
+            total, x, weights, gates, pixel, place, size, strides, group, 0, L, T, own
+        )
+        inside = exists[:, None] & (n // (L.filters // T.merged_groups) == member)[None, :]
+        conclude(
+            total, shift, None, residual, vectors, addend, out, pitches, m, filters, inside, L,
+            EPILOGUE,
+        )  # fmt: skip
+
+
+@triton.jit
 def convolve(
     x: tl.tensor,
     weight: tl.tensor,
@@ -256,46 +296,14 @@ def convolve(
     else:
         pitches = residual_pitch, addend_pitch, pitch
         if T.merged_groups > 1 and tl.max((total != total).to(tl.int32)) != 0:
-            # A NaN may have crossed the zeros between merged groups, so each goes again alone.
-            # Few pixels at a time, lest this rare path set the number of registers.
-            WIDTH: tl.constexpr = L.channels // T.merged_groups
-            for part in range(T.m // 16 * T.merged_groups):
-                member = part % T.merged_groups
-                few = first + part // T.merged_groups * 16 + tl.arange(0, 16)
-                at, alone = tl.minimum(few, pixels - 1), tl.zeros((16, T.n), tl.float32)
-                spot, own = position(at, out_height, out_width), (member * WIDTH, WIDTH)
-                alone = accumulate_input(
-                    alone, x, weights, gates, at, spot, size, strides, group, 0, L, T, own
-                )
-                is_own = (few < pixels)[:, None] & (n // (L.filters // T.merged_groups) == member)
-                conclude(
-                    alone,
-                    shift,
-                    None,
-                    residual,
-                    vectors,
-                    addend,
-                    out,
-                    pitches,
-                    few,
-                    filters,
-                    is_own,
-                    L,
-                    EPILOGUE,
-                )
+            for part in range(0, T.m, FEW):
+                few = first + part + tl.arange(0, FEW)
+                redo_apart(
+                    x, weights, gates, shift, residual, vectors, addend, out, pitches, strides,
+                    size, (out_height, out_width), few, few < pixels, group, n, L, EPILOGUE, T,
+                )  # fmt: skip
         else:
             conclude(
-                total,
-                shift,
-                shortcut,
-                residual,
-                vectors,
-                addend,
-                out,
-                pitches,
-                m,
-                filters,
-                inside,
-                L,
-                EPILOGUE,
-            )
+                total, shift, shortcut, residual, vectors, addend, out, pitches, m, filters, inside,
+                L, EPILOGUE,
+            )  # fmt: skip

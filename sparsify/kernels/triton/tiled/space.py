@@ -35,8 +35,7 @@ _DEEP_IN_ONE_WAVE = ((64, 128, 128, 4, 4), (64, 128, 64, 4, 4))
 _FEW_CHANNELS = ((128, 64, 32, 4, 3), (256, 64, 16, 4, 4))
 _WITHOUT_TENSOR_CORES = ((64, 64, 32, 4, 3), (32, 32, 64, 4, 3))
 _TINY_GROUPS = ((128, 16, 16, 4, 2),)
-# The most channels of merged groups, M and stages. One stage loads through L1, where taps meet.
-_MERGED_GROUPS = ((64, 128, 3), (32, 128, 3), (64, 64, 1), (32, 128, 1))
+_MERGED_WIDTHS = (32, 64)  # the most channels of groups that are taken as one
 
 
 @dataclass(frozen=True)
@@ -92,10 +91,10 @@ def validate(layer: Layer, saved: Any) -> Tile:
 
 
 def ranges(layer: Layer) -> dict[str, Container[int]]:
-    return {**RANGES, "merged_groups": _mergers(layer.geometry, max(SIDES))}
+    return {**RANGES, "merged_groups": mergers(layer.geometry, max(SIDES))}
 
 
-def _mergers(geometry: Geometry, widest: int) -> list[int]:
+def mergers(geometry: Geometry, widest: int) -> list[int]:
     """How many groups could be taken as one of at most `widest` channels and filters."""
     width = max(geometry.in_channels, geometry.out_channels) // geometry.groups
     return [1] + [n for n in range(2, widest // width + 1) if geometry.groups % n == 0]
@@ -131,16 +130,18 @@ def configs(layer: Layer, mask: Tensor) -> list[Tile]:
     tiles = [_fitted(layer, Tile(*shape, overlap=is_small)) for shape in shapes]
     tiles += [_split(layer, tile) for tile in tiles[:3] if is_small]
     merged = [] if geometry.is_depthwise else _merged(layer)
-    return list(dict.fromkeys(merged + tiles[: 1 if merged else None]))
+    if merged:  # groups of under 16 channels never win alone
+        tiles = tiles[:1] if geometry.weight_shape[1] >= 16 else []
+    return list(dict.fromkeys(merged + tiles))
 
 
 def _merged(layer: Layer) -> list[Tile]:
     """Tensor cores multiply the zeros between groups faster than narrow tiles can be loaded."""
     geometry, tiles = layer.geometry, []
-    for widest, m, stages in _MERGED_GROUPS:
-        if (count := _mergers(geometry, widest)[-1]) > 1:
+    for widest in _MERGED_WIDTHS:
+        if (count := mergers(geometry, widest)[-1]) > 1:
             as_one = replace(layer, geometry=replace(geometry, groups=geometry.groups // count))
-            tile = _fitted(as_one, Tile(m, widest, widest, 4, stages))
+            tile = _fitted(as_one, Tile(128, widest, widest, 4, 3))
             is_small = _blocks(as_one, tile) <= 1.5 * layer.target.processors
             tiles.append(replace(tile, overlap=is_small, merged_groups=count))
     return tiles
