@@ -17,8 +17,8 @@ NOISE = 1.02  # `dense` stays unless it loses by more than this
 _BEAM = 32
 
 Conversion = Callable[[Layer, tuple[int, ...], Layout, Layout], float]
-# The layout of each value still to be read, in graph order.
-_Live = tuple[tuple[fx.Node, Layout], ...]
+# The name of the layout of each value still to be read, in graph order.
+_Live = tuple[tuple[fx.Node, str], ...]
 
 
 def _cost(candidate: Candidate) -> float:
@@ -88,12 +88,18 @@ def choose(
         return [(share * cost, None, None)]
 
     origins.update({node: node for node in layers})
+    layouts = {layout.name: layout for layout in useful}
     for node in graph.nodes:
         following: dict[_Live, tuple[float, Any]] = {}
+        inputs, known = set(node.all_input_nodes), {}
+        ending = {value for value in inputs if last_read[value] == position[node]}
         for live, (spent, choices) in states.items():
-            for cost, layout, candidate in steps(node, dict(live)):
-                grown = live if layout is None else (*live, (node, layout))
-                key = tuple(item for item in grown if last_read[item[0]] > position[node])
+            # Many states differ only in values that this node does not read.
+            if (read := tuple(item for item in live if item[0] in inputs)) not in known:
+                known[read] = steps(node, {value: layouts[name] for value, name in read})
+            kept = tuple(item for item in live if item[0] not in ending) if read else live
+            for cost, layout, candidate in known[read]:
+                key = (*kept, (node, layout.name)) if layout and node.users else kept
                 if key not in following or spent + cost < following[key][0]:
                     chain = choices if candidate is None else (node, candidate, choices)
                     following[key] = (spent + cost, chain)

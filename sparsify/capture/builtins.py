@@ -98,7 +98,7 @@ class SizeAware:
         if function not in self._needs:
             self._needs[function] = False  # it may call itself
             module = str(function.__globals__.get("__name__"))
-            if outside.kind_of_code(function.__code__, module) == "model":
+            if outside.kind_of_code(module) == "model":
                 names = bytecode.names_in(function.__code__)
                 called = (function.__globals__.get(name) for name in names)
                 self._needs[function] = not bytecode.assigns_globals(function.__code__) and (

@@ -196,7 +196,7 @@ class _Verdict:
 
 def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     schema = getattr(operator, "_schema", None)
-    if schema is None:
+    if schema is None or not (schema.is_mutable or "batch_norm" in schema.name):
         return []
     given = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
     names = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]

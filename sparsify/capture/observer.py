@@ -199,7 +199,7 @@ class Observer:
         if isinstance(own := frame.f_trace, _Frame):
             return own  # a generator resumes
         code, caller = frame.f_code, frame.f_back and frame.f_back.f_trace
-        kind = outside.kind_of_code(code, str(frame.f_globals.get("__name__")))
+        kind = outside.kind_of_code(str(frame.f_globals.get("__name__")))
         if kind == "model" or (kind == "caller" and isinstance(caller, _Frame)):
             return _Frame(self, frame)
         if code is logging.Logger.handle.__code__ and outside.is_for_the_model(frame):

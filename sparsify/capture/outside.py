@@ -59,7 +59,7 @@ _MODE_READERS = {
 
 
 @functools.lru_cache(maxsize=4096)
-def kind_of_code(code: types.CodeType, module: str) -> str:
+def kind_of_code(module: str) -> str:
     """Whose it is: the "model"'s, a "library"'s, our "own", or its "caller"'s."""
     package = module.partition(".")[0]
     if package == "sparsify":
@@ -75,7 +75,7 @@ def is_for_the_model(frame: types.FrameType) -> bool:
     """Whether Python's own library is running this on the model's behalf."""
     while frame.f_back and _package_of(frame) in sys.stdlib_module_names:
         frame = frame.f_back
-    return kind_of_code(frame.f_code, str(frame.f_globals.get("__name__"))) == "model"
+    return kind_of_code(str(frame.f_globals.get("__name__"))) == "model"
 
 
 def _package_of(frame: types.FrameType) -> str:

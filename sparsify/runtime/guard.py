@@ -13,6 +13,7 @@ import itertools
 import operator
 import os
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -95,8 +96,10 @@ class Read:
 
     def lineage(self) -> Iterator["Read"]:
         """Itself, and back to the start of its path."""
-        yield self
-        yield from self.parent.lineage() if self.parent else ()
+        step: Read | None = self
+        while step is not None:
+            yield step
+            step = step.parent
 
     def now(self) -> Any:
         return underlying(GETTERS[self.how](self.owner, self.key))
@@ -186,7 +189,7 @@ def own_attributes(owner: Any) -> dict[str, Any]:
 
 
 def _is_thread_local(owner: Any) -> bool:
-    return any(kind.__module__ == "_thread" for kind in type(owner).__mro__)
+    return issubclass(type(owner), threading.local)
 
 
 def table_of(owner: Any, name: str) -> dict[str, Any]:
@@ -198,7 +201,10 @@ def table_of(owner: Any, name: str) -> dict[str, Any]:
 
 
 def class_attribute(kind: Any, name: str) -> Any:
-    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
+    for base in kind.__mro__:
+        if name in (own := vars(base)):
+            return own[name]
+    return MISSING
 
 
 def _field(owner: Any, name: str) -> Any:

@@ -3,7 +3,6 @@
 import collections
 import enum
 import functools
-import itertools
 import operator
 import pickle
 import random
@@ -21,6 +20,7 @@ from sparsify.support import private
 from sparsify.support.storages import is_plain, same_tensor
 
 _COLLECTIONS = (list, set, collections.deque, tuple, frozenset)
+_TABLES = (dict, collections.OrderedDict, set)
 # A copy of a model shares these, or they are the handles of libraries.
 _NOT_STATE = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, fx.Graph)
 _HANDLES = ("logging", "_io", "threading", "sparsify")
@@ -111,12 +111,17 @@ def _save(value: Any) -> Any:
 
 
 def _is_unchanged(value: Any, saved: Any, are_alike: Any = operator.is_) -> bool:
+    if type(value) in _TABLES and not value:  # most of what a model holds: its modules' hooks
+        return not saved
     if isinstance(value, Tensor):
         return saved is None or same_tensor(value, saved[0])
     if isinstance(value, np.ndarray):
         return value.tobytes() == saved.tobytes()
     if type(value) in GENERATORS:
         return pickle.dumps(_save(value)) == pickle.dumps(saved)
+    if not isinstance(value, (dict, *_COLLECTIONS)):
+        own = _attributes(value)
+        return own.keys() == dict(saved).keys() and all(are_alike(own[k], old) for k, old in saved)
     now = contents_of(value)
     return len(now) == len(saved) and all(
         (key is old_key or key == old_key) and are_alike(item, old)
@@ -169,11 +174,16 @@ def contents_of(value: Any) -> Contents:
         return list(value.items())
     if isinstance(value, _COLLECTIONS):
         return list(enumerate(list(value)))
-    slots = ((name, getattr(value, name, MISSING)) for name in _slots(type(value)))
-    pairs = itertools.chain(list(own_attributes(value).items()), slots)
     # Sorted, since putting an attribute back does not keep its place.
-    found = ((name, underlying(item)) for name, item in pairs if underlying(item) is not MISSING)
-    return sorted(found, key=lambda pair: str(pair[0]))
+    own = _attributes(value)
+    return [(name, own[name]) for name in sorted(own, key=str)]
+
+
+def _attributes(value: Any) -> dict[Any, Any]:
+    slots = {name: getattr(value, name, MISSING) for name in _slots(type(value))}
+    own = own_attributes(value) | slots
+    own |= {name: underlying(item) for name, item in own.items() if type(item) is Override}
+    return {name: item for name, item in own.items() if item is not MISSING}
 
 
 def _slots(kind: type) -> dict[str, Any]:
