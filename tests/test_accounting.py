@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import sparsify
-from sparsify.calibration import accounting, whole_model
+from sparsify.calibration import stepping, whole_model
 from sparsify.calibration.advising import advise
 from sparsify.reporting.data import StepReport
 from tests.cases import block, conv, dense, image
@@ -26,7 +26,7 @@ def test_every_operation_has_a_row_and_the_rows_make_the_whole(device):
     def forward(self, x):
         y = self.shared(self.shared(x)).cumsum(1)
         return (
-            self.tail(F.interpolate(y, scale_factor=16.0, mode="bicubic"))
+            self.tail(F.interpolate(y, scale_factor=6.0, mode="bicubic"))
             .flatten(2)
             .transpose(1, 2)
         )
@@ -82,9 +82,16 @@ def test_where_the_source_runs_it_has_all_the_time(monkeypatch):
     assert report.steps == [StepReport(2, "source", 100, share=1)] and not report.advice
 
 
+def test_time_lost_to_a_busy_machine_is_not_called_overhead(monkeypatch):
+    monkeypatch.setattr(whole_model, "_times", lambda *_: [2e8, 1e8])
+    steps = sparsify.report(sparsify.compile(block().eval(), image())).steps
+    assert sum(step.microseconds for step in steps) == pytest.approx(1e8)
+    assert (steps[-1].kind, steps[-1].share < 0.01) == ("overhead", True)
+
+
 def test_a_failure_to_time_the_steps_is_a_fault_but_costs_no_model(monkeypatch):
     model, x = nn.Sequential(conv(), nn.Softmin(1)).eval(), image()
-    monkeypatch.setattr(accounting._Ledger, "_note", None)
+    monkeypatch.setattr(stepping._Clock, "run_node", None)
     with pytest.warns(sparsify.SparsifyWarning, match="timing the model's steps"):
         fast = compile_checked(model, x, kernels="dense")
     torch.testing.assert_close(fast(x), model(x))

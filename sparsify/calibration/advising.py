@@ -13,6 +13,7 @@ from sparsify.capture.copying import has_hooks
 from sparsify.kernels import SPARSE_KERNEL_NAMES
 from sparsify.options import Options
 from sparsify.reporting.data import Advice, LayerReport, StepReport, by_gain
+from sparsify.reporting.summary import overall_sparsity
 from sparsify.runtime.part import TracedPart
 
 _GAIN_OF_FP16 = 3.0
@@ -51,13 +52,15 @@ def advise(
 
 
 def _pruning(layers: list[LayerReport], times: dict[str, float], is_gpu: bool) -> Iterator[Advice]:
+    # One amount for all, since `prune` takes one.
+    least = overall_sparsity(layers) + _LEAST_STEP if layers else 0.0
+    further = next((a for a in _UNSTRUCTURED_AMOUNTS if a >= least), _UNSTRUCTURED_AMOUNTS[-1])
     for layer in {layer.name: layer for layer in layers}.values():
         pattern = layer.faster_pattern
         if not is_gpu and layer.kernel in SPARSE_KERNEL_NAMES:
             pattern = "unstructured"
         if pattern == "unstructured":
-            further = (a for a in _UNSTRUCTURED_AMOUNTS if a >= layer.sparsity + _LEAST_STEP)
-            if (amount := next(further, None)) is None:
+            if (amount := further) < layer.sparsity + _LEAST_STEP:
                 continue
             left = _time_at(amount) / _time_at(layer.sparsity)
             if layer.floor_limit == "memory":  # its activations still have to move

@@ -13,6 +13,8 @@ from sparsify.support import private
 
 Sampler = Callable[[], float]  # microseconds for one call
 _HEAD_START_CYCLES = 300_000
+_LONGEST_HEAD_START = 10_000_000
+_CYCLES_A_SECOND = 2e9
 _MOST_REPEATS = 16
 _DEAR_MICROSECONDS = 5000
 _LONG_SECONDS = 1.5  # two rounds that take this long have averaged the noise out
@@ -25,6 +27,7 @@ class Timer:
         self.device = device
         self.replayed = replayed and has_graphs(device)
         self._pool = Pool(device)
+        self._head_starts: dict[object, int] = {}
 
     def sampler(self, work: Callable[[], Any], microseconds: float = 500) -> Sampler:
         """Each sample lasts about `microseconds`. `work` must have nothing left to build."""
@@ -63,12 +66,22 @@ class Timer:
         self._synchronize()
         return result, (time.perf_counter() - start) * 1e6
 
-    def time_of(self, work: Callable[[], Any]) -> tuple[Any, float]:
-        """The same, but on a GPU only what the work would add to a CUDA graph."""
+    def time_of(self, work: Callable[[], Any], key: object) -> tuple[Any, float]:
+        """The same, but on a GPU only what the work would add to a CUDA graph.
+
+        The first run of a `key` may take too long, and shows what head start its launches need.
+        """
         if not has_graphs(self.device):
             return self.wall_time_of(work)
         overhead, results = self._overhead, []
-        microseconds = _device_time(lambda: results.append(work()))
+
+        def launch() -> None:
+            start = time.perf_counter()
+            results.append(work())
+            needed = int((time.perf_counter() - start) * _CYCLES_A_SECOND)
+            self._head_starts[key] = min(_HEAD_START_CYCLES + 2 * needed, _LONGEST_HEAD_START)
+
+        microseconds = _device_time(launch, self._head_starts.get(key, _HEAD_START_CYCLES))
         return results.pop(), max(0.0, microseconds - overhead)
 
     @functools.cached_property
@@ -124,9 +137,9 @@ class Timer:
             torch.accelerator.synchronize(self.device)
 
 
-def _device_time(work: Callable[[], Any]) -> float:
+def _device_time(work: Callable[[], Any], head_start: int = _HEAD_START_CYCLES) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    private.cuda_sleep(_HEAD_START_CYCLES)  # so that the GPU never waits for the host's launch
+    private.cuda_sleep(head_start)  # so that the GPU never waits for the host's launch
     start.record()
     work()
     end.record()
