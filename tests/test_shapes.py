@@ -12,6 +12,7 @@ from torch import nn
 
 import sparsify
 from sparsify.runtime.memo import recall
+from sparsify.storage import container
 from tests.helpers import assert_same, compile_checked, module_of, only_kernels, python_parts
 
 SIZES = [(2, 6, 8), (2, 6, 8), (1, 6, 5), (3, 4, 8), (2, 6, 8), (2, 8, 6), (1, 6, 5)]
@@ -224,6 +225,18 @@ def test_a_cache_shows_on_the_compiled_model_and_an_edit_of_it_takes_effect():
         assert_same(fast(x), model(x))
     with only_kernels():
         assert_same(fast(y := images()), model(y))
+
+
+@pytest.mark.parametrize("name", ["layer", "_modules"])
+def test_a_file_cannot_pass_off_children_as_a_cache(name, tmp_path):
+    model, path, x = around_a_layer(by_last_shape, **STATE), tmp_path / "model", images()
+    sparsify.save(compiled(model), path)
+    document, tensors = container.read(path)
+    cache = next(node for node in document["parts"][0]["nodes"] if node["op"] == "cache")
+    cache["places"][0][3] = {"value": name}
+    container.write(path, document, tensors)
+    with pytest.warns(sparsify.SparsifyWarning, match=f"{name} is no longer a cache"):
+        assert_same(sparsify.load(path, model=model)(x), model(x))
 
 
 class Ramped(nn.Conv2d):

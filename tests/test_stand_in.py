@@ -271,12 +271,13 @@ class Holder(nn.Module):
         self.gains, self.table = [torch.ones(4)], {"shift": (torch.zeros(4),)}
         self.config = types.SimpleNamespace(scale=torch.ones(()))
         self.history, self.calls = collections.deque(maxlen=2), collections.defaultdict(int)
-        self.steps = [(torch.add, torch.zeros(4))]
+        self.steps, self.squash = [(torch.add, torch.zeros(4))], nn.Tanh()
         self.register_buffer("mask", torch.ones(4))
 
     def forward(self, x):
         y = self.layer(x) * self.gains[-1] * self.config.scale + self.table["shift"][0]
         y = y * torch.from_numpy(self.array) + sum(self.skipped) + sum(self.history)
+        y = y if self.squash is None else self.squash(y / 9)
         self.history.append(x), self.calls.update(all=self.calls["all"] + 1)
         return self.steps[0][0](y, self.steps[0][1]) * self.calls["all"] + (self.mask is None)
 
@@ -294,6 +295,7 @@ def test_a_file_keeps_edits_of_tensors_inside_containers_or_save_raises(tmp_path
         lambda m: m.history.appendleft(torch.ones(4)),
         lambda m: m.array.fill(0.5),
         lambda m: setattr(m, "mask", None),
+        lambda m: setattr(m, "squash", None),
     ]
     for edit in edits:
         edit(fast), edit(edited)

@@ -131,12 +131,13 @@ def settings_of(model: nn.Module) -> Settings:
 
 
 def changes(now: Settings, then: Settings) -> Settings:
-    """An object that has been replaced stands for its attributes."""
+    """An object that has been replaced, or a child that has gone, stands for its attributes."""
+    paths = {path for path, _ in now}
     changed = {
         name: new
         for name in {**then, **now}
         if (new := now.get(name, ABSENT)).differs_from(then.get(name, ABSENT))
-        if new is not _OWN_TENSOR
+        if new is not _OWN_TENSOR and name[0] in paths
     }
     return {name: new for name, new in changed.items() if changed.keys().isdisjoint(owners(name))}
 

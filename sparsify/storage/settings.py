@@ -107,7 +107,7 @@ def restore_settings(
             )
         value = _read(data["entries"] if is_a_table else data, tensor, device)
         is_own = last not in PLUMBING and not last.startswith("__")
-        is_setting = not callable(held) or (value is None and last in vars(owner))
+        is_setting = not callable(held) or (value is None and last in table_of(owner, last))
         require(is_setting and is_own, f"{name!r} is no setting of a module")
         if is_a_table or (type(held) is type(value) and type(held) in (list, dict, set)):
             _refill(held, value)  # other modules may share it
