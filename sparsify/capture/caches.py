@@ -22,7 +22,8 @@ from sparsify.capture.copying import has_hooks
 from sparsify.capture.first_run import STATEFUL
 from sparsify.capture.observer import Key, Scope
 from sparsify.capture.sizes import Number, Pieces, Untraceable
-from sparsify.capture.tracer import STAND_INS, Leeway, StartAgain, Subject, Tracer, is_plain_data
+from sparsify.capture.subject import Leeway, StartAgain, Subject
+from sparsify.capture.tracer import STAND_INS, Tracer, is_plain_data
 from sparsify.runtime.functions import assume
 from sparsify.runtime.guard import Read, is_literal, is_same
 from sparsify.runtime.operations import is_shape_query, operation

@@ -18,7 +18,8 @@ from sparsify.capture.caches import CacheTracer
 from sparsify.capture.copying import has_hooks, stale_weights
 from sparsify.capture.first_run import STATEFUL, first_run, undo
 from sparsify.capture.sizes import Untraceable
-from sparsify.capture.tracer import Leeway, StartAgain, Subject, Tracer
+from sparsify.capture.subject import Leeway, StartAgain, Subject
+from sparsify.capture.tracer import Tracer
 from sparsify.errors import SparsifyError, one_line
 from sparsify.runtime.functions import AssumptionFailed
 from sparsify.runtime.guard import Read
