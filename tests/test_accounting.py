@@ -26,9 +26,7 @@ def test_every_operation_has_a_row_and_the_rows_make_the_whole(device):
     def forward(self, x):
         y = self.shared(self.shared(x)).cumsum(1)
         return (
-            self.tail(F.interpolate(y, scale_factor=6.0, mode="bicubic"))
-            .flatten(2)
-            .transpose(1, 2)
+            self.tail(F.interpolate(y, scale_factor=6.0, mode="bicubic")).flatten(2).transpose(1, 2)
         )
 
     tail = module_of(lambda _, x: x.sort(1).values)

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 import sparsify
 from benchmarks.networks.cases import Case
 from benchmarks.timing import wall_times
+from sparsify.reporting import breakdown
 
 OURS = "sparsify"
 _BURST_MICROSECONDS = {"cuda": 20_000, "cpu": 100_000}
@@ -131,24 +132,30 @@ def race(
     result.errors = {name: error_of(side(), expected) for name, side in sides.items()}
 
 
-def profile(run: Callable[[], Any], device: str) -> list[str]:
-    """The kernels that take longest. On a CPU those are torch's: it cannot see the engine's."""
-    activity = getattr(torch.profiler.ProfilerActivity, device.upper())
-    with torch.profiler.profile(activities=[activity]) as profiler:
+def profile(run: Callable[[], Any]) -> list[str]:
+    """The GPU's kernels that take longest."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         for _ in range(_PROFILED_CALLS):
             run()
-        if device == "cuda":
-            torch.cuda.synchronize()
+        torch.cuda.synchronize()
     times: collections.Counter[str] = collections.Counter()
     counts: collections.Counter[str] = collections.Counter()
     for event in profiler.events():
-        if event.device_type.name == device.upper():
-            own = event.time_range.elapsed_us() if device == "cuda" else event.self_cpu_time_total
-            times[event.name] += own / _PROFILED_CALLS
+        if event.device_type.name == "CUDA":
+            times[event.name] += event.time_range.elapsed_us() / _PROFILED_CALLS
             counts[event.name] += 1 / _PROFILED_CALLS
     rows = [(times.total(), counts.total(), "in all")]
     rows += [(own, counts[name], name) for name, own in times.most_common(_PROFILED_KERNELS)]
     return [f"{own:9,.0f} us {count:4.0f}x  {_shortened(name)}" for own, count, name in rows]
+
+
+def slowest_steps(fast: nn.Module) -> list[str]:
+    """From the report, since torch's profiler cannot see into the CPU's engine."""
+    steps = sparsify.report(fast).steps
+    rows = [*breakdown.totals(steps), *breakdown.slowest(steps, _PROFILED_KERNELS)]
+    return [
+        f"{row.microseconds:9,.0f} us {row.share:6.1%}  {row.name} {row.detail}" for row in rows
+    ]
 
 
 def _shortened(kernel: str) -> str:

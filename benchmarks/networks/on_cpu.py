@@ -40,7 +40,7 @@ def measure(case: Case, settings: Settings, result: Result) -> None:
                 result.notes.append(f"{name} is left out: {one_line(error)}")
         measuring.race({**sides, OURS: lambda: fast(x)}, expected, "cpu", result)
     if settings.profiles:
-        result.profile += measuring.profile(lambda: fast(x), "cpu")
+        result.profile += measuring.slowest_steps(fast)
 
 
 def _onnx_runtime(path: Path, x: np.ndarray, threads: int) -> Callable[[], Any]:

@@ -113,7 +113,7 @@ def measure(case: Case, settings: Settings, result: Result) -> None:
         with _turn(settings):
             measuring.race({**sides, OURS: lambda: fast(x)}, expected, "cuda", result)
             if settings.profiles:
-                result.profile += measuring.profile(lambda: fast(x), "cuda")
+                result.profile += measuring.profile(lambda: fast(x))
 
 
 @contextlib.contextmanager
