@@ -7,8 +7,9 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.ir.regions import LoneLayer, Region
 
-# From timing every candidate on ResNet-50's layers: past these, the kernel never came close.
+# From timing every candidate on the layers of sixteen networks: past these, the kernel never came close.
 _MANY_PIXELS = 1024
+_VERY_MANY_PIXELS = 4096
 _WIDE = 64
 _DENSEST_FOR_CSR = 0.02
 
@@ -31,10 +32,13 @@ def how_many(kernel: str, rivals: set[str], region: Region, masks: Sequence[Tens
     if kernel != "tiled":
         return None
     sides = [side for k in layers for side in (k.geometry.in_channels, k.geometry.out_channels)]
-    # Other widths can leave part of patch's tiles empty, and were not among those timed.
-    if is_large and all(side >= _WIDE and side.bit_count() == 1 for side in sides):
-        raise Refusal(f"{untimed}; force it with kernels=")
-    # Where `patch` reuses its input, `tiled` seldom wins.
     is_product = isinstance(region, LoneLayer) and layers[0].geometry.kernel_size == (1, 1)
+    if is_large and all(side >= _WIDE and side % 8 == 0 for side in sides):
+        # Other widths leave part of patch's tiles empty, which tells where the tiles are few.
+        is_even = all(side.bit_count() == 1 for side in sides)
+        if is_even or not is_product or layers[0].output_pixels >= _VERY_MANY_PIXELS:
+            raise Refusal(f"{untimed}; force it with kernels=")
+        return 3
+    # Where `patch` reuses its input, `tiled` seldom wins.
     is_narrow = isinstance(region, LoneLayer) and max(sides) < _WIDE  # most of patch's tile is idle
     return None if is_product else 2 if is_narrow else 1

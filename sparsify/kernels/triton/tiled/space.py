@@ -18,8 +18,8 @@ from sparsify.kernels.triton.product import SIDES, STAGES, WARPS, require_triton
 _FEW_PIXELS = (
     (64, 64, 64, 4, 4),
     (64, 32, 128, 4, 4),
-    (32, 32, 128, 4, 4),
     (64, 32, 64, 4, 5),
+    (32, 32, 128, 4, 4),
     (32, 64, 64, 4, 4),
     (16, 32, 256, 4, 4),
 )
