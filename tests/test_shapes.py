@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import random
 import warnings
 
 import pytest
@@ -289,3 +290,46 @@ def test_a_size_that_follows_from_many_operations_is_found_without_running_them(
     with only_kernels():
         for x in (images(*size) for size in SIZES):
             assert_same(fast(x), model(x))
+
+
+VIEWS_AND_WRITES = [
+    lambda a, b: a + b,
+    lambda a, b: a.t().t(),
+    lambda a, b: torch.as_tensor(a),
+    lambda a, b: torch.broadcast_tensors(a, b)[1][:],
+    lambda a, b: a.add_(b * 2),
+    lambda a, b: (a[1:, :2].fill_(3), b + 1)[1],
+    lambda a, b: torch.add(a, 1, out=b),
+]
+
+
+def random_steps(self, x):
+    y = self.layer(x)
+    tables = [grid(*y.shape[2:]), y.new_ones(y.shape[2:]), y[0, 0] + 1]
+    for step, first, second in self.steps:
+        tables.append(step(tables[first], tables[second]))
+        y = y + tables[second]
+    return y, tables[-1][:], tables[-2][:]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_views_and_writes_of_tensors_from_sizes_keep_their_meaning(seed):
+    draw = random.Random(seed)
+    steps = [(draw.choice(VIEWS_AND_WRITES), *draw.sample(range(3 + n), 2)) for n in range(4)]
+    model = around_a_layer(random_steps, steps=steps)
+    fast = compiled(model)
+    assert not python_parts(fast)
+    for x in (images(*size) for size in SIZES[:3]):
+        ours, theirs = fast(x), model(x)
+        ours[1].add_(1), theirs[1].add_(1)
+        assert_same(ours, theirs)
+
+
+def test_two_results_that_share_a_table_still_do():
+    def forward(self, x):
+        table = grid(*x.shape[2:])
+        return self.layer(x), torch.as_tensor(table), table[1:]
+
+    _, whole, part = compiled(around_a_layer(forward))(images())
+    whole.zero_()
+    assert not part.any()

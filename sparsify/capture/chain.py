@@ -18,7 +18,7 @@ from sparsify.capture.caches import CacheTracer
 from sparsify.capture.copying import has_hooks, stale_weights
 from sparsify.capture.first_run import STATEFUL, first_run, undo
 from sparsify.capture.sizes import Untraceable
-from sparsify.capture.subject import Leeway, StartAgain, Subject
+from sparsify.capture.subject import DependsOnShapes, Leeway, StartAgain, Subject
 from sparsify.capture.tracer import Tracer
 from sparsify.errors import SparsifyError, one_line
 from sparsify.runtime.functions import AssumptionFailed
@@ -158,16 +158,19 @@ class _Chain:
         # A lone layer that needs its sizes as numbers has no children to compile instead.
         if _is_lone(module):
             leeways.append(Leeway.SIZES)
+        reason = ""
         while leeways:
             leeway, self._depends_on_shapes = leeways.pop(0), False
             try:
                 return *self._trace(module, call, leeway), leeway
             except Untraceable as cause:
                 logger.debug("%r cannot be traced: it %s", self._subject.paths[module], cause)
+                if not (reason and isinstance(cause, DependsOnShapes)):  # which would say less
+                    reason = str(cause)
                 if leeway is Leeway.BRANCHES and is_traceable and self._depends_on_shapes:
                     leeways.insert(0, Leeway.NONE)  # then the children that do stay Python
                 else:
-                    self._untraceable.setdefault(module, str(cause))
+                    self._untraceable.setdefault(module, reason)
         return None
 
     def _trace(

@@ -128,7 +128,8 @@ def _is_misused(node: fx.Node, fixed: set[fx.Node]) -> bool:
         u for a in aliases for u in a.users if u not in fixed and not u.meta.get("from_shapes")
     )
     is_safe = not writes or (fixed.issuperset(writes) and all(r > max(writes) for r in reads))
-    return not is_safe or (operation(node) in VIEWS and _is_returned(node))
+    is_a_view = operation(node) not in FRESH and _reads_tensors(node)
+    return not is_safe or (is_a_view and _is_returned(node))
 
 
 def _ancestors(nodes: Iterable[fx.Node], fixed: set[fx.Node]) -> set[fx.Node]:
