@@ -12,7 +12,7 @@ from torch import nn
 from tests.cases import bn, conv, thin
 from tests.helpers import module_of
 
-C = 16
+C = 32  # wide enough that each half can lose channels
 HALF = C // 2
 
 
@@ -44,6 +44,7 @@ def _parts():
         "head": nn.Linear(C, 3),
     }
     parts["a"].weight.data[::2] = parts["overlapping"].weight.data[:, ::2] = 0  # dead filters
+    parts["b"].weight.data[4:28] = parts["c"].weight.data[:, 6:] = 0
     return parts
 
 
@@ -105,7 +106,7 @@ def _upsample_and_join(m, a, b):
 STEPS = {
     "dense block": _dense_block,
     "c2f": _c2f,
-    "split": lambda m, a, b: m.b(torch.cat([*a.split([4, 12], 1)][::-1], 1)),
+    "split": lambda m, a, b: m.b(torch.cat([*a.split([12, C - 12], 1)][::-1], 1)),
     "slices": lambda m, a, b: torch.cat([m.half_width(a[:, HALF:]), b.narrow(1, 0, HALF)], 1),
     "slice of a join": lambda m, a, b: torch.cat([m.b(a), b], 1)[:, 4 : 4 + C],
     "every other channel": lambda m, a, b: torch.cat([a, b], 1)[:, ::2],

@@ -11,7 +11,7 @@ from tests.helpers import assert_same, compile_checked, module_of, only_kernels
 from tests.test_layouts import operations, rewritten
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
-WIDTH, HEADS = 12, 3
+WIDTH, HEADS = 12, 2
 
 
 def random_attention(draw):
@@ -25,6 +25,7 @@ def random_attention(draw):
     for weight in attention.parameters():
         nn.init.normal_(weight, std=0.3)
     mask, is_padded = draw.choice([None, "causal", "each head"]), draw.random() < 0.4
+    is_added = draw.random() < 0.5
     flags = {name: draw.random() < 0.5 for name in ("need_weights", "average_attn_weights")}
 
     def inputs(batch, length):
@@ -32,6 +33,7 @@ def random_attention(draw):
         rows = (*batches, length) if is_first else (length, *batches)
         tensors = [torch.randn(*rows, n) for n in (WIDTH, *[narrow.get("kdim", WIDTH)] * 2)]
         by_head = torch.rand(HEADS * (batch if is_batched else 1), length, length) < 0.2
+        by_head[..., 0] &= flags["need_weights"]  # else torch's own paths differ on a blind query
         causal = torch.ones(length, length, dtype=torch.bool).triu(1)
         padding = (torch.rand(*batches, length) < 0.3).index_fill(-1, torch.tensor(0), False)
         return (*tensors, causal if mask == "causal" else by_head, padding)
@@ -44,7 +46,8 @@ def random_attention(draw):
             is_causal=mask == "causal",
             **flags,
         )
-        return (a + out,) if weights is None else (a + out, weights)
+        out = a + out if is_added else out
+        return (out,) if weights is None else (out, weights)
 
     return module_of(forward, attention=attention), inputs, len(set(sources)) + 1, bool(narrow)
 

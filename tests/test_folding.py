@@ -114,3 +114,17 @@ def test_attention_runs_in_the_dtype_of_its_layers(device):
     (projected,) = (node for node, layer in part.layers() if layer.name == "self_attn")
     assert [user.args[2] for user in projected.users] == [None]
     assert_matches(part, model, [x], 2e-2)
+
+
+def test_dead_channels_go_through_splits_and_slices(device):
+    def forward(m, x):
+        kept, passed = m.a(x).sigmoid().chunk(2, 1)
+        inner = passed + m.b(passed)
+        return m.c(torch.cat([kept, passed, inner], 1)[:, 16:])
+
+    model = module_of(forward, a=conv(C, 64), b=conv(32, 32), c=conv(80, C)).to(device)
+    model.a.weight.data[1::2] = model.b.weight.data[1::2] = 0
+    inputs = images(device)
+    part = rewritten(model, inputs[0])
+    assert [layer.weight.shape[:2] for _, layer in part.layers()] == [(32, C), (16, 16), (C, 40)]
+    assert_matches(part, model, inputs)

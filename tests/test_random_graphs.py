@@ -15,7 +15,7 @@ from tests.cases import bn, conv
 from tests.fusing import as_on_a_gpu, compile_fused, groups
 from tests.helpers import assert_same, compile_checked, python_parts
 from tests.kernels.harness import GPU_OR_INTERPRETER
-from tests.random_networks import STEPS, random_network
+from tests.random_networks import STEPS, C, random_network
 from tests.test_layouts import assert_matches, rewritten
 
 WIDTH = 16
@@ -108,7 +108,7 @@ def test_random_programs_match_eager(seeds, device):
 
 
 def assert_later_calls_match(fast, model, example, seed, tolerance=1e-3):
-    later = [torch.randn(3, WIDTH, 4, 7).to(example), torch.randn_like(example)]
+    later = [torch.randn(3, example.shape[1], 4, 7).to(example), torch.randn_like(example)]
     later.append(example.contiguous(memory_format=torch.channels_last))
     # A shape's second call is the one that plays a tape or a CUDA graph.
     later += [x.clone() for x in later] if not fast._root.programs else []
@@ -158,7 +158,7 @@ ROUND = len(STEPS) // 3  # of so many networks, which hold each step once
 
 def check_rewritten_network(seed, device):
     model = random_network(seed).to(device)
-    plain = [torch.randn(n, WIDTH, h, w, device=device) for n, h, w in ((2, 4, 6), (1, 3, 2))]
+    plain = [torch.randn(n, C, h, w, device=device) for n, h, w in ((2, 4, 6), (1, 3, 2))]
     last = [x.contiguous(memory_format=torch.channels_last) for x in plain]
     inputs = [*plain, *last, plain[0].transpose(2, 3)]
     part = rewritten(model, inputs[seed % len(inputs)].clone())
@@ -170,7 +170,7 @@ def check_rewritten_network(seed, device):
 
 @torch.no_grad()
 def check_compiled_network(seed, device):
-    model, example = random_network(seed).to(device), torch.randn(2, WIDTH, 4, 6, device=device)
+    model, example = random_network(seed).to(device), torch.randn(2, C, 4, 6, device=device)
     fast = compile_checked(model, example, kernels="csr")
     assert not python_parts(fast), seed
     assert_later_calls_match(fast, model, example, seed)
@@ -179,7 +179,7 @@ def check_compiled_network(seed, device):
 @torch.no_grad()
 def check_fused_network(seed):
     model = random_network(seed).to(GPU_OR_INTERPRETER)
-    example, draw = torch.randn(1, WIDTH, 3, 4, device=GPU_OR_INTERPRETER), random.Random(seed)
+    example, draw = torch.randn(1, C, 3, 4, device=GPU_OR_INTERPRETER), random.Random(seed)
     savings = collections.defaultdict(lambda: draw.uniform(-0.2, 1))
     with as_on_a_gpu(), mock.patch.object(Bench, "checked"):
         fast = compile_fused(model, example, lambda v: savings[v] if v.best else 0.0)

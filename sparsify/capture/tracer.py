@@ -27,6 +27,7 @@ from sparsify.runtime.memoized import CACHED_FUNCTION
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.python_part import Call, PythonPart, noted_call
 from sparsify.runtime.source_cache import Cache, remember
+from sparsify.support import private
 from sparsify.support.modes import Dispatched, autocast_dtype, has_global_hooks
 from sparsify.support.storages import version_of
 from sparsify.support.structure import Container as Nest
@@ -200,7 +201,15 @@ class Tracer(Constants):
     def call_forward(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """For code that calls a child's forward itself, and so none of its hooks."""
         self.inlined.append(module)
-        return self._aware.adapted(self._subject.forwards[module])(*args, **kwargs)
+        forward = self._subject.forwards[module]
+        result = self._aware.adapted(forward)(*args, **kwargs)
+        if getattr(forward, "__func__", None) is nn.MultiheadAttention.forward:
+            # Tracing turns off its fused path, whose result has other strides.
+            with self._aside(), private.without_torch_function():
+                is_turned = not result[0].is_contiguous() and not module.training
+                is_fused = is_turned and forward(*args, **kwargs)[0].is_contiguous()
+            return (result[0].contiguous(), result[1]) if is_fused else result
+        return result
 
     def _inline(self, module: nn.Module, args: Any, kwargs: Any, runs_hooks: bool = False) -> Any:
         entries = ("forward", "_forward_pre_hooks") if runs_hooks else ("forward",)

@@ -4,15 +4,25 @@ Values whose channels line up, such as the two sides of a residual add, share a 
 that only layers and channel-wise operations touch can be narrowed or reordered unseen.
 """
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from sparsify.passes.aliasing import Aliasing
-from sparsify.passes.nodes import arguments, constant, example, integers, layer_of, replace_constant
+from sparsify.passes.nodes import (
+    arguments,
+    constant,
+    example,
+    integers,
+    layer_of,
+    replace_constant,
+    run_node,
+)
+from sparsify.passes.strides import is_standard
+from sparsify.passes.views import SPLITS, base_of, slices_channels
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.operations import ELEMENTWISE, JOINS, POOLING, is_in_place, operation
 from sparsify.runtime.part import TracedPart
@@ -24,7 +34,9 @@ PER_CHANNEL = ELEMENTWISE | {"batch_norm", "prelu"}
 class Space:
     width: int
     is_pinned: bool = False  # something else sees these channels
+    is_foreign: bool = False  # only a layer that reads them all fixes their number
     merged_into: "Space | None" = None
+    parts: "list[Space]" = field(default_factory=list)  # which stand for it once it is cut
 
     @property
     def root(self) -> "Space":
@@ -33,6 +45,12 @@ class Space:
             space = space.merged_into
         return space
 
+    def leaves(self) -> Iterator["Space"]:
+        for part in self.root.parts:
+            yield from part.leaves()
+        if not self.root.parts:
+            yield self.root
+
 
 class Channels:
     def __init__(self, part: TracedPart, cut: Collection[fx.Node] = ()) -> None:
@@ -40,6 +58,7 @@ class Channels:
         self.part = part
         self.layers: dict[fx.Node, FusedLayer] = {}
         self._spaces: dict[fx.Node, list[Space]] = {}  # more than one after a concatenation
+        self._slices: dict[fx.Node, list[tuple[int, int]]] = {}  # a split has several ranges
         aliasing = Aliasing(part)
         for node in part.graph.nodes:
             if node in cut:
@@ -49,6 +68,8 @@ class Channels:
             is_hidden_write = node.meta.get("writes_all") or (
                 is_in_place(node) and not aliasing.may_skip_write(node)
             )
+            if operation(node) in SPLITS and self._follow_split(node):
+                continue
             is_opaque = is_hidden_write or example(node) is None or node.meta.get("is_squeezed")
             spaces = None if is_opaque else self._follow(node)
             if spaces is not None:
@@ -65,22 +86,68 @@ class Channels:
     def segments(self, value: Any) -> list[tuple[Space, slice]]:
         """Each space in `value`, and which of its channels that is."""
         found, start = [], 0
-        for space in self._spaces[value] if value in self else ():
-            found.append((space.root, slice(start, start + space.width)))
+        spaces = self._spaces[value] if value in self else ()
+        for space in (leaf for whole in spaces for leaf in whole.leaves()):
+            found.append((space, slice(start, start + space.width)))
             start += space.width
         return found
 
     def width(self, value: fx.Node) -> int:
         return sum(space.width for space in self._spaces[value])
 
+    def sliced_from(self, node: fx.Node) -> tuple[fx.Node, slice] | None:
+        """The value whose channels `node` is a run of, and which."""
+        view = node if node in self._slices else next(iter(node.all_input_nodes), node)
+        if view not in self._slices or (view is not node and operation(view) not in SPLITS):
+            return None
+        bounds = self._slices[view][0 if view is node else node.args[1]]  # type: ignore[index]
+        return view.all_input_nodes[0], slice(*bounds)
+
+    def has_fixed_width(self, value: fx.Node) -> bool:
+        return value in self and not any(space.is_foreign for space, _ in self.segments(value))
+
+    def _cut(self, value: fx.Node, places: Iterable[int]) -> None:
+        """Makes one of `value`'s spaces end before each of these channels."""
+        for place in places:
+            for space, at in self.segments(value):
+                if at.start < place < at.stop:
+                    widths = place - at.start, at.stop - place
+                    space.parts = [Space(w, space.is_pinned, space.is_foreign) for w in widths]
+
+    def _follow_split(self, node: fx.Node) -> bool:
+        """Or a single slice. Notes its ranges, if they are the same on every call."""
+        x, *others = node.all_input_nodes
+        if others or not (slices_channels(node) and self.has_fixed_width(x)):
+            return False
+        is_split = operation(node) in SPLITS
+        if is_split and not all(base_of(u) or operation(u) == "len" for u in node.users):
+            return False
+        numbers = torch.arange(self.width(x), device="cpu").view(1, -1, 1, 1)
+        pieces = run_node(node, lambda _: numbers)
+        runs = [piece.flatten().tolist() for piece in (pieces if is_split else [pieces])]
+        if not all(runs):
+            return False
+        self._slices[node] = [(run[0], run[-1] + 1) for run in runs]
+        self._cut(x, [end for bounds in self._slices[node] for end in bounds])
+        return True
+
     def _pin(self, *values: Any) -> None:
         for value in values:
             for space, _ in self.segments(value):
                 space.is_pinned = True
+            # A slice's strides show how wide its base is.
+            if value in self and (found := self.sliced_from(value)):
+                self._pin(found[0])
+            elif value in self and is_in_place(value):
+                self._pin(value.args[0])
 
     def _unite(self, values: list[Any]) -> list[Space] | None:
         if not all(value in self for value in values):
             return None
+        if len({self.width(value) for value in values}) == 1:
+            ends = {at.stop for value in values for _, at in self.segments(value)}
+            for value in values:
+                self._cut(value, ends)
         first, *others = ([space for space, _ in self.segments(value)] for value in values)
         if any([s.width for s in other] != [s.width for s in first] for other in others):
             return None
@@ -88,6 +155,7 @@ class Channels:
             for ours, theirs in zip(first, other, strict=True):
                 if ours.root is not theirs.root:
                     ours.root.is_pinned |= theirs.root.is_pinned
+                    ours.root.is_foreign |= theirs.root.is_foreign
                     theirs.root.merged_into = ours.root
         return first
 
@@ -104,6 +172,11 @@ class Channels:
                 return None
             pieces = [self._spaces.get(value) or _unknown(value, out) for value in call["tensors"]]
             return None if None in pieces else [space for piece in pieces for space in piece or ()]
+        if name in ("getitem", "narrow") and node.args[0] in self:
+            self._follow_split(node)
+        if name in ("getitem", "narrow") and (found := self.sliced_from(node)):
+            whole, run = found
+            return [s for s, at in self.segments(whole) if run.start <= at.start < run.stop]
         if name in PER_CHANNEL:
             return self._follow_per_channel(node, out)
         x = node.args[0] if node.args else None
@@ -157,8 +230,13 @@ class Channels:
 
     def select(self, kept: dict[Space, Tensor]) -> None:
         """Rewrites every weight so that each space holds these channels. Ends this analysis."""
+        for node, ranges in self._slices.items():
+            if (index := self.index(x := node.all_input_nodes[0], kept)) is not None:
+                _reslice(node, x, [tuple(int((index < end).sum()) for end in r) for r in ranges])
         for node in self._spaces:
             filters = self.index(node, kept)
+            if filters is not None:
+                node.meta["example"] = _narrowed(node.meta["example"], len(filters))
             if node in self.layers:
                 _select_in_layer(self.layers[node], self.index(node.args[0], kept), filters)
             elif filters is not None and operation(node) in PER_CHANNEL:
@@ -170,6 +248,18 @@ class Channels:
         if tensor is None or (axis := self.channel_axis(node, value)) is None:
             return
         replace_constant(self.part, node, value, tensor.index_select(axis, index.to(tensor.device)))
+
+
+def _reslice(node: fx.Node, x: fx.Node, ranges: list[tuple[int, ...]]) -> None:
+    widths, is_split = [stop - start for start, stop in ranges], operation(node) in SPLITS
+    node.op, node.target, node.kwargs = "call_method", "split" if is_split else "narrow", {}
+    node.args = (x, widths, 1) if is_split else (x, 1, ranges[0][0], widths[0])
+
+
+def _narrowed(like: Tensor, width: int) -> Tensor:
+    """As dense as it was, and with its axes in the same order."""
+    narrow = like.narrow(1, 0, width)
+    return torch.empty_like(narrow) if width < like.shape[1] and is_standard(like) else narrow
 
 
 def _select_in_layer(layer: FusedLayer, channels: Tensor | None, filters: Tensor | None) -> None:
@@ -200,7 +290,7 @@ def _unknown(value: Any, out: Tensor) -> list[Space] | None:
     is_fixed = tensor is not None and value.op in ("call_module", "placeholder", "get_attr")
     if tensor is None or not is_fixed or tensor.dim() != out.dim():
         return None
-    return [Space(tensor.shape[1], is_pinned=True)]
+    return [Space(tensor.shape[1], is_pinned=True, is_foreign=True)]
 
 
 def _is_spatial(node: fx.Node) -> bool:

@@ -20,6 +20,8 @@ def constant_channels(channels: Channels) -> dict[fx.Node, Tensor]:
         name = operation(node)
         if node in channels.layers:
             values = _through_layer(channels.layers[node], node, known)
+        elif found := channels.sliced_from(node):
+            values = known[found[0]][found[1]]
         elif name in JOINS:
             values = _joined(node, known)
         elif name in PER_CHANNEL:

@@ -66,13 +66,13 @@ def _fold(part: TracedPart, node: fx.Node, x: fx.Node, members: set[fx.Node]) ->
     if aliasing.is_written(x, after=min(members)) or aliasing.is_written(node, after=node):
         return
     channels = Channels(part, cut=members)
-    if x not in channels and operation(node) not in ("channel_shuffle", "flip"):
+    if not channels.has_fixed_width(x) and operation(node) not in ("channel_shuffle", "flip"):
         return  # at another width, it might be no permutation
-    ((after, _),), before = channels.segments(node), [space for space, _ in channels.segments(x)]
-    if after in before:
+    before, after = ([space for space, _ in channels.segments(value)] for value in (x, node))
+    if not set(before).isdisjoint(after):
         return
-    if not after.is_pinned:
-        orders = {after: order.argsort()}
+    if len(after) == 1 and not after[0].is_pinned:
+        orders = {after[0]: order.argsort()}
     elif len(before) == 1 and not before[0].is_pinned:
         orders = {before[0]: order}
     else:

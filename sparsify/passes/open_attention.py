@@ -74,6 +74,9 @@ class _Attention:
         else:
             rows = self._view(attended, "permute", 2, 0, 1, 3)
         rows = self._view(rows, "flatten", -2)
+        if copy := _made_contiguous(result):  # as a layer's result is
+            copy.replace_all_uses_with(result)
+            self._part.graph.erase_node(copy)
         result.replace_all_uses_with(
             self._linear(rows, call["out_proj_weight"], call["out_proj_bias"])
         )
@@ -165,11 +168,16 @@ def _is_same(a: fx.Node, b: fx.Node) -> bool:
     return a is b or (permutation(a) == permutation(b) == _BATCH_FIRST and a.args[0] is b.args[0])
 
 
+def _made_contiguous(node: fx.Node) -> fx.Node | None:
+    users = list(node.users)
+    is_copy = len(users) == 1 and operation(users[0]) == "contiguous" and not users[0].kwargs
+    return users[0] if is_copy else None
+
+
 def _may_differ(turn: fx.Node, strides: Strides) -> bool:
-    """Whether the result may be contiguous with the batch first, as on torch's fast path."""
-    return strides.is_unseen(turn) or all(
-        operation(user) == "add" and leader(user) not in (turn, None) for user in turn.users
-    )
+    """Whether the result may be contiguous with the batch first."""
+    is_addend = all(operation(u) == "add" and leader(u) not in (turn, None) for u in turn.users)
+    return is_addend or strides.is_unseen(turn) or _made_contiguous(turn) is not None
 
 
 def _like(node: fx.Node) -> Tensor:

@@ -100,4 +100,7 @@ def max_pool(
     dilation: tuple[int, int],
     ceil_mode: bool,
 ) -> Tensor:
+    if x.dim() == 4 and len(x) == x.stride(1) == 1 and not is_channels_last(x):
+        # To torch, the stride of the one image can mean that this is not channels-last.
+        return torch.max_pool2d(x, kernel_size, stride, padding, dilation, ceil_mode)
     return pooling.max_pool(x, pooling.Window(kernel_size, stride, padding, dilation, ceil_mode))
