@@ -1,6 +1,8 @@
 """Random dataflows, each played from a tape and compared with its primitives' own meaning."""
 
+import itertools
 import math
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,7 @@ from sparsify.ir.epilogues import Pool, Window
 from sparsify.ir.layer import Geometry
 from sparsify.kernels.cpu import csr, depthwise, panel, winograd
 from sparsify.kernels.cpu.layout import padded_strides
+from sparsify.kernels.cpu.tape import strips
 from sparsify.kernels.cpu.tape.lowering import EngineLayer, lower
 from sparsify.kernels.cpu.tiling import Patches
 from sparsify.kernels.layouts import poisoned_allocations
@@ -136,7 +139,7 @@ def _prologue(b, x):
 
 
 def _gate(b, x):
-    gates = _layer(b, b.apply(ir.Reduce("amax", (2, 3)), x))
+    gates = _layer(b, b.apply(BOUND, b.apply(ir.Reduce("sum", (2, 3)), x)))
     return _layer(b, b.map("mul", x, gates)) if b.shape(gates)[1:] == (b.shape(x)[1], 1, 1) else x
 
 
@@ -151,6 +154,12 @@ def _inverted_residual(b, x):
         return y
     kernel, residual = rng.choice([csr.KERNEL, panel.KERNEL]), x if stride == 1 else None
     return b.layer(y, Geometry(wide, channels), kernel, residual)
+
+
+def _stack(b, x):
+    for _ in range(b.rng.randint(2, 4)):
+        x = b.rng.choice([_layer, _layer, _pool, _inverted_residual])(b, x)
+    return x
 
 
 def _pointwise(b, x):
@@ -293,7 +302,7 @@ def _in_torch(b, x):
 
 _FOR_ANY = [_pointwise, _join, _slice, _permute, _reshape, _reduce, _product, _in_torch]
 _FOR_IMAGES = [_layer, _layer, _layer_and_more, _prologue, _gate, _inverted_residual, _dense_block]
-_FOR_IMAGES += [_shuffle, _pad, _resize, _pool]
+_FOR_IMAGES += [_stack, _shuffle, _pad, _resize, _pool]
 
 
 def check_tape(rng, lay_out, is_exact=True):
@@ -308,7 +317,12 @@ def check_tape(rng, lay_out, is_exact=True):
         is_image = len(b.shape(x)) == 4 and b.shape(x)[1] <= 64
         b.pool.append(rng.choice(moves + (_FOR_IMAGES if is_image else []))(b, x))
     wanted = [b.pool[-1], *rng.sample(b.pool, rng.randint(0, 2))]
-    b.check(wanted, [_strides(rng, b.shape(x)) for x in wanted])
+
+    def any_cut(run, threads):
+        return rng.random(), rng.choice([None, *itertools.islice(strips.cuts(run[-1], threads), 5)])
+
+    with mock.patch.object(strips, "best_cut", any_cut):
+        b.check(wanted, [_strides(rng, b.shape(x)) for x in wanted])
 
 
 def _strides(rng, shape):

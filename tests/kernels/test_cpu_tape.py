@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from sparsify.ir import primitives as ir
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry
-from sparsify.kernels.cpu import abi, library
+from sparsify.kernels.cpu import abi, csr, depthwise, host, library, panel
 from sparsify.kernels.cpu.tape.lowering import lower
 from sparsify.kernels.cpu.tape.scratch import lay_out
 from sparsify.kernels.cpu.tape.values import Buffer
@@ -154,6 +154,28 @@ def test_a_layer_writes_straight_into_a_shuffle_and_reads_through_a_pad():
     x = b.reshape(b.permute(b.reshape(both, 1, 2, 6, 4, 4), 0, 2, 1, 3, 4), 1, 12, 4, 4)
     x = b.apply(ir.Pad(((0, 0), (0, 0), (0, 2), (2, 0))), x)
     assert functions_of(b.check([b.layer(x, Geometry(12, 4, (3, 3)))])) == ["convolve"] * 3
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_wide_middle_of_a_block_is_never_whole_in_memory(threads, monkeypatch):
+    monkeypatch.setattr(host, "l2_bytes", lambda: 256 * 1024)
+    monkeypatch.setattr(host, "is_l3_near", lambda: False)
+    b, x = started(1, 8, 120, 28)
+    y = b.layer(x, Geometry(8, 96))
+    y = b.layer(y, Geometry(96, 96, (3, 3), padding=(1, 1, 1, 1), groups=96), depthwise.KERNEL)
+    with mock.patch("torch.get_num_threads", return_value=threads):
+        tape = b.check([b.layer(y, Geometry(96, 8), residual=x)])
+    assert functions_of(tape) == ["strips"]
+    assert tape.scratch_floats < b.values[y].numel()
+
+
+@pytest.mark.parametrize("kernel", [csr.KERNEL, panel.KERNEL], ids=["csr", "panel"])
+def test_threads_that_divide_the_channels_of_a_small_image_add_up_their_parts(kernel):
+    with mock.patch("torch.get_num_threads", return_value=3):
+        b, x = started(1, 700, 7, 7)
+        y = b.layer(x, Geometry(700, 62), kernel, b.narrow(x, 1, 3, 62))
+        assert b.layers[y].convolution.filters.blocking.parts == 3
+        b.check([y])
 
 
 def test_each_thread_has_memory_of_its_own_for_large_results():

@@ -64,7 +64,7 @@ class Sweep(ctypes.Structure):
         *_fields(Axis, "y x"),
         *_fields(c_int64, "extent out_pitch out_image_step"),
         *_fields(Bands, "bands out_bands"),
-        ("residual_gap", c_int64),
+        *_fields(c_int64, "residual_gap x_siblings out_siblings leading trailing"),
     ]
 
 
@@ -89,7 +89,7 @@ class Weights(ctypes.Structure):
     _fields_ = [
         *_fields(c_void_p, "starts segments offsets values bias"),
         *_fields(c_int64, "groups group_filters group_channels"),
-        *_fields(c_int64, "chunk_filters block_channels row_vectors"),
+        *_fields(c_int64, "chunk_filters block_channels row_vectors parts"),
         ("patches", PatchShape),
         ("epilogue", Epilogue),
     ]

@@ -3,6 +3,9 @@
 A *tile* is the output pixels that one filter keeps in registers. A *block* is the input channels
 whose panel, a tile-wide row for each channel and tap, fits in L1. A *chunk* is the filters whose
 partial sums fit in L2. A *segment* is one filter's non-zeros in one block.
+
+Threads divide a small image's channels between them. A layer with few filters then leaves each
+thread a *part* of the blocks, so that sums go from core to core in place of all the input.
 """
 
 import math
@@ -47,9 +50,10 @@ class Blocking:
     block_channels: int
     chunk_filters: int
     patches: PatchShape = PatchShape()  # noqa: RUF009
+    parts: int = 1
 
     def panel_rows(self, geometry: Geometry) -> tuple[np.ndarray, int]:
-        """In vectors: where each tap's row starts in a channel's part of the panel, and its size."""
+        """Where each tap's row starts in a channel's part of the panel, and that part's vectors."""
         (height, width), (across, phases, lines) = geometry.kernel_size, self.patches
         if not across:
             return np.arange(height * width) * self.row_vectors, height * width * self.row_vectors
@@ -80,9 +84,11 @@ class Blocking:
                 row_vectors, patches, tiles = rows * across, shape, count
         _, channel_vectors = Blocking(lanes, row_vectors, 1, 1, patches).panel_rows(geometry)
         that_fit = min(panel_bytes, _MOST_PANEL_BYTES) // (4 * lanes * channel_vectors)
-        block_channels = _even_share(channels, max(1, that_fit))
+        is_small = band == pixels and geometry.groups == 1 and not patches.across
+        parts = max(1, min(threads, 2 * channels // (3 * filters))) if is_small else 1
+        block_channels = _even_share(ceil_div(channels, parts), max(1, that_fit))
 
-        tasks, row_bytes = tiles * geometry.groups, 4 * lanes * row_vectors
+        tasks, row_bytes = tiles * geometry.groups * parts, 4 * lanes * row_vectors
         chunks = ceil_div(filters * row_bytes, _MOST_SUM_BYTES)
         while (
             band == pixels
@@ -92,7 +98,7 @@ class Blocking:
         ):
             chunks += 1
         chunk_filters = ceil_div(filters, chunks * abi.FILTERS_AT_ONCE) * abi.FILTERS_AT_ONCE
-        return Blocking(lanes, row_vectors, block_channels, chunk_filters, patches)
+        return Blocking(lanes, row_vectors, block_channels, chunk_filters, patches, parts)
 
 
 @dataclass(frozen=True)
@@ -116,6 +122,7 @@ class _DirectFilters:
             block_channels=self.blocking.block_channels,
             row_vectors=self.blocking.row_vectors,
             patches=abi.PatchShape(*self.blocking.patches),
+            parts=self.blocking.parts,
             **shared,
         )
 

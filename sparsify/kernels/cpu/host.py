@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from sparsify.ir.layer import Target
+
 
 @dataclass(frozen=True)
 class InstructionSet:
@@ -29,12 +31,23 @@ def instruction_set() -> InstructionSet:
 @functools.cache
 def l1_bytes() -> int:
     """The size of a core's data cache, or the commonest size where the system does not say."""
-    return min(max(_l1_kilobytes() or 32, 16), 128) * 1024
+    return min(max(_kilobytes(0) or 32, 16), 128) * 1024
 
 
-def _l1_kilobytes() -> int:
+@functools.cache
+def l2_bytes() -> int:
+    return min(max(_kilobytes(2) or 1024, 256), 2048) * 1024
+
+
+@functools.cache
+def is_l3_near() -> bool:
+    """AMD's serves a few cores, and streams as fast as the engine reads."""
+    return "AMD" in Target.of(torch.device("cpu")).name
+
+
+def _kilobytes(cache: int) -> int:
     try:
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index0/size").read_text()
+        size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{cache}/size").read_text()
         return int(size.strip().removesuffix("K"))
     except (OSError, ValueError):
         return 0

@@ -15,7 +15,7 @@ typedef struct {
     const uint16_t *offsets;
     const float *values, *bias;
     int64_t groups, group_filters, group_channels;
-    int64_t chunk_filters, block_channels, row_vectors;
+    int64_t chunk_filters, block_channels, row_vectors, parts;
     PatchShape patches;
     Epilogue epilogue;
 } Weights;
@@ -30,6 +30,8 @@ typedef struct {
     int64_t pixels, band_tiles, group_chunks;
     int64_t panel_step; /* vectors for each channel */
     bool streams;
+    int64_t parts, part_tasks; /* the blocks may be cut into parts, whose sums are added up last */
+    vec *partials;             /* by task */
 } Convolution;
 
 /* What one thread works in. */
@@ -56,6 +58,7 @@ static Forecast forecast(const Convolution *job, const Route *route, int64_t cha
     const Weights *w = job->weights;
     const Sweep *sweep = job->sweep;
     int64_t floats = sweep->batch * sweep->channels * sweep->y.size * sweep->x.size;
+    floats *= 1 + sweep->x_siblings;
     if (route->step != 1 || floats < FORECAST_INPUT || !filters || w->patches.across)
         return (Forecast){0};
     int64_t next = channel + w->block_channels, start = route->highest - vectors * LANES;
@@ -66,9 +69,12 @@ static Forecast forecast(const Convolution *job, const Route *route, int64_t cha
                       channel_bytes, channels, ceil_div(channels, filters)};
 }
 
-static void convolve_chunk(const Convolution *job, Bench *bench, int64_t chunk, int64_t first_pixel,
-                           int64_t vectors) {
-    const Route *route = &bench->route;
+INLINE int64_t filters_in(const Convolution *job, int64_t chunk) {
+    const Weights *w = job->weights;
+    return least(w->chunk_filters, w->group_filters - chunk % job->group_chunks * w->chunk_filters);
+}
+
+INLINE Tile tile_for(const Convolution *job, Bench *bench, int64_t chunk, int64_t first_pixel) {
     const Weights *w = job->weights;
     const Sweep *sweep = job->sweep;
     int64_t group = chunk / job->group_chunks;
@@ -93,19 +99,34 @@ static void convolve_chunk(const Convolution *job, Bench *bench, int64_t chunk, 
         tile.residual_end =
             job->residual + last_filter * job->residual_pitch + banded(bands, job->pixels - 1) + 1;
     }
+    return tile;
+}
+
+/* `task` counts those of all parts. */
+static void convolve_chunk(const Convolution *job, Bench *bench, int64_t task, int64_t chunk,
+                           int64_t first_pixel, int64_t vectors) {
+    const Route *route = &bench->route;
+    const Weights *w = job->weights;
+    const Sweep *sweep = job->sweep;
+    const int64_t group = chunk / job->group_chunks, part = task / job->part_tasks;
+    Tile tile = tile_for(job, bench, chunk, first_pixel);
+    tile.heeded = job->partials ? 0 : OPENS | CLOSES;
+    if (job->partials) {
+        tile.sums = job->partials + task * w->chunk_filters * w->row_vectors;
+        memset(tile.sums, 0, w->chunk_filters * w->row_vectors * sizeof(vec));
+    }
 
     int64_t taps = sweep->y.taps * sweep->x.taps;
     int64_t blocks = ceil_div(w->group_channels, w->block_channels);
     int64_t group_end = (group + 1) * w->group_channels;
-    for (int64_t i = 0; i < blocks; i++) {
+    for (int64_t i = part * blocks / job->parts; i < (part + 1) * blocks / job->parts; i++) {
         int64_t channel = group * w->group_channels + i * w->block_channels;
         int64_t end = least(channel + w->block_channels, group_end);
         const BlockStart *block = w->starts ? w->starts + chunk * blocks + i : NULL;
         if (!block || block[1].weight > block->weight)
             fill_panel(job->prologue, route, sweep, job->x, channel, end, bench->panel,
                        job->panel_step);
-        int64_t filters = block ? block[1].segment - block->segment
-                                : least(w->chunk_filters, (group + 1) * w->group_filters - filter);
+        int64_t filters = block ? block[1].segment - block->segment : filters_in(job, chunk);
         tile.forecast = forecast(job, route, channel, group_end, vectors, filters);
         if (block) {
             const Segment *first = w->segments + block->segment;
@@ -113,7 +134,7 @@ static void convolve_chunk(const Convolution *job, Bench *bench, int64_t chunk, 
                                        w->values + block->weight);
         } else {
             int64_t columns_before = (chunk * w->group_channels + i * w->block_channels) * taps;
-            int flags = (i == 0 ? OPENS : 0) | (i == blocks - 1 ? CLOSES : 0);
+            int flags = ((i == 0 ? OPENS : 0) | (i == blocks - 1 ? CLOSES : 0)) & tile.heeded;
             bool ends_in_one = first_pixel + (vectors - 1) * LANES + 1 == job->pixels;
             multiply_dense(&tile, w->values + columns_before * w->chunk_filters, filters,
                            (end - channel) * taps, flags, vectors, ends_in_one ? bench->pixel : NULL);
@@ -139,7 +160,7 @@ static void convolve_tasks(const void *context, Worker *worker) {
     const bool is_ready = bench.panel && bench.sums && bench.pixel && route->pieces && route->masks;
     const int64_t chunks = w->groups * job->group_chunks;
     for (int64_t routed = -1, first = 0, vectors = 0, task; is_ready && next_task(worker, &task);) {
-        const int64_t tile = task / chunks;
+        const int64_t tile = task % job->part_tasks / chunks;
         if (tile != routed && w->patches.across) {
             plan_patch(&bench.patch, route, w->patches, sweep, tile, w->row_vectors);
             vectors = bench.patch.vectors;
@@ -148,10 +169,46 @@ static void convolve_tasks(const void *context, Worker *worker) {
             if (vectors) plan_route(route, sweep, first * LANES, vectors, w->row_vectors);
         }
         routed = tile;
-        if (vectors) convolve_chunk(job, &bench, task % chunks, first * LANES, vectors);
+        if (vectors) convolve_chunk(job, &bench, task, task % chunks, first * LANES, vectors);
     }
     finish_streaming();
     free(bench.panel), free(bench.sums), free(bench.pixel), free(route->pieces), free(route->masks);
+}
+
+static void add_parts(const void *context, Worker *worker) {
+    const Convolution *job = context;
+    const Weights *w = job->weights;
+    const int64_t chunks = w->groups * job->group_chunks, size = w->chunk_filters * w->row_vectors;
+    Bench bench;
+    bench.queue.count = 0, bench.panel = bench.sums = NULL;
+    for (int64_t task; next_task(worker, &task);) {
+        const int64_t first = first_vector(job, task / chunks);
+        const int64_t vectors = first_vector(job, task / chunks + 1) - first;
+        Tile tile = tile_for(job, &bench, task % chunks, first * LANES);
+        tile.queue = &bench.queue;
+        for (int64_t f = 0; vectors && f < filters_in(job, task % chunks); f++) {
+            const vec *partial = job->partials + task * size + f * w->row_vectors;
+            vec sum[MOST_VECTORS];
+            for (int64_t v = 0; v < vectors; v++) sum[v] = partial[v] + tile.bias[f];
+            for (int64_t p = 1; p < job->parts; p++)
+                for (int64_t v = 0; v < vectors; v++) sum[v] += partial[p * job->part_tasks * size + v];
+            enqueue(&tile, f, sum, vectors);
+        }
+        if (bench.queue.count) empty_queue(&tile, vectors);
+    }
+    finish_streaming();
+}
+
+/* Each thread then reads the channels that it wrote itself. */
+static bool convolve_in_parts(Convolution *job, int64_t threads) {
+    const Weights *w = job->weights;
+    const int64_t vectors = job->part_tasks * w->chunk_filters * w->row_vectors;
+    job->parts = w->parts, job->partials = allocate(w->parts * vectors * sizeof(vec));
+    bool is_done = job->partials &&
+                   run_tasks(convolve_tasks, job, w->parts * job->part_tasks, threads, false) &&
+                   run_tasks(add_parts, job, job->part_tasks, threads, false);
+    free(job->partials);
+    return is_done;
 }
 
 static bool convolve_after(const Prologue *prologue, const Weights *weights, const Sweep *sweep,
@@ -166,11 +223,14 @@ static bool convolve_after(const Prologue *prologue, const Weights *weights, con
     int64_t column_vectors = patches.across ? patches.phases * patches.lines * patches.across
                                             : sweep->y.taps * weights->row_vectors;
     int64_t group_chunks = ceil_div(weights->group_filters, weights->chunk_filters);
-    bool streams = pixels * weights->groups * weights->group_filters >= STREAMED_OUTPUT &&
+    int64_t floats = pixels * weights->groups * weights->group_filters * (1 + sweep->out_siblings);
+    bool streams = floats >= STREAMED_OUTPUT &&
                    weights->row_vectors * sizeof(vec) % CACHE_LINE == 0 && !patches.across;
-    Convolution job = {prologue, weights, sweep, x, residual, residual_pitch, out, pixels,
-                       band_tiles, group_chunks, sweep->x.taps * column_vectors, streams};
     int64_t tasks = tiles * weights->groups * group_chunks;
+    Convolution job = {prologue, weights, sweep, x, residual, residual_pitch, out, pixels,
+                       band_tiles, group_chunks, sweep->x.taps * column_vectors, streams, 1, tasks};
+    if (weights->parts > 1 && threads > 1 && tasks < 2 * threads)
+        return convolve_in_parts(&job, threads);
     bool helps_late = sweep->out_bands.gap && weights->starts;
     return run_tasks(convolve_tasks, &job, tasks, threads, helps_late);
 }

@@ -1,14 +1,14 @@
-/* A depthwise convolution, as tasks: each one band of pixels by a few channels.
+/* A depthwise convolution or a max-pool, as tasks: each one band of pixels by a few channels.
  *
- * Some rows of each channel are staged in L1, between zeros and with a phase for each column of the
- * stride. So the window needs no masks and no shuffles, whatever its geometry.
+ * Some rows of each channel are staged in L1, within padding and with a phase for each column of
+ * the stride. So the window needs no masks and no shuffles, whatever its geometry.
  */
 
 #define STAGED_FLOATS 3072
 
 /* Mirrors abi.py. */
 typedef struct {
-    const float *values, *bias;
+    const float *values, *bias; /* NULL for a max-pool */
     int64_t multiplier; /* filters for each channel */
     Epilogue epilogue;
 } DepthwiseWeights;
@@ -22,6 +22,7 @@ typedef struct {
     int64_t pixels, band_pixels, filters, groups;
     int64_t margin, phase_step, copied; /* floats before a phase, between two, and of input in one */
     int64_t most_rows;                  /* of output, that are staged together */
+    float padding;
     Slide slide;
 } Depthwise;
 
@@ -31,17 +32,20 @@ typedef struct {
 } Stretch;
 
 INLINE void stage_vectors(float *to, int64_t to_step, const float *from, int64_t from_step,
-                          int64_t count, int64_t width, int64_t phase_step, const int stride) {
+                          int64_t count, int64_t width, int64_t phase_step, float padding,
+                          const int stride) {
     const int64_t last = (width - 1) / (stride * LANES) * LANES;
-    bits masks[2];
-    UNROLLED for (int p = 0; p < stride; p++)
+    bits masks[2], rest[2];
+    UNROLLED for (int p = 0; p < stride; p++) {
         masks[p] = first_lanes((width - p + stride - 1) / stride - last);
+        rest[p] = ~masks[p] & (bits)splat(padding);
+    }
     for (; count--; to += to_step, from += from_step) {
 #define PHASE(at) (stride == 1 ? load(from + (at)) : load_phase(from + 2 * (at), p))
         for (int64_t i = 0; i < last; i += LANES)
             UNROLLED for (int p = 0; p < stride; p++) *(vec *)(to + p * phase_step + i) = PHASE(i);
         UNROLLED for (int p = 0; p < stride; p++)
-            *(bits *)(to + p * phase_step + last) = masks[p] & (bits)PHASE(last);
+            *(bits *)(to + p * phase_step + last) = (masks[p] & (bits)PHASE(last)) | rest[p];
 #undef PHASE
     }
 }
@@ -53,16 +57,21 @@ INLINE void stage_rows(const Depthwise *job, float *to, const float *from, int64
     const int64_t step = job->sweep->y.step, line_step = job->slide.line_step;
     int64_t whole = x->stride > 2 || (x->step != 1 && x->size > 1) ? 0 : rows;
     while (whole && (whole - 1) * step + job->copied * x->stride > room) whole--;
-    if (x->stride == 1) stage_vectors(to, line_step, from, step, whole, x->size, 0, 1);
-    else stage_vectors(to, line_step, from, step, whole, x->size, job->phase_step, 2);
+    if (x->stride == 1) stage_vectors(to, line_step, from, step, whole, x->size, 0, job->padding, 1);
+    else stage_vectors(to, line_step, from, step, whole, x->size, job->phase_step, job->padding, 2);
     for (int64_t r = whole; r < rows; r++)
         for (int64_t p = 0; p < x->stride; p++)
             for (int64_t i = 0, column = p; column < x->size; i++, column += x->stride)
                 to[r * line_step + p * job->phase_step + i] = from[r * step + column * x->step];
 }
 
+INLINE void fill(float *to, int64_t floats, float value) {
+    for (int64_t i = 0; i < floats; i += LANES) store(to + i, splat(value));
+}
+
+/* `is_padded` if the rows outside the image are still there from the last stretch. */
 NOINLINE void stage(const Depthwise *job, Stretch stretch, int64_t filter, int64_t count,
-                    float *staged, float *spare) {
+                    bool is_padded, float *staged, float *spare) {
     const Sweep *sweep = job->sweep;
     const Axis y = sweep->y;
     const int64_t line_step = job->slide.line_step, width = sweep->x.size;
@@ -72,8 +81,8 @@ NOINLINE void stage(const Depthwise *job, Stretch stretch, int64_t filter, int64
         float *to = staged + (row - top) * line_step;
         if (!is_inside(&y, row)) {
             rows = (row < 0 ? least(0, bottom) : bottom) - row;
-            for (int64_t c = 0; c < count; c++, to += job->slide.staged_step)
-                memset(to, 0, rows * line_step * sizeof(float));
+            for (int64_t c = 0; !is_padded && c < job->slide.channels; c++)
+                fill(to + c * job->slide.staged_step, rows * line_step, job->padding);
             continue;
         }
         const int64_t at = stretch.image * sweep->image_step + row * y.step;
@@ -109,6 +118,14 @@ INLINE void write_clamped(float *to, const float *from, int64_t count, vec low, 
     store(to + last, lowered(raised(load(from + last), low), high));
 }
 
+/* Whether that many floats may be written from the stretch's start. */
+INLINE bool may_reach(const Depthwise *job, Stretch stretch, int64_t floats) {
+    const int64_t whole = whole_vectors(job->pixels);
+    const Sweep *sweep = job->sweep;
+    const bool has_room = !sweep->out_siblings && (sweep->out_bands.gap || sweep->out_pitch >= whole);
+    return stretch.first + floats <= (stretch.end == job->pixels && has_room ? whole : stretch.end);
+}
+
 NOINLINE void finish_stretch(const Depthwise *job, Stretch stretch, int64_t filter, int64_t count,
                              float *sums) {
     const Sweep *sweep = job->sweep;
@@ -126,50 +143,77 @@ NOINLINE void finish_stretch(const Depthwise *job, Stretch stretch, int64_t filt
         const float *residual =
             job->residual ? job->residual + f * job->residual_pitch + residual_at : NULL;
         if (residual && !adds_last) add_floats(sums, residual, pixels);
+        float *out = job->out + f * sweep->out_pitch + at;
+        if (!clamps && !adds_last && may_reach(job, stretch, vectors * LANES)) {
+            activate((unaligned_vec *)out, (unaligned_vec *)sums, vectors, activation);
+            continue;
+        }
         if (!clamps) activate((unaligned_vec *)sums, (unaligned_vec *)sums, vectors, activation);
         if (adds_last) add_floats(sums, residual, pixels);
-        write_clamped(job->out + f * sweep->out_pitch + at, sums, pixels, bounds.low, bounds.high);
+        write_clamped(out, sums, pixels, bounds.low, bounds.high);
     }
 }
 
 /* The height of block that computes the fewest rows in vain. */
-static int64_t block_rows(int64_t rows) {
-    int64_t best = MOST_ROWS;
-    for (int64_t n = MOST_ROWS - 1; n >= FEWEST_ROWS; n--)
-        if (ceil_div(rows, n) * (n + 1) < ceil_div(rows, best) * (best + 1)) best = n;
+INLINE int64_t block_rows(int64_t rows) {
+    int64_t best = MOST_ROWS, lowest = INT64_MAX;
+    UNROLLED for (int n = MOST_ROWS; n >= FEWEST_ROWS; n--)
+        if (ceil_div(rows, n) * (n + 1) < lowest) best = n, lowest = ceil_div(rows, n) * (n + 1);
     return best;
+}
+
+/* Straight into the output where a clamp is all that is left to do, and else by way of `sums`. */
+INLINE void slide_stretch(const Depthwise *job, Stretch stretch, int64_t filter, int64_t count,
+                          const float *staged, float *sums) {
+    const Sweep *sweep = job->sweep;
+    const DepthwiseWeights *w = job->weights;
+    const int64_t width = sweep->x.out_size, pixels = stretch.rows * width;
+    const bool is_upright = sweep->y.out_size > 1;
+    const int64_t block = is_upright ? block_rows(stretch.rows) : MOST_ROWS;
+    const bool is_direct = is_upright && !job->residual && is_clamp(w->epilogue.activation) &&
+                           stretch.rows >= block && stretch.end - stretch.first == pixels &&
+                           may_reach(job, stretch, pixels + most(0, LANES - width));
+    Slide slide = job->slide;
+    slide.channels = count;
+    if (is_upright) slide.blocks = ceil_div(stretch.rows, block);
+    if (is_direct) {
+        slide.last_column = most(0, width - LANES), slide.last_row = stretch.rows - block;
+        slide.sums_step = sweep->out_pitch, slide.bounds = bounds_of(w->epilogue.activation);
+        sums = job->out + filter * sweep->out_pitch + banded(sweep->out_bands, stretch.first);
+    }
+    if (w->values) {
+        const float *weights = w->values + filter * slide.height * slide.width;
+        slider_for(&sweep->y, block, is_upright)(&slide, staged, weights, w->bias + filter, sums);
+    } else {
+        slider_of_kind(LARGEST_OF_ANY, block)(&slide, staged, NULL, NULL, sums);
+    }
+    if (!is_direct) finish_stretch(job, stretch, filter, count, sums);
 }
 
 static void depthwise_tasks(const void *context, Worker *worker) {
     const Depthwise *job = context;
     const Sweep *sweep = job->sweep;
-    const DepthwiseWeights *w = job->weights;
     const int64_t width = sweep->x.out_size, height = sweep->y.out_size, group = job->slide.channels;
     const int64_t staged_floats = group * job->slide.staged_step;
     const int64_t floats = staged_floats + group * job->slide.sums_step + job->slide.line_step;
     float *staged = allocate(floats * sizeof(float));
     if (!staged) return;
-    memset(staged, 0, floats * sizeof(float));
+    fill(staged, floats, job->padding);
     float *sums = staged + staged_floats, *spare = sums + group * job->slide.sums_step;
 
-    Slide slide = job->slide;
+    Stretch last = {0};
     for (int64_t task; next_task(worker, &task);) {
         const int64_t band = task / job->groups, filter = task % job->groups * group;
-        const int64_t end = least((band + 1) * job->band_pixels, job->pixels);
-        slide.channels = least(group, job->filters - filter);
-        for (int64_t first = band * job->band_pixels; first < end;) {
+        const int64_t end = least((band + 1) * job->band_pixels, job->pixels - sweep->trailing);
+        const int64_t count = least(group, job->filters - filter);
+        for (int64_t first = most(band * job->band_pixels, sweep->leading); first < end;) {
             const int64_t row = first / width, top = row % height;
             const int64_t left = least(ceil_div(end, width) - row, height - top);
             const int64_t rows = least(left, job->most_rows);
             Stretch stretch = {row / height, top, rows, first, least(end, (row + rows) * width)};
-            const int64_t block = height > 1 ? block_rows(rows) : MOST_ROWS;
-            if (height > 1) slide.blocks = ceil_div(rows, block);
-            stage(job, stretch, filter, slide.channels, staged, spare);
-            slider_for(&sweep->y, block, height > 1)(&slide, staged,
-                                                     w->values + filter * slide.height * slide.width,
-                                                     w->bias + filter, sums);
-            finish_stretch(job, stretch, filter, slide.channels, sums);
-            first = stretch.end;
+            stage(job, stretch, filter, count, last.top == top && last.rows == rows, staged, spare);
+            slide_stretch(job, stretch, filter, count, staged, sums);
+            first = stretch.end, last = stretch;
         }
     }
     free(staged);
@@ -186,7 +230,7 @@ static void plan_slide(Depthwise *job, int64_t *columns, int64_t tasks_in_band) 
     const int64_t after = most(0, input_position(&x, 0, x.taps - 1)) / x.stride;
     job->margin = whole_vectors(before);
     job->copied = whole_vectors(ceil_div(x.size, x.stride));
-    /* The zeros after one phase are those before the next. */
+    /* The padding after one phase is that before the next. */
     job->phase_step = most(job->copied + job->margin, whole_vectors(computed + after));
     for (int64_t s = 0; s < x.taps; s++) {
         int64_t column = input_position(&x, before, s);
@@ -197,7 +241,9 @@ static void plan_slide(Depthwise *job, int64_t *columns, int64_t tasks_in_band) 
     const int64_t unit_rows = band_rows % 7 ? MOST_ROWS : 7;
     const int64_t that_fit = STAGED_FLOATS / (line_step * y.stride) / unit_rows * unit_rows;
     job->most_rows = least(band_rows, most(that_fit, unit_rows));
-    const int64_t rows = is_line ? 1 : job->most_rows + MOST_ROWS - 1; /* with those in vain */
+    int64_t rows = 1; /* with those in vain */
+    for (int64_t n = most(1, job->most_rows - MOST_ROWS); !is_line && n <= job->most_rows; n++)
+        rows = most(rows, ceil_div(n, block_rows(n)) * block_rows(n));
     const int64_t lines = (rows - 1) * y.stride + (y.taps - 1) * y.dilation + 1;
     *slide = (Slide){
         .columns = columns,
@@ -209,8 +255,11 @@ static void plan_slide(Depthwise *job, int64_t *columns, int64_t tasks_in_band) 
         .out_step = is_line ? LANES : x.out_size,
         .across = is_line ? 1 : computed / LANES,
         .blocks = computed / unit,
+        .last_column = INT64_MAX,
+        .last_row = INT64_MAX,
         .staged_step = lines * line_step + job->margin,
         .sums_step = whole_vectors((rows - 1) * x.out_size + computed) + LANES,
+        .bounds = bounds_of((Activation){IDENTITY}),
     };
     slide->channels = most(1, least(STAGED_FLOATS / slide->staged_step,
                                     ceil_div(job->filters, tasks_in_band)));
@@ -221,6 +270,7 @@ EXPORT bool depthwise(const DepthwiseWeights *weights, const Sweep *sweep, const
                       const float *residual, int64_t residual_pitch, float *out, int64_t threads) {
     Depthwise job = {weights, sweep, x, residual, residual_pitch, out};
     job.pixels = sweep->batch * sweep->y.out_size * sweep->x.out_size;
+    job.padding = weights->values ? 0 : -__builtin_inff();
     job.filters = sweep->channels * weights->multiplier;
     /* A row that two bands share is computed twice. */
     bool has_bands = sweep->out_bands.gap || sweep->residual_gap ||

@@ -120,8 +120,25 @@ static void complete_route(Route *route, Bands bands) {
     route->lowest = lowest, route->highest = highest + LANES * route->step;
 }
 
+/* For a pointwise layer over one row, unless the tile crosses into another band. */
+INLINE bool plan_straight(Route *route, const Sweep *sweep, int64_t first_pixel, int64_t vectors) {
+    const Axis *y = &sweep->y, *x = &sweep->x;
+    const int64_t pixels = least(vectors * LANES, x->size - first_pixel);
+    if (sweep->batch * y->out_size * y->taps * x->taps != 1 || y->padding || x->padding ||
+        x->stride * x->step != 1 || x->out_size != x->size ||
+        unbroken(sweep->bands, first_pixel, pixels) < pixels)
+        return false;
+    const int64_t from = banded(sweep->bands, first_pixel);
+    for (int64_t v = 0; v < vectors; v++)
+        add_piece(route, v, (Piece){from + v * LANES, v}, first_lanes(pixels - v * LANES));
+    *route = (Route){route->pieces, route->masks, vectors, vectors, 1, from, from + vectors * LANES,
+                     true};
+    return true;
+}
+
 NOINLINE void plan_route(Route *result, const Sweep *shared, int64_t first_pixel, int64_t vectors,
                          int64_t row_vectors) {
+    if (plan_straight(result, shared, first_pixel, vectors)) return;
     /* Local copies, which the stores of pieces cannot alias. */
     const Sweep sweep = *shared;
     Route route = {result->pieces, result->masks};
@@ -138,10 +155,6 @@ NOINLINE void plan_route(Route *result, const Sweep *shared, int64_t first_pixel
         else route_vector(&route, &sweep, runs, run_count, v, vectors, row_vectors);
     }
     complete_route(&route, sweep.bands);
-    route.is_straight = route.count == vectors && route.step == 1 && !sweep.x.padding &&
-                        sweep.batch * sweep.y.out_size == 1 && sweep.x.out_size == sweep.x.size &&
-                        sweep.x.taps == 1 && !sweep.y.padding &&
-                        route.highest - route.lowest == vectors * LANES;
     *result = route;
 }
 

@@ -24,10 +24,11 @@ INLINE void multiply(const Tile *shared, const Segment *segment, const Segment *
     for (; segment < end; segment++) {
         /* The list ends in spare segments, so there is always one ahead to read. */
         const Segment *coming = segment + SEGMENTS_AHEAD;
-        prefetch_for(&tile, coming->filter, coming->flags, &forecast, vectors * sizeof(vec));
+        prefetch_for(&tile, coming->filter, coming->flags & tile.heeded, &forecast,
+                     vectors * sizeof(vec));
 
         const int64_t filter = segment->filter;
-        const int flags = segment->flags;
+        const int flags = segment->flags & tile.heeded;
         vec spare[MOST_VECTORS];
         const bool finishes = flags & CLOSES && !tile.queue;
         const float *residual = finishes ? find_residual(&tile, filter, spare, vectors) : NULL;

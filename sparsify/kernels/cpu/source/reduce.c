@@ -134,7 +134,7 @@ static void reduce_block(const void *context, const Block *block, float *const *
     rescale(&region, centre, scale, shift);
 }
 
-/* Pools many short rows, without the cost of a block for each. */
+/* Pools many short rows, without the cost of a block for each. Each band has its own output. */
 static void sum_rows(const void *context, const Block *block, float *const *operands,
                      void *unused) {
     const Reduction *plan = context;
@@ -144,7 +144,7 @@ static void sum_rows(const void *context, const Block *block, float *const *oper
     float *to = operands[0] + block_offset(loop, block, out);
     const int64_t columns = block->columns, last = (columns - 1) & -LANES;
     const bits mask = first_lanes(columns - last);
-    const float count = plan->reduction == MEAN ? columns : 1;
+    const float count = plan->reduction == MEAN ? loop->columns : 1;
     for (int64_t r = 0; r < block->rows; r++, x += in->row_step, to += out->row_step) {
         vec sum = (vec)(mask & (bits)load_some(x + last, columns - last, end));
         int64_t c = 0;

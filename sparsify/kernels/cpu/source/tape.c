@@ -30,6 +30,7 @@ typedef struct {
     float *const *buffers;
     float *own;
     int64_t *clocks; /* nanoseconds; NULL unless this is a profile */
+    int64_t sharers; /* threads that add to the clocks side by side */
 } Stage;
 
 typedef struct {
@@ -76,8 +77,10 @@ static bool play_step(const Step *step, Stage stage, int64_t threads) {
     case ATTEND: return attend(plan, at, threads);
     default: {
         bool has_failed = false;
-        Stripping job = {plan, {stage.buffers, at[0], stage.clocks}, &has_failed};
-        return run_tasks(strip_tasks, &job, job.plan->strips, threads, false) && !has_failed;
+        const int64_t strips = ((const Strips *)plan)->strips;
+        Stage inner = {stage.buffers, at[0], stage.clocks, least(threads, strips)};
+        Stripping job = {plan, inner, &has_failed};
+        return run_tasks(strip_tasks, &job, strips, threads, false) && !has_failed;
     }
     }
 }
@@ -92,13 +95,14 @@ static bool play_steps(const Step *steps, int64_t count, Stage stage, int64_t th
     for (const Step *step = steps; step < steps + count; step++) {
         const int64_t start = stage.clocks ? nanoseconds() : 0;
         if (!play_step(step, stage, step->is_small ? 1 : threads)) return false;
-        if (stage.clocks)
-            __atomic_fetch_add(&stage.clocks[step->clock], nanoseconds() - start, __ATOMIC_RELAXED);
+        if (!stage.clocks || step->function == STRIPS) continue;
+        const int64_t spent = (nanoseconds() - start) / stage.sharers;
+        __atomic_fetch_add(&stage.clocks[step->clock], spent, __ATOMIC_RELAXED);
     }
     return true;
 }
 
 EXPORT bool play(const Step *steps, int64_t count, float *const *buffers, int64_t *clocks,
                  int64_t threads) {
-    return play_steps(steps, count, (Stage){buffers, NULL, clocks}, threads);
+    return play_steps(steps, count, (Stage){buffers, NULL, clocks, 1}, threads);
 }

@@ -27,6 +27,7 @@ typedef struct {
     int64_t residual_pitch, out_pitch;
     Epilogue epilogue;
     bool streams;
+    int heeded; /* of the flags; with none, all sums stay in `sums` */
     Forecast forecast;
     const Patch *patch;
     Queue *queue; /* NULL where sums are finished in their registers */

@@ -14,6 +14,8 @@ typedef struct {
     int64_t out_image_step;
     Bands bands, out_bands; /* only channel-major tensors have gaps */
     int64_t residual_gap;   /* its bands are as long as the output's */
+    int64_t x_siblings, out_siblings; /* if they are strips: how many more their tensors have */
+    int64_t leading, trailing;        /* pixels of output that `depthwise` leaves to those */
 } Sweep;
 
 INLINE int64_t input_position(const Axis *axis, int64_t output, int64_t tap) {

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsify.kernels.cpu import abi
+from sparsify.kernels.cpu.bands import band_pixels
 from sparsify.kernels.cpu.tape.expressions import (
     Expression,
     Lazy,
@@ -19,10 +20,11 @@ from sparsify.kernels.cpu.tape.expressions import (
     order_of,
     values_in,
 )
-from sparsify.kernels.cpu.tape.nests import Nest, pointwise_nest, reduction_nest
+from sparsify.kernels.cpu.tape.nests import Dimension, Nest, pointwise_nest, reduction_nest
 from sparsify.kernels.cpu.tape.scratch import Site
 from sparsify.kernels.cpu.tape.steps import Encoder, Looped, Step, TorchCall
 from sparsify.kernels.cpu.tape.values import IMAGES, Order, Value
+from sparsify.kernels.triton.launch import ceil_div
 
 _POOLED_FLOATS = 4096  # in a block of rows that are each summed
 
@@ -101,15 +103,32 @@ class Draft:
             x, out = self.copy(x, order), Value.new(shape, order)
             nest = reduction_nest(out.expanded(x.shape), x, axes)
             assert nest is not None
-        spans_columns = not nest.block_columns
-        is_sum_of_rows = function in ("sum", "mean") and spans_columns and nest.rows.size == 1
-        if keeps_rows := is_sum_of_rows and bool(nest.outer):
-            height = max(1, _POOLED_FLOATS // nest.columns.size)
-            nest = Nest(nest.outer[:-1], nest.outer[-1], nest.columns, 0, height)
-        fields = abi.REDUCTION_CODES.index(function), spans_columns, keeps_rows, eps
+        is_sum = function in ("sum", "mean")
+        if is_sum and not nest.block_columns and nest.rows.size == 1 and nest.outer:
+            return self._sum_rows(function, x, out, nest)
+        return self._reduce(function, x, out, nest, not nest.block_columns, False, eps)
 
+    def _sum_rows(self, function: str, x: Value, out: Value, nest: Nest) -> Value:
+        """Of a single image, each thread sums its own band."""
+        (rows, *outer), columns = nest.outer, nest.columns
+        band = band_pixels(columns.size, torch.get_num_threads())
+        nest = Nest(outer, rows, columns, 0, max(1, _POOLED_FLOATS // min(band, columns.size)))
+        if outer or band >= columns.size or not (x.is_simple and x.fills_rows(columns.size)):
+            return self._reduce(function, x, out, nest, True, True)
+        shape = ceil_div(columns.size, band), rows.size
+        nest = nest._replace(rows=Dimension(rows.size, (1, rows.strides[1])), block_columns=band)
+        sums = self._reduce(function, x, Value.new(shape, Order((0,), (1,))), nest, True, True)
+        total = self.reduce("sum", sums, [0], (1, rows.size))
+        kept = sorted(range(len(out.shape)), key=lambda axis: -x.strides[axis])
+        laid = total.reshaped([out.shape[axis] for axis in kept])
+        assert laid is not None
+        return laid.permuted([kept.index(axis) for axis in range(len(kept))])
+
+    def _reduce(self, function: str, x: Value, out: Value, nest: Nest, *fields: float) -> Value:
         def plan(loop: abi.Loop, encoder: Encoder) -> abi.Reduction:
-            return abi.Reduction(loop, *fields)
+            if nest.block_columns and not nest.columns.strides[0]:  # a row of sums for each band
+                abi.Operand.from_address(loop.operands).gap = encoder.strides(out)[0]
+            return abi.Reduction(loop, abi.REDUCTION_CODES.index(function), *fields)
 
         return self.add(Looped(function="reduce", out=out, operands=(x,), nest=nest, plan=plan))
 

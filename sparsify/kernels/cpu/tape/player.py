@@ -16,7 +16,8 @@ from sparsify.kernels.cpu.convolution import NO_SCRATCH, address
 from sparsify.kernels.cpu.layout import pooled
 from sparsify.kernels.cpu.tape.draft import Draft
 from sparsify.kernels.cpu.tape.scratch import Site, lay_out
-from sparsify.kernels.cpu.tape.steps import Encoder, TorchCall
+from sparsify.kernels.cpu.tape.steps import Encoder, TorchCall, lifetimes_of
+from sparsify.kernels.cpu.tape.strips import in_strips
 from sparsify.kernels.cpu.tape.values import Buffer
 from sparsify.kernels.layouts import poisoning
 
@@ -39,11 +40,9 @@ class Tape:
     """Each call has its own memory, so threads may share a tape."""
 
     def __init__(self, draft: Draft, inputs: list[Buffer], outputs: list[Output]) -> None:
-        self._threads, steps = torch.get_num_threads(), draft.steps
-        lifetimes: dict[Buffer, tuple[int, int]] = {}
-        for number, step in enumerate(steps):
-            for value in step.values:
-                lifetimes[value.buffer] = lifetimes.get(value.buffer, (number,))[0], number
+        self._threads = torch.get_num_threads()
+        steps = in_strips(draft.steps, self._threads)
+        lifetimes = lifetimes_of(steps)
         made = [step.out.buffer for step in steps if isinstance(step, TorchCall)]
         constants = [buffer for buffer in lifetimes if buffer.constant is not None]
         allocated = [output for output in outputs if output.buffer not in made]

@@ -26,6 +26,11 @@ class Site(NamedTuple):
     def whole(buffer: Buffer, tensor: int, start: int = 0) -> "Site":
         return Site(tensor, start, channel_pitch(buffer.pixels), Bands(), buffer.floats)
 
+    def of_band(self, band: int) -> "Site":
+        """For pixels that all lie in it."""
+        shift = band * self.bands.gap
+        return Site(self.tensor, self.start + shift, self.pitch, Bands(), self.floats - shift)
+
     def real(self, distance: int) -> int:
         rows, pixels = divmod(distance, ROW)
         return rows * self.pitch + pixels

@@ -79,6 +79,15 @@ class Step:
         raise NotImplementedError
 
 
+def lifetimes_of(steps: Sequence[Step]) -> dict[Buffer, Pair]:
+    """The first and the last step that use each buffer."""
+    lifetimes: dict[Buffer, Pair] = {}
+    for number, step in enumerate(steps):
+        for value in step.values:
+            lifetimes[value.buffer] = lifetimes.get(value.buffer, (number,))[0], number
+    return lifetimes
+
+
 @dataclass(frozen=True, kw_only=True)
 class TorchCall(Step):
     """Its output is the new tensor that `function` returns."""
@@ -110,6 +119,9 @@ class Windowed(Step):
     residual: Value | None = None
     prologue: Prologue | None = None
     is_small: bool
+    nanoseconds: float  # for each pixel of output, roughly, with all operands in cache
+    siblings: Pair = (0, 0)  # other strips of the tensors that `x` and `out` are strips of
+    margins: Pair = (0, 0)  # pixels at each end of `out` that a depthwise step leaves alone
 
     @property
     def _vectors(self) -> tuple[Value | None, ...]:
@@ -139,6 +151,8 @@ class Windowed(Step):
         sweep.extent, sweep.bands = encoder.extent(x), encoder.sites[x.buffer].bands
         gap = encoder.sites[out.buffer].bands.gap
         sweep.out_bands = abi.Bands(band_pixels(out.pixels, encoder.threads), gap)
+        sweep.x_siblings, sweep.out_siblings = self.siblings
+        sweep.leading, sweep.trailing = self.margins
         step = encoder.step(
             self.function,
             self.plan,

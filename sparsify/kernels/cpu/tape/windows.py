@@ -19,6 +19,9 @@ from sparsify.kernels.cpu.tape.expressions import Expression, Lazy, Prologue, as
 from sparsify.kernels.cpu.tape.steps import Pair, Slide, Windowed
 from sparsify.kernels.cpu.tape.values import IMAGES, Order, Value
 
+# In nanoseconds: a product, and a float that is read or written; a curve is worth that many more.
+_PRODUCT, _MOVE, _CURVE = 0.025, 0.06, 5
+
 
 class Epilogue(NamedTuple):
     activation: Activation
@@ -57,8 +60,16 @@ def convolve(
         residual=residual,
         prologue=prologue,
         is_small=layer.is_small(out.pixels),
+        nanoseconds=_nanoseconds(layer, epilogue.activation),
     )
     return draft.add(step)
+
+
+def _nanoseconds(layer: Convolution, activation: Activation) -> float:
+    geometry = layer.layer.geometry
+    is_clamp = activation.name in ("identity", "relu", "hardtanh")
+    floats = geometry.in_channels + geometry.out_channels * (1 if is_clamp else _CURVE)
+    return _PRODUCT * len(layer.filters.values) + _MOVE * floats
 
 
 def _with_prologue(draft: Draft, images: Lazy) -> tuple[Value, Prologue | None]:
@@ -76,6 +87,7 @@ def _with_prologue(draft: Draft, images: Lazy) -> tuple[Value, Prologue | None]:
 def _slide(draft: Draft, function: str, x: Lazy, slide: Slide, out: Value, **more: Any) -> Value:
     x = draft.in_rows(x)
     is_small = max(math.prod(x.shape), math.prod(out.shape)) < FEWEST_SHARED_FLOATS
+    more["nanoseconds"] = _MOVE * out.shape[1] * (1 + math.prod(slide.taps))
     return draft.add(
         Windowed(function=function, slide=slide, out=out, x=x, is_small=is_small, **more)
     )
