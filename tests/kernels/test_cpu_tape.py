@@ -158,9 +158,9 @@ def test_a_layer_writes_straight_into_a_shuffle_and_reads_through_a_pad():
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_the_wide_middle_of_a_block_is_never_whole_in_memory(threads, monkeypatch):
-    monkeypatch.setattr(host, "l2_bytes", lambda: 256 * 1024)
+    monkeypatch.setattr(host, "l2_bytes", lambda: 2**20)
     monkeypatch.setattr(host, "is_l3_near", lambda: False)
-    b, x = started(1, 8, 120, 28)
+    b, x = started(1, 8, 200, 28)
     y = b.layer(x, Geometry(8, 96))
     y = b.layer(y, Geometry(96, 96, (3, 3), padding=(1, 1, 1, 1), groups=96), depthwise.KERNEL)
     with mock.patch("torch.get_num_threads", return_value=threads):
