@@ -9,7 +9,7 @@ from torch import nn
 import sparsify
 from sparsify.runtime.layers import FusedLayer
 from tests.cases import bn, conv
-from tests.helpers import assert_same, compile_checked, compiled_layers, only_kernels
+from tests.helpers import assert_same, compile_checked, compiled_layers, module_of, only_kernels
 from tests.test_layouts import assert_matches, images, operations, rewritten
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
@@ -55,6 +55,16 @@ def test_the_norm_and_activation_fuse_and_layouts_stay_hidden(settings, count, d
     assert fused == [["batch_norm", "relu"]] * count and operations(part).count("restore") == 1
     assert_matches(part, model, inputs)
     assert_matches(rewritten(model[:4], inputs[2]), model[:4], inputs)
+
+
+def test_an_output_size_is_followed_at_any_size(device):
+    up = nn.ConvTranspose2d(8, 8, 3, 2, 1)
+    model = module_of(lambda m, x: m.up(m.down(x), x.shape), down=nn.Conv2d(8, 8, 3, 2, 1), up=up)
+    inputs = images(device, ((2, 4, 7), (1, 5, 6), (2, 1, 1)))
+    fast = compile_checked(model.to(device), inputs[0], kernels="dense")
+    assert [layer.name for layer in compiled_layers(fast)] == ["down", *["up"] * 4]
+    with torch.no_grad(), only_kernels():
+        assert_same([fast(x) for x in inputs], [model(x) for x in inputs])
 
 
 def decoder():

@@ -116,7 +116,7 @@ def _size_after(part: TracedPart, node: fx.Node, size: tuple[int, ...]) -> tuple
     name, given = operation(node), list[Any]((*node.args[1:], *node.kwargs.values()))
     if name in _SHUFFLES:
         return tuple(s * given[-1] if name == "pixel_shuffle" else s // given[-1] for s in size)
-    if name == "interleave":
+    if name == "interleave" and len(node.all_input_nodes) == 1:
         stride, crop = given
         stride, crop = (1, *stride)[-2:], (0, 0, *crop)[-4:]
         return tuple(s * stride[i] - sum(crop[2 * i : 2 * i + 2]) for i, s in enumerate(size))

@@ -44,6 +44,7 @@ def find_layers(part: TracedPart, context: Context) -> None:
         name = node.meta["module"] if node.meta["module"] in owners or not owners else owners[0]
         if form in ("mm", "matmul", "addmm"):
             form, weight = "linear", weight.T if weight.dim() == 2 else weight
+        extra = call.get("output_padding")
         if transposition := _transposition(form, x, weight, call):
             form, groups = form.replace("_transpose", ""), call["groups"]
             weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
@@ -67,7 +68,7 @@ def find_layers(part: TracedPart, context: Context) -> None:
         new.meta = {**node.meta, "weights": (weight, bias), "channels_last": forces_channels_last}
         aliasing.replace(node, new)
         if transposition:
-            new.meta[TRANSPOSITION] = transposition
+            new.meta |= {TRANSPOSITION: transposition, "output_padding": extra}
 
 
 def _call(node: fx.Node, form: str) -> dict[str, Any] | None:
@@ -92,7 +93,12 @@ def _transposition(
         return None
     if images is None or images.dim() != weight.dim() or x.meta["is_squeezed"]:
         return None
-    geometry, extra = _geometry(weight, options), integers(options["output_padding"], rank)
+    geometry, extra = _geometry(weight, options), options["output_padding"]
+    if geometry and isinstance(extra, list | tuple) and len(extra) == rank:
+        # What `output_size=` computes is taken at its largest, and the rest is cropped.
+        axes = zip(extra, geometry.stride[-rank:], geometry.dilation[-rank:], strict=True)
+        extra = [s - 1 if isinstance(e, fx.Node) and s > d else e for e, s, d in axes]
+    extra = integers(extra, rank)
     return Transposition.of(geometry, (0, *extra)[-2:]) if geometry and extra else None
 
 

@@ -4,12 +4,15 @@ Until here it is one layer with the source's taps, so that norms, activations an
 treat it as any other.
 """
 
+import operator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from sparsify.ir.phases import Piece, Transposition
+from sparsify.kernels.triton.launch import ceil_div
 from sparsify.passes.ambiguous_layouts import NEEDS_PIXELS, NEVER_LAST
 from sparsify.passes.any_layout import FREE
 from sparsify.passes.context import Context
@@ -65,11 +68,18 @@ def _interleaved(
     transposition: Transposition,
     context: Context,
 ) -> fx.Node:
-    graph, (stride, crop, _), out = part.graph, transposition, example(node)
+    graph, out = part.graph, example(node)
     assert out is not None
-    image = out.shape[2:]
-    sides = zip((1, *image)[-2:], stride, crop[::2], crop[1::2], strict=True)
-    size = [(length + before + after) // s for length, s, before, after in sides][-len(image) :]
+    axes = out.dim() - 2
+    stride, crop = transposition.stride[-axes:], list[Any](transposition.crop[-2 * axes :])
+    sides = zip(out.shape[2:], stride, crop[::2], crop[1::2], strict=True)
+    size = [ceil_div(length + before + after, s) for length, s, before, after in sides]
+    given = node.meta["output_padding"]
+    for axis, extra in enumerate(given if isinstance(given, list | tuple) else ()):
+        if isinstance(extra, fx.Node):
+            most = crop[2 * axis + 1] + stride[axis] - 1
+            crop[2 * axis + 1] = graph.call_function(operator.sub, (most, extra))
+            crop[2 * axis + 1].meta = {**extra.meta, "value": most - extra.meta["value"]}
 
     def annotated(new: fx.Node, channels: int) -> fx.Node:
         like: Tensor = out.new_empty((len(out), channels, *size))
@@ -94,7 +104,6 @@ def _interleaved(
     if len(calls) > 1:
         channels = sum(layer.geometry.out_channels for layer in layers)
         phases = annotated(graph.call_function(torch.cat, (calls, 1)), channels)
-    axes = len(image)
-    result = graph.call_function(interleave, (phases, stride[-axes:], crop[-2 * axes :]))
+    result = graph.call_function(interleave, (phases, stride, tuple(crop)))
     result.meta = {**node.meta, FREE: True}
     return result

@@ -82,8 +82,8 @@ def interleave(x: Tensor, stride: Sequence[int], crop: Sequence[int]) -> Tensor:
         return interleave(x.unsqueeze(2), (1, *stride), (0, 0, *crop)).squeeze(2)
     batch, phased, height, width = x.shape
     (rows, columns), (top, bottom, left, right) = stride, crop
-    if height * rows <= top + bottom or width * columns <= left + right:
-        raise RuntimeError("the input is too small for this transposed convolution's padding")
+    if height * rows <= top + bottom or width * columns <= left + right or min(crop) < 0:
+        raise RuntimeError("this transposed convolution's padding does not fit its input")
     channels = phased // (rows * columns)
     phases = x.unflatten(1, (rows, columns, channels)).permute(0, 4, 1, 5, 2, 3)
     whole = phases.reshape(batch, height * rows, width * columns, channels)
