@@ -149,3 +149,14 @@ def test_scales_and_residuals_move_into_the_linear(name, device):
     model.gamma.data[0] *= 2
     with pytest.raises(sparsify.SparsifyError, match="'down' is the first layer that differs"):
         sparsify.verify(model, fast, x)
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [lambda y: 2**y, lambda y: y.sum(0, keepdim=True) + y, lambda y: y.mean((0, 2), True) * y],
+    ids=["power of a number", "sum over the batch", "mean over rows"],
+)
+def test_strides_that_the_whole_operand_does_not_decide(compute, device):
+    model = module_of(lambda m, x: compute(m.a(x)), a=nn.Conv2d(C, C, 1)).to(device)
+    x = torch.randn(2, C, 5, 6, device=device)
+    assert_matches(rewritten(model, x), model, [x, x.contiguous(memory_format=torch.channels_last)])

@@ -111,7 +111,7 @@ class Strides:
         ):
             return Order.CONTIGUOUS if out.is_contiguous() else Order.UNKNOWN
         if name in ELEMENTWISE or (name in ("max", "min") and len(inputs) == 2):
-            order = self.order(leader(node))
+            order = self.order(leader(node)) if _follows_its_leader(node) else Order.UNKNOWN
             if order is Order.SLICED:
                 return Order.UNKNOWN if is_in_place(node) else Order.STANDARD
             is_mistaken = order is Order.CONTIGUOUS and not out.is_contiguous()
@@ -157,6 +157,17 @@ def leader(node: fx.Node) -> fx.Node | None:
         if operand is not None and out is not None and operand.shape == out.shape:
             return value
     return None
+
+
+def _follows_its_leader(node: fx.Node) -> bool:
+    """Not a power of a number, which is contiguous. And a broadcast operand before the leader
+    orders its own axes, so it must not have both channels and pixels."""
+    if operation(node) == "pow" and node.args and example(node.args[0]) is None:
+        return False
+    inputs, main = node.all_input_nodes, leader(node)
+    earlier = (example(value) for value in inputs[: inputs.index(main) if main else 0])
+    shapes = (x.shape[-3:] for x in earlier if x is not None and x.dim() > 2)
+    return not any(channels > 1 and height * width > 1 for channels, height, width in shapes)
 
 
 def is_dense_last(tensor: Tensor) -> bool:
