@@ -31,6 +31,7 @@ class Options:
     cuda_graphs: bool
     cache: Path | None
     progress: bool | None
+    every_branch: bool = False
 
 
 def check_options(
@@ -42,6 +43,7 @@ def check_options(
     cuda_graphs: Any = True,
     cache: Any = True,
     progress: bool | None = None,
+    every_branch: Any = False,
 ) -> Options:
     return Options(
         check_batch_sizes(batch_sizes, example),
@@ -50,6 +52,7 @@ def check_options(
         cuda_graphs=bool(cuda_graphs),
         cache=check_cache(cache),
         progress=progress,
+        every_branch=bool(every_branch),
     )
 
 

@@ -53,6 +53,7 @@ def compile(
     batch_sizes: Iterable[int] | None = None,
     dtype: torch.dtype | None = None,
     kernels: Iterable[str] | str | None = None,
+    every_branch: bool = False,
     cuda_graphs: bool = True,
     cache: bool | str | os.PathLike[str] = True,
     progress: bool | None = None,
@@ -67,6 +68,8 @@ def compile(
         dtype: Layers compute in this; the model still takes and returns its own.
         kernels: Only these compete, even if slower; a layer that none accepts runs dense.
             "no_sparse" stands for every kernel that treats the weights as dense.
+        every_branch: Modules that branch on a shape stay Python, so that every shape runs their
+            children's kernels. By default they are compiled for the example's path.
         cuda_graphs: Replay the GPU's work from CUDA graphs.
         cache: Where measurements are kept: True for the user's cache folder, False for nowhere.
         progress: Show a bar. By default, when stderr is a terminal or a notebook.
@@ -77,6 +80,7 @@ def compile(
         batch_sizes=batch_sizes,
         dtype=dtype,
         kernels=kernels,
+        every_branch=every_branch,
         cuda_graphs=cuda_graphs,
         cache=cache,
         progress=progress,
@@ -124,7 +128,7 @@ def _compile(
         model = baked_copy(original)
         architecture = architecture_of(model)
         _start_worker_if_new(model, architecture, options, cache, example.device)
-        captured = capture(model, example, original, options.batch_sizes)
+        captured = capture(model, example, original, options.batch_sizes, options.every_branch)
     fast = captured.root
     context = Context.of(model, example.device, options, cache)
     with stage("Passes"):

@@ -4,7 +4,6 @@ import copy
 import functools
 import math
 import random
-import warnings
 
 import pytest
 import torch
@@ -147,6 +146,8 @@ CACHES = [
 )
 def test_what_follows_from_sizes_is_right_at_every_size(forward, is_warm, tmp_path):
     model = around_a_layer(forward, **STATE)
+    if is_warm and forward is not in_a_list:  # and behind another cache
+        model = nn.Sequential(around_a_layer(forward, **STATE), model).eval()
     if is_warm:
         model(images())
     fast = compiled(model)
@@ -272,8 +273,22 @@ def test_a_branch_on_a_shape_is_guarded():
     assert not python_parts(fast)
     with only_kernels():
         assert_same(fast(even), model(even))
-    with warnings.catch_warnings(action="ignore"):
+    with pytest.warns(sparsify.SparsifyWarning, match="another path.*every_branch=True"):
         assert_same(fast(odd), model(odd))
+
+
+def test_every_branch_can_run_kernels_and_caches_are_still_traced():
+    def forward(self, x):
+        return self.inner(F.pad(x, (0, 1)) if x.shape[3] % 2 else x)
+
+    stages = [module_of(forward, inner=around_a_layer(by_last_shape, **STATE)) for _ in range(2)]
+    model = nn.Sequential(*stages).eval()
+    fast = compile_checked(model, images(), kernels=["dense"], every_branch=True)
+    assert list(python_parts(fast)) == list(python_parts(sparsify.refit(copy.copy(fast))))
+    assert list(python_parts(fast)) == ["0", "1"]
+    with only_kernels():
+        for x in (images(*size) for size in SIZES):
+            assert_same(fast(x), model(x))
 
 
 def test_a_size_that_follows_from_many_operations_is_found_without_running_them():

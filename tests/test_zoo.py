@@ -7,7 +7,7 @@ from torch import nn
 import sparsify
 from sparsify.support.structure import cloned
 from tests.helpers import assert_same, compile_checked
-from tests.zoo import MODELS, QUICK, build_pruned, make_input
+from tests.zoo import BRANCHING, MODELS, QUICK, build_pruned, make_input
 
 NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.zoo) for name in MODELS]
 
@@ -16,7 +16,9 @@ NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.zoo) fo
 @pytest.mark.parametrize("name", NAMES)
 def test_compiles_pruned_and_matches_at_another_size(name, device, tmp_path):
     model = build_pruned(name, device)
-    fast = compile_checked(model, make_input(name, 2, 64, 64, device))
+    fast = compile_checked(
+        model, make_input(name, 2, 64, 64, device), every_branch=name in BRANCHING
+    )
     report = sparsify.report(fast)
     convolutions = {
         path for path, m in model.named_modules() if isinstance(m, nn.modules.conv._ConvNd)

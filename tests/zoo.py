@@ -80,6 +80,7 @@ MODELS = {
     "unet": UNet,
 }
 DETECTORS = ("fasterrcnn", "retinanet")
+BRANCHING = ("mobilevit_xxs",)  # on whether a size is even
 QUICK = ("mobilenet_v3_small", "tf_efficientnet_b0", "unet")
 
 

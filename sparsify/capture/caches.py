@@ -114,7 +114,9 @@ class CacheTracer(Tracer):
     def annotate(self, node: fx.Node, value: Any) -> None:
         super().annotate(node, value)
         node.meta["run"] = self._run
-        node.meta["is_cached"] = any(map(self._is_cached, node.all_input_nodes))
+        inputs = node.all_input_nodes
+        node.meta["is_cached"] = any(map(self._is_cached, inputs))
+        node.meta["is_left_over"] = bool(inputs) and all(map(self._is_left_over, inputs))
 
     def _is_cached(self, node: Any) -> bool:
         """Whether it follows from what an earlier run left."""
@@ -122,12 +124,16 @@ class CacheTracer(Tracer):
             return False
         return bool(node.meta["is_cached"] or node.meta["run"] < self._run)
 
+    def _is_left_over(self, node: Any) -> bool:
+        """From that alone, unlike a feature map to which an earlier cache has been added."""
+        return self._is_cached(node) and (node.meta["is_left_over"] or node.meta["run"] < self._run)
+
     # -------------------------------------------------------------- comparisons and lookups
 
     def outcome_of(self, test: Number, frame: types.FrameType) -> bool | None:
         node, site = test.traced, bytecode.site_of(frame)
         sides = node.args if node.target in (operator.eq, operator.ne) else ()
-        cached = [side for side in sides if self._is_cached(side)]
+        cached = [side for side in sides if self._is_left_over(side)]
         if self._run == _FILLING:
             return self._fail(test, site) if self._may_test_a_cache(test, frame) else None
         if not self._is_cached(node):

@@ -46,14 +46,18 @@ class Captured:
 
 
 def capture(
-    model: nn.Module, example: Example, original: nn.Module, batch_sizes: Sequence[int] = ()
+    model: nn.Module,
+    example: Example,
+    original: nn.Module,
+    batch_sizes: Sequence[int] = (),
+    every_branch: bool = False,
 ) -> Captured:
     """`model` is the copy of `original`. Traced parts replace the forwards of its modules."""
     paths, rehearse = {m: path for path, m in model.named_modules()}, Rehearsal(model)
     effects, shared = first_run(paths, example, rehearse, original)
     forwards = {module: module.forward for module in paths}
     subject = Subject(paths, forwards, effects, shared, example.device, names_of(model))
-    chain = _Chain(subject, batch_sizes)
+    chain = _Chain(subject, batch_sizes, every_branch)
     with rehearse(), chain.intercepting():
         example.run(model)
     captured = chain.assemble()
@@ -73,8 +77,8 @@ def capture(
 
 
 class _Chain:
-    def __init__(self, subject: Subject, batch_sizes: Sequence[int]) -> None:
-        self._subject, self._batch_sizes = subject, batch_sizes
+    def __init__(self, subject: Subject, batch_sizes: Sequence[int], every_branch: bool) -> None:
+        self._subject, self._batch_sizes, self._every_branch = subject, batch_sizes, every_branch
         self._model = next(iter(subject.paths))
         self._untraceable = subject.effects.untraceable
         self._has_effects = set(self._untraceable)  # no shape makes these traceable
@@ -199,6 +203,8 @@ class _Chain:
                     raise Untraceable(STATEFUL)  # it keeps the first size that it ever sees
                 _verify(part, forward, call, last.calls, rehearse, settled)
                 if last.branches and not _is_lone(module):
+                    if self._every_branch:
+                        self._blame(module, dict(last.branches.values()))
                     self._try_other_batches(part, last, module, call, rehearse)
                 if isinstance(last, CacheTracer):
                     filled = (read for key, read in first.overwritten.items() if key in last.cached)

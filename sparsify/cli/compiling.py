@@ -35,6 +35,9 @@ def compile_model(
     dtype: options.Dtype = None,
     device: options.Device = None,
     kernels: options.Kernels = None,
+    every_branch: Annotated[
+        bool, option("--every-branch", help="Leave modules that branch on a shape in Python.")
+    ] = False,
     no_cuda_graphs: Annotated[
         bool, option("--no-cuda-graphs", help="Launch each kernel from the host.")
     ] = False,
@@ -65,6 +68,7 @@ def compile_model(
         batch_sizes=sizes,
         dtype=compute_dtype,
         kernels=options.names(kernels),
+        every_branch=every_branch,
         cuda_graphs=not no_cuda_graphs,
         cache=False if no_cache else cache or True,
     )

@@ -13,9 +13,13 @@ class AssumptionFailed(RuntimeError):
     """The source model would have taken a path that the graph does not have."""
 
 
+class AnotherPath(AssumptionFailed):
+    """Because of a shape."""
+
+
 def assume(condition: object, expected: bool, place: str) -> None:
     if bool(condition) != expected:
-        raise AssumptionFailed(f"the input's shape takes another path {place}")
+        raise AnotherPath(f"the input's shape takes another path {place}")
 
 
 def is_channels_last(x: Tensor) -> bool:

@@ -16,7 +16,7 @@ from sparsify.kernels.cpu.buffers import POOL
 from sparsify.reporting.report import Report
 from sparsify.runtime.convention import Convention
 from sparsify.runtime.cuda_graphs import has_graphs, is_only_thread, release_workspaces
-from sparsify.runtime.functions import AssumptionFailed, assume
+from sparsify.runtime.functions import AnotherPath, AssumptionFailed, assume
 from sparsify.runtime.guard import Guard
 from sparsify.runtime.layers import CompiledLayer, hook_tables, nearest
 from sparsify.runtime.overrides import Override, own_method
@@ -32,6 +32,7 @@ from sparsify.support.structure import Slot, build
 
 _POOLED_TENSORS = 8  # of the largest size that the model was tuned for
 _OTHER_CALL = "call it like the example, or compile for such calls too"
+_OTHER_PATH = "call it like the example, or compile with every_branch=True"
 _CHANGED = "undo the change, or call sparsify.refit(fast) to compile it in"
 
 
@@ -255,12 +256,13 @@ class TracedPart(fx.GraphModule):
                     result = run(*tensors)
         except Exception as error:
             cause = self._why_source(error, journal)
+            fix = _OTHER_PATH if isinstance(error, AnotherPath) else _OTHER_CALL
         else:
             if type(result) is Tensor and type(convention.result) is Slot:
                 return result
             return build(convention.result, result if type(result) is tuple else (result,))
         with replaying(journal.calls if journal else ()):
-            return self._run_source(cause, _OTHER_CALL, args, kwargs)
+            return self._run_source(cause, fix, args, kwargs)
 
     def _why_source(self, error: Exception, journal: Journal | None) -> str:
         """The source may handle an error itself. If not, it raises it in its own words."""

@@ -42,6 +42,7 @@ class Recipe:
             "dtype": str(options.dtype),
             "kernels": list(options.kernels),
             "is_forced": options.is_forced,
+            "every_branch": options.every_branch,
             "cuda_graphs": options.cuda_graphs,
             "uses_default_cache": options.cache is not None and options.cache == check_cache(True),
             "autocast": str(self.autocast),
@@ -87,6 +88,7 @@ def _read_options(data: Any) -> Options:
         cuda_graphs=bool(data["cuda_graphs"]),
         cache=check_cache(bool(data["uses_default_cache"])),
         progress=None,
+        every_branch=bool(data.get("every_branch")),
     )
 
 
