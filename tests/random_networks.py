@@ -7,6 +7,7 @@ import random
 
 import torch
 import torch.nn.functional as F
+from timm.layers import Conv2dSame
 from torch import nn
 
 from tests.cases import bn, conv, thin
@@ -33,6 +34,8 @@ def _parts():
         "halving": thin(nn.Conv2d(C, C, 3, 2, 1), 0.5),
         "doubling": thin(nn.ConvTranspose2d(C, C, 2, 2), 0.5),
         "overlapping": thin(nn.ConvTranspose2d(C, C, 3, 2, 1, 1), 0.5),
+        "sized": thin(nn.ConvTranspose2d(C, C, 3, 2, 1), 0.5),
+        "same": thin(Conv2dSame(C, C, 3, 2), 0.5),
         "grouped": thin(nn.Conv2d(C, C, 3, padding=1, groups=4), 0.5),
         "depthwise": nn.Conv2d(C, C, 5, padding=2, groups=C),
         "attention": nn.MultiheadAttention(C, 2, batch_first=True),
@@ -118,6 +121,9 @@ STEPS = {
     "upsample": _upsample_and_join,
     "bilinear": lambda m, a, b: F.interpolate(m.halving(a), b.shape[2:], mode="bilinear"),
     "zero pad": lambda m, a, b: m.unpadded(F.pad(a, (0, 2, 1, 1))),
+    "same pad": lambda m, a, b: F.interpolate(m.same(a), b.shape[2:]),
+    "output size": lambda m, a, b: m.sized(m.halving(a), b.shape),
+    "flip": lambda m, a, b: m.c(m.depthwise(a.flip(1))),
     "reflecting pad": lambda m, a, b: m.unpadded(F.pad(a, (1, 1, 1, 1), "reflect")),
     "pixel shuffle": lambda m, a, b: m.halving(F.pixel_shuffle(m.widening(a), 2)),
     "pixel unshuffle": lambda m, a, b: F.pixel_unshuffle(m.doubling(a), 2)[:, C : 2 * C],

@@ -179,7 +179,7 @@ def check_compiled_network(seed, device):
 @torch.no_grad()
 def check_fused_network(seed):
     model = random_network(seed).to(GPU_OR_INTERPRETER)
-    example, draw = torch.randn(1, C, 3, 4, device=GPU_OR_INTERPRETER), random.Random(seed)
+    example, draw = torch.randn(1, C, 2, 4, device=GPU_OR_INTERPRETER), random.Random(seed)
     savings = collections.defaultdict(lambda: draw.uniform(-0.2, 1))
     with as_on_a_gpu(), mock.patch.object(Bench, "checked"):
         fast = compile_fused(model, example, lambda v: savings[v] if v.best else 0.0)

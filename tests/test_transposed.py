@@ -54,7 +54,9 @@ def test_the_norm_and_activation_fuse_and_layouts_stay_hidden(settings, count, d
     fused = [own.fused_operations for _, own in part.layers() if own.name == "1"]
     assert fused == [["batch_norm", "relu"]] * count and operations(part).count("restore") == 1
     assert_matches(part, model, inputs)
-    assert_matches(rewritten(model[:4], inputs[2]), model[:4], inputs)
+    pixel = torch.randn(2, 1, 1, 8, device=device).permute(0, 3, 1, 2)
+    for example in (inputs[2], pixel):
+        assert_matches(rewritten(model[1:4], example), model[1:4], inputs)
 
 
 def test_an_output_size_is_followed_at_any_size(device):

@@ -17,8 +17,7 @@ from sparsify.passes.ambiguous_layouts import NEEDS_PIXELS, NEVER_LAST
 from sparsify.passes.any_layout import FREE
 from sparsify.passes.context import Context
 from sparsify.passes.nodes import TRANSPOSITION, example
-from sparsify.passes.strides import is_dense_last
-from sparsify.runtime.functions import interleave
+from sparsify.runtime.functions import interleave, is_channels_last, strided_as
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.naming import free_name
 from sparsify.runtime.part import TracedPart
@@ -83,8 +82,8 @@ def _interleaved(
 
     def annotated(new: fx.Node, channels: int) -> fx.Node:
         like: Tensor = out.new_empty((len(out), channels, *size))
-        if out.dim() == 4 and is_dense_last(out):
-            like = like.contiguous(memory_format=torch.channels_last)
+        if out.dim() == 4 and is_channels_last(out):
+            like = strided_as(like, channels_last=True)
         new.meta = {
             **node.meta,
             "example": like,

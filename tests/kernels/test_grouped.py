@@ -8,12 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparsify.errors import Refusal
+from sparsify.ir.activations import Activation
+from sparsify.ir.epilogues import Step
 from sparsify.ir.layer import Geometry
 from sparsify.ir.regions import LoneLayer
 from sparsify.kernels.building import dry_run
-from sparsify.kernels.triton.tiled import KERNEL, bands
+from sparsify.kernels.triton.tiled import KERNEL, bands, conv_epilogue
 from tests.kernels import harness
-from tests.kernels.fusion_cases import convolutions, options, slice_for
+from tests.kernels.fusion_cases import convolutions, finished, layer, options, slice_for
 from tests.kernels.harness import in_layout, make_problem
 
 RESNEXT = Geometry(8, 8, (3, 3), padding=(1, 1, 1, 1), groups=2)
@@ -75,6 +77,26 @@ def test_what_is_not_finite_stays_in_its_group(poison, is_band):
     assert (~out.isfinite()).sum() == 9 * 4
     expected = problem.expected(x, residual)
     torch.testing.assert_close(out.double(), expected, atol=0, rtol=0, equal_nan=True)
+
+
+def test_a_band_takes_an_addend_after_its_activation():
+    problem = layer(Geometry(32, 32, (3, 3)), (16, 32, 160, 160), activation=Activation("relu"))
+    case = finished(problem, problem.layer.input_shape, (Step("add"), Step("shift")))
+    tile = case.configs(conv_epilogue.KERNEL)[0]
+    assert conv_epilogue.validate(case.region, tile.to_dict()) == tile and tile.band > 1
+    inputs = [in_layout(problem.draw((2, 32, n, n)), "pitched") for n in (7, 5)]
+    (out,) = case.run(conv_epilogue.KERNEL, tile, inputs)
+    assert torch.equal(out.double(), case.expected(inputs)[0])
+
+
+@pytest.mark.parametrize(("size", "layout"), [(8, "NHWC"), (11, "NHWC"), (9, "NCHW")])
+def test_patches_of_three_channels_are_read_as_they_lie(size, layout):
+    problem = make_problem(KERNEL, Geometry(3, 24, (4, 4), (4, 4)), (2, size, size), integers=True)
+    x, tile = in_layout(problem.operands()[0], layout), problem.configs(KERNEL)[0]
+    assert torch.equal(problem.run(KERNEL, tile, x, None).double(), problem.expected(x, None))
+    with dry_run() as programs:
+        problem.run(KERNEL, tile, x, None)
+    assert len(programs) == (1 if size == 8 else 2)
 
 
 def test_ranges_of_channels_are_not_copied():

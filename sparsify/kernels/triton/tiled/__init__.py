@@ -20,8 +20,7 @@ def configs(layer: Layer, mask: Tensor) -> list[Tile]:
 
 
 def validate(layer: Layer, saved: Any) -> Tile:
-    is_band = isinstance(saved, dict) and "band" in saved
-    return (bands if is_band else space).validate(layer, saved)
+    return (bands if bands.is_saved(saved) else space).validate(layer, saved)
 
 
 def run(packed: Packed, x: Tensor, residual: Tensor | None, out: Tensor | None = None) -> Tensor:

@@ -13,6 +13,8 @@ def convolve_band(
     weight: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
+    vectors: tl.tensor,
+    addend: tl.tensor,
     out: tl.tensor,
     batch: tl.tensor,
     height: tl.tensor,
@@ -21,8 +23,10 @@ def convolve_band(
     out_width: tl.tensor,
     x_pitch: tl.tensor,
     residual_pitch: tl.tensor,
+    addend_pitch: tl.tensor,
     pitch: tl.tensor,
     L: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     T: tl.constexpr,
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -37,7 +41,7 @@ def convolve_band(
     m, k, n = first + tl.arange(0, T.m), tl.arange(0, T.k), tl.arange(0, T.n)
     image, column, exists = m // out_width, m % out_width, m < batch * out_width
     channels, filters = group * L.channels + k, group * L.filters + n
-    weights, pitches = filter_rows(weight, group, n, L), (residual_pitch, 0, pitch)
+    weights, pitches = filter_rows(weight, group, n, L), (residual_pitch, addend_pitch, pitch)
     taps, opened = (), ()  # type: tl.tuple, tl.tuple
     for tap in tl.static_range(L.taps):
         taps += (tl.load(weights + tap * L.channels + k[:, None], (k < L.channels)[:, None], 0.0),)
@@ -69,16 +73,18 @@ def convolve_band(
         pixel = (image * out_height + first_row + row) * out_width + column
         inside = (exists & (row >= 0))[:, None] & (n < L.filters)[None, :]
         conclude(
-            total, shift, None, residual, None, None, out, pitches, pixel, filters, inside, L, None
-        )
+            total, shift, None, residual, vectors, addend, out, pitches, pixel, filters, inside, L,
+            EPILOGUE,
+        )  # fmt: skip
 
     if T.merged_groups > 1 and tl.max(has_nan) != 0:
         tl.debug_barrier()
+        strides = 0, 0, 0, x_pitch
         for part in range(rows * (T.m // FEW)):
             few = first + part // rows * FEW + tl.arange(0, FEW)
             line = few // out_width * out_height + first_row + part % rows
             redo_apart(
-                x, weights, None, shift, residual, None, None, out, pitches, (0, 0, 0, x_pitch),
+                x, weights, None, shift, residual, vectors, addend, out, pitches, strides,
                 (height, width), (out_height, out_width), line * out_width + few % out_width,
-                few < batch * out_width, group, n, L, None, T,
+                few < batch * out_width, group, n, L, EPILOGUE, T,
             )  # fmt: skip

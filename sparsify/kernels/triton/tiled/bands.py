@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsify.errors import Refusal
+from sparsify.ir.epilogues import Epilogue
 from sparsify.ir.layer import Layer
 from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.triton.epilogue import pitch_of, pitched_or_none
@@ -54,6 +55,10 @@ def _widths(layer: Layer, merged: int) -> tuple[int, int] | None:
     return (n, k) if max(n, k) <= _WIDEST else None
 
 
+def is_saved(saved: Any) -> bool:
+    return isinstance(saved, dict) and "band" in saved
+
+
 def validate(layer: Layer, saved: Any) -> Band:
     require_triton_layer("tiled", layer)
     tile = Band.from_dict(saved, **space.ranges(layer), band=range(1, 2**16))
@@ -84,18 +89,28 @@ def configs(layer: Layer) -> list[Band]:
     return offered
 
 
-def run(packed: Packed, x: Tensor, residual: Tensor | None, out: Tensor | None) -> Tensor:
+def run(
+    packed: Packed,
+    x: Tensor,
+    residual: Tensor | None,
+    out: Tensor | None,
+    epilogue: tuple[Epilogue, Tensor | None, Tensor | None] | None = None,
+) -> Tensor:
+    """The `epilogue` comes with its vectors and addend."""
     layer, tile = packed.layer, packed.tile
     assert isinstance(tile, Band)
     if out is None:
         out = NHWC.empty(layer.geometry.output_shape(len(x), *x.shape[2:]), packed.weight)
     x, residual = packed.readable(x), pitched_or_none(residual)
+    steps, vectors, addend = epilogue or (None, None, None)
+    addend = pitched_or_none(addend)
+    pitches = map(pitch_of, (x, residual, addend, out))
     sizes = len(x), *x.shape[2:], *out.shape[2:]
     launch(
         "sparsify.kernels.triton.tiled.band_programs:convolve_band",
         tile.blocks(layer, len(x), *out.shape[2:]),
-        (x, packed.weight, packed.bias, residual, out, *sizes, *map(pitch_of, (x, residual, out))),
-        {"L": packed.product, "T": tile},
+        (x, packed.weight, packed.bias, residual, vectors, addend, out, *sizes, *pitches),
+        {"L": packed.product, "EPILOGUE": steps, "T": tile},
         warps=tile.warps,
         stages=tile.stages,
         overlap=True,

@@ -16,7 +16,7 @@ from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.triton.epilogue import pitch_of, pitched_or_none
 from sparsify.kernels.triton.launch import ceil_div, launch, next_power_of_two
 from sparsify.kernels.triton.product import SIDES, require_triton_layer
-from sparsify.kernels.triton.tiled import convolution, space
+from sparsify.kernels.triton.tiled import bands, convolution, space
 from sparsify.kernels.triton.tiled.space import Tile
 
 _MOST_GATHERED_CHANNELS = 8
@@ -79,7 +79,7 @@ class Span:
 @dataclass(frozen=True)
 class Packed:
     region: ConvEpilogue
-    tile: FinishingTile
+    tile: Tile
     layer: convolution.Packed
     vectors: Tensor | None
 
@@ -93,8 +93,10 @@ def _layer(region: ConvEpilogue) -> Layer:
     return layer
 
 
-def validate(region: ConvEpilogue, saved: Any) -> FinishingTile:
+def validate(region: ConvEpilogue, saved: Any) -> Tile:
     layer = _layer(region)
+    if bands.is_saved(saved) and not region.epilogue.pool:
+        return bands.validate(layer, saved)
     columns = powers_of_two(1, max(SIDES)) if region.epilogue.pool else [0]
     tile = FinishingTile.from_dict(saved, **space.ranges(layer), columns=columns)
     if region.epilogue.pool and not (0 < tile.columns <= tile.m and _covered(region, tile)):
@@ -102,7 +104,7 @@ def validate(region: ConvEpilogue, saved: Any) -> FinishingTile:
     return tile
 
 
-def configs(region: ConvEpilogue, masks: Sequence[Tensor]) -> list[FinishingTile]:
+def configs(region: ConvEpilogue, masks: Sequence[Tensor]) -> list[Tile]:
     layer, epilogue = _layer(region), region.epilogue
     tiles = [FinishingTile(**t.to_dict()) for t in space.configs(layer, masks[0]) if t.splits == 1]
     if epilogue.pool:
@@ -116,7 +118,8 @@ def configs(region: ConvEpilogue, masks: Sequence[Tensor]) -> list[FinishingTile
     )
     if not offered:
         raise Refusal("tiled has nothing to add to this layer")
-    return offered
+    banded = bands.configs(layer)[:1] if epilogue.steps and not epilogue.pool else []
+    return [*banded, *offered]
 
 
 def _rectangle(region: ConvEpilogue, tile: FinishingTile) -> list[FinishingTile]:
@@ -152,7 +155,7 @@ def _tile_counts(region: ConvEpilogue, spans: Sequence[Span], size: Sequence[int
     ]
 
 
-def pack(region: ConvEpilogue, tile: FinishingTile, constants: Constants) -> Packed:
+def pack(region: ConvEpilogue, tile: Tile, constants: Constants) -> Packed:
     assert region.layer
     layer = convolution.pack(region.layer, tile, *constants.weights[0])
     return Packed(region, tile, layer, constants.vectors)
@@ -168,9 +171,11 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     results = [NHWC.empty(first, x, epilogue.dtype) if out is None else out]
     results += [NHWC.empty(other, x, epilogue.dtype) for other in others]
     if epilogue.pool is None:
-        convolution.run(layer, x, residual, results[0], epilogue=(epilogue, packed.vectors, addend))
+        own = bands.run if isinstance(tile, bands.Band) else convolution.run
+        own(layer, x, residual, results[0], epilogue=(epilogue, packed.vectors, addend))
         return results
 
+    assert isinstance(tile, FinishingTile)
     down, across = Span.both(tile, epilogue.pool.window)
     counts = _tile_counts(packed.region, (down, across), shape[2:])
     x, residual, addend = layer.readable(x), pitched_or_none(residual), pitched_or_none(addend)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsify.ir.epilogues import Epilogue
-from sparsify.ir.layer import Layer
+from sparsify.ir.layer import Geometry, Layer
 from sparsify.kernels.layouts import NHWC, allocate
 from sparsify.kernels.triton.epilogue import finish, pitch_of, pitched, pitched_or_none
 from sparsify.kernels.triton.launch import ceil_div, launch
@@ -29,6 +29,8 @@ class Packed:
         channels = self.product.channels * self.product.groups
         if self.tile.gathers:
             return x
+        if self.product.columns != geometry.kernel_size[1]:
+            return _as_patches(x, geometry.kernel_size[1], self.layer.dtype)
         if channels == geometry.in_channels:
             return pitched(x, self.layer.dtype)
         return NHWC.pad(x, channels, geometry.padding, self.layer.dtype)
@@ -40,7 +42,9 @@ class Packed:
 def pack(layer: Layer, tile: Tile, weight: Tensor, bias: Tensor | None) -> Packed:
     product, weight = Product.of(layer), weight.permute(0, 2, 3, 1)
     spare = 0 if tile.gathers else aligned_channels(layer) - layer.geometry.in_channels
-    if spare:
+    if spare and _takes_patches(layer.geometry):
+        product = replace(product, channels=weight[0, 0].numel(), columns=1, stride_w=1)
+    elif spare:
         weight = F.pad(weight, (0, spare))
         # The copy that pads the channels adds the border too, which spares the kernel its checks.
         product = replace(product, channels=weight.shape[3], top=0, left=0, is_padded=False)
@@ -104,3 +108,16 @@ def _block_diagonal(weight: Tensor, product: Product, merged: int) -> Tensor:
     member = torch.arange(len(weight), device=weight.device) // product.filters % merged
     owner = torch.arange(merged, device=weight.device).repeat_interleave(product.channels)
     return torch.where(member.view(-1, 1, 1, 1) == owner, weight.repeat(1, 1, 1, merged), 0)
+
+
+def _takes_patches(geometry: Geometry) -> bool:
+    """Whether the windows tile each row, so that a window's pixels are as good as channels."""
+    columns = geometry.kernel_size[1]
+    tiles = geometry.stride[1] == columns > 1 and geometry.dilation[1] == 1
+    return tiles and not any(geometry.padding[2:]) and columns * geometry.in_channels % 4 == 0
+
+
+def _as_patches(x: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    batch, _, height, width = x.shape
+    pixels = NHWC.convert(x[..., : width - width % columns], dtype).permute(0, 2, 3, 1)
+    return pixels.reshape(batch, height, width // columns, -1).permute(0, 3, 1, 2)

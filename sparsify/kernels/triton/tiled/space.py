@@ -119,7 +119,7 @@ def configs(layer: Layer, mask: Tensor) -> list[Tile]:
         shapes = _TINY_GROUPS
     elif layer.dtype == torch.float32 and not layer.allow_tf32:
         shapes = _WITHOUT_TENSOR_CORES
-    elif geometry.in_channels < 16:
+    elif geometry.in_channels < 16 and geometry.filter_length <= 512:
         shapes = _FEW_CHANNELS
     elif is_small:
         shapes = _FEW_PIXELS
