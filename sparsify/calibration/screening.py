@@ -7,7 +7,7 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.ir.regions import LoneLayer, Region
 
-# From timing every candidate on the layers of sixteen networks: past these, the kernel never came close.
+# From timing the candidates on the layers of many networks: past these, a kernel hardly ever won.
 _MANY_PIXELS = 1024
 _VERY_MANY_PIXELS = 4096
 _WIDE = 64

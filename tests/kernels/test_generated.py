@@ -1,5 +1,7 @@
 """Kernels that are generated from a dataflow: on the GPU, or else in Triton's interpreter."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,7 +15,7 @@ from sparsify.kernels.layouts import poisoned_allocations
 from sparsify.kernels.triton import generated, launch
 from sparsify.kernels.triton.generated.indexing import Digit, combine, counter, reshaped
 from tests.dataflows import EXACT, FLOWS, described, inputs_for, traced
-from tests.kernels.harness import AMPERE, GPU_OR_INTERPRETER, HAS_GPU, HOPPER
+from tests.kernels.harness import AMPERE, GPU_OR_INTERPRETER, HAS_GPU, HOPPER, in_layout, layouts
 
 LAST = torch.channels_last
 
@@ -152,3 +154,48 @@ def test_simplified_indices_address_the_same_elements(data):
     address = combine(position, start.stride())
     found = value_of(address, {"flat": torch.arange(x.numel())})
     assert torch.equal(x.flatten() * 0 + found, x.flatten())
+
+
+def _some_step(draw, shape):
+    """A function of one tensor of this shape, which has four axes."""
+    axis, other = draw(st.integers(0, 3)), draw(st.integers(0, 3))
+    size, small = shape[axis], draw(st.integers(1, 3))
+    start, order = draw(st.integers(0, size - 1)), draw(st.permutations(range(4)))
+    pads = [draw(st.integers(0, n - 1)) for n in (shape[3], shape[3], shape[2], shape[2])]
+    mode = draw(st.sampled_from(["constant", "reflect", "replicate", "circular"]))
+    resizing = draw(st.sampled_from(["nearest", "nearest-exact", "bilinear"]))
+    sides = draw(st.integers(1, 9)), shape[3] * small
+    window = (min(small, shape[2]), min(2, shape[3])), (draw(st.integers(1, 2)), small)
+    steps = [
+        lambda x: x.permute(order),
+        lambda x: x[(slice(None),) * axis + (slice(start, None, small),)],
+        lambda x: x.reshape([shape[a] for a in order]),
+        lambda x: torch.cat([x.narrow(axis, start, size - start) * 2, x, x.relu()], axis),
+        lambda x: F.pad(x, pads, mode),
+        lambda x: F.interpolate(x, sides, mode=resizing),
+        lambda x: F.avg_pool2d(x, *window, ceil_mode=bool(start % 2)),
+        lambda x: x - x.amax(axis, keepdim=True),
+        lambda x: x.mean(tuple({axis, other}), keepdim=True),
+        lambda x: x.softmax(axis) * x.narrow(other, 0, 1),
+        lambda x: F.rms_norm(x, shape[max(axis, 1) :], eps=0.5),
+        lambda x: x.roll(small, axis) + x,
+        lambda x: x.narrow(axis, start, 1).expand(shape) + 1,
+    ]
+    return draw(st.sampled_from(steps))
+
+
+@settings(max_examples=25)
+@given(st.data())
+def test_any_chain_at_any_shape_and_strides(data):
+    shape = [data.draw(st.sampled_from([1, 2, 3, 4, 5, 8])) for _ in range(4)]
+    value, steps = torch.zeros(shape), []
+    while len(steps) < 4 and value.numel() < 2000:
+        steps.append(_some_step(data.draw, tuple(value.shape)))
+        value = steps[-1](value)
+
+    def chain(x, y):
+        return functools.reduce(lambda z, step: step(z), steps, x * y) + 1
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).to(GPU_OR_INTERPRETER) for _ in range(2)]
+    check(chain, [in_layout(x, data.draw(layouts)) for x in inputs], False)

@@ -32,8 +32,8 @@ def total(x: tl.tensor, inside: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def largest(x: tl.tensor, inside: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """`tl.max` alone would drop a NaN."""
-    found = tl.max(tl.where(inside, x, float("-inf")), AXIS, keep_dims=True)
-    return found + total(x, inside & (x != x), AXIS)
+    x = tl.where(inside, x, float("-inf"))
+    return tl.max(x, AXIS, keep_dims=True) + total(x, x != x, AXIS)
 
 
 @triton.jit
