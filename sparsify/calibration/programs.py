@@ -41,7 +41,6 @@ _WORTH_IT = 1.01
 _SAMPLE_MICROSECONDS = 5000
 # In bytes. Larger values fill the GPU by themselves, and each stream would keep its own.
 _LARGEST_SIDE_BY_SIDE = 2**24
-_LEAST_COPIED = 2**22  # less than this costs a replay less than launching one by one would
 
 Place = tuple[TracedPart, tuple[int, int]]
 Programs = dict[Place, Program]
@@ -134,7 +133,7 @@ def _refined(
     cache: Cache,
 ) -> Programs:
     """Tries what only the whole model's time can judge, one change after another."""
-    changes = [_with_joins, *([_with_branches, _without_replay] if options.cuda_graphs else [])]
+    changes = [_with_joins, _with_branches] if options.cuda_graphs else [_with_joins]
     for change in changes:
         changed = {place: change(place[0], programs[place], runs[place]) for place in programs}
         if all(changed[place] is programs[place] for place in programs):
@@ -172,12 +171,6 @@ def _with_branches(part: TracedPart, program: Program, run: Run) -> Program:
         isinstance(child, SideBySide) for child in changed.module(part, part.device).children()
     )
     return changed if has_any else program
-
-
-def _without_replay(part: TracedPart, program: Program, run: Run) -> Program:
-    ends = [*part.graph.find_nodes(op="placeholder"), *part.graph.output_node().all_input_nodes]
-    copied = sum(_bytes(run.values.get(node)) for node in ends)
-    return program if copied < _LEAST_COPIED else replace(program, is_replayed=False)
 
 
 def _bytes(value: object) -> int:

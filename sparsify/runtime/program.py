@@ -75,7 +75,6 @@ class Program:
     fused: tuple[FusedStep, ...] = ()
     joins: tuple[Join, ...] = ()
     side_by_side: bool = False
-    is_replayed: bool = True  # False where copying into and out of a CUDA graph costs too much
     flows: tuple[FlowStep, ...] = ()
 
     @staticmethod
@@ -116,7 +115,7 @@ class Program:
     ) -> Callable[..., Any]:
         """Plays runs of steps from tapes on a CPU, and with `lanes`, from CUDA graphs."""
         module = self.module(part, device)
-        if lanes is not None and self.is_replayed:
+        if lanes is not None:
             module = with_replays(module, lanes)
         elif device.type == "cpu":
             module = with_tapes(module, self.size[0])

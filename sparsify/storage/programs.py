@@ -51,7 +51,6 @@ def write_programs(
                 if numbers.keys() >= {*join.operands, *(span.node for span in join.spans)}
             ],
             "side_by_side": program.side_by_side,
-            "is_replayed": program.is_replayed,
         }
         for size, program in part.programs.items()
     ]
@@ -120,7 +119,6 @@ def read_programs(part: TracedPart, entries: list[Any], problems: list[str]) -> 
             program,
             joins=tuple(filter(None, joins)),
             side_by_side=bool(entry["side_by_side"]),
-            is_replayed=bool(entry["is_replayed"]),
         )
 
 
