@@ -24,7 +24,7 @@ from sparsify.errors import SparsifyWarning
 from sparsify.ir.layer import Target
 from sparsify.options import Options
 from sparsify.passes import Context, rewrite
-from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport
+from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport, StepReport
 from sparsify.reporting.report import Report
 from sparsify.reporting.summary import python_note
 from sparsify.runtime.compacting import compact_weights
@@ -163,6 +163,11 @@ def _compile(
                 account_for(fast, resized, time, layers, rehearse, cache, (job, plan))
                 for resized, time in zip(examples.values(), times, strict=True)
             ]
+        advice = [
+            one
+            for own, time in zip(steps, times, strict=True)
+            for one in advise(fast, model, layers, own, time, captured.python_parts, options)
+        ]
         layers = _as_finally_run(layers, times)
         agree_on([(layer.kernel, layer.config, layer.fusion) for layer in layers])
 
@@ -179,12 +184,8 @@ def _compile(
         with_uncompiled(layers, uncompiled, captured.python_parts, example.device, options),
         times,
         [PythonPartReport(*entry) for entry in captured.python_parts.items()],
-        [step for own in steps for step in own],
-        [
-            one
-            for own in steps
-            for one in advise(fast, model, layers, own, captured.python_parts, options)
-        ],
+        [step for own in map(_steps_finally_run, steps, times) for step in own],
+        advice,
     )
     autocast = autocast_dtype(example.device)
     fast.recipe = Recipe(options, autocast, architecture, SavedExample.of(example), cache.used)
@@ -212,3 +213,9 @@ def _as_finally_run(layers: list[LayerReport], times: list[ModelTime]) -> list[L
     return [
         layer.run_by_dense(note) if (note := notes[layer.batch_size]) else layer for layer in layers
     ]
+
+
+def _steps_finally_run(steps: list[StepReport], time: ModelTime) -> list[StepReport]:
+    if time.note and time.source_microseconds:
+        return [StepReport(time.batch_size, "source", time.source_microseconds, share=1.0)]
+    return steps

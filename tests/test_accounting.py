@@ -12,7 +12,7 @@ from torch import nn
 import sparsify
 from sparsify.calibration import stepping, whole_model
 from sparsify.calibration.advising import advise
-from sparsify.reporting.data import StepReport
+from sparsify.reporting.data import ModelTime, StepReport
 from tests.cases import block, conv, dense, image
 from tests.helpers import compile_checked, module_of
 from tests.test_report_formats import entry
@@ -74,10 +74,17 @@ def test_a_hook_is_named_as_what_to_remove():
     assert "Next step: remove the hooks of 1 " in str(report_of(model, image()))
 
 
-def test_where_the_source_runs_it_has_all_the_time(monkeypatch):
-    monkeypatch.setattr(whole_model, "_times", lambda *_: [100.0, 200.0])
-    report = sparsify.report(sparsify.compile(nn.Sequential(dense()).eval(), image()))
-    assert report.steps == [StepReport(2, "source", 100, share=1)] and not report.advice
+def test_where_the_source_runs_it_has_all_the_time_and_advice_has_to_beat_it(monkeypatch):
+    model = nn.Sequential(dense(), nn.Tanh()).eval()
+    model[1].register_forward_hook(lambda *_: time.sleep(0.05))
+    monkeypatch.setattr(whole_model, "_times", lambda *_: [1e5, 1.5e5])
+    fast = sparsify.compile(model, image())
+    report = sparsify.report(fast)
+    assert report.steps == [StepReport(2, "source", 1e5, share=1)]
+    assert list(fast._root.prefers_source.values()) == [True]
+    (advice,) = report.advice
+    assert advice.kind == "unhook" and 5e4 < advice.saved_microseconds < 1e5
+    assert "Next step: remove the hooks of 1 " in str(report)
 
 
 def test_time_lost_to_a_busy_machine_is_not_called_overhead(monkeypatch):
@@ -101,7 +108,7 @@ def advice_for(device, dtype, layer, cuda_graphs=True):
     root = SimpleNamespace(device=torch.device(device), parts=[part])
     steps = [StepReport(1, "layer", 90.0, "stem", 0, ("stem",)), StepReport(1, "overhead", 10.0)]
     options = SimpleNamespace(cuda_graphs=cuda_graphs)
-    found = advise(root, nn.Identity(), [layer], steps, {}, options)
+    found = advise(root, nn.Identity(), [layer], steps, ModelTime(1, 200, 100), {}, options)
     return [(one.kind, one.pattern, one.amount, round(one.saved_microseconds)) for one in found]
 
 

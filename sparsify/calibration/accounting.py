@@ -37,12 +37,10 @@ def account_for(
     cache: Cache,
     plan: object,
 ) -> list[StepReport]:
-    """The slowest first. They add up to the compiled model's time."""
-    size, total = whole.batch_size, whole.compiled_microseconds
+    """The slowest first. They add up to the compiled model's time, even if that was overruled."""
+    size, total = whole.batch_size, whole.overruled_microseconds or whole.compiled_microseconds
     if total is None:
         return []
-    if whole.note:
-        return in_shares([StepReport(size, "source", total)])
     subject = "steps", plan, size
     if (steps := _known(cache.get(subject), size)) is None:
         try:

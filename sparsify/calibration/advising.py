@@ -5,6 +5,7 @@ The gains come from the benchmarks, and the times that they apply to from this m
 
 import collections
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ from torch import nn
 from sparsify.capture.copying import has_hooks
 from sparsify.kernels import SPARSE_KERNEL_NAMES
 from sparsify.options import Options
-from sparsify.reporting.data import Advice, LayerReport, StepReport, by_gain
+from sparsify.reporting.data import Advice, LayerReport, ModelTime, StepReport, by_gain
 from sparsify.reporting.summary import overall_sparsity
 from sparsify.runtime.part import TracedPart
 
@@ -28,6 +29,7 @@ def advise(
     model: nn.Module,
     layers: list[LayerReport],
     steps: list[StepReport],
+    whole: ModelTime,
     python_parts: Mapping[str, str],
     options: Options,
 ) -> list[Advice]:
@@ -48,7 +50,11 @@ def advise(
         found.append(Advice(size, "dtype", spent * (1 - 1 / _GAIN_OF_FP16), layers=len(wide)))
     if is_gpu and not options.cuda_graphs:
         found.append(Advice(size, "cuda_graphs", overhead))
-    return by_gain(found)
+    # Where the source runs instead, a step has to catch up with it first.
+    behind = whole.overruled_microseconds or 0.0
+    behind -= min(behind, whole.source_microseconds or 0.0)
+    net = (replace(a, saved_microseconds=a.saved_microseconds - behind) for a in by_gain(found))
+    return by_gain(net)
 
 
 def _pruning(layers: list[LayerReport], times: dict[str, float], is_gpu: bool) -> Iterator[Advice]:

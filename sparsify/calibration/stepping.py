@@ -35,12 +35,15 @@ def time_steps(root: TracedPart, example: Example, timer: Timer) -> tuple[list[T
     call = functools.partial(root, *args, **kwargs)
     if not root.is_traced:
         call = functools.partial(clock.run_python, "", call)
+    preferences = {part: part.prefers_source for part in root.parts}
     try:
+        for part in root.parts:
+            part.prefers_source = {}
         with root.run_by(clock.run_part):
             _, whole = timer.wall_time_of(call)
     finally:
-        for part, own in runners.items():
-            part.runners = own
+        for part in root.parts:
+            part.runners, part.prefers_source = runners[part], preferences[part]
     return clock.timings, max(0.0, whole - sum(timing.microseconds for timing in clock.timings))
 
 

@@ -62,16 +62,16 @@ def check_whole_model(
         with rehearse():
             cache.remember(subject, _times(root, example))
     before, after = (None, None) if problem else cache.get(subject)
-    note = None
+    note = overruled = None
     if problem:
         note = f"the source model runs, because the compiled model's result {problem}"
         warnings.warn(f"at batch {example.batch_size} {note}", SparsifyWarning, stacklevel=4)
     elif before and after and after > _SLOWER * before and not is_forced and sizes:
         note = f"the source model runs, because the compiled model took {after:.0f} us"
-        after = before
+        after, overruled = before, after
     for part, size in sizes:
         part.prefers_source[size] = note is not None
-    return ModelTime(example.batch_size, before, after, note)
+    return ModelTime(example.batch_size, before, after, note, overruled)
 
 
 def _may_make_up_values(root: TracedPart) -> bool:

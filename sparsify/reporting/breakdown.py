@@ -72,7 +72,7 @@ def _work(step: StepReport) -> str:
 def next_steps(report: Findings, time: ModelTime) -> list[str]:
     """Nothing for a report that has no account of the time."""
     whole = time.compiled_microseconds
-    if time.note or not (whole and steps_at(report, time)):
+    if not (whole and steps_at(report, time)):
         return []
     own = [advice for advice in report.advice if advice.batch_size == time.batch_size]
     worthwhile = [advice for advice in own if advice.saved_microseconds >= _LEAST_GAIN * whole]

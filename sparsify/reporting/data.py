@@ -118,6 +118,7 @@ class ModelTime:
     source_microseconds: float | None
     compiled_microseconds: float | None
     note: str | None = None  # why the source model runs instead, if it does
+    overruled_microseconds: float | None = None  # of the compiled model, if that was too slow
 
 
 @dataclass(frozen=True)
