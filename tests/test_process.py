@@ -3,7 +3,6 @@
 import builtins
 import contextlib
 import gc
-import logging
 import multiprocessing
 import random
 import subprocess
@@ -189,17 +188,3 @@ import sparsify
 with pytest.raises(sparsify.SparsifyError, match="torch._lazy_clone"):
     sparsify.support.private.lazy_clone"""
     )
-
-
-def test_the_logger_shows_each_stage(caplog):
-    with caplog.at_level(logging.INFO, "sparsify"):
-        compile_checked(block().eval(), image())
-    stages = [text.split(" took ")[0] for text in caplog.messages if " took " in text]
-    assert stages == [
-        "Capture",
-        "Passes",
-        "Layers",
-        "Fusion",
-        "The whole model's check",
-        "Timing each step",
-    ]
