@@ -92,3 +92,53 @@ def test_of_equal_weights_the_first_go(amount, device):
     order = layer.weight.flatten().argsort(stable=True)
     mask = sparsify.prune(layer.to(device), amount).weight_mask.flatten().cpu()
     assert torch.equal(mask[order], (torch.arange(100) >= round(100 * amount)).float())
+
+
+def masked(model):
+    return [name.removesuffix(".weight_mask") for name, _ in model.named_buffers()]
+
+
+def named():
+    head = nn.ModuleDict({"box": nn.Linear(8, 4), "kind": nn.Linear(8, 4)})
+    return nn.ModuleDict({"stem": nn.Conv2d(3, 8, 3), "stem2": nn.Conv2d(8, 8, 3), "head": head})
+
+
+@pytest.mark.parametrize(
+    ("skip", "expected"),
+    [
+        ("stem", ["stem2", "head.box", "head.kind"]),
+        (["head", "stem2.weight"], ["stem"]),
+        (("stem*", "*.kind"), ["head.box"]),
+    ],
+)
+def test_skip_takes_names_parents_and_patterns(skip, expected):
+    assert masked(sparsify.prune(named(), 0.5, skip=skip)) == expected
+
+
+@pytest.mark.parametrize(
+    ("skip", "message"),
+    [(["stem", "haed"], "'haed'.*did you mean head"), ("box", "no layer"), (nn.ReLU(), "names")],
+)
+def test_a_skip_that_matches_nothing_is_an_error(skip, message):
+    model = named()
+    with pytest.raises(sparsify.SparsifyError, match=message):
+        sparsify.prune(model, 0.5, skip=skip)
+    assert not masked(model)
+
+
+def test_frozen_layers_are_spared_only_while_others_train():
+    model = named()
+    model.head.requires_grad_(False)
+    assert masked(sparsify.prune(model, 0.5)) == ["stem", "stem2"]
+    assert len(masked(sparsify.prune(named().requires_grad_(False), 0.5))) == 4
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_fixed_filters_are_spared_however_they_were_loaded(trains):
+    decoder, blur = nn.Conv2d(16, 1, 1, bias=False), nn.Conv2d(16, 16, 3, groups=16, bias=False)
+    decoder.weight.data = torch.arange(16.0).view(1, 16, 1, 1)
+    blur.weight.data = torch.rand(3, 3).repeat(16, 1, 1, 1)
+    model = nn.Sequential(nn.Conv2d(8, 16, 3), blur, nn.Conv2d(16, 16, 1), decoder)
+    assert masked(sparsify.prune(model.requires_grad_(trains), 0.5, pattern="channel")) == ["0"]
+    assert masked(sparsify.prune(model, 0.5)) == ["0", "2"]
+    assert masked(sparsify.prune(decoder, 0.5)) == ["weight_mask"]

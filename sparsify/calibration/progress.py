@@ -9,12 +9,14 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 
 @contextlib.contextmanager
-def progress_bar(wanted: bool | None, title: str, total: int) -> Iterator[Callable[[], None]]:
+def progress_bar(
+    wanted: bool | None, title: str, total: int | None
+) -> Iterator[Callable[[], None]]:
     """Yields a function that counts one step. It redraws only then, never during a timing."""
     console = Console(stderr=True)
     if wanted is None:
         wanted = console.is_jupyter or (sys.stderr is not None and sys.stderr.isatty())
-    if not (wanted and total):
+    if not wanted or total == 0:
         yield lambda: None
         return
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())

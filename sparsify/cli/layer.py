@@ -164,7 +164,9 @@ def _weight(geometry: Geometry, pruning: dict[str, Any] | None) -> Tensor:
     holder = nn.Conv2d(channels, filters, (rows, columns), bias=False, device="meta")
     holder.weight = nn.Parameter(values)
     # `prune` spares the filters of a model's last layer.
-    prune(nn.Sequential(holder, *[nn.Linear(1, 1)] * (pruning["pattern"] == "channel")), **pruning)
+    if pruning["pattern"] == "channel":
+        holder.last = nn.Linear(1, 1)
+    prune(holder, **pruning)
     if not hasattr(holder, "weight_mask"):
         raise SparsifyError(
             f"a {shape(values.shape)} weight cannot take the pattern {pruning['pattern']}; 2:4 "

@@ -13,7 +13,7 @@ import typer
 from sparsify.errors import SparsifyError, one_line
 from sparsify.ir.layer import DTYPE_NAMES
 from sparsify.kernels import KERNEL_NAMES
-from sparsify.pruning import PATTERNS
+from sparsify.pruning.patterns import PATTERNS
 
 MODEL_FORMS = "torchvision:NAME, timm:NAME, package.module:factory or file.py:factory"
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
