@@ -64,7 +64,10 @@ CASES = {
     "swapped halves": (lambda m, x: m.b(torch.cat([*x.chunk(2, 1)][::-1], 1)), []),
     "index": (lambda m, x: m.b(x[:, ORDER]) + m.c(x.flip(1)), []),
     "repeating index": (lambda m, x: m.b(x[:, [0, *ORDER[1:]]]), ["getitem"]),
-    "whole slice": (lambda m, x: m.b(torch.cat([m.narrow(x), m.rest(x)], 1)[:, :C]), ["cat"]),
+    "whole slice": (
+        lambda m, x: m.b(torch.cat([m.narrow(x), m.rest(x).relu()], 1)[:, :C]),
+        ["cat"],
+    ),
     "joined": (lambda m, x: m.norm(torch.cat([m.narrow(x), m.rest(x)], 1)).relu_(), ["cat"]),
     "branches": (lambda m, x: (m.norm(x) + m.point(x) + m.square(x) + m.row(x) + 0).relu(), []),
     "unlike branches": (lambda m, x: m.square(x) + m.skewed(x), []),

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Container, Sequence
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -36,19 +36,25 @@ class Config:
         return " ".join(f"{name}={value}" for name, value in self.to_dict().items())
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        unsaid = {f.name: f.default for f in fields(self) if f.metadata.get("is_optional")}
+        return {k: v for k, v in asdict(self).items() if unsaid.get(k, MISSING) != v}
 
     @classmethod
     def from_dict(cls, saved: Any, **allowed: Container[Any]) -> Self:
         """Raises `Refusal`, unless each field is of its type and among its `allowed` values."""
-        known = {field.name: field for field in fields(cls)}
-        needed = {name for name, field in known.items() if field.default is MISSING}
+        known = {own.name: own for own in fields(cls)}
+        needed = {name for name, own in known.items() if own.default is MISSING}
         if not (isinstance(saved, dict) and needed <= saved.keys() <= known.keys()):
             raise Refusal(f"the saved config {str(saved)[:200]} does not have {', '.join(known)}")
         for name, value in saved.items():
             if type(value) is not known[name].type or value not in allowed.get(name, (True, False)):
                 raise Refusal(f"the saved config has {name}={str(value)[:40]}, which cannot run")
         return cls(**saved)
+
+
+def optional(default: Any) -> Any:
+    """A config's field that is not written at its default, so older choices read as they did."""
+    return field(default=default, metadata={"is_optional": True})
 
 
 def powers_of_two(least: int, most: int) -> tuple[int, ...]:

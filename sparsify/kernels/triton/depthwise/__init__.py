@@ -10,7 +10,7 @@ from sparsify.errors import Refusal
 from sparsify.ir.epilogues import Epilogue
 from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants, ConvEpilogue
-from sparsify.kernels.contract import Config, Kernel, layer_kernel, powers_of_two
+from sparsify.kernels.contract import Config, Kernel, layer_kernel, optional, powers_of_two
 from sparsify.kernels.layouts import NHWC, Layout
 from sparsify.kernels.triton.epilogue import pitch_of, pitched, pitched_or_none
 from sparsify.kernels.triton.launch import ceil_div, launch
@@ -30,8 +30,8 @@ class Strip(Config):
     strips: int
     channels: int
     warps: int = 4
-    columns: int = 1
-    rolled: bool = False  # the filter's rows are a loop, which keeps a large window's code short
+    columns: int = optional(1)
+    rolled: bool = optional(False)  # the filter's rows are a loop, which keeps the code short
 
     @property
     def layout(self) -> Layout:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparsify.errors import Refusal
 from sparsify.ir.layer import Geometry, Layer
-from sparsify.kernels.contract import Config
+from sparsify.kernels.contract import Config, optional
 from sparsify.kernels.layouts import NHWC, Layout
 from sparsify.kernels.triton.launch import ceil_div, next_power_of_two
 from sparsify.kernels.triton.product import SIDES, STAGES, WARPS, require_triton_layer
@@ -47,7 +47,7 @@ class Tile(Config):
     stages: int
     splits: int = 1
     overlap: bool = False  # start before the previous kernel ends, which pays on small grids
-    merged_groups: int = 1  # narrow ones share a tile, with zeros between them
+    merged_groups: int = optional(1)  # narrow ones share a tile, with zeros between them
 
     @property
     def layout(self) -> Layout:
