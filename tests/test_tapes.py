@@ -164,6 +164,16 @@ def test_torch_runs_what_the_engine_lacks_between_the_pieces_of_a_tape():
     assert_same(result, model(x))
 
 
+def test_making_a_tape_draws_no_random_numbers():
+    def forward(self, x):
+        y = F.rrelu(self.a(x).tanh(), 0.1, 0.3, True)
+        return self.b(F.scaled_dot_product_attention(y, y, y, None, 0.5)).tanh()
+
+    model = module_of(forward, a=conv(8, 8, 1), b=conv(8, 8, 1))
+    fast, x = compile_checked(model, images(), kernels=["csr"]), images(3)
+    assert_same(*((torch.manual_seed(0) and side(x), torch.rand(1)) for side in (fast, model)))
+
+
 def writes_through_a_view(self, x):
     y = self.b(self.a(x).tanh())
     y[:, :2].mul_(3)

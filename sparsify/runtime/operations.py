@@ -95,6 +95,8 @@ _UNCAPTURABLE = _names(
     cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss kl_div binary_cross_entropy
     binary_cross_entropy_with_logits recall remember blank on_host with_rows"""
 )
+# These draw random numbers if that argument is set, by name or by position.
+_RANDOM_IF = {"scaled_dot_product_attention": ("dropout_p", 4), "rrelu": ("training", 3)}
 _KNOWN = FRESH | SHAPE_QUERIES | VIEWS | _BOOKKEEPING | _UNCAPTURABLE
 AUGMENTED = _names("iadd isub imul itruediv ifloordiv imod ipow iand ior ixor")
 ATTRIBUTES = _names("shape ndim T mT data real imag values indices")
@@ -191,4 +193,6 @@ def is_shape_query(node: fx.Node) -> bool:
 def may_be_captured(node: fx.Node) -> bool:
     """False if `node` could not be replayed from a CUDA graph, whatever its arguments."""
     name = operation(node)
-    return bool(name) and name not in _UNCAPTURABLE and not node.kwargs.get("dropout_p")
+    argument, position = _RANDOM_IF.get(name, ("dropout_p", len(node.args)))
+    is_random = node.kwargs.get(argument) or any(node.args[position : position + 1])
+    return bool(name) and name not in _UNCAPTURABLE and not is_random

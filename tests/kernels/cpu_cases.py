@@ -186,6 +186,7 @@ def check_everything(cases):
 
 if __name__ == "__main__":
     buffers._SMALLEST_POOLED = sys.maxsize  # a sanitizer watches only what malloc returns
+    library._FLAGS += tuple(sys.argv[2:])
     print(library.load().lanes(), "lanes")
     torch.manual_seed(0)
     check_everything(int(sys.argv[1]))

@@ -106,9 +106,9 @@ def test_the_source_builds_without_warnings(compiler, instructions, tmp_path):
     library.build(command, tmp_path / "engine.so")
 
 
-def run_cases(cases, **environment):
+def run_cases(cases, *flags, **environment):
     result = subprocess.run(
-        [sys.executable, "-m", cpu_cases.__name__, str(cases)],
+        [sys.executable, "-m", cpu_cases.__name__, str(cases), *flags],
         env={**os.environ, **environment},
         cwd=Path(__file__).parents[2],
         capture_output=True,
@@ -132,7 +132,8 @@ def test_clean_under_address_sanitizer():
     cxx = subprocess.check_output(["gcc", "-print-file-name=libstdc++.so.6"], text=True).strip()
     environment = {"LD_PRELOAD": f"{runtime} {cxx}", "CUDA_VISIBLE_DEVICES": ""}
     options = "detect_leaks=0:protect_shadow_gap=0"
-    run_cases(80, CC="gcc -fsanitize=address", ASAN_OPTIONS=options, **environment)
+    flags = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-Og"
+    run_cases(80, *flags, CC="gcc", ASAN_OPTIONS=options, **environment)
 
 
 @needs_gcc

@@ -25,6 +25,7 @@ from sparsify.kernels.cpu.tape.scratch import Site
 from sparsify.kernels.cpu.tape.steps import Encoder, Looped, Step, TorchCall
 from sparsify.kernels.cpu.tape.values import IMAGES, Order, Value
 from sparsify.kernels.triton.launch import ceil_div
+from sparsify.support.storages import memory_of
 
 _POOLED_FLOATS = 4096  # in a block of rows that are each summed
 
@@ -157,7 +158,8 @@ def _call(
     function: Callable[..., Tensor], strides: tuple[int, ...], dtype: torch.dtype, *operands: Tensor
 ) -> Tensor:
     x = function(*operands)
-    if x.stride() == strides and x.dtype is dtype:
+    is_new = memory_of(x) not in map(memory_of, operands)  # these strides may spare it a copy
+    if is_new and x.stride() == strides and x.dtype is dtype:
         return x
     return torch.empty_strided(x.shape, strides, dtype=dtype, device="cpu").copy_(x)
 

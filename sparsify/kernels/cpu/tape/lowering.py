@@ -43,6 +43,11 @@ def lower(
     with private.without_subclasses():
         held = [Value.of(constant.detach()) for constant in constants]
     given = [Value.outside(x.shape, x.stride(), x.dtype) for x in inputs]
+    layers = {
+        index: layer
+        for index, layer in layers.items()
+        if all(flow.steps[n].dtype is torch.float32 for n in (index, *flow.steps[index].operands))
+    }
     lowering = _Lowering(flow, layers, {ir.Input: given, ir.Constant: held})
     return Tape(lowering.draft, [value.buffer for value in given], lowering.run())
 
