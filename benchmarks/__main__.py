@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import chart, deployment, layers, sparsity, workloads
+from benchmarks import accuracy, chart, deployment, layers, sparsity, workloads
 from benchmarks.models import percent_zero
 from benchmarks.networks import table
 from benchmarks.networks.cases import cases_for
@@ -15,8 +15,8 @@ from benchmarks.networks.measuring import Settings
 from sparsify.ir.layer import Target
 
 TABLES = {
-    "cuda": ("networks", "deployment", "workloads", "layers", "sparsity", "chart"),
-    "cpu": ("networks", "deployment", "sparsity"),
+    "cuda": ("networks", "deployment", "workloads", "layers", "sparsity", "chart", "accuracy"),
+    "cpu": ("networks", "deployment", "sparsity", "accuracy"),
 }
 
 
@@ -36,6 +36,9 @@ def main() -> None:
         "layers": lambda: layers.main(masks),
         "sparsity": lambda: sparsity.main(masks, device),
         "chart": lambda: chart.main(arguments.chart),
+        "accuracy": lambda: accuracy.main(
+            arguments.images, arguments.trained, arguments.methods, device
+        ),
     }
     if False in [runs[name]() for name in arguments.only]:
         sys.exit("A row failed, or a side's result was wrong.")
@@ -83,10 +86,21 @@ def _parsed() -> argparse.Namespace:
         help="compile several at once on the GPU: quicker, but not cold, and the choice of "
         "kernels is noisier; races still have the GPU alone",
     )
+    group = parser.add_argument_group("the table of accuracy")
+    group.add_argument("--images", type=Path, help="a folder of them; without it, no such table")
+    group.add_argument(
+        "--trained", nargs="+", default=["resnet18.a1_in1k"], metavar="NAME", help="timm's names"
+    )
+    group.add_argument(
+        "--methods", nargs="+", choices=accuracy.METHODS, default=[*accuracy.METHODS]
+    )
 
     arguments = parser.parse_args()
     arguments.device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    arguments.only = arguments.only or TABLES[arguments.device]
+    usual = [name for name in TABLES[arguments.device] if name != "accuracy" or arguments.images]
+    arguments.only = arguments.only or usual
+    if "accuracy" in arguments.only and not (arguments.images and arguments.images.is_dir()):
+        parser.error("accuracy needs --images, with a folder of images")
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA GPU; pass --device cpu")
     if missing := set(arguments.only) - set(TABLES[arguments.device]):

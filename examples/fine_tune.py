@@ -1,8 +1,9 @@
-"""Trains a small network on handwritten digits, prunes it, fine-tunes it and refits it.
+"""Trains a small network on handwritten digits, prunes it from data, fine-tunes it and refits it.
 
 The digits ship with scikit-learn: `pip install scikit-learn`.
 """
 
+import copy
 import time
 
 import torch
@@ -54,9 +55,11 @@ model = nn.Sequential(
 train(model, epochs=3)
 accuracies = {"dense": accuracy(model)}
 
-sparsify.prune(model[1:], 0.9)  # the first layer has too few weights to spare any
+# The first layer has too few weights to spare any.
+accuracies["pruned by magnitude"] = accuracy(sparsify.prune(copy.deepcopy(model), 0.9, skip="0"))
+sparsify.prune(model, 0.9, skip="0", data=images[training[:512]].split(128))
 fast = sparsify.compile(model, images[held_out])
-accuracies |= {"pruned": accuracy(model), "pruned, compiled": accuracy(fast)}
+accuracies |= {"pruned from data": accuracy(model), "pruned, compiled": accuracy(fast)}
 
 train(model, epochs=5)
 start = time.perf_counter()

@@ -340,3 +340,65 @@ def test_the_default_cache_includes_built_code(cli, tmp_path, monkeypatch):
     built.write_bytes(b"12345")
     assert cli("cache clear --json")["kinds"] == {"cpu": {"entries": 1, "bytes": 5}}
     assert not built.exists()
+
+
+def test_pruning_from_data_to_a_checkpoint_that_verifies(cli, device):
+    x = torch.randn(32, 2, 6, 6).repeat(1, 4, 1, 1)
+    torch.save((x, torch.zeros(32)), "data.pt")
+    np.save("x.npy", x.numpy())
+    start = f"compile nets.py:small -i x.npy --prune 50% --skip 3 --kernels dense --device {device}"
+    plain = cli(f"{start} -o plain.sp --json")["pruning"]
+    report = cli(f"{start} --data data.pt --save-pruned p.safetensors -o m.sp --json")
+    assert [layer["sparsity"] for layer in report["layers"]] == [0.5, 0]
+    assert report["pruning"]["samples"] == 4 and report["pruning"]["is_held_out"]
+    assert report["pruning"]["relative_error"] < 0.5 * plain["relative_error"]
+    assert "Compared with nets.py:small with p.s" in cli(
+        "verify m.sp nets.py:small -w p.safetensors"
+    )
+    printed = " ".join(cli("verify plain.sp nets.py:small --prune 50% --skip 3").split())
+    assert "pruned to 50%, not the dense model. Pruning moved the outputs by" in printed
+
+
+@pytest.mark.parametrize(
+    "model", ["torchvision:squeezenet1_1", "timm:test_resnet --arg num_classes=3"]
+)
+def test_a_folder_of_images_is_read_as_its_library_would(cli, model, monkeypatch):
+    pytest.importorskip(model.partition(":")[0])
+    pillow = pytest.importorskip("PIL.Image")
+    Path("images/cats").mkdir(parents=True)
+    for index, mode in enumerate(["RGB", "L", "RGBA"]):
+        pillow.new(mode, (40, 30 + index), "white").save(f"images/cats/{index}.png")
+
+    def stop(model, data, **_):
+        seen.extend(data)
+        raise sparsify.SparsifyError("enough")
+
+    seen = []
+    monkeypatch.setattr("sparsify.cli.pruning.prune", stop)
+    command = f"compile {model} -i 1x3x32x32 --prune 50% --data images --device cpu"
+    assert "enough" in cli(command, 1)
+    side, red = (224, (1 - 0.485) / 0.229) if "vision" in model else (160, 1.0)
+    assert [batch.shape for batch in seen] == [(2, 3, side, side)] * 4
+    assert torch.cat(seen)[:, 0].unique().tolist() == pytest.approx([red])
+    Path("images/cats/1.png").write_text("no image")
+    assert "cannot read images/cats/1.png" in cli(command, 1)
+    assert "preprocessed tensors" in cli(f"compile {SMALL} --prune 50% --data images", 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "message"),
+    [
+        ("--speedup 1.5", 2, "needs --data"),
+        ("--speedup 1.5 --prune 50% --data x.npy", 2, "takes the place"),
+        ("--data x.npy", 2, "needs --prune"),
+        ("--skip 0", 2, "needs --prune"),
+        ("--prune 50% --skip 0,9", 1, "'9', which matches no layer"),
+        ("--prune 50% --data missing.pt", 1, "cannot read missing.pt"),
+        ("--prune 50% --data .", 1, "holds no image"),
+        ("--prune 50% --data x.npy", 1, "the example's axes"),
+        ("--prune 50% --data x.npy --save-pruned x.npy", 1, "would replace"),
+    ],
+)
+def test_mistakes_in_pruning(cli, options, status, message):
+    np.save("x.npy", np.ones((8, 6, 6)))
+    assert message in cli(f"compile {SMALL} {options}", status)

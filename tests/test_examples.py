@@ -20,8 +20,9 @@ def test_the_demo_prints_a_report_and_matches_its_source(capsys):
 def test_fine_tuning_recovers_accuracy_and_refit_keeps_it():
     pytest.importorskip("sklearn")
     shares = runpy.run_path(str(EXAMPLES / "fine_tune.py"))["accuracies"]
-    assert shares["pruned"] < 0.9 < shares["fine-tuned"]
-    assert shares["pruned, compiled"] == pytest.approx(shares["pruned"], abs=0.006)
+    assert shares["pruned by magnitude"] + 0.1 < shares["pruned from data"]
+    assert shares["pruned by magnitude"] < 0.9 < shares["fine-tuned"]
+    assert shares["pruned, compiled"] == pytest.approx(shares["pruned from data"], abs=0.006)
     assert shares["fine-tuned, refitted"] == pytest.approx(shares["fine-tuned"], abs=0.006)
 
 

@@ -126,6 +126,12 @@ def test_a_skip_that_matches_nothing_is_an_error(skip, message):
     assert not masked(model)
 
 
+def test_skip_knows_every_name_of_a_shared_layer():
+    model = named()
+    model["again"] = model.stem
+    assert "stem" not in masked(sparsify.prune(model, 0.5, skip="again"))
+
+
 def test_frozen_layers_are_spared_only_while_others_train():
     model = named()
     model.head.requires_grad_(False)

@@ -238,3 +238,18 @@ def test_weights_on_inputs_that_repeat_others_go_almost_for_free(pattern, has_bi
     x = (torch.randn(1024, 4, device=device) + 0.5).repeat_interleave(4, 1)
     model = sparsify.prune(copy.deepcopy(dense), 0.5, pattern=pattern, data=[x])
     assert distance(model, dense, x) < 0.1
+
+
+def test_a_layer_after_work_that_torch_cannot_see_is_not_fitted_to_garbage():
+    class Foreign(nn.Module):
+        def forward(self, x):
+            y = torch.zeros_like(x)
+            y.numpy()[:] = abs(x.numpy())
+            return y
+
+    model = nn.Sequential(nn.Linear(8, 8), Foreign(), nn.Linear(8, 8))
+    before = [model[index].weight.clone() for index in (0, 2)]
+    with pytest.warns(sparsify.SparsifyWarning, match="^2: pruned by magnitude"):
+        sparsify.prune(model, 0.5, data=samples(32))
+    assert not torch.equal(model[0].weight_orig, before[0])
+    assert torch.equal(model[2].weight_orig, before[1])

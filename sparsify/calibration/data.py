@@ -1,7 +1,10 @@
 """Reads the user's calibration data, as calls of the model."""
 
+import contextlib
 import inspect
+import itertools
 import operator
+import random
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsify.calibration.progress import progress_bar
-from sparsify.errors import SparsifyError
+from sparsify.errors import SparsifyError, is_out_of_memory, one_line
 from sparsify.runtime.rehearsal import Rehearsal
 from sparsify.support.example import Example
 from sparsify.support.shelf import Shelf
@@ -60,6 +63,32 @@ class Batches:
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
+
+    @contextlib.contextmanager
+    def blaming(self, index: int) -> Iterator[Example]:
+        """Yields a batch, and names it if the model then fails."""
+        batch = self[index]
+        try:
+            yield batch
+        except Exception as error:
+            if isinstance(error, SparsifyError) or is_out_of_memory(error):
+                raise
+            given = ", ".join(f"{tuple(t.shape)} {t.dtype}" for t in batch.tensors)
+            raise SparsifyError(
+                f"the model fails on batch {index} of data ({given}) with {one_line(error)}; each "
+                "batch must be what the model takes, with a batch axis, and then any labels"
+            ) from error
+
+    def some(self, *counts: int) -> list[list[int]]:
+        """For each count, batches with that many samples, by index. They overlap if need be."""
+        order = random.Random(0).sample(range(len(self)), len(self))
+        endless, found = itertools.cycle(order), []
+        for count in counts:
+            own: list[int] = []
+            while len(own) < len(self) and sum(self.sizes[index] for index in own) < count:
+                own.append(next(endless))
+            found.append(own)
+        return found
 
     def _add(self, call: Example, like: Example | None, index: int) -> None:
         structure, tensors = flatten((call.args, call.kwargs), strict=False)

@@ -9,8 +9,11 @@ from sparsify.cli.inputs import Inputs, float_dtype
 from sparsify.cli.models import ModelRequest
 from sparsify.cli.options import option
 from sparsify.cli.output import Output, say
+from sparsify.cli.pruning import Data, Movement, write_checkpoint
 from sparsify.options import check_kernels
-from sparsify.reporting.report import format_of
+from sparsify.reporting.report import Report, format_of
+from sparsify.reporting.text import page, wrapped
+from sparsify.support.example import Example
 
 
 def compile_model(
@@ -29,6 +32,21 @@ def compile_model(
     prune: options.Prune = None,
     pattern: options.Pattern = None,
     block: options.Block = None,
+    skip: options.Skip = None,
+    data: Annotated[
+        Path | None,
+        option("--data", metavar="PATH", help="Prune from these: images, or a file of tensors."),
+    ] = None,
+    speedup: Annotated[
+        float | None,
+        option(
+            "--speedup", metavar="RATIO", help="With --data, prune for this speed, such as 1.5."
+        ),
+    ] = None,
+    save_pruned: Annotated[
+        Path | None,
+        option("--save-pruned", metavar="FILE", help="Save the pruned weights: .pt, .safetensors."),
+    ] = None,
     batch_sizes: Annotated[
         str | None, option("--batch-sizes", metavar="1,32", help="By default, the input's.")
     ] = None,
@@ -48,19 +66,41 @@ def compile_model(
     as_json: options.Json = False,
 ) -> Output:
     """Calibrate a model, save it, and print its report."""
-    request = ModelRequest.of(model, arguments, weights, weights_key, prune, pattern, block)
+    request = ModelRequest.of(
+        model, arguments, weights, weights_key, (prune, pattern, block), skip, speedup
+    )
+    if speedup is not None and data is None:
+        raise options.misused("--speedup", "it needs --data")
+    if request.pruning is None and (data or save_pruned):
+        raise options.misused(
+            "--data" if data else "--save-pruned", "it needs --prune or --speedup"
+        )
     example = Inputs(inputs).required()
     sizes = None if batch_sizes is None else options.sizes(batch_sizes, "--batch-sizes", "1,32")
     compute_dtype, place = options.dtype(dtype), options.device(device)
     check_kernels(options.names(kernels))
-    sources = [*request.files, *example.files]
+    sources = [*request.files, *example.files, data]
+    save_pruned = save_pruned and options.destination(save_pruned, *sources)
+    sources.append(save_pruned)
     output = output and options.destination(output, *sources)
     reports = [options.destination(path, output, *sources) for path in reports or ()]
     for path in reports:
         format_of(path)
 
-    source = request.build(place)
-    args, kwargs = example.call(place, float_dtype(source))
+    folder = False if no_cache else cache or True
+    if data is None:
+        source, dense = request.build(place)
+        args, kwargs = example.call(place, float_dtype(source))
+        moved = None if dense is None else Movement.on(source, dense, [(args, kwargs)])
+    else:
+        samples, source = Data(data), request.load().to(place)
+        args, kwargs = example.call(place, float_dtype(source))
+        timing = {} if speedup is None else {"dtype": compute_dtype, "cache": folder}
+        preprocessing = request.preprocessing(source) if samples.is_of_images else None
+        like, wanted = Example(args, kwargs, place), (request.pruning or {}) | timing
+        moved = samples.prune(source, like, preprocessing, wanted)
+    if save_pruned:
+        write_checkpoint(source, save_pruned)
     fast = sparsify.compile(
         source,
         args,
@@ -70,16 +110,30 @@ def compile_model(
         kernels=options.names(kernels),
         every_branch=every_branch,
         cuda_graphs=not no_cuda_graphs,
-        cache=False if no_cache else cache or True,
+        cache=folder,
     )
     report = sparsify.report(fast)
     if output:
         sparsify.save(fast, output)
     for path in reports:
         report.save(path)
-    written = ", ".join(str(path) for path in (output, *reports) if path)
+    written = ", ".join(str(path) for path in (save_pruned, output, *reports) if path)
     if written:
         say("note", f"wrote {written}")
     if not output:
         say("note", "the compiled model is not kept; pass --output FILE")
-    return Output(str(report), report.to_dict(), as_json)
+    if moved is None:
+        return Output(str(report), report.to_dict(), as_json)
+    text = page(str(report), wrapped([*_speeds(report), str(moved)]))
+    return Output(text, report.to_dict() | {"pruning": moved.to_dict()}, as_json)
+
+
+def _speeds(report: Report) -> list[str]:
+    times = (
+        (t.batch_size, t.source_microseconds, t.compiled_microseconds) for t in report.model_times
+    )
+    return [
+        f"At batch {size} the compiled model has {before / after:.2f}x the speed of torch."
+        for size, before, after in times
+        if before and after
+    ]

@@ -15,8 +15,9 @@ from sparsify.capture.copying import baked_copy
 from sparsify.cli import options
 from sparsify.cli.inputs import Inputs, float_dtype
 from sparsify.cli.models import ModelRequest
-from sparsify.cli.output import Output
+from sparsify.cli.output import Output, say
 from sparsify.cli.patterns import pattern_of
+from sparsify.cli.pruning import Movement
 from sparsify.cli.targets import HOPPER, offers
 from sparsify.ir.layer import Target
 from sparsify.kernels import KERNEL_NAMES
@@ -54,6 +55,7 @@ def inspect(
     prune: options.Prune = None,
     pattern: options.Pattern = None,
     block: options.Block = None,
+    skip: options.Skip = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
     hopper: Annotated[
@@ -63,11 +65,13 @@ def inspect(
     as_json: options.Json = False,
 ) -> Output:
     """List each layer's zeros, pattern and possible kernels."""
-    request = ModelRequest.of(model, arguments, weights, weights_key, prune, pattern, block)
+    request = ModelRequest.of(model, arguments, weights, weights_key, (prune, pattern, block), skip)
     given, compute_dtype = Inputs(inputs).required(), options.dtype(dtype)
     place = options.device(device)
-    source = request.build(place)
+    source, dense = request.build(place)
     example = checks.check_example(*given.call(place, float_dtype(source)), place)
+    if dense is not None:
+        say("note", str(Movement.on(source, dense, [(example.args, example.kwargs)])))
     target = HOPPER if hopper else Target.of(place)
     with working_on(place):
         entries, python_parts = _entries(source, example, compute_dtype, target)

@@ -15,8 +15,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparsify.capture.copying import baked_copy
 from sparsify.cli import options
 from sparsify.cli.checkpoints import load_checkpoint
+from sparsify.cli.images import Preprocessing, timm_preprocessing, torchvision_preprocessing
 from sparsify.cli.output import say
 from sparsify.errors import SparsifyError, one_line
 from sparsify.options import check_weights
@@ -39,7 +41,9 @@ class ModelRequest:
         arguments: list[str] | None,
         weights: Path | None,
         weights_key: str | None,
-        *pruning: str | None,
+        pruning: tuple[str | None, str | None, str | None],
+        skip: list[str] | None,
+        speedup: float | None = None,
     ) -> "ModelRequest":
         origin, _, factory = name.rpartition(":")
         if not (origin and factory):
@@ -48,15 +52,28 @@ class ModelRequest:
             raise options.misused("MODEL", f"expected {options.MODEL_FORMS}, got {name!r}{hint}")
         if weights_key and not weights:
             raise options.misused("--weights-key", "it needs --weights")
-        amount, pattern, block = pruning
-        wanted = options.pruning(amount, pattern, block, "--prune")
+        if speedup is not None and any(pruning):
+            raise options.misused("--speedup", "it takes the place of --prune and --pattern")
+        wanted = options.pruning(*pruning, "--prune") if speedup is None else {"speedup": speedup}
+        if skip and wanted is None:
+            raise options.misused("--skip", "it needs --prune")
+        if skip:
+            wanted["skip"] = options.names(",".join(skip))
         return ModelRequest(name, options.keywords(arguments), weights, weights_key, wanted)
 
     @property
     def files(self) -> list[Path | None]:
         return [self.weights, Path(self.name.rpartition(":")[0])]
 
-    def build(self, device: torch.device) -> nn.Module:
+    def build(self, device: torch.device) -> tuple[nn.Module, nn.Module | None]:
+        """The model, and if it is pruned here, a copy from before."""
+        model, dense = self.load(), None
+        if self.pruning is not None:
+            dense = baked_copy(model).to(device)
+            prune(model, **self.pruning)  # on the CPU, so that every device gets the same masks
+        return model.to(device), dense
+
+    def load(self) -> nn.Module:
         model = self._construct()
         is_pretrained = self.arguments.get("weights") or self.arguments.get("pretrained")
         if self.weights is not None:
@@ -64,9 +81,26 @@ class ModelRequest:
         elif self.name.partition(":")[0] in _LIBRARIES and not is_pretrained:
             say("note", f"{self.name} has random weights; pass --weights for your own")
         check_weights(model)
-        if self.pruning is not None:
-            prune(model, **self.pruning)  # on the CPU, so that every device gets the same masks
-        return model.to(device).eval()
+        return model.eval()
+
+    def preprocessing(self, model: nn.Module) -> Preprocessing:
+        library, _, name = self.name.partition(":")
+        if library == "timm":
+            return timm_preprocessing(model)
+        if library == "torchvision":
+            return torchvision_preprocessing(name, self.arguments.get("weights"))
+        raise SparsifyError(
+            f"only timm's and torchvision's models say how to read images, and {self.name} is "
+            "neither; give --data a file of preprocessed tensors"
+        )
+
+    def __str__(self) -> str:
+        weights = f" with {self.weights}" if self.weights else ""
+        if self.pruning is None:
+            return f"{self.name}{weights}"
+        return (
+            f"{self.name}{weights} as pruned to {self.pruning['amount']:.0%}, not the dense model"
+        )
 
     def _construct(self) -> nn.Module:
         # Seeded, so that a later `verify` builds the random weights that `compile` had.

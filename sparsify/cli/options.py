@@ -47,7 +47,7 @@ Arguments = Annotated[
     option("--arg", metavar="NAME=VALUE", help="For the model's factory, such as num_classes=10."),
 ]
 Prune = Annotated[
-    str | None, option("--prune", metavar="SHARE", help="Prune by magnitude first: 0.9 or 90%.")
+    str | None, option("--prune", metavar="SHARE", help="Prune each layer first: 0.9 or 90%.")
 ]
 Pattern = Annotated[
     str | None,
@@ -55,6 +55,10 @@ Pattern = Annotated[
 ]
 Block = Annotated[
     str | None, option("--block", metavar="SIZE", help="Of a block, as 64x64, or a vector, as 64.")
+]
+Skip = Annotated[
+    list[str] | None,
+    option("--skip", metavar="A,B", help="Modules to leave dense: names, or patterns as 'head.*'."),
 ]
 Dtype = Annotated[
     str | None, option("--dtype", metavar="DTYPE", help="Compute in fp16, bf16 or fp32.")

@@ -20,14 +20,16 @@ from sparsify.cli.inputs import Call, Inputs, calls_for
 from sparsify.cli.models import ModelRequest
 from sparsify.cli.options import option
 from sparsify.cli.output import Output, say
+from sparsify.cli.pruning import Movement
 from sparsify.errors import SparsifyError, one_line
 from sparsify.reporting.report import Report
-from sparsify.reporting.text import page
+from sparsify.reporting.text import page, wrapped
 from sparsify.runtime.stand_in import StandIn
 from sparsify.storage import container
 from sparsify.support.modes import working_on
 
 _PROFILED_CALLS = 5
+_SAME_SOURCE = "pass the --weights and --prune that compile had, or as --weights its --save-pruned"
 File = Annotated[
     Path, typer.Argument(metavar="FILE", help="What compile saved.", show_default=False)
 ]
@@ -62,6 +64,7 @@ def verify(
     prune: options.Prune = None,
     pattern: options.Pattern = None,
     block: options.Block = None,
+    skip: options.Skip = None,
     device: Device = None,
     tolerance: Annotated[
         float | None,
@@ -70,8 +73,8 @@ def verify(
     as_json: options.Json = False,
 ) -> Output:
     """Compare a saved model with its source, layer by layer."""
-    request = ModelRequest.of(model, arguments, weights, weights_key, prune, pattern, block)
-    source, fast, calls = _open(file, request, Inputs(inputs), device)
+    request = ModelRequest.of(model, arguments, weights, weights_key, (prune, pattern, block), skip)
+    source, fast, calls, moved = _open(file, request, Inputs(inputs), device)
     assert source is not None
     results = []
     for args, kwargs in calls:
@@ -84,9 +87,11 @@ def verify(
             results.append(error.verification)
     failure = next((result.problem for result in results if result.problem), None)
     if failure:
-        failure = f"{failure.partition('; ')[0]}; pass the --weights and --prune that compile had"
+        failure = f"{failure.partition('; ')[0]}; {_SAME_SOURCE}"
     data = {"passed": not failure, "results": [result.to_dict() for result in results]}
-    return Output(page(*map(str, results)), data, as_json, failure)
+    data |= {"compared_with": str(request), "pruning": moved and moved.to_dict()}
+    notes = wrapped([f"Compared with {request}.", *([str(moved)] if moved else [])])
+    return Output(page(*map(str, results), notes), data, as_json, failure)
 
 
 def bench(
@@ -102,6 +107,7 @@ def bench(
     prune: options.Prune = None,
     pattern: options.Pattern = None,
     block: options.Block = None,
+    skip: options.Skip = None,
     device: Device = None,
     nvtx: Annotated[
         bool, option("--nvtx", help="End with a few calls in named ranges, for Nsight.")
@@ -115,20 +121,22 @@ def bench(
     """Time a saved model and each layer, against its source if named."""
     request = None
     if model is not None:
-        request = ModelRequest.of(model, arguments, weights, weights_key, prune, pattern, block)
-    elif any((weights, weights_key, arguments, prune, pattern, block)):
+        request = ModelRequest.of(
+            model, arguments, weights, weights_key, (prune, pattern, block), skip
+        )
+    elif any((weights, weights_key, arguments, prune, pattern, block, skip)):
         raise options.misused("MODEL", "--weights, --arg and --prune need it")
     example = Inputs(inputs)
     trace = trace and options.destination(trace, file, weights, *example.files)
-    source, fast, calls = _open(file, request, example, device)
+    source, fast, calls, moved = _open(file, request, example, device)
     if nvtx and fast._root.device.type != "cuda":
         raise SparsifyError("NVTX needs a CUDA GPU, and the model is not on one; use --trace FILE")
     with working_on(fast._root.device), _as_compiled(fast):
         results = [measure(Pair.of(source, fast, *call)) for call in calls]
         if nvtx or trace:
             _profile(fast, calls, trace)
-    data = {"results": [result.to_dict() for result in results]}
-    return Output(page(*map(str, results)), data, as_json)
+    data = {"results": [r.to_dict() for r in results], "pruning": moved and moved.to_dict()}
+    return Output(page(*map(str, results), wrapped([str(moved or "")])), data, as_json)
 
 
 def _read_document(path: Path) -> Any:
@@ -151,17 +159,21 @@ def _read_report(path: Path) -> Report:
 
 def _open(
     file: Path, request: ModelRequest | None, inputs: Inputs, device: str | None
-) -> tuple[nn.Module | None, StandIn, list[Call]]:
+) -> tuple[nn.Module | None, StandIn, list[Call], Movement | None]:
     place = None if device is None else options.device(device)
     parts = _read_report(file.expanduser()).python_parts
     if request is None and parts:
         name = parts[0].name or "the top-level forward"
         raise options.misused("MODEL", f"it is needed, because {name} stayed Python")
-    source = None if request is None else request.build(torch.device("cpu"))
+    source, dense = (None, None) if request is None else request.build(torch.device("cpu"))
     fast = sparsify.load(file, model=source, device=place)
     assert isinstance(fast, StandIn)
     source = None if source is None else source.to(fast._root.device)
-    return source, fast, calls_for(fast._root, inputs, source)
+    calls = calls_for(fast._root, inputs, source)
+    if source is None or dense is None:
+        return source, fast, calls, None
+    with _as_compiled(fast):
+        return source, fast, calls, Movement.on(source, dense.to(fast._root.device), calls[:1])
 
 
 def _as_compiled(fast: StandIn) -> torch.autocast:

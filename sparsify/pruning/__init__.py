@@ -1,15 +1,22 @@
 """`prune`: by magnitude, or from data so that the outputs stay near the dense model's."""
 
-from collections.abc import Iterable
+import math
+import numbers
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from sparsify.calibration.data import Batches
 from sparsify.capture.copying import unwrapped
-from sparsify.options import check_weights
-from sparsify.pruning.patterns import Sparsity
+from sparsify.errors import SparsifyError
+from sparsify.options import check_example, check_options, check_weights
+from sparsify.pruning.budgeting import budget
+from sparsify.pruning.patterns import PATTERNS, Sparsity
 from sparsify.pruning.reconstructing import reconstruct
+from sparsify.pruning.speeds import Speeds
 from sparsify.pruning.weights import apply, prunable
 from sparsify.support.modes import without_autocast, working_on
 from sparsify.support.shelf import Shelf
@@ -17,12 +24,17 @@ from sparsify.support.shelf import Shelf
 
 def prune(
     model: nn.Module,
-    amount: float,
+    amount: float | None = None,
     *,
     pattern: str = "unstructured",
     block: int | tuple[int, int] | None = None,
     skip: Iterable[str] | str | None = None,
     data: Iterable[Any] | None = None,
+    speedup: float | None = None,
+    example_input: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    dtype: torch.dtype | None = None,
+    cache: bool | str | os.PathLike[str] = True,
     progress: bool | None = None,
 ) -> nn.Module:
     """Zeroes weights of each convolution and Linear, in place, and returns `model`.
@@ -41,18 +53,51 @@ def prune(
         skip: Modules to leave dense, by name or by a pattern such as "head.*".
         data: Batches of inputs, such as a DataLoader; labels are ignored. With it, the weights that
             remain make up for the others. Without it, the smallest go and nothing else changes.
+        speedup: In place of `amount`, and with `data`: picks each layer's pattern and amount, so
+            that the compiled model gets this much faster on its device with the least error.
+        example_input: The call that `speedup` is timed on, and whose arguments each batch of `data`
+            has. By default, the first batch.
+        example_kwargs: That call's keyword arguments.
+        dtype: What you will pass to `compile`, for `speedup`.
+        cache: The same.
         progress: Show a bar. By default, when stderr is a terminal or a notebook.
     """
     check_weights(model)
-    sparsity = Sparsity.of(amount, pattern, block)
+    if speedup is not None:
+        _check_speedup(speedup, data, has_own=(amount, pattern, block) != (None, PATTERNS[0], None))
+    elif dtype is not None:
+        raise SparsifyError("dtype= only tells speedup= what to time; pass it to compile instead")
+    elif amount is None:
+        raise SparsifyError("say how much to prune: an amount such as 0.5, or speedup= with data=")
+    sparsity = Sparsity.of(amount, pattern, block) if speedup is None else None
     inner = unwrapped(model)
     weights = prunable(inner, skip, spares_last=pattern == "channel")
-    plan = {weight: sparsity for weight in weights if weight.takes(sparsity)}
-    if data is None or not weights:
-        apply(inner, {weight: weight.largest(sparsity) for weight in plan}, {})
+    plan = {weight: sparsity for weight in weights if sparsity and weight.takes(sparsity)}
+    if data is None:
+        apply(inner, {weight: weight.largest(own) for weight, own in plan.items()}, {})
         return model
-    with Shelf() as shelf, working_on(weights[0].stored.device), without_autocast():
-        batches = Batches(data, inner, shelf, progress=progress)
-        masks, values = reconstruct(inner, plan, batches, progress)
+
+    device = next((weight.stored.device for weight in weights), torch.device("cpu"))
+    example = None
+    if example_input is not None or example_kwargs:
+        example = check_example(example_input, example_kwargs, device)
+    with Shelf() as shelf, working_on(device):
+        batches = Batches(data, inner, shelf, example, progress)
+        if speedup is not None:
+            example = example or batches[0]
+            options = check_options(example, dtype=dtype, cache=cache, progress=progress)
+            speeds = Speeds(inner, example, options)
+            plan = budget(inner, weights, speedup, speeds, batches, progress)
+        with without_autocast():
+            masks, values = reconstruct(inner, plan, batches, progress)
     apply(inner, masks, values)
     return model
+
+
+def _check_speedup(speedup: object, data: object, has_own: bool) -> None:
+    if not (isinstance(speedup, numbers.Real) and 1 < float(speedup) < math.inf):
+        raise SparsifyError(f"speedup must be a ratio over 1, such as 1.5, got {speedup!r}")
+    if has_own:
+        raise SparsifyError("speedup= picks the amounts and patterns; pass either it or those")
+    if data is None:
+        raise SparsifyError("speedup= needs data=, to measure which layers can spare weights")

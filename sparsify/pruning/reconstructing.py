@@ -1,6 +1,7 @@
 """Prunes a copy of the model layer by layer, each on what the pruned layers before it give."""
 
 import collections
+import contextlib
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,8 +13,8 @@ from torch import Tensor, nn
 from sparsify.calibration.data import Batches
 from sparsify.calibration.progress import progress_bar
 from sparsify.capture.copying import baked_copy
-from sparsify.errors import SparsifyError, SparsifyWarning, is_out_of_memory, one_line
-from sparsify.pruning.moments import Moments
+from sparsify.errors import SparsifyError, SparsifyWarning
+from sparsify.pruning.moments import Moments, patches
 from sparsify.pruning.patterns import Sparsity
 from sparsify.pruning.recording import Operation, Recording, Site, Value, address, aten
 from sparsify.pruning.solving import Problem
@@ -22,6 +23,8 @@ from sparsify.runtime.rehearsal import Rehearsal
 from sparsify.support.shelf import Shelf
 
 _MOST_TERMS = 16_384  # of one filter; their Gram matrix takes a gigabyte
+_CHECKED_SHARE = 0.005  # of the places that are sampled
+_PLAYING_ERROR = 0.2  # well above bfloat16's rounding
 
 
 @dataclass(frozen=True)
@@ -75,23 +78,16 @@ class Walk:
         self._rehearse = Rehearsal(None)
         self._recordings: list[Recording] = []
         generator, total = torch.Generator().manual_seed(0), sum(batches.sizes[i] for i in indices)
+
+        def record(index: int, share: float) -> Recording:
+            with self._rehearse(), torch.inference_mode(), batches.blaming(index) as batch:
+                return Recording(self.twin, batch, candidates, share, shelf, generator)
+
         with progress_bar(progress, "Running the dense model", len(indices)) as step:
+            unfaithful = self._played_wrongly(record(indices[0], _CHECKED_SHARE))
+            candidates = {key: own for key, own in candidates.items() if own not in unfaithful}
             for index in indices:
-                share = batches.sizes[index] / total
-                with self._rehearse(), torch.inference_mode():
-                    batch = batches[index]
-                    try:
-                        recording = Recording(self.twin, batch, candidates, share, shelf, generator)
-                    except Exception as error:
-                        if isinstance(error, SparsifyError) or is_out_of_memory(error):
-                            raise
-                        given = ", ".join(f"{tuple(t.shape)} {t.dtype}" for t in batch.tensors)
-                        raise SparsifyError(
-                            f"the model fails on batch {index} of data ({given}) with "
-                            f"{one_line(error)}; each batch must be what the model takes, with a "
-                            "batch axis, and may have labels after it"
-                        ) from error
-                self._recordings.append(recording)
+                self._recordings.append(record(index, batches.sizes[index] / total))
                 step()
         self._survey()
 
@@ -112,6 +108,37 @@ class Walk:
                     recording.play_to(own, visit)
             waiting.remove(own)
             yield weight, [self._fit(site, moments.pop(site)) for site in self._sites[own]]
+
+    @contextlib.contextmanager
+    def trying(self, fits: Sequence[Fit], solutions: Sequence[Tensor]) -> Iterator[None]:
+        changed = [t for fit in fits for t in (fit.rows, fit.offset) if t is not None]
+        before = [tensor.clone() for tensor in changed]
+        for fit, filters in zip(fits, solutions, strict=True):
+            fit.write(filters)
+        yield
+        for tensor, old in zip(changed, before, strict=True):
+            tensor.copy_(old)
+
+    def _played_wrongly(self, recording: Recording) -> set[Weight]:
+        """The layers after work that no operator shows, as by NumPy or a kernel of the model's."""
+        found = set()
+
+        def visit(operation: Operation, x: Tensor, places: Tensor, targets: Tensor) -> None:
+            assert operation.site is not None
+            weight = operation.site.weight
+            filters = weight.as_filters(operation.args[1]).float().flatten(1)
+            rows = patches(operation.args, x, places).unflatten(1, (weight.groups, -1))
+            outputs = torch.einsum("ngt,gft->ngf", rows, filters.unflatten(0, (weight.groups, -1)))
+            error, size = (outputs.flatten(1) - targets).norm(), targets.norm()
+            if size.isfinite() and not error <= _PLAYING_ERROR * size:
+                found.add(weight)
+
+        if recording.last_calls:
+            with self._rehearse(), torch.inference_mode():
+                recording.play_to(
+                    max(recording.last_calls, key=recording.last_calls.__getitem__), visit
+                )
+        return found
 
     def _survey(self) -> None:
         sites: dict[Weight, set[Site]] = collections.defaultdict(set)
@@ -177,9 +204,9 @@ def reconstruct(
             walk.own[weight].stored.mul_(masks[weight])
         if masks:
             warnings.warn(
-                f"{', '.join(map(str, masks))}: pruned by magnitude alone, because the data never "
-                "reaches the weight as it is stored, or it is tied to another, or a filter has "
-                f"over {_MOST_TERMS:,} weights; to keep one dense, name it in skip",
+                f"{', '.join(map(str, masks))}: pruned by magnitude alone, because the data does "
+                "not reach the stored weight through torch's operators, or it is tied to another, "
+                f"or a filter has over {_MOST_TERMS:,} weights; to keep one dense, name it in skip",
                 SparsifyWarning,
                 stacklevel=3,
             )

@@ -65,6 +65,10 @@ class Problem:
         squares = (change @ self._gram + self._damping * change) * change
         return float((squares * self._gains.square()).sum().clamp_min(0))
 
+    def scores(self) -> Tensor:
+        """What each dense weight adds to the output."""
+        return (self._dense * self._gains).abs().reshape(self._shape)
+
     def _kept(self, weights: Tensor, sparsity: Sparsity, progress: float) -> Tensor:
         if sparsity.pattern == "channel":  # a filter is worth what its output varies
             is_alive = (self._dense != 0).any(2, keepdim=True)

@@ -1,5 +1,6 @@
 """Finds the weights that may be pruned, and changes all of them or none."""
 
+import collections
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Mapping
@@ -81,7 +82,7 @@ def prunable(model: nn.Module, skip: object, spares_last: bool = False) -> list[
         for path, module in model.named_modules()
         for name in _weight_names(module)
     ]
-    skipped = _skipped(every, skip)
+    skipped = _skipped(model, every, skip)
     stored = {w: _parameter(w) for w in every}
     learnt = [w for w in every if not _is_fixed_filter(w, stored[w])]
     trains = any(p is not None and p.requires_grad for p in stored.values())
@@ -128,13 +129,17 @@ def _is_fixed_filter(weight: Weight, stored: Tensor | None) -> bool:
     return is_small and bool((stored == stored[:1]).all())
 
 
-def _skipped(weights: list[Weight], skip: object) -> set[Weight]:
+def _skipped(model: nn.Module, weights: list[Weight], skip: object) -> set[Weight]:
     is_many = isinstance(skip, Iterable) and not isinstance(skip, str | nn.Module)
     patterns = [] if skip is None else list(skip) if is_many else [skip]  # type: ignore[call-overload]
-    names = {}
+    paths = collections.defaultdict(list)
+    for path, module in model.named_modules(remove_duplicate=False):
+        paths[module].append(path)
+    names: dict[Weight, list[str]] = {weight: [] for weight in weights}
     for weight in weights:
-        parts = weight.full_name.split(".")
-        names[weight] = [".".join(parts[: end + 1]) for end in range(len(parts))]
+        for path in paths[weight.module]:
+            parts = f"{path}.{weight.name}".lstrip(".").split(".")
+            names[weight] += [".".join(parts[: end + 1]) for end in range(len(parts))]
     found: set[Weight] = set()
     for pattern in patterns:
         if not isinstance(pattern, str):
