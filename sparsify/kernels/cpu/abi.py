@@ -30,6 +30,7 @@ STEP_FUNCTIONS = (
     *("pointwise", "reduce", "attend", "strips"),
 )
 ABSENT, OWN = -1, -2
+STREAMED_OUTPUT = 3 << 19
 MOST_AXES = 6
 MOST_SLOTS = 32
 BLOCK_FLOATS = 512

@@ -13,6 +13,7 @@ from sparsify.kernels.cpu.convolution import Convolution, require_engine
 from sparsify.kernels.cpu.tiling import Tiling, validate
 
 _FEW_PIXELS = 256
+_SHORT_FILTER = 64  # its products are too few to hide the start of a narrow tile
 
 
 def configs(layer: Layer, mask: Tensor) -> list[Tiling]:
@@ -20,6 +21,8 @@ def configs(layer: Layer, mask: Tensor) -> list[Tiling]:
     filters = layer.geometry.out_channels // layer.geometry.groups
     if layer.geometry.groups > 1 and filters < FILTERS_AT_ONCE:
         raise Refusal(f"panel needs {FILTERS_AT_ONCE} or more filters in a group, got {filters}")
+    if layer.geometry.filter_length <= _SHORT_FILTER:
+        return [Tiling(96, 75)]
     # Few pixels share each weight, so wider tiles, which read the weights fewer times, win.
     return [Tiling(72 if layer.output_pixels <= _FEW_PIXELS else 48, 75)]
 

@@ -10,6 +10,8 @@ from sparsify.kernels.cpu.tape.values import ROW, Buffer, Value
 from sparsify.kernels.triton.launch import ceil_div
 
 _PAGE = 1024  # floats; prefetchers stop at the end of one
+_AMPLE_FLOATS = 2**24
+_UNCACHED_FLOATS = 2**20  # in one band, which then gains little from memory of its own
 Lifetimes = Mapping[Buffer, tuple[int, int]]  # the first and the last step that use each
 
 
@@ -47,7 +49,21 @@ class Site(NamedTuple):
 def lay_out(
     lifetimes: Lifetimes, unbanded: Collection[Buffer], threads: int, tensor: int
 ) -> tuple[dict[Buffer, Site], int]:
-    """Each buffer's site, and the floats that all need."""
+    """Each buffer's site, and the floats that all need.
+
+    Arenas and shared memory have their peaks at different times, which adds up for large inputs.
+    """
+    found = _with_arenas(lifetimes, unbanded, threads, tensor)
+    if found[1] <= _AMPLE_FLOATS:
+        return found
+    large = {buffer for buffer in lifetimes if buffer.floats > threads * _UNCACHED_FLOATS}
+    other = _with_arenas(lifetimes, {*unbanded, *large}, threads, tensor)
+    return other if other[1] < found[1] else found
+
+
+def _with_arenas(
+    lifetimes: Lifetimes, unbanded: Collection[Buffer], threads: int, tensor: int
+) -> tuple[dict[Buffer, Site], int]:
     widths = {
         buffer: width
         for buffer in lifetimes

@@ -153,12 +153,17 @@ def best_cut(run: Sequence[Windowed], threads: int) -> tuple[float, Cut | None]:
     whole = _cost(run, shares, threads, set()) + borders + _BARRIER * (threads > 1) * len(inner)
     best: tuple[float, Cut | None] = whole / _LEAST_GAIN, None
     for cut in cuts(run[-1], threads):
-        images, rows, _ = cut[(len(cut) - 1) // 2]
-        spans = zip(run, _rows_written(run, rows), strict=True)
-        pixels = [(images[1] - images[0]) * (b - a) * step.out.shape[3] for step, (a, b) in spans]
-        if (cost := ceil_div(len(cut), threads) * _cost(run, pixels, threads, inner)) < best[0]:
+        # The first is as large as any, and the second has neighbours on both sides.
+        each = max(_cost(run, _pixels(run, strip), threads, inner) for strip in cut[:2])
+        if (cost := ceil_div(len(cut), threads) * each) < best[0]:
             best = cost, cut
     return whole - best[0], best[1]
+
+
+def _pixels(run: Sequence[Windowed], strip: Strip) -> list[int]:
+    spans = zip(run, _rows_written(run, strip.rows), strict=True)
+    images = strip.images[1] - strip.images[0]
+    return [images * (bottom - top) * step.out.shape[3] for step, (top, bottom) in spans]
 
 
 def cuts(last: Windowed, threads: int) -> Iterator[Cut]:
@@ -215,7 +220,10 @@ def _cost(
         share = count / step.out.pixels
         sizes = {v.buffer: math.prod(v.shape) for v in (step.out, step.x, step.residual) if v}
         near, far = (_per_float(sum(sizes.values()) * s, threads) for s in (share, 1 / threads))
-        total += share * sum(size * (near if b in inner else far) for b, size in sizes.items())
+        for buffer, size in sizes.items():
+            is_inner = buffer in inner
+            is_streamed = size * (share if is_inner else 1) >= abi.STREAMED_OUTPUT
+            total += share * size * (_FROM_MEMORY if is_streamed else near if is_inner else far)
         idle = _IDLE_PIXELS + (2 * step.out.shape[3] if step.slide.taps[0] > 1 else 0)
         total += _STEP + (count + idle) * step.nanoseconds
     return total
