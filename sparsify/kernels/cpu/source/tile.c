@@ -128,6 +128,13 @@ NOINLINE void empty_queue(const Tile *tile, int64_t vectors) {
     const bool clamps = tile->patch && is_clamp(epilogue.activation) && !adds_last;
     const Bounds bounds = bounds_of(clamps ? epilogue.activation : (Activation){IDENTITY});
     if (tile->residual && !adds_last) add_residuals(tile, vectors);
+    if (!tile->patch && !tile->streams && !adds_last && vectors % WIDE_GROUP == 0) {
+        for (int64_t n = 0; n < queue->count; n++)
+            activate((unaligned_vec *)(tile->out + queue->filters[n] * tile->out_pitch),
+                     queue->sums + n * vectors, vectors, epilogue.activation);
+        queue->count = 0;
+        return;
+    }
     if (!clamps) activate(queue->sums, queue->sums, queue->count * vectors, epilogue.activation);
     if (adds_last) add_residuals(tile, vectors);
     const vec *sums = queue->sums;
