@@ -12,6 +12,7 @@ from sparsify.ir import primitives as ir
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry
 from sparsify.kernels.cpu import abi, csr, depthwise, host, library, panel
+from sparsify.kernels.cpu.tape import strips
 from sparsify.kernels.cpu.tape.lowering import lower
 from sparsify.kernels.cpu.tape.scratch import lay_out
 from sparsify.kernels.cpu.tape.values import Buffer
@@ -167,6 +168,14 @@ def test_the_wide_middle_of_a_block_is_never_whole_in_memory(threads, monkeypatc
         tape = b.check([b.layer(y, Geometry(96, 8), residual=x)])
     assert functions_of(tape) == ["strips"]
     assert tape.scratch_floats < b.values[y].numel()
+
+
+def test_a_strip_of_several_images_adds_its_residual_where_the_last_row_is_never_read():
+    b, x = started(4, 8, 3, 8)
+    y = b.layer(b.layer(x, Geometry(8, 8), residual=x), Geometry(8, 8, (2, 1), (2, 1)))
+    halves = [strips.Strip(images, (0, 1)) for images in ((0, 2), (2, 4))]
+    with mock.patch.object(strips, "best_cut", return_value=(1, halves)):
+        assert "strips" in functions_of(b.check([y]))
 
 
 @pytest.mark.parametrize("kernel", [csr.KERNEL, panel.KERNEL], ids=["csr", "panel"])

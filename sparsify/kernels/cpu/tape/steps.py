@@ -123,6 +123,9 @@ class Windowed(Step):
     siblings: Pair = (0, 0)  # other strips of the tensors that `x` and `out` are strips of
     margins: Pair = (0, 0)  # pixels at each end of `out` that a depthwise step leaves alone
 
+    def __post_init__(self) -> None:
+        assert all(images.is_channel_major for images in (self.out, self.residual or self.out))
+
     @property
     def _vectors(self) -> tuple[Value | None, ...]:
         return self.prologue[:2] if self.prologue else (None, None)

@@ -128,9 +128,11 @@ def _rows_read(step: Windowed, rows: Span) -> Span:
     return max(0, rows[0] * stride - padding), min(step.x.shape[2], last + 1)
 
 
-def _rows_written(run: Sequence[Windowed], rows: Span) -> list[Span]:
-    """By each step, for the last to write those."""
-    needed = {run[-1].out.buffer: rows}
+def _rows_written(run: Sequence[Windowed], strip: Strip) -> list[Span]:
+    """By each step. Several images stay whole, or they would not be one run of pixels."""
+    if strip.images[1] - strip.images[0] > 1:
+        return [(0, step.out.shape[2]) for step in run]
+    needed = {run[-1].out.buffer: strip.rows}
     for step in reversed(run):
         own = needed[step.out.buffer]
         for value, (top, bottom) in ((step.x, _rows_read(step, own)), (step.residual, own)):
@@ -161,7 +163,7 @@ def best_cut(run: Sequence[Windowed], threads: int) -> tuple[float, Cut | None]:
 
 
 def _pixels(run: Sequence[Windowed], strip: Strip) -> list[int]:
-    spans = zip(run, _rows_written(run, strip.rows), strict=True)
+    spans = zip(run, _rows_written(run, strip), strict=True)
     images = strip.images[1] - strip.images[0]
     return [images * (bottom - top) * step.out.shape[3] for step, (top, bottom) in spans]
 
@@ -255,7 +257,7 @@ def _steps_for(run: Sequence[Windowed], strip: Strip, count: int) -> Iterator[Wi
     def siblings(value: Value) -> int:
         return 0 if value.buffer in made else count - 1
 
-    for step, rows in zip(run, _rows_written(run, strip.rows), strict=True):
+    for step, rows in zip(run, _rows_written(run, strip), strict=True):
         _, channels, _, width = step.out.shape
         if step is not run[-1]:
             shape = strip.images[1] - strip.images[0], channels, rows[1] - rows[0], width
