@@ -28,12 +28,15 @@ class MadeUpSpeeds:
     def __init__(self, *_):
         pass
 
-    def savings(self, masks):
+    def savings(self, probes):
+        return [self._savings(masks) for masks in probes]
+
+    def _savings(self, masks):
         gains = {w: 100 - 100 * float(mask.float().mean()) / 0.3 for w, mask in masks.items()}
         return {w: -1.0 if w.path == "free" else gain for w, gain in gains.items()}
 
     def race(self, masks):
-        saved = sum(max(0, gain) for gain in self.savings(masks).values())
+        saved = sum(max(0, gain) for gain in self._savings(masks).values())
         return 300, 300 - saved**2 / 200  # layers alone promise more than the whole gives
 
 
@@ -102,6 +105,6 @@ def test_calibration_times_every_kind_of_weight():
     masks = {weight: weight.largest(Sparsity("unstructured", 0.9)) for weight in weights}
     with torch.no_grad():
         speeds = Speeds(model, example, sparsify.options.check_options(example))
-        assert set(speeds.savings(masks)) == set(weights)
+        assert set(speeds.savings([masks])[0]) == set(weights)
         assert min(speeds.race(masks)) > 0
     assert model.training and model.conv.weight.all()

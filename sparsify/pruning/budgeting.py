@@ -126,11 +126,13 @@ def _measured(
 ) -> dict[Weight, list[Option]]:
     """Of the layers that gain at all."""
     found: dict[Weight, list[Option]] = {weight: [] for weight in weights}
-    for pattern, amounts in (_ON_A_CPU if is_cpu else _ON_A_GPU).items():
-        for sparsity in (Sparsity.of(amount, pattern) for amount in amounts):
-            masks = {w: w.largest(sparsity) for w in weights if w.takes(sparsity)}
-            for weight, saved in speeds.savings(masks).items() if masks else ():
-                found[weight].append(Option(sparsity, saved))
+    table = _ON_A_CPU if is_cpu else _ON_A_GPU
+    levels = [Sparsity.of(amount, pattern) for pattern in table for amount in table[pattern]]
+    levels = [level for level in levels if any(weight.takes(level) for weight in weights)]
+    probes = ({w: w.largest(level) for w in weights if w.takes(level)} for level in levels)
+    for level, savings in zip(levels, speeds.savings(probes), strict=True):
+        for weight, saved in savings.items():
+            found[weight].append(Option(level, saved))
     return {w: own for w, own in found.items() if any(option.saved > 0 for option in own)}
 
 

@@ -1,7 +1,8 @@
 """Measures what zeros gain on this device, by compiling copies of the model that have them."""
 
 import collections
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -22,22 +23,20 @@ _SAMPLE_MICROSECONDS = 20_000
 class Speeds:
     def __init__(self, model: nn.Module, example: Example, options: Options) -> None:
         self._model, self._example, self._options = model, example, options
+        self._dense_times: dict[str, float] = {}
         self._dense = self._compiled({})
 
-    def savings(self, masks: Mapping[Weight, Tensor]) -> dict[Weight, float]:
-        """The microseconds by which each layer's best sparse kernel beats its best dense one."""
-        by_name: dict[str, float] = collections.defaultdict(float)
-        for layer in report(self._compiled(masks)).layers:
-            times = [(t.kernel, t.microseconds) for t in layer.trials if t.microseconds]
-            sparse = [time for kernel, time in times if kernel in SPARSE_KERNEL_NAMES]
-            dense = [time for kernel, time in times if kernel not in SPARSE_KERNEL_NAMES]
-            if sparse and dense:
-                by_name[layer.name] += min(dense) - min(sparse)
+    def savings(self, probes: Iterable[Mapping[Weight, Tensor]]) -> list[dict[Weight, float]]:
+        """For each set of masks, the microseconds that each layer's best sparse kernel saves."""
+        timed = [(list(masks), _times(self._compiled(masks), is_sparse=True)) for masks in probes]
+        return [self._shared_out(weights, times) for weights, times in timed]
+
+    def _shared_out(self, weights: list[Weight], times: dict[str, float]) -> dict[Weight, float]:
         found: dict[Weight, float] = {}
-        for name, saved in by_name.items():
-            weights = _weights_of(name, list(masks), by_name)
-            total = sum(weight.stored.numel() for weight in weights)
-            found |= {weight: saved * weight.stored.numel() / total for weight in weights}
+        for name in times.keys() & self._dense_times.keys():
+            saved, own = self._dense_times[name] - times[name], _weights_of(name, weights, times)
+            total = sum(weight.stored.numel() for weight in own)
+            found |= {weight: saved * weight.stored.numel() / total for weight in own}
         return found
 
     def race(self, masks: Mapping[Weight, Tensor]) -> tuple[float, float]:
@@ -59,7 +58,22 @@ class Speeds:
         for weight, mask in masks.items():
             own = weight.within(twin)
             setattr(own.module, own.name, nn.Parameter(own.stored * mask, requires_grad=False))
-        return build(twin, self._example, self._options)
+        fast = build(twin, self._example, self._options)
+        # Every compile times the dense kernels again, and a busy machine only ever adds time.
+        narrowed = {k.name for k in report(fast).layers if k.removed_filters or k.removed_channels}
+        for name, time in _times(fast, is_sparse=False).items():
+            if not (masks and name in narrowed):
+                self._dense_times[name] = min(time, self._dense_times.get(name, time))
+        return fast
+
+
+def _times(fast: nn.Module, is_sparse: bool) -> dict[str, float]:
+    """By the best kernel of that kind, over all calls, for the layers that it always takes."""
+    found: dict[str, float] = collections.defaultdict(float)
+    for layer in report(fast).layers:
+        trials = (t for t in layer.trials if (t.kernel in SPARSE_KERNEL_NAMES) == is_sparse)
+        found[layer.name] += min((t.microseconds or math.inf for t in trials), default=math.inf)
+    return {name: time for name, time in found.items() if time < math.inf}
 
 
 def _weights_of(name: str, weights: Sequence[Weight], names: Mapping[str, float]) -> list[Weight]:
