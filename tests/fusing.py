@@ -41,11 +41,12 @@ def as_on_a_gpu():
 
 
 def _greedy_saving(fusion):
-    """Larger groups win, provided that both sides passed their check."""
+    """Larger groups win, and those with a layer first, provided that both sides passed their check."""
     proposal = fusion.sized.proposal
     is_sound = fusion.unfused and fusion.best
     is_stem = proposal.layers and len(proposal.nodes) == 1
-    return len(proposal.nodes) ** 2 + len(proposal.layers) if is_sound and not is_stem else 0.0
+    saving = len(proposal.nodes) ** 2 if proposal.layers else len(proposal.nodes) / 8
+    return saving + len(proposal.layers) if is_sound and not is_stem else 0.0
 
 
 def compile_fused(model, example, saving=_greedy_saving, kernels=KERNELS, **options):

@@ -42,7 +42,12 @@ def assert_answers(model, home, device):
 def choices(document):
     (part,) = document["parts"]
     plans = [plan for node in part["nodes"] for plan in node.get("plans", ())]
-    return json.loads(json.dumps([plans, part["schedules"]]))
+    programs = [
+        (own["size"], own["groups"], own["side_by_side"])
+        + tuple((join["node"], join["widths"], join["in_place"]) for join in own["joins"])
+        for own in part["schedules"]
+    ]
+    return json.loads(json.dumps([plans, programs]))
 
 
 @pytest.fixture

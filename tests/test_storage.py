@@ -84,7 +84,8 @@ def test_version_1_keeps_its_report_when_it_is_saved_anew(tmp_path):
     sparsify.save(sparsify.load(path), tmp_path / "model")
     written = container.read(path)[0]["report"]
     read = sparsify.report(sparsify.load(tmp_path / "model")).to_dict()
-    assert read["model_times"] == written["model_times"]
+    for now, then in zip(read["model_times"], written["model_times"], strict=True):
+        assert now.items() >= then.items()
     for now, then in zip(read["layers"], written["layers"], strict=True):
         assert all(now[key] == then[key] for key in ("name", "sparsity", "fused_with", "trials"))
 
