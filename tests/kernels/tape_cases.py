@@ -168,7 +168,8 @@ def _pointwise(b, x):
         other = b.alike(x)
         if b.rng.random() < 0.4:
             other = b.constant([b.rng.choice([1, n]) for n in shape][b.rng.randrange(len(shape)) :])
-        function = b.rng.choice(["add", "sub", "mul", "maximum", "minimum", "select"])
+        smooth = ["add", "sub", "mul", "maximum", "minimum"]
+        function = b.rng.choice([*smooth, "select"] if b.is_exact else smooth)
         operands = [x, other, b.map("abs", x)] if function == "select" else [x, other]
         x = b.apply(BOUND, b.map(function, *b.rng.sample(operands, len(operands))))
     return x
