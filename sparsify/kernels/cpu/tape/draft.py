@@ -97,6 +97,8 @@ class Draft:
     ) -> Value:
         x = self.held(x)
         out = Value.new(shape, x.order)
+        if out.buffer.pixels == 1 < x.buffer.pixels:  # or each element would take a cache line
+            out = Value.new(shape, Order((), x.order.rows + x.order.pixels))
         if (nest := reduction_nest(out.expanded(x.shape), x, axes)) is None:
             kept = tuple(axis for axis in range(len(shape)) if axis not in axes)
             is_single = math.prod(x.shape[axis] for axis in axes) == 1
