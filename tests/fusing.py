@@ -41,7 +41,7 @@ def as_on_a_gpu():
 
 
 def _greedy_saving(fusion):
-    """Larger groups win, and those with a layer first, provided that both sides passed their check."""
+    """Larger groups win, and those with a layer first, if both sides passed their check."""
     proposal = fusion.sized.proposal
     is_sound = fusion.unfused and fusion.best
     is_stem = proposal.layers and len(proposal.nodes) == 1
