@@ -28,9 +28,6 @@ NOINLINE void fill_panel(const Prologue *prologue, const Route *route, const Swe
                          const float *x, int64_t channel, int64_t end, vec *panel,
                          int64_t panel_step) {
     const int64_t pitch = sweep->channel_step, vectors = route->leading;
-    /* A gate has a cache line for each channel, which another core may have written. */
-    for (int64_t c = channel; prologue && prologue->scale_step > 1 && c < end; c++)
-        prefetch((uintptr_t)(prologue->scale + c * prologue->scale_step), 1);
     int64_t straight = route->is_straight ? end : channel;
     while (straight > channel && (straight - 1) * pitch + route->highest > sweep->extent) straight--;
     if (straight > channel) {
