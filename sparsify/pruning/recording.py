@@ -15,9 +15,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from sparsify.pruning.moments import sample_outputs
 from sparsify.pruning.weights import Weight
+from sparsify.support import private
 from sparsify.support.example import Example
 from sparsify.support.modes import Dispatched, Intercepted
-from sparsify.support.private import pytree
 from sparsify.support.shelf import Shelf
 from sparsify.support.structure import tensors_in
 
@@ -52,7 +52,7 @@ class Operation:
 
     @property
     def operands(self) -> list[Any]:
-        return pytree.tree_leaves((self.args, self.kwargs))
+        return private.pytree.tree_leaves((self.args, self.kwargs))
 
 
 Visitor = Callable[[Operation, Tensor, Tensor, Tensor], None]  # the input, places and targets
@@ -103,7 +103,7 @@ class Recording:
         live = self._shelf.take(self._key("live"))
         for index in range(self._position, stop + 1):
             operation = self.operations[index]
-            args, kwargs = pytree.tree_map_only(
+            args, kwargs = private.pytree.tree_map_only(
                 Value, lambda value: live[value.number], (operation.args, operation.kwargs)
             )
             if operation.site and index > self._visited:
@@ -133,7 +133,9 @@ class Recording:
             with Dispatched(self._record):
                 return func.decompose(*args, **kwargs)
         inputs = _tensors((args, kwargs))
-        known = pytree.tree_map_only(Tensor, lambda t: self._values.get(t, t), (args, kwargs))
+        known = private.pytree.tree_map_only(
+            Tensor, lambda t: self._values.get(t, t), (args, kwargs)
+        )
         result = func(*args, **kwargs)
         outputs = _tensors(result)
         is_constant = not any(tensor in self._values for tensor in inputs)
@@ -171,4 +173,4 @@ class Recording:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in private.pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
