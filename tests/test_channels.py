@@ -121,6 +121,14 @@ def test_channels_that_anything_else_sees_stay(peek, device, tmp_path):
     assert layer_named(check(model, device, tmp_path), "a.0").removed_filters == 0
 
 
+def test_a_constant_channel_is_not_followed_through_complex_numbers(device, tmp_path):
+    turn = nn.Parameter(torch.full((32, 1, 1), 1 + 2j))
+    model = module_of(
+        lambda self, x: self.b((self.a(x) * self.turn).abs()), a=half_dead(), b=block(), turn=turn
+    )
+    check(model, device, tmp_path)
+
+
 def test_widths_are_rounded_and_no_sparse_removes_nothing():
     model = nn.Sequential(block(), block(keep=1.0)).eval()
     model[0][0].weight.data[11:] = 0

@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import random
+import sys
 
 import pytest
 import torch
@@ -151,6 +152,9 @@ def test_what_follows_from_sizes_is_right_at_every_size(forward, is_warm, tmp_pa
     if is_warm:
         model(images())
     fast = compiled(model)
+    if forward is in_a_dict and sys.version_info >= (3, 14):
+        assert python_parts(fast)
+        return assert_same(fast(x := images(*SIZES[-1])), model(x))
     assert not python_parts(fast)
     sparsify.save(fast, tmp_path / "model")
     sides = fast, sparsify.load(tmp_path / "model"), sparsify.load(tmp_path / "model", model=model)
@@ -159,6 +163,18 @@ def test_what_follows_from_sizes_is_right_at_every_size(forward, is_warm, tmp_pa
             for side in sides:
                 assert_same(result := side(x), model(x))
                 result[-1].zero_()  # a caller's to change
+
+
+def test_a_key_that_a_fixed_table_may_also_hold_is_looked_up_there():
+    def forward(self, x):
+        key = tuple(x.shape[2:])
+        if (table := self.memory.get(key)) is None:
+            table = self.memory[key] = grid(*key)
+        return self.layer(x) * table * {(5, 3): 2.0}.get(key, 1.0)
+
+    model = around_a_layer(forward, memory={})
+    fast, x = compiled(model), torch.randn(2, 4, 5, 3)
+    assert_same(fast(x), model(x))
 
 
 def keyed_by_height_alone(self, x):

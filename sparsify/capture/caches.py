@@ -10,8 +10,9 @@ From the state that one call leaves, `forward` is traced three times over:
 
 import collections
 import operator
+import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -163,7 +164,7 @@ class CacheTracer(Tracer):
         """Unlike the true one, so that a dict has only the entries of this run, or the last."""
         is_ours = str(frame.f_globals.get("__name__")).startswith("sparsify.")
         if self.is_recording and not is_ours:
-            if not self._may_fill_a_dict(frame):
+            if not self._may_fill_a_dict(frame) or _is_hashed_once(size, frame.f_locals.values()):
                 raise Untraceable(STATEFUL)
             self._hashes[self._run][bytecode.site_of(frame)] += 1
         return hash((size.example, size.traced.meta["run"] == _FILLING))
@@ -403,3 +404,12 @@ def _slots_of(structure: Structure, path: tuple[Any, ...] = ()) -> Iterator[tupl
         keys = structure.keys or range(len(structure.items))
         for key, item in zip(keys, structure.items, strict=True):
             yield from _slots_of(item, (*path, key))
+
+
+def _is_hashed_once(size: Number, variables: Iterable[Any]) -> bool:
+    """From Python 3.14 a tuple keeps its hash, so later lookups by a variable would go unseen."""
+    return sys.version_info >= (3, 14) and any(
+        any(item is size for item in value) or _is_hashed_once(size, value)
+        for value in variables
+        if isinstance(value, tuple) and type(value).__hash__ is tuple.__hash__
+    )

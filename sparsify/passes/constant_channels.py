@@ -73,6 +73,8 @@ def _evaluated(channels: Channels, node: fx.Node, known: dict[fx.Node, Tensor]) 
     """Runs the operation on one pixel, where NaN spreads just as not knowing does."""
     out = example(node)
     assert out is not None
+    if out.is_complex():
+        return None
     pixels: dict[fx.Node, Tensor] = {}
     for value in node.all_input_nodes:
         tensor = constant(channels.part, value)
