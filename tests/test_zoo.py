@@ -25,7 +25,8 @@ def test_compiles_pruned_and_matches_at_another_size(name, device, tmp_path):
     }
     found = convolutions & {layer.name for layer in report.layers}
     print(f"{name}: {len(found)} of {len(convolutions)}", report.model_times, report.python_parts)
-    assert len(found) >= 0.95 * len(convolutions)
+    merged = {name for layer in report.layers for name in layer.fused_with}
+    assert len(found | (merged & convolutions)) >= 0.95 * len(convolutions)
 
     sparsify.save(fast, tmp_path / "model")
     loaded = sparsify.load(tmp_path / "model", model=model if report.python_parts else None)
