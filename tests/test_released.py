@@ -95,4 +95,4 @@ def test_the_gpus_layers_choices_are_valid_without_a_gpu():
         config = kernels.find_kernel(plan["kernel"], "cuda").validate(
             LoneLayer.of(layer), plan["config"]
         )
-        assert config.to_dict().items() >= plan["config"].items()
+        assert config.to_dict() == plan["config"]

@@ -79,15 +79,12 @@ def _folds(flow: Described) -> bool:
 
 
 def _may_gain(whole: Proposal, flow: Proposal, described: Described) -> bool:
-    (layer,), steps = whole.layers, described.region.flow.steps
-    geometry, is_before = (
-        layer.geometry,
-        not whole.nodes.issuperset(max(whole.nodes - flow.nodes).users),
-    )
+    (layer,), (call,) = whole.layers, whole.nodes - flow.nodes
+    geometry, is_before = layer.geometry, not flow.nodes.issuperset(call.users)
     # A flow before the layer is computed again for each tap and each tile of filters.
     repeats = math.prod(geometry.kernel_size) * max(geometry.out_channels, _NARROW)
     # After it, a conv epilogue takes what is only pointwise.
-    kinds = {type(step.op) for step in steps}
+    kinds = {type(step.op) for step in described.region.flow.steps}
     moves = View in kinds and Concat not in kinds
     is_quick = layer.dtype.itemsize == 2 and geometry.groups == 1
     return is_quick and (repeats <= _MOST_REPEATS if is_before else moves)

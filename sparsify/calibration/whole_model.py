@@ -96,11 +96,11 @@ def _differs(
     tolerance = _tolerance(root)
     if not (problem := problem_at(tolerance)) or not _may_make_up_values(root):
         return problem
+    room: list[float] = []
     with rehearse(), _all_source(root), contextlib.suppress(Exception):
         moved = outcome(example.nudged(last_bit(tolerance)))
-        room = (k for k in _ROOM if mismatch(moved, expected, k * tolerance / _TIMES_THE_SOURCES))
-        tolerance *= max(room, default=1)
-    return problem_at(tolerance) and problem
+        room = [k for k in _ROOM if mismatch(moved, expected, k * tolerance / _TIMES_THE_SOURCES)]
+    return None if room and not problem_at(max(room) * tolerance) else problem
 
 
 def _differs_on_other_values(root: TracedPart, other: Example, rehearse: Rehearse) -> str | None:

@@ -11,13 +11,14 @@ from sparsify.fusion.safety import feeds_itself
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.hide_layouts import FREE
 from sparsify.passes.nodes import joined
+from sparsify.passes.views import SPLITS
 from sparsify.runtime.describing import COPIES, RESHAPES, STRIDED_VIEWS, is_describable
 from sparsify.runtime.operations import FRESH, is_in_place, is_shape_query, operation
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.partition import between, has_effects
 from sparsify.runtime.spellings import is_spelt
 
-_SPLITS = ("chunk", "split", "split_with_sizes", "tensor_split", "unbind")
+_SPLITS = SPLITS | {"unbind"}
 
 
 def may_fuse(node: fx.Node) -> bool:

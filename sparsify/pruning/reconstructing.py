@@ -16,11 +16,12 @@ from sparsify.capture.copying import baked_copy
 from sparsify.errors import SparsifyError, SparsifyWarning
 from sparsify.pruning.moments import Moments, patches
 from sparsify.pruning.patterns import Sparsity
-from sparsify.pruning.recording import Operation, Recording, Site, Value, address, aten
+from sparsify.pruning.recording import Operation, Recording, Site, Value, aten
 from sparsify.pruning.solving import Problem
 from sparsify.pruning.weights import Weight
 from sparsify.runtime.rehearsal import Rehearsal
 from sparsify.support.shelf import Shelf
+from sparsify.support.storages import address_of
 
 _MOST_TERMS = 16_384  # of one filter; their Gram matrix takes a gigabyte
 _CHECKED_SHARE = 0.005  # of the places that are sampled
@@ -74,7 +75,7 @@ class Walk:
             if holders > 1:  # tied, as to an embedding, which must not change with it
                 setattr(own.module, own.name, nn.Parameter(own.stored.clone(), False))
             elif own.as_filters(own.stored)[0].numel() <= _MOST_TERMS:
-                candidates[address(own.stored)] = own
+                candidates[address_of(own.stored)] = own
         self._rehearse = Rehearsal(None)
         self._recordings: list[Recording] = []
         generator, total = torch.Generator().manual_seed(0), sum(batches.sizes[i] for i in indices)
@@ -155,7 +156,7 @@ class Walk:
                     self._norms[site].append(norm := _norm_after(operation, recording))
                     owners[id(norm)] = site
                 for tensor in operation.operands:
-                    if isinstance(tensor, Tensor) and address(tensor):
+                    if isinstance(tensor, Tensor) and address_of(tensor):
                         self._readers[tensor.data_ptr()].add(site or owners.get(id(operation)))
             for weight, index in recording.last_calls.items():
                 order[weight] = max(index, order.get(weight, 0))
@@ -188,7 +189,7 @@ class Walk:
         if len(tensors) < len(seen) or len({tensor.data_ptr() for tensor in tensors}) != 1:
             return None
         is_own = self._readers[tensors[0].data_ptr()] == {site}
-        return tensors[0] if is_own and address(tensors[0]) in self.sources else None
+        return tensors[0] if is_own and address_of(tensors[0]) in self.sources else None
 
 
 def reconstruct(
@@ -218,7 +219,7 @@ def reconstruct(
                     fit.write(filters)
                     parts.append(weight.from_filters(kept))
                     if fit.offset is not None:
-                        source, changed = walk.sources[address(fit.offset)]
+                        source, changed = walk.sources[address_of(fit.offset)]
                         values[source] = changed
                 masks[weight], new = torch.cat(parts), walk.own[weight].stored
                 if not new.isfinite().all():
@@ -233,9 +234,9 @@ def _unshared_tensors(model: nn.Module, twin: nn.Module) -> dict[int, tuple[Tens
     own, copied = (
         dict(itertools.chain(m.named_parameters(), m.named_buffers())) for m in (model, twin)
     )
-    counts = collections.Counter(map(address, copied.values()))
+    counts = collections.Counter(map(address_of, copied.values()))
     pairs = ((own[name], tensor) for name, tensor in copied.items() if name in own)
-    return {address(pair[1]): pair for pair in pairs if counts[address(pair[1])] == 1}
+    return {address_of(pair[1]): pair for pair in pairs if counts[address_of(pair[1])] == 1}
 
 
 def _norm_after(layer: Operation, recording: Recording) -> Operation | None:

@@ -19,6 +19,7 @@ from sparsify.support import private
 from sparsify.support.example import Example
 from sparsify.support.modes import Dispatched, Intercepted
 from sparsify.support.shelf import Shelf
+from sparsify.support.storages import address_of
 from sparsify.support.structure import tensors_in
 
 aten = torch.ops.aten
@@ -56,10 +57,6 @@ class Operation:
 
 
 Visitor = Callable[[Operation, Tensor, Tensor, Tensor], None]  # the input, places and targets
-
-
-def address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
 
 
 class Recording:
@@ -139,7 +136,7 @@ class Recording:
         result = func(*args, **kwargs)
         outputs = _tensors(result)
         is_constant = not any(tensor in self._values for tensor in inputs)
-        is_view = is_constant and {*map(address, outputs)} <= {*map(address, inputs)}
+        is_view = is_constant and {*map(address_of, outputs)} <= {*map(address_of, inputs)}
         is_literal = func is aten.lift_fresh.default
         if not is_literal and (is_view or not (outputs or func._schema.is_mutable)):
             return result  # a view of a weight follows it as it is pruned
@@ -160,7 +157,7 @@ class Recording:
         return result
 
     def _site(self, used: Tensor) -> Site | None:
-        if (weight := self._weights.get(address(used))) is None:
+        if (weight := self._weights.get(address_of(used))) is None:
             return None
         whole = weight.stored
         if used.shape == whole.shape and used.stride() == whole.stride():

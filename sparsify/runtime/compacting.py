@@ -13,7 +13,7 @@ from torch import Tensor
 from sparsify.runtime.cuda_graphs import aside, has_graphs
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.replay import unpin_cached_blocks
-from sparsify.support.storages import laid_over, memory_of, with_bases
+from sparsify.support.storages import address_of, laid_over, with_bases
 from sparsify.support.structure import tensors_in
 
 
@@ -22,8 +22,10 @@ def compact_weights(root: TracedPart) -> None:
     if not has_graphs(root.device):
         return
     sources = [part.source.module for part in root.parts if part.source is not None]
-    shared = {_address(t) for source in sources for t in (*source.parameters(), *source.buffers())}
-    own = [t for t in _weights_of(root) if t.device == root.device and _address(t) not in shared]
+    shared = {
+        address_of(t) for source in sources for t in (*source.parameters(), *source.buffers())
+    }
+    own = [t for t in _weights_of(root) if t.device == root.device and address_of(t) not in shared]
     # The old memory must outlast the copies, which run on another stream than it belongs to.
     old = [tensor.untyped_storage() for tensor in own]
     unpin_cached_blocks(root.device)
@@ -38,7 +40,7 @@ def relocate(tensors: Iterable[Tensor]) -> None:
     """Gives `tensors` new memory, which they share as they did the old. The largest go first."""
     sharers: dict[int, list[Tensor]] = {}
     for tensor in sorted(with_bases(tensors), key=lambda t: -t.untyped_storage().nbytes()):
-        if address := _address(tensor):
+        if address := address_of(tensor):
             sharers.setdefault(address, []).append(tensor)
     for group in sharers.values():
         storage = group[0].untyped_storage().clone()
@@ -59,7 +61,3 @@ def _weights_of(root: TracedPart) -> list[Tensor]:
         for program in part.programs.values():
             held += [step.plan.packed for step in program.fused]
     return tensors_in(held)
-
-
-def _address(tensor: Tensor) -> int:
-    return memory_of(tensor) if tensor.layout == torch.strided else 0

@@ -17,7 +17,7 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.runtime.cuda_graphs import Graph
 from sparsify.support.modes import Intercepted
-from sparsify.support.storages import laid_over, memory_of
+from sparsify.support.storages import bytes_of, laid_over, memory_of
 from sparsify.support.structure import tensors_in
 
 CALLS_TO_RECORD = 4  # doubles with each graph, so that addresses that wander cost few captures
@@ -39,7 +39,7 @@ class Results:
         storages = {memory_of(tensor): tensor.untyped_storage() for tensor in tensors}
         self._are_views = len(storages) < len(tensors) or not all(map(_fills_its_memory, tensors))
         self._owners = [list(storages).index(memory_of(tensor)) for tensor in tensors]
-        self.pieces = list(map(_bytes_of, storages.values())) if self._are_views else tensors
+        self.pieces = list(map(bytes_of, storages.values())) if self._are_views else tensors
 
     def new_pieces(self) -> list[Tensor]:
         return list(map(torch.empty_like, self.pieces))
@@ -59,10 +59,6 @@ class Results:
 def _fills_its_memory(tensor: Tensor) -> bool:
     is_dense = torch.empty_like(tensor, device="meta").stride() == tensor.stride()
     return is_dense and tensor.untyped_storage().nbytes() == tensor.nbytes
-
-
-def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 class DirectGraphs:

@@ -112,7 +112,8 @@ def read_programs(part: TracedPart, entries: list[Any], problems: list[str]) -> 
         in_order(part.graph, steps)
         require(are_whole(entry["size"], 1) and len(entry["size"]) == 2, "a program has no size")
         program = Program.of((entry["size"][0], entry["size"][1]), steps)
-        joins = [_read_join(part, join, nodes, program.writable) for join in entry["joins"]]
+        writable = program.writable
+        joins = [_read_join(part, join, nodes, writable) for join in entry["joins"]]
         spans = [span.node for join in joins if join for span in join.spans]
         require(len(set(spans)) == len(spans), "a join is listed twice")
         part.programs[program.size] = replace(
@@ -156,14 +157,15 @@ def _read_flow(
     """
     free = {held_at(nodes, number, "node") for number in hint.get("free", hint["nodes"])}
     proposal = flow_proposal(part, members, free)
+    is_flow = "free" in hint
     modules = sum(node.op == "call_module" for node in members)
-    if modules > min(len(proposal.layers), "free" in hint) or not all(map(is_describable, members)):
+    if modules > (1 if is_flow and proposal.layers else 0) or not all(map(is_describable, members)):
         raise Refusal("this version of sparsify does not fuse such nodes")
     if proposal.layers:
         return proposal.as_flow(
             Choice(generated.AROUND_A_LAYER, generated.read_tile(hint["config"]))
         )
-    config = generated.Loops.from_dict(hint["config"] if "free" in hint else {})
+    config = generated.Loops.from_dict(hint["config"] if is_flow else {})
     return proposal.as_flow(Choice(generated.KERNEL, config))
 
 

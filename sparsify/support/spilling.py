@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsify.support import private
-from sparsify.support.storages import is_plain, laid_over, with_bases
+from sparsify.support.storages import bytes_of, is_plain, laid_over, with_bases
 
 _SMALLEST_SPILLED = 2**16  # bytes
 _OMP_PAUSE_SOFT = 1
@@ -26,7 +26,7 @@ def spill(tensors: Iterable[Tensor]) -> None:
         for tensor in large:
             if tensor.data_ptr() not in starts:
                 starts[tensor.data_ptr()] = file.tell()
-                file.write(_bytes_of(tensor).numpy().data)
+                file.write(bytes_of(tensor.untyped_storage()).numpy().data)
                 file.write(bytes(-file.tell() % 64))
         file.flush()
         # Python's own mapping would keep a descriptor open for as long as it lives.
@@ -50,7 +50,3 @@ def dismiss_threads() -> None:
 def _is_worth_spilling(tensor: Tensor) -> bool:
     is_array = tensor.is_cpu and is_plain(tensor) and not (tensor.is_conj() or tensor.is_neg())
     return is_array and _SMALLEST_SPILLED <= tensor.nbytes == tensor.untyped_storage().nbytes()
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())

@@ -22,6 +22,15 @@ def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def address_of(tensor: Tensor) -> int:
+    """`memory_of` for a tensor of any layout: 0 where there is no one storage."""
+    return memory_of(tensor) if tensor.layout == torch.strided else 0
+
+
+def bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
 def laid_over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
     """`storage`, read as `like` reads its own."""
     return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())
