@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sparsify.ir.layer import DTYPE_NAMES
+from sparsify.ir.layer import FLOATING_DTYPES
 from sparsify.runtime.layers import CompiledLayer, FusedLayer, Size
 from sparsify.runtime.part import TracedPart
 from sparsify.support.example import Example
@@ -72,7 +72,7 @@ class _Survey:
             (name, cause), (x, weight) = caller, args[:2]
             if not isinstance(weight, Tensor):
                 weight, cause = weight.unpack()[0].dequantize(), "it is quantised"
-            elif cause and x.dtype not in DTYPE_NAMES:
+            elif cause and x.dtype not in FLOATING_DTYPES:
                 cause = f"no kernel takes {x.dtype}"
             is_transposed = "transpose" in func.name() or args[6:7] == (True,)
             form = f"conv{'_transpose' if is_transposed else ''}{weight.dim() - 2}d"

@@ -11,12 +11,12 @@ import torch
 import typer
 
 from sparsify.errors import SparsifyError, one_line
-from sparsify.ir.layer import DTYPE_NAMES
+from sparsify.ir.layer import DTYPE_NAMES, FLOATING_DTYPES
 from sparsify.kernels import KERNEL_NAMES
 from sparsify.pruning.patterns import PATTERNS
 
 MODEL_FORMS = "torchvision:NAME, timm:NAME, package.module:factory or file.py:factory"
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_DTYPES = {DTYPE_NAMES[dtype]: dtype for dtype in FLOATING_DTYPES}
 COMPUTE_DTYPES = ("fp16", "bf16", "fp32")
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsify.ir.activations import Activation
+from sparsify.ir.quantisation import Quantisation
 
 
 @dataclass(frozen=True)
@@ -71,12 +72,18 @@ class Pool:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Its results are the value after the steps, or that value pooled, or both in that order."""
+    """Its results are the value after the steps, or that value pooled, or both in that order.
+
+    With `output`, the value is quantised after the steps, and any pool is a maximum. A value that
+    comes in 8 bits takes no steps.
+    """
 
     dtype: torch.dtype  # of the results: a wider operand promotes them
     steps: tuple[Step, ...] = ()
     pool: Pool | None = None
     keeps_unpooled: bool = True
+    addend: Quantisation | None = None
+    output: Quantisation | None = None  # then `dtype` is its
 
     @property
     def step_count(self) -> int:

@@ -12,13 +12,17 @@ import torch
 from torch import Tensor
 
 from sparsify.ir.activations import Activation
+from sparsify.ir.quantisation import Formats, dtype_of
 
 DTYPE_NAMES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
     torch.float64: "fp64",
+    torch.int8: "int8",
+    torch.uint8: "uint8",
 }
+FLOATING_DTYPES = tuple(dtype for dtype in DTYPE_NAMES if dtype.is_floating_point)
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,9 @@ class Layer:
     """Computes `activation(conv(x, weight) + bias + residual)`.
 
     `input_size` is what the layer is tuned for. A packed kernel must be right at any size.
+
+    With `formats`, `dtype` is int8, the weight's, and each filter has a scale. The sums of
+    `(x - zero_point) * weight` are then exact, padding adds nothing, and the rest is in fp32.
     """
 
     geometry: Geometry
@@ -104,6 +111,20 @@ class Layer:
     is_linear: bool = False
     allow_tf32: bool = False
     mask_digest: str = ""
+    formats: Formats | None = None
+
+    @property
+    def in_dtype(self) -> torch.dtype:
+        return self.formats.input.dtype if self.formats else self.dtype
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return dtype_of(self.formats.output) if self.formats else self.dtype
+
+    @property
+    def residual_dtype(self) -> torch.dtype:
+        form = self.formats.residual if self.formats else None
+        return self.out_dtype if form is None else dtype_of(form)
 
     @property
     def input_shape(self) -> tuple[int, int, int, int]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sparsify.ir.activations import Activation
 from sparsify.ir.epilogues import Pool, Window
 from sparsify.ir.layer import Geometry
+from sparsify.ir.quantisation import Quantisation
 from sparsify.ir.reference import convolve
 
 Shape = tuple[int, ...]
@@ -61,6 +62,24 @@ class Elementwise:
 
     def __call__(self, *operands: Tensor) -> Tensor:
         return FUNCTIONS[self.function](*operands)
+
+
+@dataclass(frozen=True)
+class Quantise:
+    """Its step's dtype has 8 bits. Calling it gives the same whole numbers in `x`'s dtype."""
+
+    quantisation: Quantisation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.quantisation.quantise(x).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class Dequantise:
+    quantisation: Quantisation
+
+    def __call__(self, q: Tensor) -> Tensor:
+        return self.quantisation.dequantise(q, torch.promote_types(q.dtype, torch.float32))
 
 
 @dataclass(frozen=True)
@@ -215,6 +234,8 @@ Source = Input | Constant | Number
 Primitive = (
     Elementwise
     | Activation
+    | Quantise
+    | Dequantise
     | View
     | Reshape
     | Concat

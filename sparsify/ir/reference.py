@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsify.ir.layer import Geometry, Layer
+from sparsify.ir.quantisation import Quantisation, decoded
 
 
 def pad_unevenly(x: Tensor, geometry: Geometry) -> tuple[Tensor, tuple[int, int]]:
@@ -29,12 +30,31 @@ def finish(layer: Layer, out: Tensor, residual: Tensor | None) -> Tensor:
 
 
 def reference(
-    layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+    layer: Layer,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    scales: Tensor | None = None,
 ) -> Tensor:
-    """The layer's result in float64, which no precision flag affects."""
+    """The layer's result in float64, which no precision flag affects and which holds any byte."""
+    x, weight, formats = in_float64(x), in_float64(weight), layer.formats
     wide_bias = None if bias is None else in_float64(bias)
-    out = convolve(in_float64(x), in_float64(weight), wide_bias, layer.geometry)
-    return finish(layer, out, None if residual is None else residual.to(out.device))
+    residual = None if residual is None else residual.to(x.device)
+    if formats is None:
+        return finish(layer, convolve(x, weight, wide_bias, layer.geometry), residual)
+    assert scales is not None
+    # A library may sum by a transform, which leaves whole numbers a little off.
+    out = convolve(x - formats.input.zero_point, weight, None, layer.geometry).round_()
+    out *= in_float64(scales)[:, None, None] * formats.input.scale
+    if wide_bias is not None:
+        out += wide_bias[:, None, None]
+    if residual is not None:
+        residual = decoded(residual, formats.residual, out.dtype)
+    out = finish(layer, out, residual)
+    if isinstance(formats.output, Quantisation):
+        return formats.output.quantise(out).double()
+    return out
 
 
 def in_float64(tensor: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from sparsify.ir.epilogues import Epilogue
 from sparsify.ir.layer import Layer, Target
 from sparsify.ir.ops import Conv, Gate, Input, Mean, Op, Pointwise, Pooling, Semantics
 from sparsify.ir.primitives import Constant, Dataflow, Elementwise, Number, Shape, Source, Step
+from sparsify.ir.quantisation import EIGHT_BITS, decoded
 from sparsify.ir.reference import in_float64, reference
 
 Weights = tuple[Tensor, Tensor | None]  # as a kernel's `pack` takes them
@@ -27,6 +28,7 @@ class Constants(NamedTuple):
     weights: Sequence[Weights]  # for each of `Region.layers`
     vectors: Tensor | None = None  # fp32, a row for each step of an epilogue
     tensors: Sequence[Tensor] = ()  # a dataflow's constants
+    scales: Sequence[Tensor] = ()  # for each of `Region.layers`, if they have 8 bits: fp32, (K,)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,12 @@ class Region:
 
     @property
     def out_dtype(self) -> torch.dtype:
-        return self.inputs[0].dtype
+        return self.layers[-1].out_dtype if self.has_int8 and self.layers else self.inputs[0].dtype
+
+    @property
+    def has_int8(self) -> bool:
+        dtypes = (*(x.dtype for x in self.inputs), *(layer.dtype for layer in self.layers))
+        return any(dtype in EIGHT_BITS for dtype in dtypes)
 
     def without_mask(self) -> Self:
         blind: Any = {name: layer.without_mask() for name, layer in self._layers_by_field().items()}
@@ -100,10 +107,9 @@ class LoneLayer(Region):
 
     @staticmethod
     def of(layer: Layer) -> "LoneLayer":
-        shapes = [layer.input_shape, layer.output_shape][: 1 + layer.has_residual]
-        return LoneLayer(
-            tuple(TensorType(s, layer.dtype, None) for s in shapes), layer.target, layer
-        )
+        x = TensorType(layer.input_shape, layer.in_dtype, None)
+        residual = TensorType(layer.output_shape, layer.residual_dtype, None)
+        return LoneLayer((x, residual) if layer.has_residual else (x,), layer.target, layer)
 
     @functools.cached_property
     def outputs(self) -> tuple[Op, ...]:
@@ -123,6 +129,10 @@ class ConvEpilogue(Region):
     @property
     def out_dtype(self) -> torch.dtype:
         return self.epilogue.dtype
+
+    @property
+    def has_int8(self) -> bool:
+        return super().has_int8 or self.epilogue.output is not None
 
     def bare(self) -> Self:
         return replace(super().bare(), epilogue=replace(self.epilogue, steps=()))
@@ -197,6 +207,10 @@ class Flow(Region):
 
     flow: Dataflow
 
+    @property
+    def has_int8(self) -> bool:
+        return any(step.dtype in EIGHT_BITS for step in self.flow.steps)
+
     def output_shapes(self, *shapes: Shape) -> list[Shape]:
         _require(list(map(tuple, shapes)) == [x.shape for x in self.inputs])
         return [self.flow.steps[result.step].shape for result in self.flow.results]
@@ -261,9 +275,11 @@ class OnTensors(Semantics[Tensor]):
 
     def pointwise(self, op: Pointwise, x: Tensor, addend: Tensor | None) -> Tensor:
         vectors = () if self._vectors is None else self._vectors
+        if addend is not None and op.epilogue.addend:
+            addend = decoded(addend, op.epilogue.addend, x.dtype)
         for step, vector in zip(op.epilogue.steps, vectors, strict=True):
             x = step(x, vector.to(x.dtype)[:, None, None], addend)
-        return x
+        return x if op.epilogue.output is None else op.epilogue.output.quantise(x).to(x.dtype)
 
     def pooling(self, op: Pooling, x: Tensor) -> Tensor:
         return op.pool(x)
@@ -278,11 +294,14 @@ class OnTensors(Semantics[Tensor]):
 class _Float64(OnTensors):
     def __init__(self, constants: Constants) -> None:
         super().__init__(constants.vectors)
-        self._weights = constants.weights
+        self._weights, self._scales = constants.weights, constants.scales
 
     def conv(self, op: Conv, x: Tensor, residual: Tensor | None) -> Tensor:
-        given = x.to(op.layer.dtype) if isinstance(op.x, Input) else x  # a stem rounds as it reads
-        return reference(op.layer, given, *self._weights[op.number], residual)
+        layer = op.layer
+        if isinstance(op.x, Input) and x.is_floating_point():  # a stem rounds as it reads
+            x = layer.formats.input.quantise(x) if layer.formats else x.to(layer.dtype)
+        scales = self._scales[op.number] if layer.formats else None
+        return reference(layer, x, *self._weights[op.number], residual, scales)
 
     def pointwise(self, op: Pointwise, x: Tensor, addend: Tensor | None) -> Tensor:
         return super().pointwise(op, in_float64(x), None if addend is None else in_float64(addend))

@@ -83,6 +83,8 @@ class Kernel:
     `out` is given only with `takes_out`, and for configs whose layout is NHWC. It receives the
     first result. It is an NHWC tensor, or a range of the channels of one; then its start, its width
     and the whole's width are multiples of 16 bytes.
+
+    Without `takes_int8`, `configs` and `validate` refuse every region that has an 8-bit tensor.
     """
 
     name: str  # `kernels=` admits all of one name, or none
@@ -94,6 +96,19 @@ class Kernel:
     pack: Callable[[Any, Any, Any], Any]
     run: Callable[..., Sequence[Tensor]]
     takes_out: bool = True
+    takes_int8: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.takes_int8:
+            for name in ("configs", "validate"):
+                check = functools.partial(_unless_int8, self.name, getattr(self, name))
+                object.__setattr__(self, name, check)
+
+
+def _unless_int8(kernel: str, function: Callable[..., Any], region: Region, other: Any) -> Any:
+    if region.has_int8:
+        raise Refusal(f"{kernel} needs floating-point values, got 8-bit ones")
+    return function(region, other)
 
 
 class Choice(NamedTuple):
@@ -131,11 +146,15 @@ def layer_kernel(
     skips_zeros: bool,
     configs: Callable[[Layer, Tensor], Sequence[Config]],
     validate: Callable[[Layer, Any], Config],
-    pack: Callable[[Layer, Any, Tensor, Tensor | None], Any],
+    pack: Callable[..., Any],
     run: Callable[..., Tensor],
     takes_out: bool = False,
+    takes_int8: bool = False,
 ) -> Kernel:
-    """For a lone layer, from functions of its one mask, weight, bias, input and residual."""
+    """For a lone layer, from functions of its one mask, weight, bias, input and residual.
+
+    An 8-bit layer's `pack` gets the scales after the bias.
+    """
 
     @functools.wraps(run)
     def run_layer(packed: Any, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
@@ -149,9 +168,10 @@ def layer_kernel(
         skips_zeros,
         lambda region, masks: configs(region.layer, masks[0]),
         lambda region, saved: validate(region.layer, saved),
-        lambda region, config, constants: pack(region.layer, config, *constants.weights[0]),
+        lambda region, config, held: pack(region.layer, config, *held.weights[0], *held.scales),
         run_layer,
         takes_out,
+        takes_int8,
     )
 
 

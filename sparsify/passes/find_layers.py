@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sparsify.ir.layer import DTYPE_NAMES, Geometry
+from sparsify.ir.layer import FLOATING_DTYPES, Geometry
 from sparsify.ir.phases import Transposition
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.context import Context
@@ -29,7 +29,7 @@ def find_layers(part: TracedPart, context: Context) -> None:
     for node in list(part.graph.nodes):
         form, out = operation(node), example(node)
         call = _call(node, form) if form in LAYER_OPERATIONS and node.meta["on_device"] else None
-        if call is None or out is None or out.dtype not in DTYPE_NAMES:
+        if call is None or out is None or out.dtype not in FLOATING_DTYPES:
             continue
         x, weight, bias = (call.pop(name) for name in _OPERANDS)
         origin = weight.meta.get("origin") if isinstance(weight, fx.Node) else None

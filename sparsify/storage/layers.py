@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsify.calibration.bench import Bench
 from sparsify.errors import why_failed
 from sparsify.ir.activations import ACTIVATIONS, Activation
-from sparsify.ir.layer import DTYPE_NAMES, Geometry, mask_digest
+from sparsify.ir.layer import FLOATING_DTYPES, Geometry, mask_digest
 from sparsify.ir.phases import Phases
 from sparsify.ir.regions import LoneLayer
 from sparsify.kernels import find_kernel
@@ -80,8 +80,8 @@ def read_unpacked(
     """The layer with no plans, which torch's own operations run."""
     name, form, weight = str(entry["name"]), entry["form"], held_at(tensors, entry["weight"])
     bias = None if entry["bias"] is None else held_at(tensors, entry["bias"])
-    require(weight.dtype in DTYPE_NAMES and weight.numel(), f"{name!r} has no usable weight")
-    is_usable = bias is None or (bias.dtype in DTYPE_NAMES and bias.device == weight.device)
+    require(weight.dtype in FLOATING_DTYPES and weight.numel(), f"{name!r} has no usable weight")
+    is_usable = bias is None or (bias.dtype in FLOATING_DTYPES and bias.device == weight.device)
     require(is_usable, f"{name!r} has no usable bias")
     layer: CompiledLayer
     if form in PLAIN_FORMS:
@@ -106,7 +106,7 @@ def read_unpacked(
         if entry["border"] is not None:
             layer.border = border = held_at(tensors, entry["border"])
             fits = border.shape == (len(weight), 1, *geometry.kernel_size)
-            is_usable = border.dtype in DTYPE_NAMES and border.device == weight.device
+            is_usable = border.dtype in FLOATING_DTYPES and border.device == weight.device
             require(
                 fits and is_usable and geometry.groups == 1, f"{name!r}'s border does not fit it"
             )

@@ -1,0 +1,51 @@
+"""What the bytes of an 8-bit tensor mean."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+EIGHT_BITS = (torch.int8, torch.uint8)
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """An element `q` stands for `scale * (q - zero_point)`."""
+
+    scale: float
+    zero_point: int
+    dtype: torch.dtype
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return torch.iinfo(self.dtype).min, torch.iinfo(self.dtype).max
+
+    def quantise(self, x: Tensor) -> Tensor:
+        """Rounds to nearest even, and saturates. NaN has no byte, so the graph looks for it."""
+        steps = x.to(torch.promote_types(x.dtype, torch.float32)) / self.scale
+        return steps.round_().add_(self.zero_point).clamp_(*self.limits).to(self.dtype)
+
+    def dequantise(self, q: Tensor, dtype: torch.dtype) -> Tensor:
+        wide = q.to(torch.promote_types(dtype, torch.float32), copy=True)
+        return wide.sub_(self.zero_point).mul_(self.scale).to(dtype)
+
+
+Format = Quantisation | torch.dtype  # the latter is a floating one
+
+
+@dataclass(frozen=True)
+class Formats:
+    """Of the tensors that an 8-bit layer reads and writes."""
+
+    input: Quantisation
+    output: Format
+    residual: Format | None = None
+
+
+def dtype_of(form: Format) -> torch.dtype:
+    return form.dtype if isinstance(form, Quantisation) else form
+
+
+def decoded(x: Tensor, form: Format | None, dtype: torch.dtype) -> Tensor:
+    """The numbers that `x` stands for."""
+    return form.dequantise(x, dtype) if isinstance(form, Quantisation) else x.to(dtype)
