@@ -11,7 +11,7 @@ import sparsify
 from benchmarks.models import pruned_resnet50
 from benchmarks.racing import LAYERS, Entry, race_all
 from benchmarks.timing import print_table
-from sparsify.kernels.cuda.sm90.two_four import channel_order
+from sparsify.kernels.cuda.ordering import channel_order
 
 Masks = Callable[[str, int], Tensor]  # from a layer's name and channels
 

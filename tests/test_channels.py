@@ -10,7 +10,7 @@ from torch import nn
 
 import sparsify
 from sparsify import pipeline
-from sparsify.kernels.cuda.sm90 import two_four
+from sparsify.kernels.cuda import ordering
 from tests.cases import block, bn, conv, image
 from tests.helpers import assert_same, compile_checked, layer_named, module_of
 from tests.kernels.harness import HOPPER
@@ -170,8 +170,8 @@ def test_reordering_loses_no_weight_and_lessens_the_work(pretend_hopper, device,
     for name in ("conv1", "conv2"):
         assert layer_named(fast, f"2.{name}").is_reordered
         before, after = getattr(model[2], name).weight, getattr(fast, f"layer_2_{name}").weight
-        assert two_four.relative_work(after != 0) < 0.8 * two_four.relative_work(before != 0)
-    monkeypatch.setattr(two_four, "channel_order", None)  # the second time, the cache has it
+        assert ordering.relative_work(after != 0) < 0.8 * ordering.relative_work(before != 0)
+    monkeypatch.setattr(ordering, "channel_order", None)  # the second time, the cache has it
     assert layer_named(sparsify.compile(model, x, kernels=["two_four"]), "2.conv2").is_reordered
 
 

@@ -4,7 +4,7 @@ from torch import nn
 
 import sparsify
 from sparsify.ir.layer import Geometry, Layer
-from sparsify.kernels.cuda.sm90 import two_four
+from sparsify.kernels.cuda import ordering
 from sparsify.kernels.triton import block_sparse
 from tests.kernels.harness import HOPPER
 
@@ -39,7 +39,7 @@ def test_patterns_line_up_with_the_kernels():
     def mask(pattern, amount):
         return sparsify.prune(network(), amount, pattern=pattern)[1].weight != 0
 
-    assert two_four.relative_work(mask("2:4", 0.5)) == 1
+    assert ordering.relative_work(mask("2:4", 0.5)) == 1
     assert not block_sparse.configs(layer, mask("block", 0.75))[0].gathers
     assert block_sparse.configs(layer, mask("vector", 0.75))[0].gathers
     assert mask("channel", 0.5).flatten(1).any(1).sum() == 64

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsify.ir.layer import mask_digest
-from sparsify.kernels.cuda.sm90 import two_four
+from sparsify.kernels.cuda import ordering
 from sparsify.kernels.triton.block_sparse.packing import occupied
 from sparsify.passes.channels import Channels, Space
 from sparsify.passes.context import Context
@@ -69,7 +69,7 @@ def _search(masks: dict[Space, list[Tensor]], context: Context) -> dict[Space, T
 
 
 def _order_of(masks: list[np.ndarray]) -> list[int]:
-    return two_four.channel_order(list(map(torch.from_numpy, masks))).tolist()
+    return ordering.channel_order(list(map(torch.from_numpy, masks))).tolist()
 
 
 def _keeps_vectors(mask: Tensor, order: Tensor) -> bool:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sparsify.errors import SparsifyError
-from sparsify.kernels.cuda.sm90.two_four import channel_order, relative_work
+from sparsify.kernels.cuda.ordering import channel_order, relative_work
 from tests.kernels.harness import random_mask
 
 

@@ -15,7 +15,8 @@ from sparsify.ir.layer import Geometry
 from sparsify.kernels.cuda import nvrtc
 from sparsify.kernels.cuda.sm90 import arguments, chain, patch, program, stem, two_four
 from sparsify.kernels.cuda.sm90.patch.space import ranked_tiles
-from sparsify.kernels.cuda.sm90.tiling import DenseTile, Plan, Tile, Work
+from sparsify.kernels.cuda.sm90.tiling import DenseTile, Plan, Tile
+from sparsify.kernels.cuda.work import Work
 from sparsify.kernels.layouts import poisoned_allocations
 from tests.kernels import harness
 from tests.kernels.harness import HAS_HOPPER, HOPPER, in_layout, run_layer
@@ -219,7 +220,7 @@ def test_tiling_counts_tiles_and_empty_cells():
     ids=["teams", "splits", "sparse", "stem", "chain"],
 )
 def test_the_largest_programs_neither_spill_nor_serialise_their_products(variant):
-    _, log = nvrtc.compile_cubin(variant.source(), [*program.OPTIONS, "--ptxas-options=-v"])
+    _, log = nvrtc.compile_cubin(variant.source(), [*variant.options, "--ptxas-options=-v"])
     assert " 0 bytes spill stores" in log
     assert "serialized" not in log
 
@@ -233,7 +234,7 @@ def test_python_and_cuda_agree_on_arguments_and_activations():
         source = re.sub(r"//.*", "", program.read_source(package, name))
         body = re.search(rf"struct {struct.__name__} \{{(.*?)\}};", source, re.S)[1]
         assert re.findall(r"(\w+)(?:\[\w+\])?[,;]", body) == [name for name, _ in struct._fields_]
-    source = program.read_source(program.__package__, "common.cu")
+    source = program.read_source("sparsify.kernels.cuda", "elementwise.cu")
     listed = re.search(r"enum class Activation \{(.*?)\}", source, re.S)[1]
     assert set(re.findall(r"\w+", listed)) == set(ACTIVATIONS)
 

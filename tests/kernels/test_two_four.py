@@ -14,9 +14,10 @@ from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry
 from sparsify.kernels import building
 from sparsify.kernels.cuda import nvrtc, store
-from sparsify.kernels.cuda.sm90.tiling import Tile, Work
+from sparsify.kernels.cuda.sm90.tiling import Tile
 from sparsify.kernels.cuda.sm90.two_four import KERNEL
 from sparsify.kernels.cuda.sm90.two_four.space import ranked_tiles
+from sparsify.kernels.cuda.work import Work
 from sparsify.kernels.layouts import poisoned_allocations
 from tests.kernels import harness
 from tests.kernels.harness import AMPERE, HAS_HOPPER, HOPPER, in_layout, random_mask, run_layer

@@ -4,8 +4,9 @@ import ctypes
 from collections.abc import Sequence
 
 from sparsify.kernels.cuda.launch import Boxes, fields
-from sparsify.kernels.cuda.sm90.operands import CHANNEL_MULTIPLE
-from sparsify.kernels.cuda.sm90.tiling import BLOCK, MAX_PATCHES, Plan, round_up
+from sparsify.kernels.cuda.operands import CHANNEL_MULTIPLE
+from sparsify.kernels.cuda.sm90.tiling import MAX_PATCHES, Plan
+from sparsify.kernels.cuda.work import BLOCK, round_up
 from sparsify.kernels.triton.launch import ceil_div
 
 

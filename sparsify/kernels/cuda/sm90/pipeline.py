@@ -11,16 +11,18 @@ from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants
 from sparsify.kernels.building import deferred
 from sparsify.kernels.cuda import launch
-from sparsify.kernels.cuda.sm90.arguments import describe_launch
-from sparsify.kernels.cuda.sm90.operands import (
+from sparsify.kernels.cuda.operands import (
     await_packing,
     delivered,
     readable,
     writable,
 )
-from sparsify.kernels.cuda.sm90.program import ELEMENTS, Variant, load
+from sparsify.kernels.cuda.program import ELEMENTS, load
+from sparsify.kernels.cuda.sm90.arguments import describe_launch
+from sparsify.kernels.cuda.sm90.program import Variant
 from sparsify.kernels.cuda.sm90.stream import Stream
-from sparsify.kernels.cuda.sm90.tiling import BLOCK, Plan
+from sparsify.kernels.cuda.sm90.tiling import Plan
+from sparsify.kernels.cuda.work import BLOCK
 from sparsify.kernels.triton.epilogue import pitch_of
 from sparsify.support import private
 from sparsify.support.cuda_driver import Context

@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
-from sparsify.kernels.cuda.sm90.tiling import MAX_PIXELS, Axis, Work, round_up
+from sparsify.kernels.cuda.sm90.tiling import MAX_PIXELS
+from sparsify.kernels.cuda.work import Axis, Work, round_up
 from sparsify.kernels.triton.launch import ceil_div
 
 Shape = tuple[int, int, int, int]  # rows, columns, images, pitch

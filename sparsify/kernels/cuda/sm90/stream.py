@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsify.kernels.cuda.sm90.tiling import CELL_CHANNELS, HEADER_BYTES, PIXEL_BYTES, Plan
+from sparsify.kernels.cuda.sm90.tiling import HEADER_BYTES, PIXEL_BYTES, Plan
+from sparsify.kernels.cuda.work import CELL_CHANNELS
 
 ENDS_PATCH, ENDS_TILE = 1, 2
 

@@ -15,19 +15,19 @@ from sparsify.ir.regions import Constants, ConvChain
 from sparsify.kernels.building import deferred
 from sparsify.kernels.contract import Kernel
 from sparsify.kernels.cuda import launch
+from sparsify.kernels.cuda.operands import (
+    await_packing,
+    delivered,
+    readable,
+    writable,
+)
+from sparsify.kernels.cuda.program import load
 from sparsify.kernels.cuda.sm90.arguments import describe_launch
 from sparsify.kernels.cuda.sm90.chain.arguments import describe_chain
 from sparsify.kernels.cuda.sm90.chain.packing import pack_constants
 from sparsify.kernels.cuda.sm90.chain.program import Variant
 from sparsify.kernels.cuda.sm90.chain.space import configs, validate
 from sparsify.kernels.cuda.sm90.chain.tiling import ChainPlan, Links
-from sparsify.kernels.cuda.sm90.operands import (
-    await_packing,
-    delivered,
-    readable,
-    writable,
-)
-from sparsify.kernels.cuda.sm90.program import load
 from sparsify.kernels.cuda.sm90.tiling import Tile
 from sparsify.kernels.triton.epilogue import pitch_of
 from sparsify.support import private

@@ -7,7 +7,7 @@ from torch import Tensor
 from sparsify.ir.regions import Constants
 from sparsify.kernels.cuda.sm90.chain.arguments import tap_order
 from sparsify.kernels.cuda.sm90.chain.tiling import ChainPlan
-from sparsify.kernels.cuda.sm90.tiling import BLOCK
+from sparsify.kernels.cuda.work import BLOCK
 
 
 def pack_constants(plan: ChainPlan, constants: Constants) -> tuple[Tensor, Tensor]:

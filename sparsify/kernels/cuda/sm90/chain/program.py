@@ -4,24 +4,19 @@ from dataclasses import dataclass
 
 from sparsify.ir.activations import Activation
 from sparsify.ir.regions import ConvChain
+from sparsify.kernels.cuda.program import ELEMENTS, activation_arguments, read_source
 from sparsify.kernels.cuda.sm90.chain.tiling import (
     BLOCK_REGISTERS,
     REGISTERS,
     ChainPlan,
     chain_registers,
 )
-from sparsify.kernels.cuda.sm90.program import (
-    ELEMENTS,
-    CudaProgram,
-    activation_arguments,
-    product_macros,
-    read_source,
-)
-from sparsify.kernels.cuda.sm90.tiling import BLOCK
+from sparsify.kernels.cuda.sm90.program import HopperProgram, product_macros
+from sparsify.kernels.cuda.work import BLOCK
 
 
 @dataclass(frozen=True)
-class Variant(CudaProgram):
+class Variant(HopperProgram):
     warpgroups: int
     stage_panels: int
     head_blocks: int
@@ -70,6 +65,8 @@ class Variant(CudaProgram):
         }
 
     def template(self) -> str:
-        return read_source("sparsify.kernels.cuda.sm90", "rings.cu") + read_source(
-            __package__, "chain.cu"
+        return (
+            super().template()
+            + read_source("sparsify.kernels.cuda.sm90", "rings.cu")
+            + read_source(__package__, "chain.cu")
         )

@@ -18,7 +18,8 @@ from sparsify.kernels.cuda.sm90.chain.tiling import (
 )
 from sparsify.kernels.cuda.sm90.family import require_wide_layer
 from sparsify.kernels.cuda.sm90.shapes import sharings, tile_shapes
-from sparsify.kernels.cuda.sm90.tiling import BLOCK, Tile
+from sparsify.kernels.cuda.sm90.tiling import Tile
+from sparsify.kernels.cuda.work import BLOCK
 from sparsify.kernels.triton.launch import ceil_div
 
 _HEAD_FILTERS = (BLOCK, 2 * BLOCK)

@@ -9,16 +9,14 @@ from sparsify.ir.layer import Layer
 from sparsify.ir.regions import ConvChain
 from sparsify.kernels.cuda.sm90.tiling import (
     BARRIER_BYTES,
-    BLOCK,
     MAX_SLOTS,
     PIXEL_BYTES,
     SHARED_BYTES,
     Plan,
     Slots,
     Tile,
-    Work,
-    round_up,
 )
+from sparsify.kernels.cuda.work import BLOCK, Work, round_up
 from sparsify.kernels.triton.launch import ceil_div
 
 PANEL_BYTES = BLOCK * PIXEL_BYTES

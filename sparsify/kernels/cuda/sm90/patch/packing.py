@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsify.kernels.cuda.sm90.stream import Stream, schedule
-from sparsify.kernels.cuda.sm90.tiling import BLOCK, CELL_CHANNELS, HEADER_BYTES, Plan, round_up
+from sparsify.kernels.cuda.sm90.tiling import HEADER_BYTES, Plan
+from sparsify.kernels.cuda.work import BLOCK, CELL_CHANNELS, round_up
 
 
 def pack_stream(plan: Plan, weights: Sequence[Tensor]) -> Stream:

@@ -8,15 +8,8 @@ from torch import Tensor
 
 from sparsify.ir.layer import Layer
 from sparsify.kernels.cuda.sm90.shapes import sharings, tile_shapes
-from sparsify.kernels.cuda.sm90.tiling import (
-    BLOCK,
-    SHARED_BYTES,
-    SHORT_STAGE,
-    DenseTile,
-    Plan,
-    Tile,
-    Work,
-)
+from sparsify.kernels.cuda.sm90.tiling import SHARED_BYTES, SHORT_STAGE, DenseTile, Plan, Tile
+from sparsify.kernels.cuda.work import BLOCK, Work
 from sparsify.kernels.triton.launch import ceil_div
 
 _MOST_CONFIGS = 3

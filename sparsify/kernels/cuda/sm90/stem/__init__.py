@@ -15,13 +15,13 @@ from sparsify.ir.regions import Constants, ConvEpilogue
 from sparsify.kernels.building import deferred
 from sparsify.kernels.contract import Kernel
 from sparsify.kernels.cuda import launch
-from sparsify.kernels.cuda.sm90.operands import await_packing, delivered, writable
-from sparsify.kernels.cuda.sm90.program import load
+from sparsify.kernels.cuda.operands import await_packing, delivered, writable
+from sparsify.kernels.cuda.program import load
 from sparsify.kernels.cuda.sm90.stem.arguments import describe_launch
 from sparsify.kernels.cuda.sm90.stem.program import Variant
 from sparsify.kernels.cuda.sm90.stem.space import Strip, configs, fits, validate
 from sparsify.kernels.cuda.sm90.stem.units import MAX_CHANNELS
-from sparsify.kernels.cuda.sm90.tiling import BLOCK
+from sparsify.kernels.cuda.work import BLOCK
 from sparsify.kernels.triton.epilogue import pitch_of
 from sparsify.support import private
 from sparsify.support.cuda_driver import Context

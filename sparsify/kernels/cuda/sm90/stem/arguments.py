@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from sparsify.ir.regions import ConvEpilogue
 from sparsify.kernels.cuda.launch import fields
-from sparsify.kernels.cuda.sm90.operands import CHANNEL_MULTIPLE
+from sparsify.kernels.cuda.operands import CHANNEL_MULTIPLE
 from sparsify.kernels.cuda.sm90.stem.program import Variant
-from sparsify.kernels.cuda.sm90.tiling import BLOCK, round_up
+from sparsify.kernels.cuda.work import BLOCK, round_up
 from sparsify.kernels.triton.launch import ceil_div
 
 

@@ -7,15 +7,11 @@ import torch
 from sparsify.ir.activations import Activation
 from sparsify.ir.epilogues import Step
 from sparsify.ir.regions import ConvEpilogue
-from sparsify.kernels.cuda.sm90.program import (
-    ELEMENTS,
-    CudaProgram,
-    activation_arguments,
-    product_macros,
-    read_source,
-)
+from sparsify.kernels.cuda.program import ELEMENTS, activation_arguments, read_source
+from sparsify.kernels.cuda.sm90.program import HopperProgram, product_macros
 from sparsify.kernels.cuda.sm90.stem.units import PLANE_UNITS, Units
-from sparsify.kernels.cuda.sm90.tiling import BLOCK, PIXEL_BYTES, SHARED_BYTES
+from sparsify.kernels.cuda.sm90.tiling import PIXEL_BYTES, SHARED_BYTES
+from sparsify.kernels.cuda.work import BLOCK
 from sparsify.kernels.triton.launch import ceil_div
 
 INPUTS = {**ELEMENTS, torch.float32: "float"}
@@ -32,7 +28,7 @@ _MOST_RESIDENT_BLOCKS = 5
 
 
 @dataclass(frozen=True)
-class Variant(CudaProgram):
+class Variant(HopperProgram):
     pixels: int
     units: Units
     filter_rows: int
@@ -127,7 +123,7 @@ class Variant(CudaProgram):
         }
 
     def template(self) -> str:
-        return read_source(__package__, "stem.cu")
+        return super().template() + read_source(__package__, "stem.cu")
 
 
 def _statement(row: int, step: Step) -> str:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsify.kernels.cuda.sm90.tiling import BLOCK
+from sparsify.kernels.cuda.work import BLOCK
 from sparsify.kernels.triton.launch import ceil_div
 
 MAX_CHANNELS = 8

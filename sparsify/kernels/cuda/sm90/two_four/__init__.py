@@ -1,15 +1,14 @@
 """`two_four`: convolution and Linear on Hopper's sparse tensor cores, exact for any mask.
 
-Weights that break 2:4 cost extra steps (packing.py), which `channel_order` keeps few.
+Weights that break 2:4 cost extra steps (cells.py), which ordering.py keeps few.
 """
 
-from sparsify.kernels.cuda.sm90.family import Family
+from sparsify.kernels.cuda.sm90.family import HopperFamily
 from sparsify.kernels.cuda.sm90.tiling import Tile
-from sparsify.kernels.cuda.sm90.two_four.ordering import channel_order, relative_work
 from sparsify.kernels.cuda.sm90.two_four.packing import pack_stream
 from sparsify.kernels.cuda.sm90.two_four.space import choose_tiles
 
-__all__ = ["CONV_CHAIN", "CONV_EPILOGUE", "KERNEL", "channel_order", "relative_work"]
+__all__ = ["CONV_CHAIN", "CONV_EPILOGUE", "KERNEL"]
 
-_FAMILY = Family("two_four", Tile, choose_tiles=choose_tiles, pack_stream=pack_stream)
+_FAMILY = HopperFamily("two_four", Tile, choose_tiles=choose_tiles, pack_stream=pack_stream)
 KERNEL, CONV_CHAIN, CONV_EPILOGUE = _FAMILY.kernel(), _FAMILY.stacked(), _FAMILY.finished()

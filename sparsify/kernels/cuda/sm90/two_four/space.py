@@ -4,43 +4,26 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from sparsify.errors import Refusal
 from sparsify.ir.layer import Layer
+from sparsify.kernels.cuda.cells import accepted_steps
 from sparsify.kernels.cuda.sm90.shapes import sharings, tile_shapes
-from sparsify.kernels.cuda.sm90.tiling import BLOCK, LONG_STAGE, SHORT_STAGE, Plan, Tile, Work
-from sparsify.kernels.cuda.sm90.two_four.packing import steps_per_cell
+from sparsify.kernels.cuda.sm90.tiling import LONG_STAGE, SHORT_STAGE, Plan, Tile
+from sparsify.kernels.cuda.work import BLOCK, Work
 from sparsify.kernels.triton.launch import ceil_div
 
 _MOST_CONFIGS = 4
-_MOST_CONFLICTS = 0.1  # of the non-zeros; a random mask reaches it at about 65% zeros
 
 
 def choose_tiles(layer: Layer, work: Work, masks: Sequence[Tensor]) -> list[Tile]:
-    steps = np.concatenate([steps_per_cell(mask).ravel() for mask in masks])
-    # A mask with few conflicting cells, or with many empty ones, gains however dense the rest is.
-    if steps.sum() > 1.5 * (steps > 0).sum() and steps.mean() > 0.75:
-        _require_few_conflicts(masks)
-    ranked = ranked_tiles(work, layer.input_size, bool(steps.max() > 1), layer.target.processors)
+    has_conflicts = bool(accepted_steps(masks).max() > 1)
+    ranked = ranked_tiles(work, layer.input_size, has_conflicts, layer.target.processors)
     tiles = _shortlist(ranked)
     if tiles and work.geometry.is_pointwise:
         # Overlapping was up to 30% slower on some of these, and the choice needs no new program.
         tiles.append(replace(tiles[0], overlap=False))
     return tiles
-
-
-def _require_few_conflicts(masks: Sequence[Tensor]) -> None:
-    padded = [torch.nn.functional.pad(m.permute(0, 2, 3, 1), (0, -m.shape[1] % 4)) for m in masks]
-    counts = torch.cat([quads.reshape(-1, 4).sum(1) for quads in padded])
-    share = float((counts - 2).clamp(min=0).sum() / counts.sum())
-    if share > _MOST_CONFLICTS:
-        raise Refusal(
-            f"two_four needs a mask close to 2:4, but {share:.0%} of the non-zeros break that "
-            'pattern; prune further, or with pattern="2:4"'
-        )
 
 
 @functools.lru_cache(maxsize=256)

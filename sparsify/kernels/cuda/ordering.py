@@ -1,6 +1,6 @@
 """Finds an order of input channels under which few cells break 2:4.
 
-The kernel pays one step for each cell with a conflict, however many it has (packing.py). So the
+The kernel pays one step for each cell with a conflict, however many it has (cells.py). So the
 search both removes conflicts and herds those that remain into the same cells. It lifts one
 channel out of each quad and puts them back by a linear assignment, over and over; between
 rounds, whole quads change places in the same way.
@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from sparsify.errors import SparsifyError
-from sparsify.kernels.cuda.sm90.tiling import BLOCK, CELL_CHANNELS
-from sparsify.kernels.cuda.sm90.two_four.packing import steps_per_cell
+from sparsify.kernels.cuda.cells import steps_per_cell
+from sparsify.kernels.cuda.work import BLOCK, CELL_CHANNELS
 
 _CELL_QUADS = CELL_CHANNELS // 4
 _QUADS_AT_ONCE = 64

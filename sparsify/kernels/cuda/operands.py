@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparsify.kernels.cuda.sm90.tiling import round_up
+from sparsify.kernels.cuda.work import round_up
 from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.triton.epilogue import has_pitch, pitch_of
 
