@@ -3,23 +3,34 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from sparsify.errors import Fault
 from sparsify.ir.layer import Layer
+from sparsify.ir.ops import Conv
+from sparsify.ir.quantisation import EIGHT_BITS, Format, Quantisation
 from sparsify.ir.reference import convolve, in_float64
-from sparsify.ir.regions import Constants, Flow, LoneLayer, Region, TensorType
+from sparsify.ir.regions import (
+    Constants,
+    ConvChain,
+    ConvEpilogue,
+    Flow,
+    LoneLayer,
+    Region,
+    TensorType,
+)
 from sparsify.kernels.building import Buildable, dry_run
 from sparsify.kernels.contract import Config, Kernel
-from sparsify.kernels.layouts import LAYOUTS, NHWC, Layout, poisoned_allocations
+from sparsify.kernels.layouts import LAYOUTS, NHWC, POISON_BYTES, Layout, poisoned_allocations
 from sparsify.runtime.flows import made_up, tolerance_of
-from sparsify.support.comparison import ROUNDINGS_ALLOWED, rounding, tensor_mismatch
+from sparsify.support.comparison import ROUNDINGS_ALLOWED, rounding, steps_mismatch, tensor_mismatch
 from sparsify.support.storages import laid_over
 
 _PIXELS_CHECKED = 1024  # in whole images; the rest are only searched for unwritten elements
+_FLIPS = 2.0**-6  # the relative error that is left where a few bytes were rounded the other way
 
 Work = Callable[[], Sequence[Tensor]]
 
@@ -65,8 +76,11 @@ class Bench:
         self._inputs: dict[tuple[Layout, ...], list[Tensor]] = {}
 
     @staticmethod
-    def of(layer: Layer, weight: Tensor, bias: Tensor | None) -> "Bench":
-        return Bench(LoneLayer.of(layer), Constants([(weight, bias)]), weight.device)
+    def of(
+        layer: Layer, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None
+    ) -> "Bench":
+        constants = Constants([(weight, bias)], scales=() if scales is None else [scales])
+        return Bench(LoneLayer.of(layer), constants, weight.device)
 
     def fresh(self) -> "Bench":
         """A bench keeps its inputs and answers, so work on one that is soon dropped."""
@@ -89,6 +103,10 @@ class Bench:
         expected = self._expected
         with poisoned_allocations():
             results = run(inputs)
+        if region.has_int8:
+            with poisoned_allocations(POISON_BYTES[1]):
+                self._check_int8(kernel, results, run(inputs))
+            return functools.partial(run, inputs)
         dtypes = {region.out_dtype, region.inputs[0].dtype, *(k.dtype for k in region.layers)}
         tf32 = any(layer.allow_tf32 for layer in region.layers)
         tolerance = max(rounding(dtype, tf32) for dtype in dtypes) * max(1, len(region.layers))
@@ -105,6 +123,28 @@ class Bench:
         if not (is_bare or kernel is UNFUSED):  # whose layers have had their own checks
             self._require_nan(kernel, run, inputs)
         return functools.partial(run, inputs)
+
+    def _check_int8(
+        self, kernel: Kernel, results: Sequence[Tensor], again: Sequence[Tensor]
+    ) -> None:
+        """A byte that is rounded the other way moves all that later layers make of it."""
+        is_apart, is_alone = kernel is UNFUSED, len(self.region.layers) < 2
+        steps = (20, 2.0) if is_apart else (1, 0.3) if is_alone else (10, 0.3)
+        for result, other, wanted in zip(results, again, self._expected, strict=True):
+            if result.dtype != wanted.dtype:
+                raise Fault(f"{kernel.name} gave {result.dtype}, not {wanted.dtype}")
+            if result.dtype in EIGHT_BITS:
+                is_unwritten = (result == POISON_BYTES[0]) & (other == POISON_BYTES[1])
+                problem = steps_mismatch(result[self._sample], wanted, *steps)
+            else:
+                is_unwritten = result.isnan()
+                flips = 4 * _FLIPS if is_apart else 0 if is_alone else _FLIPS
+                tolerance = ROUNDINGS_ALLOWED * rounding(result.dtype) + flips
+                problem = tensor_mismatch(result[self._sample], wanted, tolerance)
+            if is_unwritten.any():
+                raise Fault(f"{kernel.name} left part of its output unwritten")
+            if problem:
+                raise Fault(f"{kernel.name} gave a wrong result: it {problem}")
 
     def _require_nan(
         self, kernel: Kernel, run: Callable[..., Sequence[Tensor]], inputs: list[Tensor]
@@ -145,17 +185,18 @@ class Bench:
         generator = torch.Generator(self.device).manual_seed(0)
         takes_rows = any(layer.is_linear for layer in self.region.layers[:1])
 
-        def draw(kind: TensorType) -> Tensor:
+        def draw(kind: TensorType, form: Format | None) -> Tensor:
             batch, channels, height, width = kind.shape
-            values = torch.empty(
-                (batch, height, width, channels), dtype=kind.dtype, device=self.device
-            )
+            dtype = kind.dtype if kind.dtype.is_floating_point else torch.float32
+            values = torch.empty((batch, height, width, channels), dtype=dtype, device=self.device)
             values.normal_(generator=generator)
+            if kind.dtype in EIGHT_BITS or isinstance(form, Quantisation):
+                values = _as_activations(values, form, kind.dtype)
             # torch chooses by strides, so a Linear's rows get those that they have in a model.
             is_rows = takes_rows and height == width == 1
             return values.view(kind.shape) if is_rows else values.permute(0, 3, 1, 2)
 
-        values = list(map(draw, self.region.inputs))
+        values = list(map(draw, self.region.inputs, _formats_of_inputs(self.region)))
         return values if self.unfused is None else [values[i] for i in self.unfused.sources]
 
     @functools.cached_property
@@ -167,7 +208,11 @@ class Bench:
     @functools.cached_property
     def _expected(self) -> list[Tensor]:
         results = self.region.reference(self.constants, *(x[self._sample] for x in self._values))
-        return [result.to(self.region.out_dtype).to(self.device) for result in results]
+        dtypes = [self.region.out_dtype] * len(results)
+        for position, op in enumerate(self.region.outputs):
+            if isinstance(op, Conv) and op.layer.formats:
+                dtypes[position] = op.layer.out_dtype
+        return [x.to(dtype).to(self.device) for x, dtype in zip(results, dtypes, strict=True)]
 
     @functools.cached_property
     def _reached(self) -> list[Tensor]:
@@ -183,6 +228,24 @@ class Bench:
             inputs = torch.ones_like(first), *map(torch.zeros_like, others)
             counts = self.region.bare().reference(constants, *inputs)
         return [(count > 0).to(self.device) for count in counts]
+
+
+def _formats_of_inputs(region: Region) -> list[Format | None]:
+    """As far as a made-up value needs to know: the first is the first layer's input."""
+    first = region.layers[0].formats if region.layers else None
+    reads_input = first and isinstance(region, LoneLayer | ConvEpilogue | ConvChain)
+    return [first.input if first and reads_input else None, *[None] * (len(region.inputs) - 1)]
+
+
+def _as_activations(normal: Tensor, form: Format | None, dtype: torch.dtype) -> Tensor:
+    """Mostly small, so that few sums saturate, with some at each end of the range.
+
+    Floating values lie on the steps, so that no kernel rounds one the other way.
+    """
+    own = form if isinstance(form, Quantisation) else Quantisation(1.0, 0, dtype)
+    steps = (normal.float() * normal.abs()).mul_(24)
+    steps = replace(own, scale=1.0).quantise(steps)
+    return own.dequantise(steps, dtype) if dtype.is_floating_point else steps
 
 
 class FlowBench(Bench):

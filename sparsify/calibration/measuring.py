@@ -15,6 +15,7 @@ from sparsify.calibration.screening import how_many
 from sparsify.calibration.timer import Sampler, Timer
 from sparsify.errors import Fault, Refusal, is_out_of_memory, why_failed
 from sparsify.ir.layer import Layer
+from sparsify.ir.quantisation import without_scales
 from sparsify.ir.regions import Constants, Region
 from sparsify.kernels import KERNELS, SPARSE_KERNEL_NAMES, kernels_for
 from sparsify.kernels.building import Buildable, building
@@ -36,6 +37,10 @@ class Subject:
 
     region: Region
     unfused: str = ""  # what a fused region's own nodes do, by which kernels, and in what layouts
+
+    def __post_init__(self) -> None:
+        if self.region.has_int8:
+            object.__setattr__(self, "region", without_scales(self.region))
 
     def without_mask(self) -> "Subject":
         return replace(self, region=self.region.without_mask())
@@ -145,11 +150,12 @@ class Measurer:
         is_cuda = layer.target.kind == "cuda"
         if is_cuda and new.holds(torch.empty_permuted(shape, old.order, device="meta")):
             return 0.0
-        subject = (shape, layer.dtype, layer.target, old.name, new.name, self._timer.replayed)
+        dtype = layer.in_dtype if shape == layer.input_shape else layer.out_dtype
+        subject = (shape, dtype, layer.target, old.name, new.name, self._timer.replayed)
         if subject not in self._conversions:
             if self._cache.get(subject) is None:
                 with contextlib.suppress(torch.OutOfMemoryError, MemoryError):
-                    x = old.convert(torch.ones(shape, dtype=layer.dtype, device=self._timer.device))
+                    x = old.convert(torch.ones(shape, dtype=dtype, device=self._timer.device))
                     new.convert(x)
                     sampler = self._timer.sampler(functools.partial(new.convert, x))
                     self._cache.put(subject, self._timer.interleaved([sampler], rounds=3)[0])

@@ -27,7 +27,7 @@ from sparsify.kernels.triton.launch import can_launch_on
 from sparsify.kernels.vendor import portable
 from sparsify.options import Options
 from sparsify.reporting.data import LayerReport
-from sparsify.runtime.layers import FusedLayer
+from sparsify.runtime.layers import CompiledLayer, FusedLayer
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.replay import unpin_cached_blocks
 from sparsify.support.cache import Cache
@@ -63,7 +63,7 @@ def plan_layers(
         )
     timer = Timer(root.device, replayed=options.cuda_graphs)
     measurer = Measurer(kernels, timer, cache, options.progress)
-    benches = {k: Bench.of(k, call.layer.weight, call.layer.bias) for call, k in layers.items()}
+    benches = {layer: bench_of(call.layer, layer) for call, layer in layers.items()}
     measured = measurer.measure(
         {Subject(b.region): b for b in benches.values()}, "Measuring layers"
     )
@@ -100,6 +100,11 @@ def plan_layers(
     return reports
 
 
+def bench_of(module: CompiledLayer, layer: Layer) -> Bench:
+    assert isinstance(module, FusedLayer)
+    return Bench.of(layer, module.weight, module.bias, module.scales)
+
+
 def _competing(call: Call, layer: Layer, outcome: Outcome, options: Options) -> list[Candidate]:
     if allowed := [c for c in outcome.candidates if c.kernel.name in options.kernels]:
         return allowed
@@ -116,4 +121,4 @@ def audit(root: TracedPart, layers: list[LayerReport]) -> None:
             raise Refusal(f"{trial.kernel} has neither a time nor a refusal")
     for module in (module for part in root.parts for _, module in part.layers()):
         for plan in module.plans.values() if isinstance(module, FusedLayer) else ():
-            Bench.of(plan.layer, module.weight, module.bias).checked(plan.kernel, plan.config)
+            bench_of(module, plan.layer).checked(plan.kernel, plan.config)

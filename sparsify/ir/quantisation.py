@@ -1,6 +1,8 @@
 """What the bytes of an 8-bit tensor mean."""
 
-from dataclasses import dataclass
+import operator
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,3 +51,21 @@ def dtype_of(form: Format) -> torch.dtype:
 def decoded(x: Tensor, form: Format | None, dtype: torch.dtype) -> Tensor:
     """The numbers that `x` stands for."""
     return form.dequantise(x, dtype) if isinstance(form, Quantisation) else x.to(dtype)
+
+
+def encoded(x: Tensor, form: Format) -> Tensor:
+    return form.quantise(x) if isinstance(form, Quantisation) else x.to(form)
+
+
+def without_scales(value: Any) -> Any:
+    """A region or a layer, as far as its speed can tell."""
+    if isinstance(value, Quantisation):
+        return Quantisation(1.0, int(value.zero_point != 0), value.dtype)
+    if type(value) is tuple:
+        blind = tuple(map(without_scales, value))
+        return value if all(map(operator.is_, blind, value)) else blind
+    if not is_dataclass(value) or isinstance(value, type):
+        return value
+    own = {field.name: getattr(value, field.name) for field in fields(value)}
+    changed = {name: new for name, old in own.items() if (new := without_scales(old)) is not old}
+    return replace(value, **changed) if changed else value

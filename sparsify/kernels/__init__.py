@@ -41,10 +41,10 @@ KERNEL_NAMES = tuple(dict.fromkeys(kernel.name for kernel in KERNELS if kernel.t
 SPARSE_KERNEL_NAMES = frozenset(kernel.name for kernel in KERNELS if kernel.skips_zeros)
 
 
-def find_kernel(name: str, device: str) -> Kernel:
+def find_kernel(name: str, device: str, is_int8: bool = False) -> Kernel:
     """The one called `name` for lone layers on a kind of device, or raises `Refusal`."""
     namesakes = [kernel for kernel in KERNELS if (kernel.name, kernel.takes) == (name, LoneLayer)]
-    for kernel in namesakes:
+    for kernel in sorted(namesakes, key=lambda kernel: is_int8 and not kernel.takes_int8):
         if kernel.device in (device, "any"):
             return kernel
     if not namesakes:
@@ -56,5 +56,5 @@ def find_kernel(name: str, device: str) -> Kernel:
 def kernels_for(region: Region, name: str) -> list[Kernel]:
     """Those of this name that take the region's form. May raise `Refusal`."""
     if isinstance(region, LoneLayer):
-        return [find_kernel(name, region.target.kind)]
+        return [find_kernel(name, region.target.kind, region.has_int8)]
     return [kernel for kernel in KERNELS if (kernel.name, kernel.takes) == (name, type(region))]

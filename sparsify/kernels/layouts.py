@@ -11,17 +11,25 @@ from torch import Tensor
 from sparsify.kernels.triton import launch
 from sparsify.kernels.triton.relayout import copy_padded
 
-poisoning = ContextVar("poisoning", default=False)
+poisoning = ContextVar("poisoning", default=0)
+POISON_BYTES = (0x2A, 0x55)  # no byte is NaN, so it takes a run with each to see what is unwritten
 
 
 @contextlib.contextmanager
-def poisoned_allocations() -> Iterator[None]:
+def poisoned_allocations(byte: int = POISON_BYTES[0]) -> Iterator[None]:
     """Fills new outputs with NaN, so that an element which a kernel forgets cannot pass."""
-    token = poisoning.set(True)
+    token = poisoning.set(byte)
     try:
         yield
     finally:
         poisoning.reset(token)
+
+
+def poison(tensor: Tensor) -> Tensor:
+    """Fills new memory, if allocations are poisoned."""
+    if not (byte := poisoning.get()):
+        return tensor
+    return tensor.fill_(torch.nan if tensor.is_floating_point() else byte)
 
 
 def allocate(
@@ -31,14 +39,14 @@ def allocate(
     tensor = torch.empty_permuted(
         shape, list(order or range(len(shape))), dtype=dtype or like.dtype, device=like.device
     )
-    return tensor.fill_(torch.nan) if poisoning.get() else tensor
+    return poison(tensor)
 
 
 def allocate_strided(
     shape: Sequence[int], strides: Sequence[int], like: Tensor, dtype: torch.dtype
 ) -> Tensor:
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
-    return tensor.fill_(torch.nan) if poisoning.get() else tensor
+    return poison(tensor)
 
 
 @dataclass(frozen=True)

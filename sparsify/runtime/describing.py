@@ -23,10 +23,11 @@ from sparsify.ir.primitives import (
     Step,
     View,
 )
+from sparsify.ir.quantisation import EIGHT_BITS
 from sparsify.runtime.layers import CompiledLayer
-from sparsify.runtime.operations import FRESH, is_in_place, is_shape_query, operation
+from sparsify.runtime.operations import FRESH, MOVES, is_in_place, is_shape_query, operation
 from sparsify.runtime.partition import CAPTURABLE
-from sparsify.runtime.spellings import Term, is_spelt, spell, spell_layer
+from sparsify.runtime.spellings import Term, as_read_by, is_spelt, spell, spell_layer
 from sparsify.support.storages import is_plain, memory_of
 from sparsify.support.structure import Slot, Structure, build, flatten, tensors_in
 
@@ -288,7 +289,12 @@ class _Observer(fx.Interpreter):
         if is_real and name in COPIES:
             return [first.read().through(Elementwise("cast"))]
         terms = fx.node.map_aggregate(cells, lambda c: c.read() if isinstance(c, _Cell) else c)
-        if is_real and (term := spell(name, shape, *terms)):
+        dtypes = {t.dtype for t in (value, *given.values())}
+        moves_bytes = name in MOVES and len(dtypes) == 1 and x.dtype in EIGHT_BITS
+        is_ours = name in ("quantise", "dequantise") or (
+            moves_bytes and "bilinear" not in _leaves(cells)
+        )
+        if (is_real or is_ours) and (term := spell(name, shape, *terms)):
             return [term]
         module = self.module.get_submodule(str(node.target)) if node.op == "call_module" else None
         is_fresh = all(memory_of(value) != memory_of(operand) for operand in given.values())
@@ -298,6 +304,7 @@ class _Observer(fx.Interpreter):
             read = tuple(term for term in terms[0] if isinstance(term, Term))
             if self._opens_layers and (term := spell_layer(module, shape, *read)):
                 return [term]
+            read = as_read_by(module, read[0]), *read[1:]
             return [Term(Opaque(module.form, module.forward, module), read, shape)]
         opaque = Opaque(name, call, arguments=_with_inputs(cells, list(given)))
         return [Term(opaque, tuple(cell.read() for cell in given), shape)]

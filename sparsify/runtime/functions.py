@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sparsify.ir.quantisation import Quantisation
 from sparsify.kernels import max_pool as pooling
 from sparsify.kernels.layouts import NCHW, NHWC
 
@@ -108,3 +109,26 @@ def max_pool(
         # To torch, the stride of the one image can mean that this is not channels-last.
         return torch.max_pool2d(x, kernel_size, stride, padding, dilation, ceil_mode)
     return pooling.max_pool(x, pooling.Window(kernel_size, stride, padding, dilation, ceil_mode))
+
+
+def quantise(x: Tensor, scale: float, zero_point: int, dtype: torch.dtype) -> Tensor:
+    return Quantisation(scale, zero_point, dtype).quantise(x)
+
+
+def dequantise(q: Tensor, scale: float, zero_point: int, dtype: torch.dtype) -> Tensor:
+    return Quantisation(scale, zero_point, q.dtype).dequantise(q, dtype)
+
+
+def nans_in(x: Tensor, counts_infinity: bool) -> Tensor:
+    """For each sample, NaN if it holds one, and otherwise zero. No byte can stand for NaN."""
+    if not x.numel():
+        return x.new_zeros(x.shape[:1])
+    means = x.mean(tuple(range(1, x.dim()))) if x.dim() > 1 else x
+    return means * 0 if counts_infinity else means.clamp(0, 0)
+
+
+def with_nans(y: Tensor, nans: Tensor, by_sample: bool) -> Tensor:
+    """Unless their first axes are the same samples, any NaN reaches all of `y`."""
+    if by_sample and y.dim() and y.shape[:1] == nans.shape:
+        return y + nans.to(y.dtype).view(-1, *[1] * (y.dim() - 1))
+    return y + nans.sum().to(y.dtype)

@@ -11,9 +11,11 @@ from sparsify.errors import SparsifyError
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry, Layer, Target, tf32_allowed
 from sparsify.ir.phases import Phases
+from sparsify.ir.quantisation import Formats, decoded, dtype_of, encoded
 from sparsify.ir.reference import convolve, in_float64
 from sparsify.ir.regions import Constants, LoneLayer
 from sparsify.kernels.contract import Config, Kernel, Plan
+from sparsify.kernels.vendor.integer import exact_sums
 from sparsify.runtime.joins import Slot
 from sparsify.runtime.watched import ReadOnly
 from sparsify.support import private
@@ -91,6 +93,10 @@ class CompiledLayer(nn.Module):
         self.bias = None if bias is None else bias.detach().to(self.dtype)
 
     @property
+    def out_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    @property
     def operation(self) -> str:
         return self.form.replace("conv", "conv_transpose") if self.phases else self.form
 
@@ -122,9 +128,12 @@ class FusedLayer(CompiledLayer):
 
     `border` stands for input channels that were removed because they are constant: it is their
     summed filter, which zero padding makes answer differently near the image's edges.
+
+    With `formats` it has 8 bits: its weight is int8, and each filter has one of the `scales`.
     """
 
     border: Tensor | None
+    scales: Tensor | None
 
     def __init__(
         self,
@@ -139,6 +148,8 @@ class FusedLayer(CompiledLayer):
         self.autocast = autocast
         self.activation = Activation()
         self.has_residual = False
+        self.formats: Formats | None = None
+        self.register_buffer("scales", None)
         self.register_buffer("border", None)
         self.border_maps: dict[Size, Tensor] = {}  # for the whole batch, or for one image
         self._routes: dict[torch.Size, _Route] = {}
@@ -154,6 +165,19 @@ class FusedLayer(CompiledLayer):
     def wide_dtype(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32)
 
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return dtype_of(self.formats.output) if self.formats else self.dtype
+
+    @property
+    def residual_dtype(self) -> torch.dtype:
+        return dtype_of(self.formats.residual or self.dtype) if self.formats else self.dtype
+
+    @property
+    def constants(self) -> Constants:
+        scales = () if self.scales is None else [self.scales]
+        return Constants([(self.weight, self.bias)], scales=scales)
+
     def describe(self, size: Size, mask_digest: str = "") -> Layer:
         is_linear = self.form == "linear"
         may_use_tf32 = self.dtype == torch.float32 and self.device.type == "cuda"
@@ -168,11 +192,11 @@ class FusedLayer(CompiledLayer):
             is_linear=is_linear,
             allow_tf32=may_use_tf32 and tf32_allowed(is_linear),
             mask_digest=mask_digest,
+            formats=self.formats,
         )
 
     def adopt(self, kernel: Kernel, config: Config, layer: Layer) -> None:
-        constants = Constants([(self.weight, self.bias)])
-        self.plans[layer.input_size] = Plan.of(kernel, config, LoneLayer.of(layer), constants)
+        self.plans[layer.input_size] = Plan.of(kernel, config, LoneLayer.of(layer), self.constants)
         if self.border is not None:
             border_map = self._border_map(*layer.input_size[1:])
             whole = border_map.expand(layer.output_shape)
@@ -186,7 +210,8 @@ class FusedLayer(CompiledLayer):
     ) -> Tensor:
         if private.dispatch_mode_count() and foreign_mode():
             refuse_torch_export()
-            return self._plain(x.to(self.dtype), residual)  # it could not see into a kernel
+            # It could not see into a kernel.
+            return self._plain(x if self.formats else x.to(self.dtype), residual)
         route = self._routes.get(x.shape) or self.route(x)
         if autocast_dtype(self.device) != self.autocast:
             return self._plain(x, residual)
@@ -199,20 +224,20 @@ class FusedLayer(CompiledLayer):
         self, route: _Route | None, x: Tensor, residual: Tensor | None, into: Slot | None
     ) -> Tensor:
         if route is None or not self._kernel_may_run(route, x, residual):
-            return self._plain(
-                x.to(self.dtype), None if residual is None else residual.to(self.dtype)
-            )
+            return self.by_torch(x, residual)
         plan, _, is_images = route
         images = x if is_images else self.as_images(x)
-        if images.dtype is not self.dtype:
+        if self.formats:
+            images = self._as_bytes(images)
+        elif images.dtype is not self.dtype:
             images = plan.config.layout.convert(images, self.dtype)
-        if residual is not None and not (is_images and residual.dtype is self.dtype):
-            residual = self.as_images(residual).to(self.dtype)
+        if residual is not None and not (is_images and residual.dtype is self.residual_dtype):
+            residual = self.as_images(residual).to(self.residual_dtype)
         if self.border_maps:
             residual = self.with_border(plan, images, residual)
         inputs = (images,) if residual is None else (images, residual)
         if into is not None and is_images and plan.takes_out:
-            return plan.kernel.run(plan.packed, inputs, into(route.out_shape, self.dtype, x))[0]
+            return plan.kernel.run(plan.packed, inputs, into(route.out_shape, self.out_dtype, x))[0]
         (out,) = plan.kernel.run(plan.packed, inputs)
         return out if is_images else self.from_images(out, x)
 
@@ -264,7 +289,7 @@ class FusedLayer(CompiledLayer):
         assert self.border is not None
         border = in_float64(self.border)
         sums = convolve(border.new_ones((1, 1, height, width)), border, None, self.geometry)
-        return sums.to(self.dtype).to(self.device)
+        return sums.to(self.residual_dtype).to(self.device)
 
     def with_border(self, plan: Plan, images: Tensor, residual: Tensor | None) -> Tensor:
         batch, _, height, width = images.shape
@@ -275,7 +300,36 @@ class FusedLayer(CompiledLayer):
             border_map = border_map[:1].expand(batch, -1, -1, -1)
         return border_map if residual is None else residual + border_map
 
+    def by_torch(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Without its kernels."""
+        residual = None if residual is None else residual.to(self.residual_dtype)
+        return self._plain(x if self.formats else x.to(self.dtype), residual)
+
+    def _as_bytes(self, x: Tensor) -> Tensor:
+        assert self.formats is not None
+        form = self.formats.input
+        if x.dtype is not form.dtype and not x.is_floating_point():
+            raise RuntimeError(f"{self.name!r} takes {form.dtype} or floats, got {x.dtype}")
+        return x if x.dtype is form.dtype else form.quantise(x)
+
+    def _plain_int8(self, formats: Formats, x: Tensor, residual: Tensor | None) -> Tensor:
+        assert self.scales is not None
+        images = self._as_bytes(self.as_images(x))
+        with torch.autocast(self.device.type, enabled=False):
+            out = exact_sums(images, formats.input.zero_point, self.weight, self.geometry)
+        out *= self.scales[:, None, None] * formats.input.scale
+        if self.bias is not None:
+            out += self.bias[:, None, None]
+        if self.border is not None:
+            out += self._border_map(*images.shape[2:])
+        out = self.from_images(out, x)
+        if residual is not None:
+            out = out + decoded(residual, formats.residual, out.dtype)
+        return encoded(self.activation(out), formats.output)
+
     def _plain(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        if self.formats:
+            return self._plain_int8(self.formats, x, residual)
         images, bias = self.as_images(x), None if self.bias is None else self.bias.to(self.dtype)
         if self.form == "linear":
             out = nn.functional.linear(x, self.weight.flatten(1), bias)

@@ -29,6 +29,10 @@ ELEMENTWISE = _names(
 )
 POOLING = _names("max_pool max_pool2d avg_pool2d adaptive_avg_pool2d")
 JOINS = _names("cat concat concatenate")
+# Each element of their result is one of their input's, or zero, so they can work on 8 bits.
+MOVES = JOINS | _names(
+    "max_pool interpolate pad pad_beyond interleave pixel_shuffle pixel_unshuffle channel_shuffle"
+)
 LAYER_OPERATIONS = _names(
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear mm matmul addmm"
 )
@@ -59,7 +63,7 @@ FRESH = (
         nanmean cummax cummin diff count_nonzero outer dot mv kron cross tensordot cdist trace
         diag diag_embed dstack column_stack pairwise_distance lp_pool1d lp_pool3d complex angle
         rrelu vector_norm fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn
-        fftshift ifftshift interleave"""
+        fftshift ifftshift interleave quantise dequantise nans_in with_nans"""
     )
 )
 # Their result has the shape of their first input, like that of a unary elementwise operation.
@@ -111,7 +115,10 @@ _NAMESPACES: dict[str, tuple[Any, frozenset[str]]] = {
     "builtins": (builtins, _names("getattr len max min round")),
     "sparsify": (
         functions,
-        _names("assume is_channels_last reaches restore max_pool interleave pad_beyond"),
+        _names(
+            """assume is_channels_last reaches restore max_pool interleave pad_beyond quantise
+            dequantise nans_in with_nans"""
+        ),
     ),
     "memo": (memo, _names("recall blank on_host with_rows")),
     "source_cache": (source_cache, _names("remember")),

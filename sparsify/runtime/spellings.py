@@ -20,11 +20,13 @@ from sparsify.ir.primitives import (
     AveragePool,
     Concat,
     Convolve,
+    Dequantise,
     Elementwise,
     Normalize,
     Number,
     Pad,
     Primitive,
+    Quantise,
     Reduce,
     Reshape,
     Resize,
@@ -33,6 +35,7 @@ from sparsify.ir.primitives import (
     Source,
     View,
 )
+from sparsify.ir.quantisation import Quantisation
 from sparsify.runtime.layers import FusedLayer
 
 
@@ -88,6 +91,8 @@ def spell(name: str, out: Shape, args: Any, kwargs: dict[str, Any]) -> Term | No
 def spell_layer(layer: Any, out: Shape, x: Term, residual: Term | None = None) -> Term | None:
     if not isinstance(layer, FusedLayer) or layer.border is not None or layer.form == "conv1d":
         return None
+    if layer.formats:
+        return None
     if layer.form == "linear":
         x = x.reshaped(math.prod(x.shape[:-1]), x.shape[-1], 1, 1)
     if len(x.shape) != 4 or (residual and residual.shape != out):
@@ -97,6 +102,13 @@ def spell_layer(layer: Any, out: Shape, x: Term, residual: Term | None = None) -
     x = _affine(x, None, None if layer.bias is None else _by_channel(Term.of(layer.bias), x))
     x = _affine(x.reshaped(*out), None, residual)
     return x.through(layer.activation) if layer.activation else x
+
+
+def as_read_by(layer: Any, x: Term) -> Term:
+    """An 8-bit layer quantises a floating input as it reads."""
+    if not (getattr(layer, "formats", None) and x.dtype and x.dtype.is_floating_point):
+        return x
+    return Term(Quantise(layer.formats.input), (x,), x.shape, layer.formats.input.dtype)
 
 
 def is_spelt(name: str) -> bool:
@@ -541,3 +553,28 @@ def _interleave(out: Shape, input: Term, stride: Any, crop: Any) -> Term:
     x = input.reshaped(batch, rows, columns, out[1], height, width).permuted(0, 3, 4, 1, 5, 2)
     x = x.reshaped(batch, out[1], height * rows, width * columns)
     return x.narrowed(2, crop[0], out[2]).narrowed(3, crop[2], out[3])
+
+
+@_spells("quantise")
+def _quantise(out: Shape, x: Term, scale: float, zero_point: int, dtype: torch.dtype) -> Term:
+    return x.through(Quantise(Quantisation(scale, zero_point, dtype)))
+
+
+@_spells("dequantise")
+def _dequantise(out: Shape, q: Term, scale: float, zero_point: int, dtype: torch.dtype) -> Term:
+    assert q.dtype is not None
+    return q.through(Dequantise(Quantisation(scale, zero_point, q.dtype)))
+
+
+@_spells("nans_in")
+def _nans_in(out: Shape, x: Term, counts_infinity: bool) -> Term:
+    means = _reduced("mean", x, tuple(range(1, len(x.shape)))) if len(x.shape) > 1 else x
+    nans = _map("mul", means, 0) if counts_infinity else _clamp(out, means, 0, 0)
+    return nans.reshaped(*out)
+
+
+@_spells("with_nans")
+def _with_nans(out: Shape, y: Term, nans: Term, by_sample: bool) -> Term:
+    if by_sample and out and out[:1] == nans.shape:
+        return _map("add", y, nans.reshaped(out[0], *[1] * (len(out) - 1)))
+    return _map("add", y, _reduced("sum", nans, None).reshaped() if nans.shape else nans)

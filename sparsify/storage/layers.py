@@ -181,11 +181,11 @@ def _follow(module: FusedLayer, hint: dict[str, Any], digest: str, problems: lis
     layer = module.describe((batch, height, width), digest)
     try:
         small = replace(layer, input_size=checked_size(module.geometry, layer.input_size))
-        bench = Bench.of(small, module.weight, module.bias)
+        bench = Bench.of(small, module.weight, module.bias, module.scales)
         kernel, config = checked_choice(hint["kernel"], hint["config"], LoneLayer.of(layer), bench)
     except Exception as error:
         if hint["kernel"] != "dense":
             problems.append(why_failed(hint["kernel"], error))
-        kernel = find_kernel("dense", layer.target.kind)
+        kernel = find_kernel("dense", layer.target.kind, bool(layer.formats))
         config = kernel.configs(LoneLayer.of(layer), [module.weight != 0])[0]
     module.adopt(kernel, config, layer)

@@ -77,6 +77,20 @@ def tensor_mismatch(actual: Tensor, expected: Tensor, tolerance: float) -> str |
     return None
 
 
+def steps_mismatch(actual: Tensor, expected: Tensor, most: int = 1, rms: float = 0.3) -> str | None:
+    """For 8-bit values. By default a few may have been rounded the other way, and no more."""
+    if actual.shape != expected.shape:
+        return f"has shape {tuple(actual.shape)}, not {tuple(expected.shape)}"
+    steps = (actual.float() - expected.float()).abs()
+    largest, energy = float(steps.max()), float(steps.square().sum())
+    if largest > most or energy > rms**2 * steps.numel() + most**2:
+        return (
+            f"is off by {largest:.0f} steps at most and {(energy / steps.numel()) ** 0.5:.2g} RMS, "
+            f"where {most} and {rms} are allowed"
+        )
+    return None
+
+
 def mismatch(actual: Any, expected: Any, tolerance: float) -> str | None:
     """Compares nested results: their structure, dtypes, strides and values."""
     (structure, tensors), (wanted, references) = (
