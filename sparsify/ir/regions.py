@@ -164,6 +164,11 @@ class ConvChain(Region):
     shortcut: Layer | None
     tail: Layer | None
 
+    @property
+    def out_dtype(self) -> torch.dtype:
+        """Of the first result. An 8-bit tail's may differ."""
+        return self.body.out_dtype
+
     @functools.cached_property
     def outputs(self) -> tuple[Op, ...]:
         inner = self._through("head", Input(0), Input(1))

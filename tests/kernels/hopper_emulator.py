@@ -11,9 +11,10 @@ from unittest import mock
 
 import torch
 
+from sparsify.ir.activations import Activation
 from sparsify.kernels.cuda.sm90 import chain, pipeline, stem
 from sparsify.kernels.cuda.sm90.arguments import describe_launch
-from sparsify.kernels.cuda.sm90.stream import ENDS_PATCH, ENDS_TILE
+from sparsify.kernels.cuda.sm90.stream import ENDS_PATCH, ENDS_SUMS, ENDS_TILE
 from sparsify.kernels.cuda.sm90.tiling import SHARED_BYTES
 from sparsify.kernels.triton.epilogue import pitch_of
 from tests.kernels.harness import HAS_HOPPER
@@ -37,13 +38,18 @@ def on_hopper_or_emulated():
 
 def emulate_pipeline(packed, x, addend, results):
     plan, program, pixels = packed.plan, packed.program, packed.program.pixels
-    tensors = x, results[0], x if addend is None else addend
+    tensors = x, results[0], results[0] if addend is None else addend
     sizes = [(len(t), *t.shape[2:]) for t in tensors[::2]]
     a, boxes = describe_launch(plan, *sizes, list(map(pitch_of, tensors)))
     assert plan.shared_bytes(plan.slots) <= SHARED_BYTES
-    assert all(n * step <= 256 for b in boxes for n, step in zip(b.box, b.steps, strict=True))
-    streams = [_decode(stages.cpu(), plan.tile, x.dtype) for stages in packed.stages]
-    shares = plan.tile.shares
+    for tensor, b in zip(tensors, boxes, strict=True):
+        assert all(n * step <= 256 for n, step in zip(b.box, b.steps, strict=True))
+        assert b.itemsize == tensor.itemsize and b.pixel_stride * b.itemsize % 16 == 0
+    assert program.splits or a.stores < 2 or a.store_bytes % 128 == 0
+    dtype = torch.int8 if program.byte_inputs else x.dtype
+    streams = [_decode(stages.cpu(), plan, dtype) for stages in packed.stages]
+    shares, tile_pixels = plan.tile.shares, a.tile_rows * a.pitch * a.tile_images
+    is_paired = program.splits or 1 in [tensor.itemsize for tensor in tensors]
     for corner in _corners(a):
         patches = [
             list(_patches(a, boxes, x, addend, corner, share, shares)) for share in range(shares)
@@ -54,22 +60,47 @@ def emulate_pipeline(packed, x, addend, results):
                 _multiply(streams[block * shares + share], patches[share], pixels)
                 for share in range(shares)
             )
-            sums = sums[:, _ROW_OF_FILTER] if program.splits else sums
-            sums += packed.bias[64 * block : 64 * block + 64].cpu()
-            buffer = torch.full((max(pixels, a.residual_bytes // 128), 64), torch.nan)
-            assert program.splits or len(buffer) * 128 <= a.result_block_bytes
-            if program.has_residual:
+            buffer = torch.full((max(pixels, tile_pixels), 64), torch.nan)
+            room = a.residual_start or a.result_block_bytes
+            assert program.splits or len(buffer) * boxes[1].pixel_bytes <= room
+            if program.recipe.residual != "none":
                 residual = _load(addend, boxes[2], (64 * block, *corner))
-                assert len(residual) * 128 == a.residual_bytes
+                assert len(residual) * boxes[2].pixel_bytes == a.residual_bytes
+                room = a.result_block_bytes - a.residual_start
+                assert program.splits or len(buffer) * boxes[2].pixel_bytes <= room
                 buffer[: len(residual)] = residual
-                sums += 0 if program.adds_last else buffer[:pixels]
-            sums = packed.activation(sums)
-            if program.adds_last:
-                sums += buffer[:pixels] * packed.bias.view(2, -1, 64)[1, block].cpu()
-            buffer[:pixels] = sums
+            buffer[:pixels] = finished(
+                program.recipe,
+                packed.finish.numbers,
+                packed.vectors[:, 64 * block : 64 * block + 64].cpu(),
+                sums[
+                    : max(1, len(program.byte_inputs)),
+                    :,
+                    _ROW_OF_FILTER if is_paired else _FILTER[:, 0],
+                ],
+                buffer[:pixels],
+            )
             _store_tile(a, buffer, results[0], boxes[1], block, corner)
             if program.pools:
                 _pool(a, buffer, results[-1][:, 64 * block : 64 * block + 64], *corner)
+
+
+def finished(recipe, numbers, vectors, sums, residual):
+    """As elementwise.cu has it. `sums` are [layer][pixel][filter]; bytes come back as numbers."""
+    x, factor, *pairs = vectors
+    for own, scale, offset in zip(sums, pairs[0::2], pairs[1::2], strict=False):
+        x = (x + (own + offset.view(torch.int32) * recipe.has_offsets).float() * scale).float()
+    if recipe.residual in ("u8", "s8"):
+        residual = residual + (2**23 + 128 * (recipe.residual == "s8") - numbers.residual_zero)
+    if recipe.residual != "none" and not recipe.adds_last:
+        x = x + residual * factor
+    x = Activation(recipe.activation, numbers.alpha, numbers.beta)(x)
+    x = x * numbers.gain if recipe.has_gain else x
+    x = x + residual * factor if recipe.adds_last else x
+    if recipe.output == "half":
+        return x
+    x = x.round() + numbers.zero_point * recipe.has_zero_point
+    return x.clamp(0, 255) if recipe.output == "u8" else x.clamp(-128, 127)
 
 
 def emulate_chain(packed, inputs, results):
@@ -134,71 +165,84 @@ def _corners(a):
 def _store_tile(a, buffer, tensor, boxes, block, corner):
     for store in range(a.stores):
         at = (64 * block, *corner[:2], corner[2] + store)
-        _store(buffer[store * a.store_bytes // 128 :], tensor, boxes, at)
+        _store(buffer[store * a.store_bytes // boxes.pixel_bytes :], tensor, boxes, at)
 
 
 def _patches(a, boxes, x, addend, corner, share, shares):
     def own(chunks):
-        return range(chunks * share // shares * 64, chunks * (share + 1) // shares * 64, 64)
+        chosen = range(chunks * share // shares, chunks * (share + 1) // shares)
+        return [chunk * a.chunk_channels for chunk in chosen]
 
-    image, column, row = corner
-    slack = torch.zeros((a.patch_slot_bytes - a.patch_bytes) // 128, 64)
+    (image, column, row), width = corner, boxes[0].pixel_bytes
+    slack = torch.zeros((a.patch_slot_bytes - a.patch_bytes) // width, a.chunk_channels)
     tops, lefts = a.patch_tops[: a.patches_down], a.patch_lefts[: a.patches_across]
     for channel, top, left in itertools.product(own(a.chunks), tops, lefts):
         at = (channel, image, column * a.stride_w + left, row * a.stride_h + top)
         patch = _load(x, boxes[0], at)
-        assert len(patch) * 128 == a.patch_bytes
+        assert len(patch) * width == a.patch_bytes
         yield torch.cat([patch, slack])
     for channel in own(a.shortcut_chunks):
         at = (channel, image, column * a.shortcut_stride_w, row * a.shortcut_stride_h)
         patch = _load(addend, boxes[2], at)
-        assert len(patch) * 128 == a.residual_bytes
-        stale = torch.full((a.patch_bytes // 128 - len(patch), 64), torch.nan)
+        assert len(patch) * width == a.residual_bytes
+        stale = torch.full((a.patch_bytes // width - len(patch), a.chunk_channels), torch.nan)
         yield torch.cat([patch, stale, slack])
 
 
 def _multiply(steps, patches, pixels):
-    assert steps[-1][0] == len(patches) - 1
-    sums = torch.zeros(pixels, 64)
-    for patch, offset, values, channels in steps:
-        window = patches[patch][offset // 8 : offset // 8 + pixels, offset % 8 * 8 :]
+    assert steps[-1][1] == len(patches) - 1
+    sums = torch.zeros(2, pixels, 64, dtype=torch.float64)
+    for layer, patch, (pixel, first, width), values, channels in steps:
+        window = patches[patch][pixel : pixel + pixels, first : first + width].double()
         if channels is None:
-            sums += window[:, :32] @ values.T
+            sums[layer] += window @ values.T
         elif window.isfinite().all():
-            sums += window[:, :32] @ torch.zeros(64, 32).scatter(1, channels, values).T
+            sums[layer] += window @ values.new_zeros(64, width).scatter(1, channels, values).T
         else:
-            sums += (window[:, channels] * values).sum(-1)
+            sums[layer] += (window[:, channels] * values).sum(-1)
     return sums
 
 
-def _decode(stages, tile, dtype):
-    """Each step's patch, offset, kept weights and, unless it keeps all, their channels."""
-    width = tile.step_bytes // 128
+def _decode(stages, plan, dtype):
+    """Each step's sums, patch, window, kept weights and, unless it keeps all, their channels."""
+    tile, size = plan.tile, dtype.itemsize
+    width, unit = tile.step_bytes // 64 // size, 16 // size
     filters, kept = torch.meshgrid(torch.arange(64), torch.arange(width), indexing="ij")
-    order = filters // 8 * 8 * width + kept // 8 * 64 + filters % 8 * 8 + kept % 8
-    steps, patch = [], 0
-    for stage in stages:
+    order = filters // 8 * 8 * width + kept // unit * 8 * unit + filters % 8 * unit + kept % unit
+    steps, layer, patch = [], 0, 0
+    for number, stage in enumerate(stages, 1):
         count, flags, *offsets = stage[:128].view(torch.uint16).tolist()
         assert 1 <= count <= tile.stage_steps
-        values = stage[tile.values_start :].view(dtype).view(tile.stage_steps, -1)
+        values = stage[plan.values_start :].view(dtype).view(tile.stage_steps, -1)
         for step in range(count):
             channels = None
             if tile.is_sparse:
-                words = stage[128 : tile.values_start].view(torch.int32).view(-1, 128)
-                places = words[step // 2][_THREAD + 2 * (step % 2)] >> _BIT & 3
+                words = stage[128 : plan.values_start].view(torch.int32).view(-1, 128)
+                if size == 2:
+                    places = words[step // 2][_THREAD + 2 * (step % 2)] >> _BIT & 3
+                else:
+                    thread = filters // 16 * 32 + filters % 8 * 4 + filters % 16 // 8
+                    places = words[step][thread + kept // 16 * 2] >> kept % 16 * 2 & 3
                 assert (places[:, 0::2] < places[:, 1::2]).all()
-                channels = _KEPT // 2 * 4 + places
-            steps.append((patch, offsets[step], values[step][order].float(), channels))
+                channels = kept // 2 * 4 + places
+            pixel, start = divmod(16 * offsets[step], plan.pixel_bytes)
+            window = pixel, start // size, 64 // size
+            steps.append((layer, patch, window, values[step][order].double(), channels))
         patch += bool(flags & ENDS_PATCH)
+        layer += bool(flags & ENDS_SUMS)
         if flags & ENDS_TILE:
-            assert flags & ENDS_PATCH
+            assert flags & ENDS_PATCH and layer == 1 + plan.work.sums_twice
+            assert stages[0, 124:128].view(torch.int32) == number
+            assert plan.stages in (0, number)
             return steps
     raise AssertionError("no stage ends the tile")
 
 
 def _pool(a, buffer, pooled, image, column, row):
     assert column % 2 == row % 2 == 0
-    tile = buffer[: a.residual_bytes // 128].view(a.tile_rows, a.pitch, a.tile_images, 64)
+    tile = buffer[: a.tile_rows * a.pitch * a.tile_images].view(
+        a.tile_rows, a.pitch, a.tile_images, 64
+    )
     windows = tile[:, : a.tile_columns // 2 * 2].unflatten(1, (-1, 2)).unflatten(0, (-1, 2))
     _write_clipped(
         windows.amax((1, 3)).permute(2, 3, 0, 1), pooled[image:, :, row // 2 :, column // 2 :]
@@ -215,7 +259,7 @@ def _addresses(boxes, corner):
     axes = [
         at + torch.arange(n) * s for at, n, s in zip(corner, boxes.box, boxes.steps, strict=True)
     ]
-    h, w, n, c = (t.reshape(-1, 64) for t in torch.meshgrid(axes[::-1], indexing="ij"))
+    h, w, n, c = (t.flatten(0, 2) for t in torch.meshgrid(axes[::-1], indexing="ij"))
     channels, batch, width, height = boxes.sizes
     exists = (c < channels) & (n < batch) & (w >= 0) & (w < width) & (h >= 0) & (h < height)
     return ((n * height + h) * width + w) * boxes.pixel_stride + c, exists

@@ -13,6 +13,7 @@ from sparsify.ir.activations import ACTIVATIONS, Activation
 from sparsify.ir.epilogues import Step
 from sparsify.ir.layer import Geometry
 from sparsify.kernels.cuda import nvrtc
+from sparsify.kernels.cuda.finishing import Recipe
 from sparsify.kernels.cuda.sm90 import arguments, chain, patch, program, stem, two_four
 from sparsify.kernels.cuda.sm90.patch.space import ranked_tiles
 from sparsify.kernels.cuda.sm90.tiling import DenseTile, Plan, Tile
@@ -37,7 +38,7 @@ needs_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")
 both_families = pytest.mark.parametrize(
     ("family", "density"), [(patch, 1.0), (two_four, 0.05)], ids=["patch", "two_four"]
 )
-RELU = Activation("relu")
+RELU, ADDS = Activation("relu"), Recipe("relu", "half")
 DOMAIN = harness.Domain(widths=(64, 16, 19, 72, 131), groups=(1,))
 dtypes = st.sampled_from([torch.float16, torch.bfloat16])
 targets = st.sampled_from([HOPPER, replace(HOPPER, processors=2)])
@@ -208,16 +209,22 @@ def test_tiling_counts_tiles_and_empty_cells():
 @pytest.mark.parametrize(
     "variant",
     [
-        program.Variant("patch", "bf16", 256, False, 1, 6, "relu", True, teams=2, pools=True),
-        program.Variant("patch", "f16", 128, False, 1, 6, "silu", True, splits=2),
-        program.Variant("two_four", "bf16", 256, True, 2, 6, "relu", True),
+        program.Variant("patch", "bf16", 256, False, 1, 6, ADDS, teams=2, pools=True),
+        program.Variant("patch", "f16", 128, False, 1, 6, Recipe("silu", "half"), splits=2),
+        program.Variant("two_four", "bf16", 256, True, 2, 6, ADDS),
+        program.Variant(
+            "two_four", "f16", 256, True, 1, 6, Recipe("relu", "s8", "s8"), 2, byte_inputs=("u8",)
+        ),
+        program.Variant(
+            "two_four", "f16", 176, True, 2, 6, Recipe(output="u8"), byte_inputs=("u8", "s8")
+        ),
         stem.Variant.of(
             finished(make_problem(same(3, 64, 2, taps=7), (1, 9, 9)), pool=max_pool(3, 1)).region,
             120,
         ),
         chain.Variant("chain", "f16", 2, 2, 2, 0, 2, True, (RELU,) * 3),
     ],
-    ids=["teams", "splits", "sparse", "stem", "chain"],
+    ids=["teams", "splits", "sparse", "bytes", "two-sums", "stem", "chain"],
 )
 def test_the_largest_programs_neither_spill_nor_serialise_their_products(variant):
     _, log = nvrtc.compile_cubin(variant.source(), [*variant.options, "--ptxas-options=-v"])

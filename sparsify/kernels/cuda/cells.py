@@ -1,8 +1,9 @@
 """Cuts any weight into 2:4 steps, losing nothing.
 
-A cell is 64 filters by 32 channels of one tap. An empty cell takes no step, and one that keeps
-2:4 takes one. A cell with a conflict takes a second step over the same input, which holds the
-other two weights of every four. So a dense weight costs what it would on dense tensor cores.
+A cell is 64 filters by 32 channels of one tap, or by 64 channels in 8 bits. An empty cell takes no
+step, and one that keeps 2:4 takes one. A cell with a conflict takes a second step over the same
+input, which holds the other two weights of every four. So a dense weight costs what it would on
+dense tensor cores.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sparsify.errors import Refusal
-from sparsify.kernels.cuda.work import BLOCK, round_up
+from sparsify.kernels.cuda.work import BLOCK, CELL_CHANNELS, round_up
 
 _MOST_CONFLICTS = 0.1  # of the non-zeros; a random mask reaches it at about 65% zeros
 
@@ -29,20 +30,22 @@ NIBBLES = PLACES[..., 0] | PLACES[..., 1] << 2
 _STEPS = np.array([(pattern.bit_count() + 1) // 2 for pattern in range(16)], np.uint8)
 
 
-def steps_per_cell(mask: Tensor) -> np.ndarray:
-    """0, 1 or 2 for each [filter block][64 channels][tap][half of the channels]."""
-    return steps_of(patterns_of(as_cells(mask.cpu(), BLOCK)))
+def steps_per_cell(mask: Tensor, cell_channels: int = CELL_CHANNELS) -> np.ndarray:
+    """0, 1 or 2 for each [filter block][64 channels][tap][cell of those channels]."""
+    return steps_of(patterns_of(as_cells(mask.cpu(), BLOCK, cell_channels)))
 
 
-def as_cells(weight: Tensor, filter_multiple: int) -> np.ndarray:
-    """As [filter block][64 channels][tap][half][filter][quad][4], padded with zeros."""
+def as_cells(
+    weight: Tensor, filter_multiple: int, cell_channels: int = CELL_CHANNELS, chunk: int = BLOCK
+) -> np.ndarray:
+    """As [filter block][chunk of channels][tap][cell][filter][quad][4], padded with zeros."""
     filters, channels, height, width = weight.shape
     padded = weight.new_zeros(
-        round_up(filters, filter_multiple), height, width, round_up(channels, BLOCK)
+        round_up(filters, filter_multiple), height, width, round_up(channels, chunk)
     )
     padded[:filters, :, :, :channels] = weight.permute(0, 2, 3, 1)
-    cells = padded.numpy().reshape(len(padded) // BLOCK, BLOCK, height * width, -1, 2, 8, 4)
-    return cells.transpose(0, 3, 2, 4, 1, 5, 6)
+    shape = (BLOCK, height * width, -1, chunk // cell_channels, cell_channels // 4, 4)
+    return padded.numpy().reshape(len(padded) // BLOCK, *shape).transpose(0, 3, 2, 4, 1, 5, 6)
 
 
 def patterns_of(cells: np.ndarray) -> np.ndarray:
@@ -54,9 +57,9 @@ def steps_of(patterns: np.ndarray) -> np.ndarray:
     return _STEPS.take(patterns).max((-2, -1))
 
 
-def accepted_steps(masks: Sequence[Tensor]) -> np.ndarray:
+def accepted_steps(masks: Sequence[Tensor], cell_channels: int = CELL_CHANNELS) -> np.ndarray:
     """The steps of every cell, or raises `Refusal` if the masks are too far from 2:4 to gain."""
-    steps = np.concatenate([steps_per_cell(mask).ravel() for mask in masks])
+    steps = np.concatenate([steps_per_cell(mask, cell_channels).ravel() for mask in masks])
     # A mask with few conflicting cells, or with many empty ones, gains however dense the rest is.
     if steps.sum() > 1.5 * (steps > 0).sum() and steps.mean() > 0.75:
         _require_few_conflicts(masks)

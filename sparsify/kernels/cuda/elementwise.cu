@@ -86,3 +86,106 @@ DEVICE float widen(u16 element) {
   asm("cvt.f32." ELEMENT " %0, %1;" : "=f"(x) : "h"(element));
   return x;
 }
+
+// ---- Bytes
+
+enum class Type { none, half, u8, s8 };
+
+__host__ __device__ constexpr bool is_byte(Type type) { return type > Type::half; }
+__host__ __device__ constexpr u32 itemsize(Type type) { return is_byte(type) ? 1 : 2; }
+
+// Rounds to nearest even and saturates, into the two low bytes; `above` moves up to make room.
+// From sm_86 on, the assembler makes one instruction of the three.
+DEVICE u32 round_bytes(Type type, float low, float high, u32 above = 0) {
+#define ROUND_BYTES(name)                                                                      \
+  asm("{.reg .s32 low, high; cvt.rni.s32.f32 low, %1; cvt.rni.s32.f32 high, %2;"               \
+      "cvt.pack.sat." name ".s32.b32 %0, high, low, %0;}" : "+r"(above) : "f"(low), "f"(high))
+  if (type == Type::u8) ROUND_BYTES("u8");
+  else ROUND_BYTES("s8");
+  return above;
+}
+
+// One byte of a word, less its zero point. It becomes the last bits of 2^23, which `zero` includes:
+// a true conversion runs at an eighth of the rate.
+DEVICE float widen_byte(Type type, u32 word, int index, float zero) {
+  if (type == Type::s8) word ^= 0x80808080;
+  return __uint_as_float(__byte_perm(word, 0x4b000000, 0x7440 + index)) - zero;
+}
+
+// Of two words of elements.
+DEVICE u32 maximum(Type type, u32 x, u32 y) {
+  return type == Type::u8 ? __vmaxu4(x, y) : type == Type::s8 ? __vmaxs4(x, y) : maximum(x, y);
+}
+
+// ---- From sums to results. finishing.py makes the constants, and folds the scales into them.
+
+// Known when compiling.
+struct Recipe {
+  Activation activation;
+  Type residual, output;
+  bool adds_last;       // the residual comes after the activation
+  bool has_offsets;     // an input has a zero point
+  bool has_gain;        // the output's scale could not be moved before the activation
+  bool has_zero_point;  // the output has
+  bool is_coarse;       // the output's steps hide the error of the hardware's tanh
+};
+
+struct Numbers { float alpha, beta, gain, zero_point, residual_zero; };
+
+// One filter's column of the vectors, whose rows are `filters` apart. Unused ones are not loaded.
+struct Filter {
+  float bias, factor, scale;
+  int offset;
+
+  // Layer 1 is an 8-bit shortcut, which has a scale and an offset of its own.
+  static DEVICE Filter at(const float* column, u32 filters, int layer = 0) {
+    const auto row = [&](int number) { return __ldg(column + number * filters); };
+    return {row(0), row(1), row(2 + 2 * layer), __float_as_int(row(3 + 2 * layer))};
+  }
+};
+
+// `base` is the bias, or the scaled sum of another layer.
+DEVICE float scaled(Recipe recipe, Filter filter, int sum, float base) {
+  return fmaf(float(recipe.has_offsets ? sum + filter.offset : sum), filter.scale, base);
+}
+
+DEVICE float scaled(Recipe recipe, Filter filter, float sum, float base) {
+  return is_byte(recipe.output) ? fmaf(sum, filter.scale, base) : sum + base;
+}
+
+// What `finished` leaves to `round_pair`, which does it for free.
+DEVICE Activation left_to_rounding(Recipe recipe) {
+  const bool is_last = recipe.output == Type::half && !recipe.adds_last;
+  return is_last && recipe.activation == Activation::relu ? Activation::relu : Activation::identity;
+}
+
+// From a scaled sum to what only needs rounding.
+DEVICE float finished(Recipe recipe, const Numbers& n, float x, float residual, float factor) {
+  if (recipe.residual != Type::none && !recipe.adds_last)
+    x = is_byte(recipe.residual) || is_byte(recipe.output) ? fmaf(residual, factor, x)
+                                                           : x + residual;
+  if (recipe.is_coarse) {  // a SiLU, with one special function instead of two
+    float slope;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(slope) : "f"(0.5f * x));
+    x *= fmaf(slope, 0.5f * n.gain, 0.5f * n.gain);
+  } else if (left_to_rounding(recipe) == Activation::identity) {
+    x = activate(x, recipe.activation, n.alpha, n.beta);
+    if (recipe.has_gain) x *= n.gain;
+  }
+  if (recipe.adds_last) x += residual * factor;
+  // Rounded first, since an odd zero point would send ties the other way.
+  constexpr float WHOLE = 12582912.0f;
+  return recipe.has_zero_point ? (x + WHOLE) - (WHOLE - n.zero_point) : x;
+}
+
+// Two neighbouring elements, from the low end of a word and back.
+DEVICE float2 widen_residuals(Recipe recipe, const Numbers& n, u32 word) {
+  if (!is_byte(recipe.residual)) return {widen(word), widen(word >> 16)};
+  return {widen_byte(recipe.residual, word, 0, n.residual_zero),
+          widen_byte(recipe.residual, word, 1, n.residual_zero)};
+}
+
+DEVICE u32 round_results(Recipe recipe, float low, float high) {
+  return is_byte(recipe.output) ? round_bytes(recipe.output, low, high)
+                                : round_pair(low, high, left_to_rounding(recipe));
+}

@@ -9,8 +9,10 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.ir.epilogues import Pool, Step, Window
 from sparsify.ir.layer import Layer
-from sparsify.ir.regions import Constants, ConvChain, ConvEpilogue, Region
-from sparsify.kernels.contract import Config, Kernel, layer_kernel
+from sparsify.ir.quantisation import EIGHT_BITS, Quantisation, dtype_of
+from sparsify.ir.regions import Constants, ConvChain, ConvEpilogue, LoneLayer, Region
+from sparsify.kernels.contract import Config, Kernel
+from sparsify.kernels.cuda.finishing import Finish
 from sparsify.kernels.cuda.work import Work
 
 F = TypeVar("F", bound=Region)
@@ -23,9 +25,31 @@ def require_channels(kernel: str, layer: Layer) -> None:
         raise Refusal(f"{kernel} needs at least {MIN_CHANNELS} input channels, got {channels}")
 
 
+def require_zero_fill(kernel: str, layer: Layer) -> None:
+    """For kernels that pad with bytes of 0."""
+    if layer.formats and (zero := layer.formats.input.zero_point) and any(layer.geometry.padding):
+        raise Refusal(f"{kernel} pads only inputs whose zero point is 0, got {zero}")
+
+
+def describe(finish: Finish, layer: Layer, shortcut: Layer | None = None, **pooling: bool) -> Work:
+    sizes = [dtype.itemsize for dtype in finish.dtypes]
+    return Work(
+        layer.geometry,
+        finish.residual is not None,
+        shortcut.geometry if shortcut else None,
+        adds_last=finish.adds_last,
+        in_itemsize=sizes[0],
+        out_itemsize=sizes[1],
+        addend_itemsize=sizes[2],
+        **pooling,
+    )
+
+
 @dataclass(frozen=True)
 class Family:
     name: str
+
+    takes_int8 = False
 
     @property
     def is_sparse(self) -> bool:
@@ -41,7 +65,7 @@ class Family:
     def validated(self, layer: Layer, work: Work, saved: Any) -> Config:
         raise NotImplementedError
 
-    def pack(self, layer: Layer, work: Work, tile: Any, constants: Constants) -> Any:
+    def pack(self, finish: Finish, work: Work, tile: Any, constants: Constants) -> Any:
         raise NotImplementedError
 
     def run(
@@ -51,87 +75,75 @@ class Family:
         raise NotImplementedError
 
     def kernel(self) -> Kernel:
-        def configs(layer: Layer, mask: Tensor) -> Sequence[Config]:
-            return self._configs([layer], Work(layer.geometry, layer.has_residual), [mask])
-
-        def validate(layer: Layer, saved: Any) -> Config:
-            return self._validate([layer], Work(layer.geometry, layer.has_residual), saved)
-
-        def pack(layer: Layer, tile: Config, weight: Tensor, bias: Tensor | None) -> Any:
-            work = Work(layer.geometry, layer.has_residual)
-            return self.pack(layer, work, tile, Constants([(weight, bias)]))
-
-        def run(
-            packed: Any, x: Tensor, residual: Tensor | None, out: Tensor | None = None
-        ) -> Tensor:
-            return self.run(packed, x, residual, out)[0]
-
-        return layer_kernel(
-            self.name,
-            "cuda",
-            self.is_sparse,
-            configs,
-            validate,
-            pack,
-            run,
-            takes_out=True,
-        )
+        return self._taking(LoneLayer, self._alone)
 
     def stacked(self) -> Kernel:
         """A layer and its shortcut."""
-        return self._fused(ConvChain, self._with_shortcut)
+        return self._taking(ConvChain, self._with_shortcut)
 
     def finished(self) -> Kernel:
-        """A layer and a 2x2 max-pool, or a sum after its activation."""
-        return self._fused(ConvEpilogue, self._with_epilogue)
+        """A layer and a 2x2 max-pool, a sum after its activation, or rounding to 8 bits."""
+        return self._taking(ConvEpilogue, self._with_epilogue)
 
-    def _fused(self, kind: type[F], describe: Callable[[F], Work]) -> Kernel:
+    def _taking(self, kind: type[F], read: Callable[[F], tuple[Finish, Work]]) -> Kernel:
+        def checked(region: F) -> Work:
+            finish, work = read(region)
+            for layer in region.layers:
+                self.require(layer)
+            finish.require_supported(self.name)
+            return work
+
         def configs(region: F, masks: Sequence[Tensor]) -> Sequence[Config]:
-            return self._configs(region.layers, describe(region), masks)
+            work = checked(region)
+            if tiles := self.tiles(region.layers[0], work, masks):
+                return tiles
+            size = "x".join(map(str, work.geometry.kernel_size))
+            raise Refusal(f"{self.name} has no tile that fits a {size} filter in shared memory")
 
         def validate(region: F, saved: Any) -> Config:
-            return self._validate(region.layers, describe(region), saved)
+            work = checked(region)
+            return self.validated(region.layers[0], work, saved)
 
         def pack(region: F, tile: Config, constants: Constants) -> Any:
-            work = describe(region)
-            return self.pack(region.layers[0], work, tile, constants)
+            return self.pack(*read(region), tile, constants)
 
         def run(packed: Any, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
             return self.run(packed, inputs[0], inputs[1] if len(inputs) > 1 else None, out)
 
-        return Kernel(self.name, "cuda", kind, self.is_sparse, configs, validate, pack, run)
+        functions = configs, validate, pack, run
+        return Kernel(
+            self.name, "cuda", kind, self.is_sparse, *functions, takes_int8=self.takes_int8
+        )
 
-    def _with_shortcut(self, region: ConvChain) -> Work:
+    def _alone(self, region: LoneLayer) -> tuple[Finish, Work]:
+        finish = Finish.of(region.layer)
+        return finish, describe(finish, region.layer)
+
+    def _with_shortcut(self, region: ConvChain) -> tuple[Finish, Work]:
         if region.head or region.tail or not region.shortcut:
             raise Refusal(f"{self.name} stacks a layer with its shortcut, and with no other layer")
-        return Work(region.body.geometry, shortcut=region.shortcut.geometry)
+        if (formats := region.shortcut.formats) and isinstance(formats.output, Quantisation):
+            raise Refusal(f"{self.name} does not round a shortcut's result to 8 bits")
+        finish = Finish.of(region.body, region.shortcut)
+        return finish, describe(finish, region.body, region.shortcut)
 
-    def _with_epilogue(self, region: ConvEpilogue) -> Work:
+    def _with_epilogue(self, region: ConvEpilogue) -> tuple[Finish, Work]:
         layer, epilogue = region.layer, region.epilogue
         pools = not epilogue.steps and epilogue.pool == _HALVING
         adds = epilogue.steps == (Step("add"),) and not epilogue.pool
-        if not layer or not (pools or (adds and not layer.has_residual)):
+        rounds = epilogue.output and not (epilogue.steps or epilogue.pool)
+        if not layer or not (pools or rounds or (adds and not layer.has_residual)):
             raise Refusal(f"{self.name} finishes a wide layer with a sum or a 2x2 max-pool alone")
-        if other := {epilogue.dtype, *(x.dtype for x in region.inputs[1:])} - {layer.dtype}:
-            raise Refusal(f"{self.name} adds and writes {layer.dtype} here, not {other.pop()}")
-        if adds:
-            return Work(layer.geometry, has_residual=True, adds_last=True)
-        return Work(layer.geometry, layer.has_residual, None, True, epilogue.keeps_unpooled)
-
-    def _configs(
-        self, layers: Sequence[Layer], work: Work, masks: Sequence[Tensor]
-    ) -> Sequence[Config]:
-        for layer in layers:
-            self.require(layer)
-        if tiles := self.tiles(layers[0], work, masks):
-            return tiles
-        size = "x".join(map(str, work.geometry.kernel_size))
-        raise Refusal(f"{self.name} has no tile that fits a {size} filter in shared memory")
-
-    def _validate(self, layers: Sequence[Layer], work: Work, saved: Any) -> Config:
-        for layer in layers:
-            self.require(layer)
-        return self.validated(layers[0], work, saved)
+        if layer.out_dtype in EIGHT_BITS and (adds or epilogue.output):
+            raise Refusal(f"{self.name} only pools a result that is already in 8 bits")
+        finish = Finish.of(layer, epilogue=epilogue, addend=region.inputs[-1].dtype)
+        first, *others = (x.dtype for x in region.inputs)
+        if layer.formats and first != dtype_of(finish.input):
+            raise Refusal(f"{self.name} reads a wide 8-bit layer's input in 8 bits, not {first}")
+        if others not in ([], [finish.dtypes[2]]):
+            raise Refusal(f"{self.name} adds {finish.dtypes[2]} here, not {others[0]}")
+        keeps_unpooled = epilogue.keeps_unpooled or not pools
+        return finish, describe(finish, layer, pools=pools, keeps_unpooled=keeps_unpooled)
 
 
 def either(usual: Kernel, special: Kernel, suits: Callable[[Any], bool]) -> Kernel:
@@ -149,4 +161,5 @@ def either(usual: Kernel, special: Kernel, suits: Callable[[Any], bool]) -> Kern
     ) -> Sequence[Tensor]:
         return (special if packed[0] else usual).run(packed[1], inputs, out)
 
-    return replace(usual, configs=configs, validate=validate, pack=pack, run=run)
+    functions: Any = {"configs": configs, "validate": validate, "pack": pack, "run": run}
+    return replace(usual, **functions, takes_int8=usual.takes_int8 or special.takes_int8)

@@ -19,6 +19,12 @@ class Boxes:
     pixel_stride: int  # more than the channels, in a range of a wider tensor's
     box: tuple[int, int, int, int]  # the elements copied
     steps: tuple[int, int, int, int] = (1, 1, 1, 1)
+    itemsize: int = 2
+
+    @property
+    def pixel_bytes(self) -> int:
+        """In shared memory, which is swizzled by that width: 64 or 128."""
+        return self.box[0] * self.itemsize
 
 
 def fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -66,14 +72,14 @@ def load_function(cubin: bytes, name: str, shared_bytes: int) -> Any:
 
 def tensor_map(address: int, boxes: Boxes) -> Any:
     driver, (_, _, width, height) = bindings(), boxes.sizes
-    pixel = 2 * boxes.pixel_stride
+    pixel = boxes.itemsize * boxes.pixel_stride
     spans = [count * step for count, step in zip(boxes.box, boxes.steps, strict=True)]
     room = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
     aligned = -ctypes.addressof(room) % _TENSOR_MAP_BYTES
     encoded = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(room, aligned)
     status = _encode_tiled()(
         encoded,
-        int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
+        int(driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * boxes.itemsize}"]),
         4,
         ctypes.c_void_p(address),
         (ctypes.c_uint64 * 4)(*boxes.sizes),
@@ -81,7 +87,7 @@ def tensor_map(address: int, boxes: Boxes) -> Any:
         (ctypes.c_uint32 * 4)(*spans),
         (ctypes.c_uint32 * 4)(*boxes.steps),
         int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+        int(driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{boxes.pixel_bytes}B"]),
         int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
         int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )

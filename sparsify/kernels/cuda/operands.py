@@ -16,8 +16,12 @@ CHANNEL_MULTIPLE = 8
 _NO_BORDER = (0, 0, 0, 0)
 
 
+def padded_channels(channels: int, itemsize: int) -> int:
+    return round_up(channels, max(CHANNEL_MULTIPLE, 16 // itemsize))
+
+
 def readable(x: Tensor, dtype: torch.dtype) -> Tensor:
-    channels = round_up(x.shape[1], CHANNEL_MULTIPLE)
+    channels = padded_channels(x.shape[1], dtype.itemsize)
     is_aligned = channels == x.shape[1] and x.dtype == dtype and x.data_ptr() % 16 == 0
     if is_aligned and (NHWC.holds(x) or (has_pitch(x) and pitch_of(x) > channels)):
         return x
@@ -27,9 +31,10 @@ def readable(x: Tensor, dtype: torch.dtype) -> Tensor:
 def writable(shape: Sequence[int], like: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
     """Where a kernel writes a result of `shape`: in `out`, if it can."""
     batch, filters, *image = shape
-    if out is not None and filters % CHANNEL_MULTIPLE == 0 and out.data_ptr() % 16 == 0:
+    padded = padded_channels(filters, dtype.itemsize)
+    if out is not None and filters == padded and out.data_ptr() % 16 == 0:
         return out
-    return NHWC.empty((batch, round_up(filters, CHANNEL_MULTIPLE), *image), like, dtype)
+    return NHWC.empty((batch, padded, *image), like, dtype)
 
 
 def delivered(written: Tensor, filters: int, out: Tensor | None) -> Tensor:

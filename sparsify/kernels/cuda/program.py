@@ -20,7 +20,8 @@ ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 def require_nvrtc_layer(kernel: str, layer: Layer) -> None:
     """What all these kernels ask of a layer, on any card."""
-    require_dtype(kernel, layer, *ELEMENTS)
+    if not layer.formats:
+        require_dtype(kernel, layer, *ELEMENTS)
     if layer.geometry.groups > 1:
         raise Refusal(f"{kernel} needs groups=1, got {layer.geometry.groups}")
     if (nvrtc.version() or (0, 0)) < (12, 0):

@@ -1,13 +1,15 @@
 """What one launch of a convolution computes, and how its taps share patches of the input."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from sparsify.ir.layer import Geometry
 from sparsify.kernels.triton.launch import ceil_div
 
-BLOCK = 64  # filters of a warpgroup, and channels of a patch
-CELL_CHANNELS = 32  # of a step
+BLOCK = 64  # filters of a warpgroup, and 16-bit channels of a patch
+CELL_CHANNELS = 32  # of a step, in 16 bits
+CELL_BYTES = 2 * CELL_CHANNELS  # of one pixel, in any dtype
 
 
 def round_up(n: int, multiple: int) -> int:
@@ -24,6 +26,32 @@ class Work:
     pools: bool = False  # a 2x2 max-pool follows
     keeps_unpooled: bool = True
     adds_last: bool = False  # the residual is scaled by filter, and comes after the activation
+    in_itemsize: int = 2
+    out_itemsize: int = 2
+    addend_itemsize: int = 2  # of the residual or the shortcut's input; else the output's
+
+    @property
+    def has_bytes(self) -> bool:
+        return 1 in (self.in_itemsize, self.out_itemsize, self.addend_itemsize)
+
+    @property
+    def sums_twice(self) -> bool:
+        """An 8-bit shortcut has scales of its own, so it cannot join the layer's sums."""
+        return self.shortcut is not None and self.in_itemsize == 1
+
+    @property
+    def cell_channels(self) -> int:
+        return CELL_BYTES // self.in_itemsize
+
+    @cached_property
+    def chunk_channels(self) -> int:
+        """Of a patch: 128 bytes of each pixel, or 64 if no input has more 8-bit channels."""
+        widest = max(part.in_channels for part in (self.geometry, self.shortcut) if part)
+        return BLOCK if widest <= BLOCK else 2 * self.cell_channels
+
+    @property
+    def chunk_cells(self) -> int:
+        return self.chunk_channels // self.cell_channels
 
     @property
     def is_flat(self) -> bool:
@@ -32,17 +60,17 @@ class Work:
 
     @property
     def chunks(self) -> int:
-        return ceil_div(self.geometry.in_channels, BLOCK)
+        return ceil_div(self.geometry.in_channels, self.chunk_channels)
 
     @property
     def shortcut_chunks(self) -> int:
-        return ceil_div(self.shortcut.in_channels, BLOCK) if self.shortcut else 0
+        return ceil_div(self.shortcut.in_channels, self.chunk_channels) if self.shortcut else 0
 
     @cached_property
     def cells(self) -> int:
         """The steps of one block of filters, if each cell takes one."""
         return sum(
-            ceil_div(part.in_channels, CELL_CHANNELS) * part.kernel_size[0] * part.kernel_size[1]
+            ceil_div(part.in_channels, self.cell_channels) * math.prod(part.kernel_size)
             for part in (self.geometry, self.shortcut)
             if part
         )

@@ -1,6 +1,11 @@
 // What comes before each of the Hopper kernels, after elementwise.cu.
 
-constexpr u32 PIXEL_BYTES = 128;  // 64 channels
+constexpr u32 PIXEL_BYTES = 128;  // 64 channels of 16 bits
+
+// Where a 16-byte unit of a pixel lies, as the copy engine swizzles pixels of 64 or 128 bytes.
+DEVICE u32 swizzled(u32 pixel, u32 unit, u32 pixel_bytes) {
+  return pixel * pixel_bytes + (unit ^ (pixel_bytes == 128 ? pixel % 8 : pixel / 2 % 4)) * 16;
+}
 
 struct __align__(64) TensorMap { u64 opaque[16]; };
 
@@ -26,6 +31,11 @@ DEVICE void store_if(bool condition, void* address, u32 word) {
                ::"r"((u32)condition), "l"(address), "r"(word) : "memory");
 }
 
+DEVICE void store_if(bool condition, void* address, u16 bits) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}"
+               ::"r"((u32)condition), "l"(address), "h"(bits) : "memory");
+}
+
 DEVICE u32 descriptor_address(u32 address) { return (address & 0x3ffff) / 16; }
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -42,4 +52,11 @@ DEVICE void await_products(float (&sums)[COUNT]) {
   await_commits<0>();
 #pragma unroll
   for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <int COUNT>
+DEVICE void await_products(int (&sums)[COUNT]) {
+  await_commits<0>();
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(sums[i])::"memory");
 }

@@ -1,23 +1,53 @@
 // Convolution on Hopper's tensor cores, dense or sparse: sums[filter, pixel] += weights * patch.
 //
 // The kernel knows no geometry. It follows a stream of steps, each of which multiplies 64 filters
-// by 32 channels found at some offset in a patch of the input. stream.py lays the stream out.
+// by 64 bytes of channels at some offset in a patch of the input. stream.py lays the stream out.
 //
 // `Program` in program.py defines the capitalised names that are not defined here.
 
-constexpr u32 STEP_PAIRS = (STAGE_STEPS + 1) / 2;
+#if INTEGERS
+typedef int Sum;
+DEVICE u32 bits_of(Sum sum) { return sum; }
+DEVICE Sum sum_from(u32 bits) { return bits; }
+#define PRODUCT_SCALES ""
+#else
+typedef float Sum;
+DEVICE u32 bits_of(Sum sum) { return __float_as_uint(sum); }
+DEVICE Sum sum_from(u32 bits) { return __uint_as_float(bits); }
+#define PRODUCT_SCALES ", 1, 1, 0, 0"
+#endif
+typedef Sum Sums[PIXELS / 2];
+
+constexpr Type OUTPUT = RECIPE.output, RESIDUAL = RECIPE.residual;
+constexpr bool HAS_RESIDUAL = RESIDUAL != Type::none;
+// A thread's two filters are neighbours, and not 8 apart: see `in_row_order` in stream.py.
+constexpr bool PAIRED = SPLITS || INTEGERS || is_byte(OUTPUT) || is_byte(RESIDUAL);
+constexpr u32 WORD_STEPS = INTEGERS ? 1 : 2;  // that share a thread's word of positions
+constexpr u32 POSITION_WORDS = (STAGE_STEPS + WORD_STEPS - 1) / WORD_STEPS;
 constexpr u32 HEADER_BYTES = 128;
 constexpr u32 POSITIONS_BYTES = SPARSE ? 512 : 0, VALUES_BYTES = SPARSE ? 2048 : 4096;
-constexpr u32 HEADER_WORDS = (STEP_PAIRS + 4) / 4 * 4;  // those in use, in whole vectors
-constexpr u32 VALUES_START = HEADER_BYTES + STEP_PAIRS * POSITIONS_BYTES;
+constexpr u32 HEADER_WORDS = ((STAGE_STEPS + 1) / 2 + 4) / 4 * 4;  // those in use, in whole vectors
+constexpr u32 VALUES_START = HEADER_BYTES + POSITION_WORDS * POSITIONS_BYTES;
 constexpr u32 STAGE_BYTES = VALUES_START + STAGE_STEPS * VALUES_BYTES;
-constexpr u32 ENDS_PATCH = 1, ENDS_TILE = 2;
+constexpr u32 ENDS_PATCH = 1, ENDS_TILE = 2, ENDS_SUMS = 4;
 constexpr u32 TURNS = 2, RESULTS_WRITTEN = 4;  // named barriers
+constexpr bool MOVES_REGISTERS = SUMS_TWICE && THREADS > 256;  // from the warps that copy
 
 // Neighbouring blocks share pixels. Filters rotate with each wave, since some take more steps.
 DEVICE u32 first_filter_block(const Arguments& a, u32 tile) {
-  const u32 wave = (tile - tile % a.filter_tiles) / gridDim.x;
+  const u32 wave = a.keeps_weights ? 0 : (tile - tile % a.filter_tiles) / gridDim.x;
   return (tile + wave) % a.filter_tiles * WARPGROUPS;
+}
+
+DEVICE const char* first_stage(const Arguments& a, u64 stream) {
+  return a.stages + stream * a.stages_per_block * STAGE_BYTES;
+}
+
+// Of a tile that has one warpgroup.
+DEVICE u32 stages_of(const Arguments& a, u32 tile) {
+  if (!SPARSE) return a.stages_per_block;
+  const char* header = first_stage(a, first_filter_block(a, tile));
+  return __shfl_sync(~0u, __ldg((const u32*)(header + HEADER_BYTES) - 1), 0);
 }
 
 // ---- Copies, each run by one thread
@@ -26,13 +56,16 @@ DEVICE void load_weights(const Arguments& a, u32 warpgroup, Ring weights) {
   u32 loaded = 0;
   for (u32 tile = blockIdx.x; tile < a.tiles; tile += gridDim.x) {
     const u64 block = (first_filter_block(a, tile) + warpgroup) * SHARES + own_share();
-    const char* stage = a.stages + block * a.stages_per_block * STAGE_BYTES;
+    const char* stage = first_stage(a, block);
     const u8* counts = a.step_counts + block * (a.stages_per_block + 1);
     for (u32 steps = __ldg(counts); steps; stage += STAGE_BYTES, weights.advance()) {
       const u32 bytes = VALUES_START + steps * VALUES_BYTES;
       steps = __ldg(++counts);
       if (loaded++ == weights.slots) await_previous_kernel();
-      load_stage(weights, stage, bytes);
+      if (a.keeps_weights && loaded > weights.slots)
+        weights.await_vacant(), arrive_if(true, weights.filled());
+      else
+        load_stage(weights, stage, bytes);
     }
   }
 }
@@ -46,7 +79,7 @@ DEVICE void store_results(const Arguments& a, const TensorMap& output, const Ten
     if (!HAS_RESIDUAL) return arrive_if(true, results.filled());
     expect_bytes(results.filled(), WARPGROUPS * a.residual_bytes);
     for (u32 group = 0; group < WARPGROUPS; group++)
-      load_box(results.buffer() + group * a.result_block_bytes, residual,
+      load_box(results.buffer() + group * a.result_block_bytes + a.residual_start, residual,
                (first_filter_block(a, tile) + group) * 64, corner_of(a, tile), results.filled());
   };
   await_previous_kernel();
@@ -70,92 +103,161 @@ DEVICE void store_results(const Arguments& a, const TensorMap& output, const Ten
 
 // ---- Epilogues
 
-// With ADDS_LAST, a factor for each filter's residual follows the biases.
-DEVICE const float* factors_of(const Arguments& a) {
-  return a.bias + a.filter_tiles * WARPGROUPS * 64;
-}
+// A thread's two filters, with what their sums need. Sum `i` is of filter `i / 2 % 2`.
+struct Filters {
+  Filter own[2], shortcut[2];
+  float earlier[SUMS_TWICE ? PIXELS / 2 : 1];  // the layer's, while the shortcut is summed
 
-// Finishes two sums that have their bias.
-DEVICE u32 finish_pair(const Arguments& a, float low, float high, u32 residuals, float2 factors) {
-  if (ADDS_LAST)
-    return round_pair(activate(low, ACTIVATION, a.alpha, a.beta) + widen(residuals) * factors.x,
-                      activate(high, ACTIVATION, a.alpha, a.beta) +
-                          widen(residuals >> 16) * factors.y);
-  if (HAS_RESIDUAL) low += widen(residuals), high += widen(residuals >> 16);
-  return round_pair(low, high, ACTIVATION, a.alpha, a.beta);
-}
+  static DEVICE u32 first(u32 block) {
+    const u32 thread = threadIdx.x % 128;
+    return block * 64 + (PAIRED ? thread / 4 * 2 : thread / 32 * 16 + thread / 4 % 8);
+  }
 
-// Transposes a warp's 16 filters into `block`, which is [pixel][64 filters] and swizzled.
-DEVICE void write_results(const Arguments& a, const float (&sums)[PIXELS / 2],
-                          const float (&bias)[2], const float (&factor)[2], u32 block) {
-  const u32 lane = threadIdx.x % 32, filter_octet = threadIdx.x % 128 / 32 * 2 + lane / 8 % 2;
-  const u32 own_pixel = lane / 16 * 8 + lane % 8;
-  const u32 first = block + own_pixel * PIXEL_BYTES + (filter_octet ^ lane % 8) * 16;
+  DEVICE void load(const Arguments& a, u32 block) {
 #pragma unroll
-  for (int pixel = 0; pixel < PIXELS; pixel += 16) {
-    const u32 address = first + pixel * PIXEL_BYTES;
-    const int matrices = pixel + 16 <= PIXELS ? 4 : 2;
-    u32 pairs[4] = {};
-    if (HAS_RESIDUAL && matrices == 4)
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                   : "r"(address) : "memory");
-    else if (HAS_RESIDUAL)
-      asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
-                   : "=r"(pairs[0]), "=r"(pairs[1]) : "r"(address) : "memory");
-#pragma unroll
-    for (int i = 0; i < matrices; i++) {
-      const float low = sums[pixel / 2 + 2 * i] + bias[i % 2];
-      const float high = sums[pixel / 2 + 2 * i + 1] + bias[i % 2];
-      pairs[i] = finish_pair(a, low, high, pairs[i], {factor[i % 2], factor[i % 2]});
+    for (int i = 0; i < 2; i++) {
+      const float* column = a.bias + first(block) + i * (PAIRED ? 1 : 8);
+      own[i] = Filter::at(column, a.filter_tiles * WARPGROUPS * 64);
+      shortcut[i] = Filter::at(column, a.filter_tiles * WARPGROUPS * 64, 1);
     }
-    if (matrices == 4)
+  }
+
+  DEVICE float biased(const Sums& sums, int i) const {
+    return scaled(RECIPE, own[i / 2 % 2], sums[i], own[i / 2 % 2].bias);
+  }
+
+  DEVICE void set_aside(const Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < PIXELS / 2 * SUMS_TWICE; i++) earlier[i] = biased(sums, i);
+  }
+
+  DEVICE float result(const Arguments& a, const Sums& sums, int i, float residual) const {
+    const float x = SUMS_TWICE ? scaled(RECIPE, shortcut[i / 2 % 2], sums[i], earlier[i * SUMS_TWICE])
+                               : biased(sums, i);
+    return finished(RECIPE, a.numbers, x, residual, own[i / 2 % 2].factor);
+  }
+};
+
+// A warp's 16 filters in a block of shared memory, which is [pixel][64 filters] and swizzled. They
+// move 16 pixels at a time, in words that matrix instructions transpose 16 bits at a time:
+//   bytes:               a word is both filters of one pixel, then of the next;
+//   halves, if PAIRED:   both filters of one pixel, which needs no transposing;
+//   halves otherwise:    two pixels of one filter.
+template <Type TYPE>
+struct Columns {
+  static constexpr u32 BYTES = 64 * itemsize(TYPE);  // of a pixel
+  static constexpr bool IS_PLAIN = PAIRED && !is_byte(TYPE);
+  u32 places[2];
+
+  DEVICE Columns(u32 block) {
+    const u32 lane = threadIdx.x % 32, warp = threadIdx.x % 128 / 32;
+#pragma unroll
+    for (u32 i = 0; i < 2; i++)
+      places[i] = block + (is_byte(TYPE) ? swizzled(lane % 16, warp, BYTES)
+          : IS_PLAIN ? swizzled(lane % 4 * 2 + i, warp * 2 + lane / 16, BYTES) + lane / 4 % 4 * 4
+                     : swizzled(lane / 16 * 8 + lane % 8, warp * 2 + lane / 8 % 2, BYTES));
+  }
+
+  // Which of 8 sums the `n`th element of the words belongs to.
+  static DEVICE int sum_of(int n) { return PAIRED ? n / 4 * 4 + n % 2 * 2 + n / 2 % 2 : n; }
+  static DEVICE int words_at(int pixel) { return is_byte(TYPE) || pixel + 16 > PIXELS ? 2 : 4; }
+
+  DEVICE void read(int pixel, u32 (&words)[4]) const {
+    const u32 address = places[0] + pixel * BYTES;
+    if (IS_PLAIN)
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        asm volatile("ld.shared.u32 %0, [%1];" : "=r"(words[i])
+                     : "r"(places[i % 2] + (pixel + i / 2 * 8) * BYTES) : "memory");
+    else if (words_at(pixel) == 4)
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "r"(address) : "memory");
+    else
+      asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                   : "=r"(words[0]), "=r"(words[1]) : "r"(address) : "memory");
+  }
+
+  DEVICE void write(int pixel, const u32 (&words)[4]) const {
+    const u32 address = places[0] + pixel * BYTES;
+    if (IS_PLAIN)
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        asm volatile("st.shared.u32 [%0], %1;"
+                     ::"r"(places[i % 2] + (pixel + i / 2 * 8) * BYTES), "r"(words[i]) : "memory");
+    else if (words_at(pixel) == 4)
       asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                   ::"r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                   ::"r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                    : "memory");
     else
       asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
-                   ::"r"(address), "r"(pairs[0]), "r"(pairs[1]) : "memory");
+                   ::"r"(address), "r"(words[0]), "r"(words[1]) : "memory");
+  }
+};
+
+DEVICE void write_results(const Arguments& a, const Sums& sums, const Filters& filters, u32 block) {
+  const Columns<RESIDUAL> residuals(block + a.residual_start);
+  const Columns<OUTPUT> results(block);
+  u32 read[3][4] = {};  // two rounds ahead, since no load may pass a store
+#pragma unroll
+  for (int pixel = -32; pixel < PIXELS; pixel += 16) {
+    if (HAS_RESIDUAL && pixel + 32 < PIXELS) residuals.read(pixel + 32, read[(pixel / 16 + 2) % 3]);
+    if (pixel < 0) continue;
+    float x[8] = {};
+#pragma unroll
+    for (int n = 0; n < 8 && pixel / 2 + n < PIXELS / 2; n++) {
+      const u32 word = read[pixel / 16 % 3][n * itemsize(RESIDUAL) / 4];
+      const float residual = is_byte(RESIDUAL)
+          ? widen_byte(RESIDUAL, word, n % 4, a.numbers.residual_zero) : widen(word >> n % 2 * 16);
+      x[n] = filters.result(a, sums, pixel / 2 + results.sum_of(n), residual);
+    }
+    u32 words[4];
+#pragma unroll
+    for (int i = 0; i < results.words_at(pixel); i++)
+      words[i] = is_byte(OUTPUT) ? round_bytes(OUTPUT, x[4 * i], x[4 * i + 1],
+                                               round_bytes(OUTPUT, x[4 * i + 2], x[4 * i + 3]))
+                                 : round_results(RECIPE, x[2 * i], x[2 * i + 1]);
+    results.write(pixel, words);
   }
 }
 
 // Stores the maximum of each 2x2 pixels of `block`. The tile's corner is even.
 DEVICE void pool_results(const Arguments& a, u32 block, u32 first_filter, Corner corner) {
-  const u32 octet = threadIdx.x % 8, filter = first_filter + 8 * octet;
+  constexpr u32 UNITS = 4 * itemsize(OUTPUT);  // of 16 bytes, in a pixel
+  const u32 unit = threadIdx.x % UNITS, filter = first_filter + 64 / UNITS * unit;
   const u32 columns = a.tile_columns / 2, height = a.out_height / 2, width = a.out_width / 2;
   const u32 windows = a.tile_rows / 2 * columns * a.tile_images;
 #pragma unroll 1
-  for (u32 window = threadIdx.x % 128 / 8; window < windows; window += 16) {
+  for (u32 window = threadIdx.x % 128 / UNITS; window < windows; window += 128 / UNITS) {
     const u32 image = window % a.tile_images, place = window / a.tile_images;
     const u32 column = place % columns, row = place / columns;
-    uint4 best;
+    u32 best[4];
 #pragma unroll
     for (u32 tap = 0; tap < 4; tap++) {
       const u32 pixel =
           ((2 * row + tap / 2) * a.pitch + 2 * column + tap % 2) * a.tile_images + image;
-      uint4 v;
+      u32 v[4];
       asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                   : "r"(block + pixel * PIXEL_BYTES + (octet ^ pixel % 8) * 16) : "memory");
-      best = tap == 0 ? v : make_uint4(maximum(best.x, v.x), maximum(best.y, v.y),
-                                       maximum(best.z, v.z), maximum(best.w, v.w));
+                   : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+                   : "r"(block + swizzled(pixel, unit, 16 * UNITS)) : "memory");
+#pragma unroll
+      for (u32 i = 0; i < 4; i++) best[i] = tap == 0 ? v[i] : maximum(OUTPUT, best[i], v[i]);
     }
     const u32 n = corner.image + image, y = corner.row / 2 + row, x = corner.column / 2 + column;
+    const u64 index = (((u64)n * height + y) * width + x) * a.direct_stride + filter;
     if (n < a.batch && y < height && x < width && filter < a.filters)
-      *(uint4*)(a.direct + (((u64)n * height + y) * width + x) * a.direct_stride + filter) = best;
+      *(uint4*)(a.direct + index * itemsize(OUTPUT)) = {best[0], best[1], best[2], best[3]};
   }
 }
 
 // The epilogue of a small launch, where latency is all. Each block of a cluster sums a share of the
-// channels, and then finishes a share of the pixels straight from its registers. The filters are
-// packed so that a thread's two are neighbours.
+// channels, and then finishes a share of the pixels straight from its registers.
 struct SplitEpilogue {
   static constexpr u32 OCTETS = PIXELS / 8, OWN = (OCTETS + SHARES - 1) / SHARES;
   static constexpr u32 OCTET_BYTES = 128 * sizeof(float4);
-  u16* targets[2 * OWN];  // null where a pixel is dropped
-  const u16* sources[2 * OWN];
+  char* targets[2 * OWN];  // null where a pixel is dropped
+  const char* sources[2 * OWN];
   u32 residuals[2 * OWN] = {};
-  float2 bias, factors = {};
 
   static DEVICE u32 incoming_bytes() {
     return (OCTETS + SHARES - 1 - own_share()) / SHARES * SHARES * OCTET_BYTES;
@@ -163,9 +265,7 @@ struct SplitEpilogue {
 
   DEVICE void locate(const Arguments& a) {
     const Corner corner = corner_of(a, blockIdx.x);
-    const u32 filter = first_filter_block(a, blockIdx.x) * 64 + threadIdx.x % 128 / 4 * 2;
-    bias = __ldg((const float2*)(a.bias + filter));
-    if (ADDS_LAST) factors = __ldg((const float2*)(factors_of(a) + filter));
+    const u32 filter = Filters::first(first_filter_block(a, blockIdx.x));
 #pragma unroll
     for (u32 i = 0; i < 2 * OWN; i++) {
       const u32 pixel = (i / 2 * SHARES + own_share()) * 8 + threadIdx.x % 4 * 2 + i % 2;
@@ -175,81 +275,87 @@ struct SplitEpilogue {
       const bool exists = column < a.tile_columns && row < a.tile_rows && filter < a.filters &&
                           n < a.batch && y < a.out_height && x < a.out_width;
       const u64 index = ((u64)n * a.out_height + y) * a.out_width + x;
-      targets[i] = exists ? a.direct + index * a.direct_stride + filter : nullptr;
-      sources[i] = a.residual + (exists ? index * a.residual_stride + filter : 0);
+      targets[i] = exists ? a.direct + (index * a.direct_stride + filter) * itemsize(OUTPUT) : nullptr;
+      sources[i] = a.residual + (exists ? index * a.residual_stride + filter : 0) * itemsize(RESIDUAL);
       asm volatile("" : "+l"(targets[i]));  // now, while the previous kernel runs
     }
   }
 
   DEVICE void fetch_residuals() {
 #pragma unroll
-    for (u32 i = 0; i < 2 * OWN * HAS_RESIDUAL; i++)
-      asm volatile("ld.global.u32 %0, [%1];" : "=r"(residuals[i]) : "l"(sources[i]) : "memory");
+    for (int i = 0; i < 2 * OWN * HAS_RESIDUAL; i++)
+      asm volatile("ld.global.u%2 %0, [%1];"
+                   : "=r"(residuals[i]) : "l"(sources[i]), "n"(16 * itemsize(RESIDUAL)) : "memory");
   }
 
   // Leaves the totals of this block's octets of pixels at the start of `sums`.
-  static DEVICE void exchange(float (&sums)[PIXELS / 2], Ring inbox) {
+  static DEVICE void exchange(Sums& sums, Ring inbox) {
     const u32 own_place = inbox.buffer() + threadIdx.x % 128 * sizeof(float4);
 #pragma unroll
     for (u32 octet = 0; octet < OCTETS; octet++)
       asm volatile(
           "{.reg .u32 place, barrier; mapa.shared::cluster.u32 place, %0, %2;"
           "mapa.shared::cluster.u32 barrier, %1, %2;"
-          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
           " [place], {%3, %4, %5, %6}, [barrier];}"
           ::"r"(own_place + (octet / SHARES * SHARES + own_share()) * OCTET_BYTES),
-          "r"(inbox.filled()), "r"(octet % SHARES), "f"(sums[4 * octet]), "f"(sums[4 * octet + 1]),
-          "f"(sums[4 * octet + 2]), "f"(sums[4 * octet + 3]) : "memory");
+          "r"(inbox.filled()), "r"(octet % SHARES), "r"(bits_of(sums[4 * octet])),
+          "r"(bits_of(sums[4 * octet + 1])), "r"(bits_of(sums[4 * octet + 2])),
+          "r"(bits_of(sums[4 * octet + 3])) : "memory");
     inbox.await_filled();
 #pragma unroll
     for (u32 part = 0; part < OWN * SHARES; part++) {
-      float v[4];
-      asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                   : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3])
+      u32 v[4];
+      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
                    : "r"(own_place + part * OCTET_BYTES) : "memory");
 #pragma unroll
       for (u32 i = 0; i < 4; i++) {
-        float& total = sums[part / SHARES * 4 + i];
-        total = part % SHARES ? total + v[i] : v[i];
+        Sum& total = sums[part / SHARES * 4 + i];
+        total = part % SHARES ? total + sum_from(v[i]) : sum_from(v[i]);
       }
     }
   }
 
-  DEVICE void finish(const Arguments& a, float (&sums)[PIXELS / 2], Ring inbox) const {
+  DEVICE void finish(const Arguments& a, Sums& sums, const Filters& filters, Ring inbox) const {
     if (SPLITS > 1) exchange(sums, inbox);
 #pragma unroll
     for (u32 i = 0; i < 2 * OWN; i++) {
-      float low = sums[i / 2 * 4 + i % 2] + bias.x, high = sums[i / 2 * 4 + i % 2 + 2] + bias.y;
-      store_if(targets[i], targets[i], finish_pair(a, low, high, residuals[i], factors));
+      const float2 residual = widen_residuals(RECIPE, a.numbers, residuals[i]);
+      const u32 pair = round_results(RECIPE, filters.result(a, sums, i / 2 * 4 + i % 2, residual.x),
+                                     filters.result(a, sums, i / 2 * 4 + i % 2 + 2, residual.y));
+      if (is_byte(OUTPUT)) store_if(targets[i], targets[i], (u16)pair);
+      else store_if(targets[i], targets[i], pair);
     }
   }
 };
 
 // ---- The products
 
+#if SPARSE
+#define MULTIPLY(types)                                                                           \
+  asm volatile("{.reg .pred add; setp.ne.u32 add, " OPERAND_3 ", 0;"                              \
+               "wgmma.mma_async.sp.sync.aligned." SHAPE types " {" SUM_REGISTERS "}, " OPERAND_0  \
+               ", " OPERAND_1 ", " OPERAND_2 ", " OPERAND_4 ", add" PRODUCT_SCALES ";}"           \
+               : SUM_OPERANDS(sums)                                                               \
+               : "l"(values_at(0)), "l"(patch_at(0)), "r"(positions), "r"(add), "n"(HALF))
+#else
+#define MULTIPLY(types)                                                                           \
+  _Pragma("unroll") for (int part = 0; part < 2; part++)                                          \
+    asm volatile("{.reg .pred add; setp.ne.u32 add, " OPERAND_2 ", 0;"                            \
+                 "wgmma.mma_async.sync.aligned." SHAPE types " {" SUM_REGISTERS "}, " OPERAND_0   \
+                 ", " OPERAND_1 ", add" PRODUCT_SCALES ";}"                                       \
+                 : SUM_OPERANDS(sums) : "l"(values_at(part)), "l"(patch_at(part)), "r"(add | part))
+#endif
+
 // Starts one step. Addresses are in units of 16 bytes. `HALF` picks whose `positions` count.
 template <int HALF>
-DEVICE void multiply(float (&sums)[PIXELS / 2], u32 values, u32 pixels, u32 positions, u32 add) {
-  const auto values_at = [](u32 at) { return weights_at(at, VALUES_BYTES / 8); };
+DEVICE void multiply(Sums& sums, bool is_shortcut, u32 values, u32 pixels, u32 positions, u32 add) {
+  const auto values_at = [&](int part) { return weights_at(values + 16 * part, VALUES_BYTES / 8); };
+  const auto patch_at = [&](int part) { return pixels_at(pixels + 2 * part, 64 * CHUNK_CELLS); };
   begin_products();
-#if SPARSE
-  asm volatile("{.reg .pred add; setp.ne.u32 add, " OPERAND_3 ", 0;"
-               "wgmma.mma_async.sp.sync.aligned." SHAPE ".f32." ELEMENT "." ELEMENT
-               " {" SUM_REGISTERS "}, " OPERAND_0 ", " OPERAND_1 ", " OPERAND_2 ", " OPERAND_4
-               ", add, 1, 1, 0, 0;}"
-               : SUM_OPERANDS(sums)
-               : "l"(values_at(values)), "l"(pixels_at(pixels)), "r"(positions), "r"(add),
-                 "n"(HALF));
-#else
-#pragma unroll
-  for (int part = 0; part < 2; part++)
-    asm volatile("{.reg .pred add; setp.ne.u32 add, " OPERAND_2 ", 0;"
-                 "wgmma.mma_async.sync.aligned." SHAPE ".f32." ELEMENT "." ELEMENT
-                 " {" SUM_REGISTERS "}, " OPERAND_0 ", " OPERAND_1 ", add, 1, 1, 0, 0;}"
-                 : SUM_OPERANDS(sums)
-                 : "l"(values_at(values + 16 * part)), "l"(pixels_at(pixels + 2 * part)),
-                   "r"(add | part));
-#endif
+  if (is_shortcut) MULTIPLY(SHORTCUT_TYPES);
+  else MULTIPLY(PRODUCT_TYPES);
   commit_products();
 }
 
@@ -258,22 +364,21 @@ DEVICE void compute(const Arguments& a, u32 team, u32 warpgroup, Ring patches, R
                     Ring results) {
   const u32 thread = threadIdx.x % 128;
   const bool leads_warp = thread % 32 == 0;
-  float sums[PIXELS / 2];
+  Sums sums;
+  Filters filters;
   SplitEpilogue split;
-  if (SPLITS) split.locate(a), await_cluster();
+  if (SPLITS) filters.load(a, first_filter_block(a, blockIdx.x)), split.locate(a), await_cluster();
   await_previous_kernel();
   if (SPLITS) split.fetch_residuals();
+  u32 lead = warpgroup == 0 ? STAGGER : 0;
+  if (STAGGER && warpgroup == 1) meet(TURNS, 256);
   for (u32 tile = blockIdx.x + team * gridDim.x; tile < a.tiles; tile += TEAMS * gridDim.x) {
     if (TEAMS > 1 && tile != blockIdx.x) {
-      patches.skip(a.tile_patches), weights.skip(a.stages_per_block), results.advance();
+      patches.skip(a.tile_patches), weights.skip(stages_of(a, tile - gridDim.x)), results.advance();
       meet(TURNS + team, 256);
     }
     const u32 block = first_filter_block(a, tile) + warpgroup;
-    const u32 filter = block * 64 + thread / 32 * 16 + thread / 4 % 8;
-    const float bias[2] = {__ldg(a.bias + filter), __ldg(a.bias + filter + 8)};
-    float factor[2] = {};
-    if (ADDS_LAST) factor[0] = __ldg(factors_of(a) + filter);
-    if (ADDS_LAST) factor[1] = __ldg(factors_of(a) + filter + 8);
+    if (!SPLITS) filters.load(a, block);
 
     // The barriers of the buffers that the stage in flight is the last to read, or 0.
     u32 held_weights = 0, held_patch = 0;
@@ -284,8 +389,8 @@ DEVICE void compute(const Arguments& a, u32 team, u32 warpgroup, Ring patches, R
       arrive_if(leads_warp && held_weights, held_weights);
       arrive_if(leads_warp && held_patch, held_patch);
     };
-    const auto run_stage = [&] {
-      u32 header[HEADER_WORDS], positions[STEP_PAIRS] = {};
+    const auto run_stage = [&](bool is_shortcut) {
+      u32 header[HEADER_WORDS], positions[POSITION_WORDS] = {};
       patches.await_filled();
       weights.await_filled();
       const u32 stage = weights.buffer();
@@ -296,14 +401,15 @@ DEVICE void compute(const Arguments& a, u32 team, u32 warpgroup, Ring patches, R
                        "=r"(header[i + 2]), "=r"(header[i + 3])
                      : "r"(stage + 4 * i) : "memory");
 #pragma unroll
-      for (int pair = 0; pair < STEP_PAIRS * SPARSE; pair++)
-        asm volatile("ld.shared.u32 %0, [%1];" : "=r"(positions[pair])
-                     : "r"(stage + HEADER_BYTES + pair * POSITIONS_BYTES + thread * 4) : "memory");
+      for (int word = 0; word < POSITION_WORDS * SPARSE; word++)
+        asm volatile("ld.shared.u32 %0, [%1];" : "=r"(positions[word])
+                     : "r"(stage + HEADER_BYTES + word * POSITIONS_BYTES + thread * 4) : "memory");
       const u32 summary = __shfl_sync(~0u, header[0], 0);
       const u32 count = summary & 0xffff, flags = summary >> 16;
       const u32 values = descriptor_address(stage + VALUES_START);
       const u32 patch = descriptor_address(patches.buffer());
-      multiply<0>(sums, values, patch + (header[1] & 0xffff), positions[0], held_weights != 0);
+      const u32 first = patch + (header[1] & 0xffff);
+      multiply<0>(sums, is_shortcut, values, first, positions[0], held_weights != 0);
 
       // The first step hides the bookkeeping.
       await_commits<1>();
@@ -320,22 +426,31 @@ DEVICE void compute(const Arguments& a, u32 team, u32 warpgroup, Ring patches, R
       for (int step = 1; step < STAGE_STEPS; step++) {
         if (step >= count) break;
         const u32 own_values = values + step * VALUES_BYTES / 16, offsets = header[1 + step / 2];
-        if (step % 2 == 0)
-          multiply<0>(sums, own_values, patch + (offsets & 0xffff), positions[step / 2], true);
-        else
-          multiply<1>(sums, own_values, patch + (offsets >> 16), positions[step / 2], true);
+        const u32 pixels = patch + (step % 2 ? offsets >> 16 : offsets & 0xffff);
+        const u32 word = positions[step / WORD_STEPS];
+        if (step % WORD_STEPS) multiply<WORD_STEPS - 1>(sums, is_shortcut, own_values, pixels, word, 1);
+        else multiply<0>(sums, is_shortcut, own_values, pixels, word, 1);
       }
-      return !(flags & ENDS_TILE);
+      if (STAGGER && lead && --lead == 0) signal(TURNS, 256);
+      return !(flags & ENDS_SUMS);
     };
     // Written twice so that a stage's positions are not loaded over those still in flight.
-    while (run_stage() && run_stage()) {}
+    while (run_stage(false) && run_stage(false)) {}
     await_products(sums);
-    if (SPLITS) return split.finish(a, sums, results);
+    if (STAGGER && lead) lead = 0, signal(TURNS, 256);
+    if (SUMS_TWICE) {
+      release();
+      held_weights = held_patch = 0;
+      filters.set_aside(sums);
+      while (run_stage(true) && run_stage(true)) {}
+      await_products(sums);
+    }
+    if (SPLITS) return split.finish(a, sums, filters, results);
     release();
 
     const u32 buffer = results.buffer() + warpgroup * a.result_block_bytes;
     results.await_filled();
-    write_results(a, sums, bias, factor, buffer);
+    write_results(a, sums, filters, buffer);
     publish_to_async_units();
     if (POOLS) {
       meet(RESULTS_WRITTEN + team + warpgroup, 128);
@@ -370,6 +485,15 @@ ENTRY_POINT(const __grid_constant__ TensorMap input, const __grid_constant__ Ten
   // Each copying warp sets up its own ring and starts at once; only the others wait for them.
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const bool leads_warp = threadIdx.x % 32 == 0;
+  if (warp >= 4) {
+    clear_patch_slack(a, shared);
+    meet(RINGS_READY, THREADS);
+    signal_cluster();
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    const u32 team = TEAMS > 1 ? warp / 4 - 1 : 0, warpgroup = TEAMS > 1 ? 0 : warp / 4 - 1;
+    return compute(a, team, warpgroup, patches, weights(warpgroup), results);
+  }
+  if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
   if (warp == 0) {
     if (leads_warp) prefetch(input), patches.initialise(4 * WARPGROUPS);
     announce_ring();
@@ -380,17 +504,11 @@ ENTRY_POINT(const __grid_constant__ TensorMap input, const __grid_constant__ Ten
     if (leads_warp && SPLITS > 1) expect_bytes(results.filled(), SplitEpilogue::incoming_bytes());
     announce_ring();
     if (leads_warp && !SPLITS) store_results(a, output, addend, results);
-  } else if (warp < 4) {
+  } else {
     const bool loads = leads_warp && warp - 2 < WARPGROUPS;
     if (loads) weights(warp - 2).initialise(4);
     announce_ring();
     if (loads) load_weights(a, warp - 2, weights(warp - 2));
-  } else {
-    clear_patch_slack(a, shared);
-    meet(RINGS_READY, THREADS);
-    signal_cluster();
-    const u32 team = TEAMS > 1 ? warp / 4 - 1 : 0, warpgroup = TEAMS > 1 ? 0 : warp / 4 - 1;
-    return compute(a, team, warpgroup, patches, weights(warpgroup), results);
   }
   await_cluster();
 }

@@ -9,7 +9,8 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants
-from sparsify.kernels.cuda.family import Family, require_channels
+from sparsify.kernels.cuda.family import Family, require_channels, require_zero_fill
+from sparsify.kernels.cuda.finishing import Finish
 from sparsify.kernels.cuda.sm90 import pipeline
 from sparsify.kernels.cuda.sm90.pipeline import Packed
 from sparsify.kernels.cuda.sm90.program import require_hopper
@@ -21,6 +22,7 @@ from sparsify.kernels.cuda.work import Work
 def require_wide_layer(kernel: str, layer: Layer) -> None:
     require_hopper(kernel, layer)
     require_channels(kernel, layer)
+    require_zero_fill(kernel, layer)
     if max(stride := layer.geometry.stride) > MAX_STRIDE:
         raise Refusal(f"{kernel} needs a stride of at most {MAX_STRIDE}, got {stride}")
 
@@ -30,6 +32,8 @@ class HopperFamily(Family):
     tile_type: type[Tile]
     choose_tiles: Callable[[Layer, Work, Sequence[Tensor]], Sequence[Tile]]  # given the masks
     pack_stream: Callable[[Plan, Sequence[Tensor]], Stream]
+
+    takes_int8 = True
 
     @property
     def is_sparse(self) -> bool:
@@ -57,7 +61,7 @@ class HopperFamily(Family):
             )
         return plan
 
-    def pack(self, layer: Layer, work: Work, tile: Tile, constants: Constants) -> Packed:
+    def pack(self, finish: Finish, work: Work, tile: Tile, constants: Constants) -> Packed:
         plan = self._plan(work, tile)
         stream = self.pack_stream(plan, [weight for weight, _ in constants.weights])
-        return pipeline.assemble(self.name, layer, plan, stream, constants)
+        return pipeline.assemble(self.name, finish, plan, stream, constants)

@@ -1,23 +1,22 @@
 """Packs for convolve.cu, and launches it."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from sparsify.ir.activations import Activation
-from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants
 from sparsify.kernels.building import deferred
 from sparsify.kernels.cuda import launch
+from sparsify.kernels.cuda.finishing import BYTES, Finish
 from sparsify.kernels.cuda.operands import (
     await_packing,
     delivered,
     readable,
     writable,
 )
-from sparsify.kernels.cuda.program import ELEMENTS, load
+from sparsify.kernels.cuda.program import load
 from sparsify.kernels.cuda.sm90.arguments import describe_launch
 from sparsify.kernels.cuda.sm90.program import Variant
 from sparsify.kernels.cuda.sm90.stream import Stream
@@ -32,40 +31,34 @@ from sparsify.support.cuda_driver import Context
 class Packed:
     plan: Plan
     program: Variant
-    dtype: torch.dtype
-    activation: Activation
+    finish: Finish
     stages: Tensor
     step_counts: Tensor
-    bias: Tensor
+    vectors: Tensor
 
 
-def assemble(name: str, layer: Layer, plan: Plan, stream: Stream, constants: Constants) -> Packed:
+def assemble(name: str, finish: Finish, plan: Plan, stream: Stream, constants: Constants) -> Packed:
     tile, work = plan.tile, plan.work
+    inputs = finish.dtypes[:: 2 if work.shortcut else 3]
     program = Variant(
         name,
-        ELEMENTS[layer.dtype],
-        tile.pixels,
+        finish.element,
+        plan.pixels,
         tile.is_sparse,
         tile.warpgroups,
         tile.stage_steps,
-        layer.activation.name,
-        work.has_residual,
+        finish.recipe,
         tile.teams,
         tile.splits,
         work.pools,
-        work.adds_last,
+        tuple(BYTES[dtype] for dtype in inputs if dtype in BYTES),
+        work.chunk_cells,
     )
-    filters = plan.filter_tiles * tile.warpgroups * BLOCK
-    total = stream.stages.new_zeros((1 + work.adds_last) * filters, dtype=torch.float32)
-    if work.adds_last and constants.vectors is not None:
-        total[filters:][: work.geometry.out_channels] = constants.vectors[0]
-    for _, bias in constants.weights:
-        if bias is not None:
-            total[: len(bias)] += bias.detach().to(total)
-    await_packing(total)
-    return Packed(
-        plan, program, layer.dtype, layer.activation, stream.stages, stream.step_counts, total
-    )
+    if stream.is_even:
+        plan = replace(plan, stages=stream.stages.shape[1])
+    vectors = finish.vectors(constants, plan.filter_tiles * tile.warpgroups * BLOCK)
+    await_packing(vectors)
+    return Packed(plan, program, finish, stream.stages, stream.step_counts, vectors)
 
 
 def run(packed: Packed, x: Tensor, addend: Tensor | None, out: Tensor | None) -> list[Tensor]:
@@ -76,9 +69,10 @@ def run(packed: Packed, x: Tensor, addend: Tensor | None, out: Tensor | None) ->
         (batch, filters, height // 2, width // 2)
     ] * work.pools
     outs = list(zip(shapes, (out, None), strict=False))
-    results = [writable(shape, x, packed.dtype, out) for shape, out in outs]
-    x = readable(x, packed.dtype)
-    addend = None if addend is None else readable(addend, packed.dtype)
+    in_dtype, out_dtype, addend_dtype = packed.finish.dtypes
+    results = [writable(shape, x, out_dtype, out) for shape, out in outs]
+    x = readable(x, in_dtype)
+    addend = None if addend is None else readable(addend, addend_dtype)
     if not deferred(packed.program):
         _launch(packed, x, addend, results)
     return [delivered(result, filters, out) for result, (_, out) in zip(results, outs, strict=True)]
@@ -86,13 +80,14 @@ def run(packed: Packed, x: Tensor, addend: Tensor | None, out: Tensor | None) ->
 
 def _launch(packed: Packed, x: Tensor, addend: Tensor | None, results: list[Tensor]) -> None:
     device = x.device.index
-    addend = x if addend is None else addend  # then its map goes unused
-    tensors = (x, results[0], addend, results[-1], packed.stages, packed.step_counts, packed.bias)
+    addend = results[0] if addend is None else addend  # then its map goes unused
+    constants = packed.stages, packed.step_counts, packed.vectors
+    tensors = (x, results[0], addend, results[-1], *constants)
     with Context(device):
         _encode(
             packed.plan,
             packed.program,
-            packed.activation,
+            packed.finish,
             packed.stages.shape[1],
             (len(x), *x.shape[2:]),
             (len(addend), *addend.shape[2:]),
@@ -108,7 +103,7 @@ def _launch(packed: Packed, x: Tensor, addend: Tensor | None, results: list[Tens
 def _encode(
     plan: Plan,
     program: Variant,
-    activation: Activation,
+    finish: Finish,
     stages_per_block: int,
     size: tuple[int, int, int],
     addend_size: tuple[int, int, int],
@@ -120,8 +115,10 @@ def _encode(
     a, boxes = describe_launch(plan, size, addend_size, strides)
     a.residual, a.direct, a.stages, a.step_counts, a.bias = addresses[2:]
     a.stages_per_block, a.direct_stride = stages_per_block, strides[3]
-    a.alpha, a.beta = activation.alpha, activation.beta
+    a.numbers = finish.numbers
     processors = torch.cuda.get_device_properties(device).multi_processor_count
+    if plan.keeps_weights:
+        processors = max(1, processors // a.filter_tiles) * a.filter_tiles
     return launch.Launch(
         load(program, device),
         (a.tiles, program.splits) if program.splits else (min(a.tiles, processors), 1),

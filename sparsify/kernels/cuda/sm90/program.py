@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sparsify.errors import Refusal
 from sparsify.ir.layer import Layer
+from sparsify.kernels.cuda.finishing import Recipe
 from sparsify.kernels.cuda.program import CudaProgram, read_source, require_nvrtc_layer
 from sparsify.kernels.cuda.sm90.tiling import SHARED_BYTES
 
@@ -36,16 +37,26 @@ class Variant(HopperProgram):
     is_sparse: bool
     warpgroups: int
     stage_steps: int
-    activation: str
-    has_residual: bool
+    recipe: Recipe
     teams: int = 1
     splits: int = 0
     pools: bool = False
-    adds_last: bool = False
+    byte_inputs: tuple[str, ...] = ()  # the types that 8-bit products read: then the shortcut's
+    chunk_cells: int = 2
+    stagger: int = 0
 
     def macros(self) -> dict[str, object]:
+        is_integer = bool(self.byte_inputs)
+        types = [f'".s32.s8.{name}"' for name in self.byte_inputs] or [
+            '".f32." ELEMENT "." ELEMENT'
+        ]
         return {
-            **product_macros(self.pixels, 32 if self.is_sparse else 16),
+            **product_macros(self.pixels, 16 << self.is_sparse + is_integer, "", is_integer),
+            "PRODUCT_TYPES": types[0],
+            "SHORTCUT_TYPES": types[-1],
+            "INTEGERS": int(is_integer),
+            "SUMS_TWICE": int(len(types) > 1),
+            "CHUNK_CELLS": self.chunk_cells,
             "PIXELS": self.pixels,
             "THREADS": 128 * (1 + self.warpgroups * self.teams),
             "SPARSE": int(self.is_sparse),
@@ -53,10 +64,9 @@ class Variant(HopperProgram):
             "TEAMS": self.teams,
             "SPLITS": self.splits,
             "STAGE_STEPS": self.stage_steps,
-            "HAS_RESIDUAL": int(self.has_residual),
-            "ADDS_LAST": int(self.adds_last),
             "POOLS": int(self.pools),
-            "ACTIVATION": f"Activation::{self.activation}",
+            "RECIPE": self.recipe,
+            "STAGGER": self.stagger,
         }
 
     def template(self) -> str:
@@ -64,13 +74,15 @@ class Variant(HopperProgram):
         return super().template() + "".join(own)
 
 
-def product_macros(width: int, depth: int = 16, prefix: str = "") -> dict[str, object]:
+def product_macros(
+    width: int, depth: int = 16, prefix: str = "", is_integer: bool = False
+) -> dict[str, object]:
     """Inline assembly cannot loop over operands, so the lists of registers are spelt out here."""
-    sums = range(width // 2)
+    sums, kind = range(width // 2), "r" if is_integer else "f"
     macros = {
         "SHAPE": f'"m64n{width}k{depth}"',
         "SUM_REGISTERS": '"' + ", ".join(f"%{i}" for i in sums) + '"',
-        "SUM_OPERANDS(sums)": ", ".join(f'"+f"(sums[{i}])' for i in sums),
+        "SUM_OPERANDS(sums)": ", ".join(f'"+{kind}"(sums[{i}])' for i in sums),
         **{f"OPERAND_{i}": f'"%{len(sums) + i}"' for i in range(6)},
     }
     return {prefix + name: value for name, value in macros.items()}

@@ -8,18 +8,18 @@ constexpr u32 RINGS_READY = 1;  // a named barrier
 struct Arguments {
   const char* stages;     // [filter block][share][stages_per_block][STAGE_BYTES]
   const u8* step_counts;  // [filter block][share][stages_per_block + 1], 0 past the last stage
-  const float* bias;
-  u16* direct;            // the result that is stored without the copy engine: split, or pooled
-  const u16* residual;
+  const float* bias;      // and the other vectors
+  char* direct;           // the result that is stored without the copy engine: split, or pooled
+  const char* residual;
   u32 direct_stride, residual_stride, filters, batch, out_height, out_width;
-  u32 stages_per_block, chunks, tile_patches;
+  u32 stages_per_block, chunks, chunk_channels, tile_patches;
   u32 shortcut_chunks, shortcut_stride_w, shortcut_stride_h;
   u32 tiles, filter_tiles, column_tiles, row_tiles;
   u32 tile_columns, tile_rows, tile_images, pitch, stride_w, stride_h;
   u32 patch_slots, patch_slot_bytes, patch_bytes;
-  u32 result_slots, result_block_bytes, residual_bytes, stores, store_bytes;
-  u32 weight_slots;
-  float alpha, beta;
+  u32 result_slots, result_block_bytes, residual_start, residual_bytes, stores, store_bytes;
+  u32 weight_slots, keeps_weights;
+  Numbers numbers;
   u32 patches_across, patches_down;
   int patch_lefts[MAX_PATCHES], patch_tops[MAX_PATCHES];
 };
@@ -129,8 +129,9 @@ DEVICE void load_box(u32 buffer, const TensorMap& map, u32 channel, Corner at, u
 
 DEVICE void load_patches(const Arguments& a, const TensorMap& input, const TensorMap& shortcut,
                          Ring patches) {
-  const auto first = [](u32 chunks) { return chunks * own_share() / SHARES * 64; };
-  const auto end = [](u32 chunks) { return chunks * (own_share() + 1) / SHARES * 64; };
+  const u32 step = a.chunk_channels;
+  const auto first = [&](u32 chunks) { return chunks * own_share() / SHARES * step; };
+  const auto end = [&](u32 chunks) { return chunks * (own_share() + 1) / SHARES * step; };
   const auto load = [&](const TensorMap& map, u32 channel, Corner at, u32 bytes) {
     patches.await_vacant();
     expect_bytes(patches.filled(), bytes);
@@ -143,7 +144,7 @@ DEVICE void load_patches(const Arguments& a, const TensorMap& input, const Tenso
   admit_next_kernel();
   for (u32 tile = blockIdx.x; tile < a.tiles; corner = corner_of(a, tile += gridDim.x)) {
     const int left = corner.column * a.stride_w, top = corner.row * a.stride_h;
-    for (u32 channel = first(a.chunks); channel < end(a.chunks); channel += 64)
+    for (u32 channel = first(a.chunks); channel < end(a.chunks); channel += step)
       for (u32 down = 0; down < a.patches_down; down++)
 #pragma unroll 1
         for (u32 across = 0; across < a.patches_across; across++)
@@ -152,7 +153,7 @@ DEVICE void load_patches(const Arguments& a, const TensorMap& input, const Tenso
                a.patch_bytes);
     corner.column *= a.shortcut_stride_w, corner.row *= a.shortcut_stride_h;
 #pragma unroll 1
-    for (u32 channel = first(a.shortcut_chunks); channel < end(a.shortcut_chunks); channel += 64)
+    for (u32 channel = first(a.shortcut_chunks); channel < end(a.shortcut_chunks); channel += step)
       load(shortcut, channel, corner, a.residual_bytes);
   }
 }
@@ -180,6 +181,8 @@ DEVICE u64 weights_at(u32 address, u32 bytes_of_8_filters) {
   return u64(bytes_of_8_filters / 16) << 32 | (8 << 16) + address;
 }
 
-// Pixels have the 128-byte swizzle, which follows the address: a product may start at any pixel,
+// Pixels are swizzled by their width, which follows the address: a product may start at any pixel,
 // with the descriptor's base offset left at 0.
-DEVICE u64 pixels_at(u32 address) { return 1ull << 62 | 64ull << 32 | (1 << 16) + address; }
+DEVICE u64 pixels_at(u32 address, u32 pixel_bytes = PIXEL_BYTES) {
+  return u64(128 / pixel_bytes) << 62 | u64(pixel_bytes / 2) << 32 | (1 << 16) + address;
+}

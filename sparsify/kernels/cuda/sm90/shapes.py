@@ -30,7 +30,8 @@ def tile_shapes(work: Work, size: tuple[int, int, int], across: Axis) -> Iterato
             for images in _even_parts(batch, MAX_PIXELS // ((rows - 1) * pitch + columns)):
                 if images > 4 and columns < out_width:
                     break
-                yield rows, columns, images, pitch
+                is_odd = work.out_itemsize == 1 and rows > 1 and pitch * images % 2 == 1
+                yield rows, columns, images, pitch + is_odd  # see `Plan.fits`
 
 
 def _widths(work: Work, across: Axis, width: int, out_width: int) -> list[tuple[int, int]]:

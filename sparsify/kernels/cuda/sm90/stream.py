@@ -1,8 +1,9 @@
-"""The order in which convolve.cu meets a weight's cells, each 64 filters by 32 channels of a tap.
+"""The order in which convolve.cu meets a weight's cells, each 64 filters by 64 bytes of a tap.
 
-Steps travel in stages: a header, for sparse steps the positions of each pair, then each step's
-values. The header is 16-bit words: the number of steps, flags, and each step's offset into the
-patch. A block of filters has its own stream, or one for each share of its channels.
+Steps travel in stages: a header, the positions of sparse steps, then each step's values. The header
+is 16-bit words: the number of steps, flags, and each step's offset into the patch. Its last 32 bits
+count the stream's stages. A block of filters has its own stream, or one for each share of its
+channels.
 """
 
 from dataclasses import dataclass
@@ -12,21 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsify.kernels.cuda.sm90.tiling import HEADER_BYTES, PIXEL_BYTES, Plan
-from sparsify.kernels.cuda.work import CELL_CHANNELS
+from sparsify.kernels.cuda.sm90.tiling import HEADER_BYTES, Plan
+from sparsify.kernels.cuda.work import BLOCK, CELL_BYTES
 
-ENDS_PATCH, ENDS_TILE = 1, 2
+ENDS_PATCH, ENDS_TILE, ENDS_SUMS = 1, 2, 4
 
 
 @dataclass(frozen=True)
 class Stream:
-    stages: Tensor  # bytes, [stream][stage][tile.stage_bytes]
+    stages: Tensor  # bytes, [stream][stage][plan.stage_bytes]
     step_counts: Tensor  # [stream][stage], and at least one 0 after the last
+    is_even: bool  # all streams have as many stages
 
     @staticmethod
     def of(header: np.ndarray, stages: Tensor) -> "Stream":
         counts = np.pad(header[..., 0].astype(np.uint8), ((0, 0), (0, 1)))
-        return Stream(stages, torch.from_numpy(counts).to(stages.device))
+        return Stream(stages, torch.from_numpy(counts).to(stages.device), bool(counts[:, -2].all()))
 
 
 class Schedule(NamedTuple):
@@ -42,7 +44,7 @@ class Schedule(NamedTuple):
 def schedule(plan: Plan, steps: np.ndarray) -> Schedule:
     """`steps` has 0, 1 or 2 for each [filter block][cell].
 
-    Cells run [64 channels][tap][half of the channels], and the shortcut's follow.
+    Cells run [chunk of channels][tap][cell of the chunk], and the shortcut's follow.
     """
     tile = plan.tile
     shares, patches, offsets = _locate_cells(plan)
@@ -68,10 +70,25 @@ def schedule(plan: Plan, steps: np.ndarray) -> Schedule:
     header[stream, stage, 2 + slot] = offsets[cell] // 16
     counts, flags = header[..., 0], header[..., 1]
     np.add.at(counts, (stream, stage), 1)
-    for flag, owner in ((ENDS_PATCH, patch), (ENDS_TILE, stream)):
+    header.view(np.uint32)[..., -1] = np.count_nonzero(counts, 1)[:, None]
+    is_second = plan.work.sums_twice & (patches[cell] >= plan.work.chunks * plan.patches)
+    owners = {ENDS_PATCH: patch, ENDS_TILE: stream, ENDS_SUMS: 2 * stream + is_second}
+    for flag, owner in owners.items():
         last = np.diff(owner, append=-1) != 0
         flags[stream[last], stage[last]] |= flag
     return Schedule(header, stream, cell, turn, stage, slot)
+
+
+def in_row_order(weight: Tensor, plan: Plan) -> Tensor:
+    """Padded to whole tiles of filters, which follow the rows of the products.
+
+    A thread's two rows are 8 apart. To store bytes, or from registers, they must be neighbours.
+    """
+    spare = -len(weight) % (BLOCK * plan.tile.warpgroups)
+    padded = torch.cat([weight.detach(), weight.new_zeros(spare, *weight.shape[1:])])
+    if plan.tile.splits or plan.work.has_bytes:
+        return padded.unflatten(0, (-1, 8, 2)).transpose(1, 2).flatten(0, 2)
+    return padded
 
 
 def _locate_cells(plan: Plan) -> np.ndarray:
@@ -81,12 +98,12 @@ def _locate_cells(plan: Plan) -> np.ndarray:
     layers.append((work.shortcut_chunks, [(0, 0)], work.chunks * plan.patches))
     return np.array(
         [
-            (share, first + chunk * plan.patches + patch, pixel * PIXEL_BYTES + half_bytes)
+            (share, first + chunk * plan.patches + patch, pixel * plan.pixel_bytes + start)
             for chunks, taps, first in layers
             for share in range(shares)
             for chunk in range(chunks * share // shares, chunks * (share + 1) // shares)
             for patch, pixel in taps
-            for half_bytes in (0, 2 * CELL_CHANNELS)
+            for start in range(0, plan.pixel_bytes, CELL_BYTES)
         ]
     ).T
 

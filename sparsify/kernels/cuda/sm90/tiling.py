@@ -1,21 +1,22 @@
 """How a tile of the output maps to patches of the input, and those to shared memory.
 
-A patch is a box of pixels by 64 channels, stored as [row][column][image][channel]. The taps that
-fall on the same phase of the stride share one patch: each is only an offset into it. A tile's
+A patch is a box of pixels by a chunk of channels, stored as [row][column][image][channel]. The taps
+that fall on the same phase of the stride share one patch: each is only an offset into it. A tile's
 results have the patch's pitch, so the few columns past its width are computed and dropped.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from sparsify.errors import Refusal
 from sparsify.ir.layer import Layer
-from sparsify.kernels.contract import Config
-from sparsify.kernels.cuda.work import BLOCK, CELL_CHANNELS, Axis, Work, round_up
+from sparsify.kernels.contract import Config, optional
+from sparsify.kernels.cuda.cells import steps_per_cell
+from sparsify.kernels.cuda.work import BLOCK, CELL_BYTES, Axis, Work, round_up
 from sparsify.kernels.layouts import NHWC, Layout
 from sparsify.kernels.triton.launch import ceil_div
 
@@ -25,10 +26,13 @@ SHORT_STAGE, LONG_STAGE = 6, 18  # steps
 MAX_SLOTS = 8
 MAX_PATCHES = 16  # along one axis
 MAX_PIXELS = 256  # of one instruction
+MAX_PIXELS_TWICE = 176  # where registers hold two sums for each
 MAX_BOX = 256
 MAX_STRIDE = 8
 SHARED_BYTES = 232448  # on every sm_90 chip
 BARRIER_BYTES = 4 * 16 * MAX_SLOTS
+_MOST_KEPT_FILTER_TILES = 4  # the grid is then a multiple of them, which may leave processors idle
+EXTRA_RESULT = False
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,9 @@ class Tile(Config):
     shares_rows: bool = True  # false where dilation spreads the taps too far for one patch
     shares_columns: bool = True
     overlap: bool = True  # starts while the previous kernel ends
+    teams: int = optional(1)  # warpgroups that take tiles in turns; then there is one to a tile
 
     is_sparse = True
-    teams = 1
     splits = 0
 
     @property
@@ -55,9 +59,8 @@ class Tile(Config):
 
     def __str__(self) -> str:
         pixels = f"{self.images}x{self.rows}x{self.columns} pixels"
-        return f"{BLOCK * self.warpgroups} filters x {pixels}" + (
-            "" if self.overlap else ", no overlap"
-        )
+        notes = ("" if self.overlap else ", no overlap") + (", in turns" if self.teams > 1 else "")
+        return f"{BLOCK * self.warpgroups} filters x {pixels}{notes}"
 
     @property
     def pixels(self) -> int:
@@ -69,15 +72,7 @@ class Tile(Config):
 
     @property
     def step_bytes(self) -> int:
-        return BLOCK * CELL_CHANNELS * (1 if self.is_sparse else 2)
-
-    @property
-    def values_start(self) -> int:
-        return HEADER_BYTES + self.is_sparse * ceil_div(self.stage_steps, 2) * POSITIONS_BYTES
-
-    @property
-    def stage_bytes(self) -> int:
-        return self.values_start + self.stage_steps * self.step_bytes
+        return BLOCK * CELL_BYTES // (2 if self.is_sparse else 1)
 
     @classmethod
     def validated(cls, work: Work, saved: Any, most_warpgroups: int = 2) -> Self:
@@ -107,24 +102,24 @@ class Tile(Config):
         tiles = Plan.of(Work(layer.geometry), self).tiles(layer.input_size) * self.shares
         if not self.is_sparse:
             return tiles, 0.0
-        filters, channels = mask.shape[:2]
-        padded = F.pad(mask.flatten(2), (0, 0, 0, -channels % CELL_CHANNELS, 0, -filters % BLOCK))
-        cells = padded.unflatten(1, (-1, CELL_CHANNELS)).unflatten(0, (-1, BLOCK))
-        return tiles, 1 - float(cells.any(3).any(1).float().mean())
+        width = CELL_BYTES // layer.dtype.itemsize
+        filters, channels, *taps = mask.shape
+        cells = ceil_div(filters, BLOCK) * ceil_div(channels, width) * math.prod(taps)
+        return tiles, 1 - int((steps_per_cell(mask, width) > 0).sum()) / cells
 
 
 @dataclass(frozen=True)
 class DenseTile(Tile):
     """With two teams or any splits, there is one warpgroup to a tile."""
 
-    teams: int = 1  # warpgroups that take tiles in turns
+    teams: int = 1
     splits: int = 0  # if not 0, each tile gets this many blocks of its own, which share channels
 
     is_sparse = False
 
     def __str__(self) -> str:
         split = f", split {self.splits} ways" if self.splits > 1 else ", a block each"
-        return super().__str__() + ", in turns" * (self.teams > 1) + split * (self.splits > 0)
+        return super().__str__() + split * (self.splits > 0)
 
 
 @dataclass(frozen=True)
@@ -144,6 +139,7 @@ class Plan:
     tile: Tile
     down: Axis
     across: Axis
+    stages: int = field(default=0, kw_only=True)  # of a tile, once known, if all take as many
 
     @staticmethod
     def of(work: Work, tile: Tile) -> "Plan":
@@ -168,7 +164,7 @@ class Plan:
 
     @property
     def patches(self) -> int:
-        """For each 64 channels."""
+        """For each chunk of channels."""
         return len(self.down.starts) * len(self.across.starts)
 
     def taps(self) -> list[tuple[int, int]]:
@@ -185,8 +181,35 @@ class Plan:
         return self.tile.rows + self.down.halo
 
     @property
+    def pixels(self) -> int:
+        """Products of integers have fewer widths."""
+        return round_up(self.tile.pixels, 16 if self.work.has_bytes else 8)
+
+    @property
+    def pixel_bytes(self) -> int:
+        """In a patch."""
+        return self.work.chunk_cells * CELL_BYTES
+
+    @property
+    def row_pixels(self) -> int:
+        return self.tile.pitch * self.tile.images
+
+    @property
     def row_bytes(self) -> int:
-        return self.tile.pitch * self.tile.images * PIXEL_BYTES
+        return self.row_pixels * self.pixel_bytes
+
+    @property
+    def position_words(self) -> int:
+        """Of a thread, in a stage: two 16-bit steps share a word."""
+        return ceil_div(self.tile.stage_steps, self.work.in_itemsize) if self.tile.is_sparse else 0
+
+    @property
+    def values_start(self) -> int:
+        return HEADER_BYTES + self.position_words * POSITIONS_BYTES
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.values_start + self.tile.stage_steps * self.tile.step_bytes
 
     @property
     def patch_bytes(self) -> int:
@@ -194,19 +217,28 @@ class Plan:
 
     @cached_property
     def patch_slot_bytes(self) -> int:
-        read = self.across.halo * self.tile.images + self.tile.pixels
-        return round_up(
-            max(self.patch_bytes, self.down.halo * self.row_bytes + read * PIXEL_BYTES), 1024
-        )
+        read = self.down.halo * self.row_pixels + self.across.halo * self.tile.images + self.pixels
+        return round_up(max(self.patch_bytes, read * self.pixel_bytes), 1024)
+
+    def _block_bytes(self, itemsize: int) -> int:
+        return round_up(max(self.tile.rows * self.row_pixels, self.pixels) * BLOCK * itemsize, 1024)
+
+    @property
+    def residual_start(self) -> int:
+        """In a block of results. These replace the residual, if they are as wide."""
+        work = self.work
+        is_apart = work.has_residual and work.addend_itemsize != work.out_itemsize
+        return self._block_bytes(work.out_itemsize) if is_apart else 0
 
     @cached_property
     def result_block_bytes(self) -> int:
-        if splits := self.tile.splits:  # partial sums, in fp32
-            return (splits > 1) * round_up(self.tile.pixels, 8 * splits) * 2 * PIXEL_BYTES
-        return round_up(max(self.tile.rows * self.row_bytes, self.tile.pixels * PIXEL_BYTES), 1024)
+        if splits := self.tile.splits:  # partial sums, in 32 bits
+            return (splits > 1) * round_up(self.pixels, 8 * splits) * 4 * BLOCK
+        last = self.work.addend_itemsize if self.residual_start else self.work.out_itemsize
+        return self.residual_start + self._block_bytes(last)
 
     def shared_bytes(self, slots: Slots) -> int:
-        each = slots.weights * self.tile.stage_bytes + slots.results * self.result_block_bytes
+        each = slots.weights * self.stage_bytes + slots.results * self.result_block_bytes
         return slots.patches * self.patch_slot_bytes + self.tile.warpgroups * each + BARRIER_BYTES
 
     @property
@@ -223,9 +255,14 @@ class Plan:
         """A block with one tile takes only what it fills, to leave room for the next kernel."""
         if not self.tile.splits:
             return Slots(MAX_SLOTS, MAX_SLOTS, MAX_SLOTS)
-        patch_steps = 2 * (self.down.halo + 1) * (self.across.halo + 1)
+        patch_steps = self.work.chunk_cells * (self.down.halo + 1) * (self.across.halo + 1)
         stages = self.block_patches * ceil_div(patch_steps, self.tile.stage_steps)
         return Slots(min(self.block_patches, MAX_SLOTS), min(stages, MAX_SLOTS), 1)
+
+    @property
+    def _holds_its_sums(self) -> bool:
+        most = {0: MAX_PIXELS_TWICE, 1: 64}.get(self.tile.splits, 0)
+        return not self.work.sums_twice or self.pixels <= most
 
     def fits(self) -> bool:
         tile, work = self.tile, self.work
@@ -234,8 +271,12 @@ class Plan:
             box += [tile.rows * work.shortcut.stride[0], tile.pitch * work.shortcut.stride[1]]
         if work.pools and (tile.splits or tile.rows % 2 or self._abreast_columns < 2):
             return False
+        # Results may leave a row at a time, and a copy must start at a multiple of 128 bytes.
+        if work.out_itemsize == 1 and self.row_pixels % 2 and tile.rows > 1 and not tile.splits:
+            return False
         return (
             tile.pixels <= MAX_PIXELS
+            and self._holds_its_sums
             and tile.pitch > self.across.halo
             and tile.splits <= work.chunks
             and max(box) <= MAX_BOX
@@ -244,11 +285,29 @@ class Plan:
         )
 
     @cached_property
+    def keeps_weights(self) -> bool:
+        """Each block stays with its filters, and each slot with its stage, which loads once."""
+        if not self.stages or self.tile.splits or self.filter_tiles > _MOST_KEPT_FILTER_TILES:
+            return False
+        slots = self._kept_slots
+        return slots.weights <= MAX_SLOTS and self.shared_bytes(slots) <= SHARED_BYTES
+
+    @property
+    def _kept_slots(self) -> Slots:
+        return replace(self.smallest_slots, weights=round_up(2, self.stages))
+
+    @cached_property
     def slots(self) -> Slots:
         """Spends the spare memory on whichever ring looks fewer steps ahead."""
-        patch_steps = 2 * len(self.down.taps) * len(self.across.taps) / self.patches
+        taps = len(self.down.taps) * len(self.across.taps)
+        patch_steps = self.work.chunk_cells * taps / self.patches
         stage_steps = min(self.tile.stage_steps, patch_steps)
-        slots = self.smallest_slots
+        slots = self._kept_slots if self.keeps_weights else self.smallest_slots
+        most_weights = slots.weights if self.keeps_weights else self._useful_slots.weights
+        if self.tile.teams > 1 or self.work.out_itemsize == 1:
+            deeper = replace(slots, results=slots.results + 1)
+            if EXTRA_RESULT and not self.tile.splits and self.shared_bytes(deeper) <= SHARED_BYTES:
+                slots = deeper
         while True:
             options = [
                 Slots(slots.patches + 1, slots.weights, slots.results),
@@ -260,7 +319,7 @@ class Plan:
                 option
                 for option in options
                 if option.patches <= self._useful_slots.patches
-                and option.weights <= self._useful_slots.weights
+                and option.weights <= most_weights
                 and self.shared_bytes(option) <= SHARED_BYTES
             ]
             if not options:

@@ -45,7 +45,7 @@ def ranked_tiles(
 
 def _plans(work: Work, size: tuple[int, int, int], processors: int) -> Iterator[Plan]:
     for (shares_rows, shares_columns), down, across in sharings(work):
-        longest = min(2 * (down.halo + 1) * (across.halo + 1), SHORT_STAGE)
+        longest = min(work.chunk_cells * (down.halo + 1) * (across.halo + 1), SHORT_STAGE)
         for shape in tile_shapes(work, size, across):
             single = DenseTile(*shape, 1, longest, shares_rows, shares_columns)
             tiles = Plan(work, single, down, across).tiles(size)
@@ -74,7 +74,7 @@ def _cycles(plan: Plan, size: tuple[int, int, int], processors: int) -> float:
     tile, work, patches = plan.tile, plan.work, plan.block_patches
     blocks, steps = plan.tiles(size) * tile.shares, work.cells / tile.shares
     stages = max(patches, steps / tile.stage_steps)
-    multiplying = steps * 0.95 * max(tile.pixels, 40 + tile.pixels / 2)
+    multiplying = steps * 0.95 * max(plan.pixels, 40 + plan.pixels / 2)
     products = max(multiplying * tile.warpgroups, 200 * stages + 0.7 * multiplying)
     loads = (patches * plan.patch_bytes + steps * tile.warpgroups * tile.step_bytes) / 70
     main = max(products, loads) + 0.2 * min(products, loads)

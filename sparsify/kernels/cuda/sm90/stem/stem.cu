@@ -309,9 +309,9 @@ ENTRY_POINT(const __grid_constant__ TensorMap output, const __grid_constant__ Ar
 #pragma unroll
       for (int i = 0; i < 2 * OCTETS; i++) {
         const u32 pixel = own_pixel() + i % 2;
-        const u32 swizzled = pixel * PIXEL_BYTES + (own_pair() * 4 ^ pixel % 8 * 16);
+        const u32 place = pixel * PIXEL_BYTES + (own_pair() * 4 ^ pixel % 8 * 16);
         asm volatile("st.shared.u32 [%0], %1;"
-                     ::"r"(results + staged * RESULT_BYTES + swizzled + i / 2 * 8 * PIXEL_BYTES),
+                     ::"r"(results + staged * RESULT_BYTES + place + i / 2 * 8 * PIXEL_BYTES),
                      "r"(epilogue.pair(sums, i / 2, i % 2)) : "memory");
       }
 #else

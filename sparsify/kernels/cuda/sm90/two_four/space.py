@@ -17,7 +17,7 @@ _MOST_CONFIGS = 4
 
 
 def choose_tiles(layer: Layer, work: Work, masks: Sequence[Tensor]) -> list[Tile]:
-    has_conflicts = bool(accepted_steps(masks).max() > 1)
+    has_conflicts = bool(accepted_steps(masks, work.cell_channels).max() > 1)
     ranked = ranked_tiles(work, layer.input_size, has_conflicts, layer.target.processors)
     tiles = _shortlist(ranked)
     if tiles and work.geometry.is_pointwise:
@@ -50,7 +50,7 @@ def _shortlist(ranked: tuple[tuple[float, Tile], ...]) -> list[Tile]:
 
 def _plans(work: Work, size: tuple[int, int, int], has_conflicts: bool) -> Iterator[Plan]:
     for shares, down, across in sharings(work):
-        patch_steps = 2 * (down.halo + 1) * (across.halo + 1) * (1 + has_conflicts)
+        patch_steps = work.chunk_cells * (down.halo + 1) * (across.halo + 1) * (1 + has_conflicts)
         for shape in tile_shapes(work, size, across):
             for warpgroups in (1, 2) if work.geometry.out_channels > BLOCK else (1,):
                 tile = Tile(*shape, warpgroups, min(patch_steps, SHORT_STAGE), *shares)
