@@ -195,7 +195,6 @@ def _faster_pattern(layer: Layer, sparsity: float) -> str:
     waits_on_arithmetic = (
         products >= _FEWEST_PRODUCTS and geometry.filter_length >= _SHORTEST_FILTER
     )
-    if not waits_on_arithmetic or geometry.groups > 1 or layer.target.capability < 80:
+    if not waits_on_arithmetic or geometry.groups > 1 or not layer.target.features.has_sparse_cores:
         return "channel"
-    has_sparse_cores = layer.target.capability == 90
-    return "2:4" if has_sparse_cores and layer.dtype.itemsize == 2 else "block"
+    return "2:4" if layer.dtype.itemsize <= 2 else "block"

@@ -16,7 +16,7 @@ _DENSEST_FOR_CSR = 0.02
 
 def how_many(kernel: str, rivals: set[str], region: Region, masks: Sequence[Tensor]) -> int | None:
     """Of a kernel's configs, likeliest first; None for all. Raises `Refusal` for none."""
-    if "patch" not in rivals:
+    if "patch" not in rivals or not region.target.features.has_wgmma:  # the rules are Hopper's
         return None
     layers = region.layers
     is_large = all(layer.output_pixels >= _MANY_PIXELS for layer in layers)

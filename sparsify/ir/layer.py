@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sparsify.ir.activations import Activation
+from sparsify.ir.hardware import Features, acting_capability, features_of
 from sparsify.ir.quantisation import Formats, dtype_of
 
 DTYPE_NAMES = {
@@ -78,6 +79,18 @@ class Target:
     capability: int = 0  # 90 for sm_90
     processors: int = 1  # multiprocessors of a GPU, torch's threads on a CPU
     shared_memory: int = 0  # the most bytes that one block may use
+    chip: int = 0  # the GPU's own capability, if it is held to an older one
+
+    @property
+    def features(self) -> Features:
+        return features_of(self.capability)
+
+    @staticmethod
+    def example(capability: int) -> "Target":
+        """A card that need not be here."""
+        features = features_of(capability)
+        name = f"{features.example} (sm_{capability})"
+        return Target("cuda", name, capability, features.processors, features.shared_memory)
 
     @staticmethod
     def of(device: torch.device) -> "Target":
@@ -86,9 +99,24 @@ class Target:
         if device.type != "cuda":
             return Target(device.type, device.type)
         gpu = torch.cuda.get_device_properties(device)
-        capability = 0 if torch.version.hip else 10 * gpu.major + gpu.minor
+        own, processors = own_capability(device), gpu.multi_processor_count
+        if (capability := acting_capability(own)) != own:
+            name, room = (
+                f"{gpu.name} held to sm_{capability}",
+                features_of(capability).shared_memory,
+            )
+            return Target("cuda", name, capability, processors, room, own)
         shared_memory = getattr(gpu, "shared_memory_per_block_optin", 0)
-        return Target("cuda", gpu.name, capability, gpu.multi_processor_count, shared_memory)
+        return Target("cuda", gpu.name, own, processors, shared_memory)
+
+
+@functools.cache
+def own_capability(device: torch.device) -> int:
+    """0 for all but NVIDIA's GPUs."""
+    if device.type != "cuda" or torch.version.hip:
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
 
 
 @dataclass(frozen=True)

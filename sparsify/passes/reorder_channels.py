@@ -20,7 +20,7 @@ _VECTOR = 16  # the fewest filters that `block_sparse` skips together
 
 
 def reorder_channels(part: TracedPart, context: Context) -> None:
-    if "two_four" not in context.kernels or context.target.capability != 90:
+    if "two_four" not in context.kernels or not context.target.features.has_sparse_cores:
         return
     channels = Channels(part)
     readers: dict[Space, list[Tensor]] = collections.defaultdict(list)

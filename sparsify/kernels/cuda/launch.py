@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sparsify.ir.hardware import shared_percent
 from sparsify.support.cuda_driver import DriverError, bindings, call
 
 _TENSOR_MAP_BYTES = 128
@@ -62,11 +63,18 @@ class Launch:
         call("cuLaunchKernelEx", *self._arguments)
 
 
-def load_function(cubin: bytes, name: str, shared_bytes: int) -> Any:
-    """Into the current context, for good: a captured graph may use it at any later time."""
+def load_function(cubin: bytes, name: str, shared_bytes: int, capability: int, chip: int) -> Any:
+    """Into the current context, for good: a captured graph may use it at any later time.
+
+    On a newer `chip`, no more blocks are resident than that `capability` has shared memory for.
+    """
     function = call("cuModuleGetFunction", call("cuModuleLoadData", cubin), name.encode())
-    limit = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    names = bindings().CUfunction_attribute
+    limit = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     call("cuFuncSetAttribute", function, limit, shared_bytes)
+    if chip:
+        share = names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        call("cuFuncSetAttribute", function, share, shared_percent(capability, chip))
     return function
 
 

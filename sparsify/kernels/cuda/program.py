@@ -10,6 +10,7 @@ import torch
 
 from sparsify.errors import Refusal
 from sparsify.ir.activations import Activation
+from sparsify.ir.hardware import features_of
 from sparsify.ir.layer import Layer
 from sparsify.kernels.contract import require_dtype
 from sparsify.kernels.cuda import launch, nvrtc
@@ -37,10 +38,8 @@ class CudaProgram:
     entry_point: str
     element: str  # from ELEMENTS
 
-    def architecture(self) -> str:
-        raise NotImplementedError
-
-    def most_shared_bytes(self) -> int:
+    def gpu(self) -> tuple[int, int]:
+        """The capability that it is written for, and that of a newer GPU that runs it, or 0."""
         raise NotImplementedError
 
     def macros(self) -> dict[str, object]:
@@ -51,7 +50,8 @@ class CudaProgram:
 
     @property
     def options(self) -> tuple[str, ...]:
-        return f"--gpu-architecture={self.architecture()}", "--std=c++17"
+        suffix = "a" if features_of(self.gpu()[0]).has_wgmma else ""
+        return f"--gpu-architecture=sm_{max(self.gpu())}{suffix}", "--std=c++17"
 
     def source(self) -> str:
         macros = {"ENTRY_POINT": self.entry_point, "ELEMENT": f'"{self.element}"', **self.macros()}
@@ -81,7 +81,8 @@ def activation_arguments(activation: Activation) -> str:
 @functools.cache
 def load(program: CudaProgram, device: int) -> Any:
     """`device` must be the current one."""
-    return launch.load_function(program.build(), program.entry_point, program.most_shared_bytes())
+    room = features_of(program.gpu()[0]).shared_memory
+    return launch.load_function(program.build(), program.entry_point, room, *program.gpu())
 
 
 @functools.cache

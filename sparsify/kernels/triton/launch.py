@@ -21,9 +21,11 @@ import torch
 from torch import Tensor
 
 from sparsify.errors import Refusal
-from sparsify.ir.layer import Target
+from sparsify.ir.hardware import acting_capability, architecture_name, features_of
+from sparsify.ir.layer import Target, own_capability
 from sparsify.kernels.building import deferred
 from sparsify.kernels.cuda.launch import Launch, load_function
+from sparsify.kernels.cuda.store import remembered
 from sparsify.support import private
 from sparsify.support.cuda_driver import Context
 
@@ -70,11 +72,12 @@ class TritonProgram(NamedTuple):
     warps: int
     stages: int
     capability: int
+    chip: int = 0  # a newer GPU's capability, if that one runs the code
 
     def build(self) -> Any:
         import triton
         from triton.backends.compiler import GPUTarget
-        from triton.compiler import ASTSource
+        from triton.compiler import ASTSource, make_backend
 
         function = _resolve(self.function)
         constants = {name: _Fields.around(value) for name, value in self.constants}
@@ -95,7 +98,15 @@ class TritonProgram(NamedTuple):
         }
         with _compiling:
             source = ASTSource(function, signature, constants, aligned)
-            return triton.compile(source, GPUTarget("cuda", self.capability, 32), options)
+            binary = triton.compile(source, GPUTarget("cuda", self.capability, 32), options)
+        if self.chip:
+            ptx, backend = binary.asm["ptx"], make_backend(GPUTarget("cuda", self.chip, 32))
+            binary.asm["cubin"] = remembered(
+                "cubins",
+                f"{triton.__version__} {self.chip} {ptx}".encode(),
+                lambda: backend.make_cubin(ptx, {}, backend.parse_options(options), self.chip),
+            )
+        return binary
 
 
 def launch(
@@ -117,10 +128,12 @@ def launch(
     device = tensors[0].device
     wide = any(t.untyped_storage().nbytes() > NARROW_LIMIT * t.element_size() for t in tensors)
     wide = wide or any(t.numel() > NARROW_LIMIT for t in tensors)
-    capability = capability_of(device)
-    constants = {**constants, "WIDE": wide, "OVERLAP": overlap and capability >= 90}
+    capability, own = capability_of(device), own_capability(device)
+    overlap = overlap and features_of(capability).overlaps_launches
+    constants = {**constants, "WIDE": wide, "OVERLAP": overlap}
     kinds = tuple([_describe(argument, wide) for argument in arguments])
-    program = TritonProgram(function, kinds, tuple(constants.items()), warps, stages, capability)
+    gpu = capability, 0 if own == capability else own
+    program = TritonProgram(function, kinds, tuple(constants.items()), warps, stages, *gpu)
     if deferred(program) or not blocks:
         return
     if interpreting():
@@ -145,8 +158,8 @@ def can_launch_on(device: torch.device) -> bool:
 def require_triton(kernel: str, capability: int) -> None:
     if not has_triton():
         raise Refusal(f"{kernel} needs Triton, which is not installed; pip install triton")
-    if capability < 80:
-        found = f"sm_{capability}" if capability else "another vendor's"
+    if not features_of(capability).has_sparse_cores:
+        found = architecture_name(capability)
         raise Refusal(f"{kernel} needs an NVIDIA GPU of sm_80 or later, got {found}")
 
 
@@ -159,12 +172,8 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-@functools.cache
 def capability_of(device: torch.device) -> int:
-    if device.type != "cuda" or torch.version.hip:
-        return 0
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
+    return acting_capability(own_capability(device))
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -177,7 +186,7 @@ def next_power_of_two(n: int) -> int:
 
 @functools.cache
 def _works_on(device: torch.device) -> bool:
-    return capability_of(device) >= 80 and has_triton()
+    return features_of(capability_of(device)).has_sparse_cores and has_triton()
 
 
 def _describe(argument: Tensor | int | None, wide: bool) -> tuple[str, bool]:
@@ -218,5 +227,6 @@ def _load(program: TritonProgram, device_index: int) -> tuple[Any, int, int]:
     if needs.shared > Target.of(torch.device("cuda", device_index)).shared_memory:
         raise Refusal("the tile needs more shared memory than this GPU has")
     assert not needs.global_scratch_size
-    function = load_function(binary.asm["cubin"], needs.name, needs.shared)
+    gpu = program.capability, program.chip
+    function = load_function(binary.asm["cubin"], needs.name, needs.shared, *gpu)
     return function, 32 * needs.num_warps, needs.shared

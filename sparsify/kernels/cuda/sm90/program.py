@@ -3,27 +3,24 @@
 from dataclasses import dataclass
 
 from sparsify.errors import Refusal
+from sparsify.ir.hardware import architecture_name
 from sparsify.ir.layer import Layer
 from sparsify.kernels.cuda.finishing import Recipe
 from sparsify.kernels.cuda.program import CudaProgram, read_source, require_nvrtc_layer
-from sparsify.kernels.cuda.sm90.tiling import SHARED_BYTES
 
 
 def require_hopper(kernel: str, layer: Layer) -> None:
     """What all these kernels ask of a layer."""
-    if (capability := layer.target.capability) != 90:
-        found = f"sm_{capability}" if capability else "another vendor's"
+    if not layer.target.features.has_wgmma:
+        found = architecture_name(layer.target.capability)
         raise Refusal(f"{kernel} needs a Hopper GPU (sm_90, such as the H100), got {found}")
     require_nvrtc_layer(kernel, layer)
 
 
 @dataclass(frozen=True)
 class HopperProgram(CudaProgram):
-    def architecture(self) -> str:
-        return "sm_90a"
-
-    def most_shared_bytes(self) -> int:
-        return SHARED_BYTES
+    def gpu(self) -> tuple[int, int]:
+        return 90, 0
 
     def template(self) -> str:
         return read_source(__package__, "common.cu")

@@ -13,6 +13,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from sparsify.errors import Refusal
+from sparsify.ir.hardware import FEATURES
 from sparsify.ir.layer import Layer
 from sparsify.kernels.contract import Config, optional
 from sparsify.kernels.cuda.cells import steps_per_cell
@@ -29,7 +30,7 @@ MAX_PIXELS = 256  # of one instruction
 MAX_PIXELS_TWICE = 176  # where registers hold two sums for each
 MAX_BOX = 256
 MAX_STRIDE = 8
-SHARED_BYTES = 232448  # on every sm_90 chip
+SHARED_BYTES = FEATURES[90].shared_memory
 BARRIER_BYTES = 4 * 16 * MAX_SLOTS
 _MOST_KEPT_FILTER_TILES = 4  # the grid is then a multiple of them, which may leave processors idle
 EXTRA_RESULT = False
