@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sparsify.ir.quantisation import Format, Quantisation, dtype_of
 from sparsify.kernels.triton import launch
 from sparsify.kernels.triton.relayout import copy_padded
+from sparsify.kernels.triton.scaling import numbers_for
 
 poisoning = ContextVar("poisoning", default=0)
 POISON_BYTES = (0x2A, 0x55)  # no byte is NaN, so it takes a run with each to see what is unwritten
@@ -74,17 +76,20 @@ class Layout:
         x: Tensor,
         channels: int,
         border: tuple[int, int, int, int],
-        dtype: torch.dtype | None = None,
+        form: Format | None = None,
     ) -> Tensor:
-        """A copy in this layout, with zeros up to `channels` and around each image."""
+        """A copy in this layout and `form`, with zeros up to `channels` and around each image."""
+        dtype = None if form is None else dtype_of(form)
         batch, own_channels, height, width = x.shape
         top, bottom, left, right = border
         out = self.empty((batch, channels, top + height + bottom, left + width + right), x, dtype)
         if launch.can_run_on(x):
-            copy_padded(x, out, top, left, self.name)
+            copy_padded(x, out, top, left, self.name, numbers_for(form))
             return out
         if out.shape != x.shape:
-            out.zero_()
+            out.fill_(form.zero_point if isinstance(form, Quantisation) else 0)
+        if isinstance(form, Quantisation) and x.is_floating_point():
+            x = form.quantise(x)
         out[:, :own_channels, top : top + height, left : left + width] = x
         return out
 

@@ -6,12 +6,19 @@ import torch
 from torch import Tensor
 
 from sparsify.ir.activations import Activation
+from sparsify.ir.layer import Layer
 from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.triton.launch import ceil_div, launch
+from sparsify.kernels.triton.scaling import Numbers
 
 
 def finish(
-    sums: Tensor, bias: Tensor | None, residual: Tensor | None, activation: Activation, out: Tensor
+    sums: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: Activation,
+    out: Tensor,
+    numbers: Numbers = None,
 ) -> Tensor:
     """`sums` is one or more partial results, end to end, in NHWC. It may be `out`."""
     size, channels, residual = out.numel(), out.shape[1], pitched_or_none(residual)
@@ -20,7 +27,7 @@ def finish(
     launch(
         "sparsify.kernels.triton.programs:finish",
         ceil_div(size, block),
-        (sums, bias, residual, out, size // channels, pitch_of(residual), pitch_of(out)),
+        (sums, bias, residual, out, numbers, size // channels, pitch_of(residual), pitch_of(out)),
         {"CHANNELS": channels, "PARTS": parts, "ACTIVATION": activation, "BLOCK": block},
         overlap=True,
     )
@@ -51,3 +58,10 @@ def pitched(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def pitched_or_none(x: Tensor | None) -> Tensor | None:
     return None if x is None else pitched(x)
+
+
+def readable_by(layer: Layer, x: Tensor) -> Tensor:
+    """`pitched`, and rounded to what the layer takes."""
+    if layer.formats and x.is_floating_point():
+        return NHWC.pad(x, x.shape[1], (0, 0, 0, 0), layer.formats.input)
+    return pitched(x, layer.in_dtype)

@@ -12,6 +12,7 @@ import importlib
 import importlib.util
 import linecache
 import os
+import struct
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass
@@ -23,6 +24,7 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.ir.hardware import acting_capability, architecture_name, features_of
 from sparsify.ir.layer import Target, own_capability
+from sparsify.ir.quantisation import EIGHT_BITS
 from sparsify.kernels.building import deferred
 from sparsify.kernels.cuda.launch import Launch, load_function
 from sparsify.kernels.cuda.store import remembered
@@ -32,10 +34,15 @@ from sparsify.support.cuda_driver import Context
 # Leaves room for a whole tile past the end of the largest tensor that 32-bit offsets address.
 NARROW_LIMIT = 2**31 - 2**24
 
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, *EIGHT_BITS)  # of activations
+
+Argument = Tensor | int | tuple[float, ...] | None
+
 _POINTER_TYPES = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
+    torch.int8: "*i8",
     torch.uint8: "*u8",
     torch.int32: "*i32",
     torch.int64: "*i64",
@@ -67,7 +74,7 @@ class _Fields:
 
 class TritonProgram(NamedTuple):
     function: str  # "module:name", or the text of a module that defines `generated`
-    arguments: tuple[tuple[str, bool], ...]  # each one's type, and whether it is 16-byte aligned
+    arguments: tuple[tuple[Any, bool], ...]  # each one's type, and whether it is 16-byte aligned
     constants: tuple[tuple[str, Any], ...]
     warps: int
     stages: int
@@ -112,7 +119,7 @@ class TritonProgram(NamedTuple):
 def launch(
     function: str,
     blocks: int,
-    arguments: tuple[Tensor | int | None, ...],
+    arguments: tuple[Argument, ...],
     constants: Mapping[str, Any],
     *,
     warps: int = 4,
@@ -139,16 +146,23 @@ def launch(
     if interpreting():
         _resolve(function)[(blocks,)](*arguments, **constants)
         return
-    values = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments if a is not None]
+    values: list[int] = []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            values.append(argument.data_ptr())
+        elif isinstance(argument, tuple):
+            values += struct.unpack(
+                f"{len(argument)}i", struct.pack(f"{len(argument)}f", *argument)
+            )
+        elif argument is not None:
+            values.append(argument)
     with Context(index := device.index):
         _encode(program, blocks, tuple(values), index, private.current_raw_stream(index))()
 
 
 def can_run_on(x: Tensor) -> bool:
     """Whether the helper programs (copies, pooling, epilogues) may stand in for torch's."""
-    if x.dtype not in (torch.float16, torch.bfloat16, torch.float32) or x.numel() == 0:
-        return False
-    return can_launch_on(x.device)
+    return x.dtype in DTYPES and x.numel() > 0 and can_launch_on(x.device)
 
 
 def can_launch_on(device: torch.device) -> bool:
@@ -189,9 +203,11 @@ def _works_on(device: torch.device) -> bool:
     return features_of(capability_of(device)).has_sparse_cores and has_triton()
 
 
-def _describe(argument: Tensor | int | None, wide: bool) -> tuple[str, bool]:
+def _describe(argument: Argument, wide: bool) -> tuple[Any, bool]:
     if isinstance(argument, Tensor):
         return _POINTER_TYPES[argument.dtype], argument.data_ptr() % 16 == 0
+    if isinstance(argument, tuple):
+        return ("fp32",) * len(argument), False
     return "none" if argument is None else "i64" if wide else "i32", False
 
 

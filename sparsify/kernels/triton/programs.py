@@ -4,6 +4,20 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from sparsify.kernels.triton.launch import interpreting
+
+# Where a tensor's factor lies among a program's `numbers`. Its zero point follows.
+INPUT, RESIDUAL, ADDEND, OUTPUT = map(tl.constexpr, range(0, 8, 2))
+# Between 2**23 and 2**24, the last bit of an fp32 is one. Adding this converts at the full rate.
+ROUNDER, ROUNDER_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
+INTERPRETED = tl.constexpr(interpreting())
+_TO_BYTES = (
+    "{{.reg .s32 a, b, c, d; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; "
+    "cvt.rni.s32.f32 d, $4; cvt.pack.sat.{0}.s32.b32 c, d, c, 0; "
+    "cvt.pack.sat.{0}.s32.b32 $0, b, a, c;}}"
+)
+TO_SIGNED, TO_UNSIGNED = (tl.constexpr(_TO_BYTES.format(kind)) for kind in ("s8", "u8"))
+
 
 @triton.jit
 def block_index(WIDE: tl.constexpr) -> tl.tensor:
@@ -27,6 +41,75 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(
         "cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1
     )
+
+
+@triton.jit
+def from_bytes(x: tl.tensor, zero_point: tl.tensor) -> tl.tensor:
+    return (x.to(tl.int32) + ROUNDER_BITS).to(tl.float32, bitcast=True) - (zero_point + ROUNDER)
+
+
+@triton.jit
+def to_steps(x: tl.tensor, factor: tl.tensor, zero_point: tl.tensor) -> tl.tensor:
+    """Whole numbers, not yet saturated. The zero point follows the rounding, or ties would move."""
+    return (x * factor + ROUNDER) + (zero_point - ROUNDER)
+
+
+@triton.jit
+def to_bytes(steps: tl.tensor, IS_UNSIGNED: tl.constexpr) -> tl.tensor:
+    """Saturates. From sm_86 on, this assembles to one instruction for every two values."""
+    if INTERPRETED:
+        LEAST: tl.constexpr = 0.0 if IS_UNSIGNED else -128.0
+        packed = tl.minimum(tl.maximum(steps, LEAST), LEAST + 255.0)
+        packed = packed.to(tl.uint8 if IS_UNSIGNED else tl.int8)
+    elif IS_UNSIGNED:
+        packed = tl.inline_asm_elementwise(TO_UNSIGNED, "=r,r,r,r,r", [steps], tl.uint8, True, 4)
+    else:
+        packed = tl.inline_asm_elementwise(TO_SIGNED, "=r,r,r,r,r", [steps], tl.int8, True, 4)
+    return packed
+
+
+@triton.jit
+def decoded(x: tl.tensor, numbers: tl.tuple, PLACE: tl.constexpr) -> tl.tensor:
+    """What was loaded, as the fp32 that it stands for."""
+    if x.dtype.is_int():
+        x = from_bytes(x, numbers[PLACE + 1]) * numbers[PLACE]
+    return x.to(tl.float32)
+
+
+@triton.jit
+def encoded(x: tl.tensor, out: tl.tensor, numbers: tl.tuple, PLACE: tl.constexpr) -> tl.tensor:
+    """Ready to be stored in `out`."""
+    if out.dtype.element_ty.is_int():
+        x = to_steps(x, numbers[PLACE], numbers[PLACE + 1])
+        x = to_bytes(x, out.dtype.element_ty == tl.uint8)
+    return x
+
+
+@triton.jit
+def no_sums(M: tl.constexpr, N: tl.constexpr, L: tl.constexpr) -> tl.tensor:
+    return tl.zeros((M, N), tl.int32 if L.is_int8 else tl.float32)
+
+
+@triton.jit
+def load_terms(
+    bias: tl.tensor, filters: tl.tensor, real: tl.tensor, COUNT: tl.constexpr, IS_INT8: tl.constexpr
+) -> tl.tuple:
+    """Some filters' columns of what `scaling.terms_of` gives for `COUNT` filters."""
+    terms = ()  # type: tl.tuple
+    if bias is not None:
+        for row in tl.static_range(3 if IS_INT8 else 1):
+            terms += (tl.load(bias + row * COUNT + filters, real),)
+    return terms
+
+
+@triton.jit
+def with_terms(total: tl.tensor, terms: tl.tuple) -> tl.tensor:
+    """From a layer's sums to its value in fp32, before any residual."""
+    if len(terms) > 1:
+        total = (total + terms[2].to(tl.int32, bitcast=True)).to(tl.float32) * terms[1]
+    if len(terms) > 0:
+        total += terms[0]
+    return total
 
 
 @triton.jit
@@ -81,7 +164,12 @@ def activate(x: tl.tensor, A: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def take_step(
-    x: tl.tensor, vector: tl.tensor, addend: tl.tensor, inside: tl.tensor, STEP: tl.constexpr
+    x: tl.tensor,
+    vector: tl.tensor,
+    addend: tl.tensor,
+    inside: tl.tensor,
+    numbers: tl.tuple,
+    STEP: tl.constexpr,
 ) -> tl.tensor:
     if STEP.operation == "scale":
         x *= vector
@@ -94,7 +182,7 @@ def take_step(
     elif STEP.operation == "slope":
         x = tl.where(x > 0.0, x, x * vector)
     elif STEP.operation == "add":
-        x += tl.load(addend, inside, 0.0).to(tl.float32) * vector
+        x += decoded(tl.load(addend, inside, 0.0), numbers, ADDEND) * vector
     else:
         x = activate(x, STEP.activation)
     return x
@@ -109,6 +197,7 @@ def take_steps(
     pixel: tl.tensor,
     pitch: tl.tensor,
     inside: tl.tensor,
+    numbers: tl.tuple,
     EPILOGUE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
@@ -117,7 +206,7 @@ def take_steps(
         addend = locate(addend, pixel, pitch, channel, CHANNELS)
     for index in tl.static_range(EPILOGUE.step_count):
         vector = tl.load(vectors + index * CHANNELS + channel, channel < CHANNELS, 0.0)[None, :]
-        x = take_step(x, vector, addend, inside, EPILOGUE.steps[index])
+        x = take_step(x, vector, addend, inside, numbers, EPILOGUE.steps[index])
     return x
 
 
@@ -139,10 +228,46 @@ def locate(
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    if TF32:
+    if b.dtype == tl.int8:
+        if a.dtype == tl.uint8:  # Triton multiplies only signed bytes; the terms make up for this
+            a = (a ^ 128).to(tl.int8, bitcast=True)
+        total = tl.dot(a, b, total, out_dtype=tl.int32)
+    elif TF32:
         total = tl.dot(round_to_tf32(a), b, total, input_precision="tf32")
     else:
         total = tl.dot(a, b, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def finished(
+    total: tl.tensor,
+    terms: tl.tuple,
+    loaded: tl.tensor,
+    residual: tl.tensor,
+    vectors: tl.tensor,
+    addend: tl.tensor,
+    numbers: tl.tuple,
+    pitches: tl.tuple,
+    pixel: tl.tensor,
+    filters: tl.tensor,
+    inside: tl.tensor,
+    L: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> tl.tensor:
+    """A tile of sums as fp32 results. `pitches` are the residual's, unless it is `loaded`, and the
+    addend's."""
+    FILTERS: tl.constexpr = L.groups * L.filters
+    total = with_terms(total, terms)
+    if residual is not None:
+        if loaded is None:
+            loaded = tl.load(locate(residual, pixel, pitches[0], filters, FILTERS), inside)
+        total += decoded(loaded, numbers, RESIDUAL)
+    total = activate(total, L.activation)
+    if vectors is not None:
+        total = take_steps(
+            total, vectors, filters, addend, pixel, pitches[1], inside, numbers, EPILOGUE, FILTERS
+        )
     return total
 
 
@@ -152,6 +277,7 @@ def finish(
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
+    numbers: tl.tuple,
     total: tl.tensor,
     residual_pitch: tl.tensor,
     pitch: tl.tensor,
@@ -166,23 +292,28 @@ def finish(
     size = total * CHANNELS
     offsets = block_index(WIDE) * BLOCK + tl.arange(0, BLOCK)
     inside, pixel, channel = offsets < size, offsets // CHANNELS, offsets % CHANNELS
-    value = tl.zeros((BLOCK,), tl.float32)
-    if bias is not None:
-        value += tl.load(bias + channel)
+    IS_INT8: tl.constexpr = sums.dtype.element_ty == tl.int32
+    value = tl.zeros((BLOCK,), tl.int32 if IS_INT8 else tl.float32)
+    terms = load_terms(bias, channel, None, CHANNELS, IS_INT8)
+    if not IS_INT8:
+        value = with_terms(value, terms)
     await_inputs(OVERLAP)
     for part in tl.static_range(PARTS):
-        value += tl.load(sums + part * size + offsets, inside).to(tl.float32)
+        value += tl.load(sums + part * size + offsets, inside).to(value.dtype)
+    if IS_INT8:
+        value = with_terms(value, terms)
     if residual is not None:
         sources = pixel * aligned(residual_pitch, residual, CHANNELS) + channel
-        value += tl.load(residual + sources, inside).to(tl.float32)
+        value += decoded(tl.load(residual + sources, inside), numbers, RESIDUAL)
     targets = pixel * aligned(pitch, out, CHANNELS) + channel
-    tl.store(out + targets, activate(value, ACTIVATION), inside)
+    tl.store(out + targets, encoded(activate(value, ACTIVATION), out, numbers, OUTPUT), inside)
 
 
 @triton.jit
 def copy_padded(
     x: tl.tensor,
     out: tl.tensor,
+    numbers: tl.tuple,
     batch: tl.tensor,
     channels: tl.tensor,
     height: tl.tensor,
@@ -205,7 +336,7 @@ def copy_padded(
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Copies any strides into a dense, zero-padded tensor.
+    """Copies any strides into a dense, zero-padded tensor, whose bytes `numbers` may describe.
 
     `SOURCE_RUN` names the source's contiguous axis, if that is "c" or "n". The `VECTOR`s divide
     the contiguous axis of each side; rounding by them tells the compiler that wide accesses fit.
@@ -248,7 +379,13 @@ def copy_padded(
         target = (c * image)[:, None] + (n * out_channels * image + place)[None, :]
     await_inputs(OVERLAP)
     value = tl.load(x + source, (c < channels)[:, None] & real[None, :], 0.0)
-    tl.store(out + target, value.to(tl.float32), (c < out_channels)[:, None] & exists[None, :])
+    if x.dtype.element_ty.is_floating():
+        value = value.to(tl.float32)
+        if numbers is not None:
+            value = encoded(value, out, numbers, INPUT)
+    elif numbers is not None:
+        value = tl.where(real[None, :], value, tl.cast(numbers[INPUT + 1], value.dtype))
+    tl.store(out + target, value, (c < out_channels)[:, None] & exists[None, :])
 
 
 @triton.jit

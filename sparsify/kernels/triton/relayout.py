@@ -5,11 +5,12 @@ import math
 from torch import Tensor
 
 from sparsify.kernels.triton.launch import ceil_div, launch, next_power_of_two
+from sparsify.kernels.triton.scaling import Numbers
 
 _TILE = 2048
 
 
-def copy_padded(x: Tensor, out: Tensor, top: int, left: int, order: str) -> None:
+def copy_padded(x: Tensor, out: Tensor, top: int, left: int, order: str, numbers: Numbers) -> None:
     """Writes all of `out`, which is dense in `order`: `x` at (top, left), and zeros around it."""
     batch, channels = x.shape[:2]
     stride_n, stride_c, stride_h, stride_w = x.stride()
@@ -26,7 +27,7 @@ def copy_padded(x: Tensor, out: Tensor, top: int, left: int, order: str) -> None
     launch(
         "sparsify.kernels.triton.programs:copy_padded",
         ceil_div(out_channels, block_c) * ceil_div(batch * out_height * out_width, block_pixels),
-        (x, out, *x.shape, *x.stride(), out_channels, out_height, out_width, top, left),
+        (x, out, numbers, *x.shape, *x.stride(), *out.shape[1:], top, left),
         {
             "SOURCE_RUN": run,
             "SOURCE_VECTOR": vector,

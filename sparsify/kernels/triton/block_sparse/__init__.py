@@ -14,6 +14,7 @@ from sparsify.kernels.triton.block_sparse.space import Blocks, configs, validate
 from sparsify.kernels.triton.epilogue import pitch_of, pitched
 from sparsify.kernels.triton.launch import ceil_div, launch
 from sparsify.kernels.triton.product import Product, round_to_tf32
+from sparsify.kernels.triton.scaling import numbers_of, terms_of
 from sparsify.kernels.triton.tiled.space import aligned_channels
 
 
@@ -27,7 +28,9 @@ class Packed:
     constants: dict[str, Any]
 
 
-def pack(layer: Layer, blocks: Blocks, weight: Tensor, bias: Tensor | None) -> Packed:
+def pack(
+    layer: Layer, blocks: Blocks, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None
+) -> Packed:
     geometry = layer.geometry
     channels = geometry.in_channels if blocks.gathers else aligned_channels(layer)
     steps = (pack_vectors if blocks.gathers else pack_tiles)(weight, blocks.filters, blocks.depth)
@@ -42,14 +45,17 @@ def pack(layer: Layer, blocks: Blocks, weight: Tensor, bias: Tensor | None) -> P
         "GATHERS": blocks.gathers,
         "WRITES_NHWC": blocks.channels_last,
     }
-    return Packed(layer, blocks, steps, None if bias is None else bias.float(), channels, constants)
+    terms = terms_of(layer, weight, None if bias is None else bias.float(), scales)
+    return Packed(layer, blocks, steps, terms, channels, constants)
 
 
 def run(packed: Packed, x: Tensor, residual: Tensor | None, out: Tensor | None = None) -> Tensor:
     geometry, blocks, steps = packed.layer.geometry, packed.blocks, packed.steps
     batch, channels, height, width = x.shape
     if out is None:
-        out = blocks.layout.empty(geometry.output_shape(batch, height, width), x)
+        out = blocks.layout.empty(
+            geometry.output_shape(batch, height, width), x, packed.layer.out_dtype
+        )
     if channels == packed.channels:
         x = CHWN.convert(x) if blocks.gathers else pitched(x)
     else:
@@ -58,10 +64,11 @@ def run(packed: Packed, x: Tensor, residual: Tensor | None, out: Tensor | None =
         residual = pitched(residual) if blocks.channels_last else blocks.layout.convert(residual)
     pixel_tiles = ceil_div(out.numel() // geometry.out_channels, blocks.pixels)
     tensors = (x, steps.weight, steps.first_steps, steps.columns, packed.bias, residual, out)
+    pitches = map(pitch_of, (x, residual, out))
     launch(
         "sparsify.kernels.triton.block_sparse.programs:convolve",
         pixel_tiles * ceil_div(geometry.out_channels, blocks.filters),
-        (*tensors, batch, height, width, *out.shape[2:], *map(pitch_of, (x, residual, out))),
+        (*tensors, numbers_of(packed.layer), batch, height, width, *out.shape[2:], *pitches),
         {**packed.constants, "BATCH_VECTOR": math.gcd(8, batch) if blocks.gathers else 1},
         warps=blocks.warps,
         stages=blocks.stages,
@@ -79,4 +86,5 @@ KERNEL = layer_kernel(
     pack=pack,
     run=run,
     takes_out=True,
+    takes_int8=True,
 )

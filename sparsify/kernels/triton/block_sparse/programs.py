@@ -3,7 +3,20 @@
 import triton
 import triton.language as tl
 
-from sparsify.kernels.triton.programs import activate, aligned, await_inputs, block_index, multiply
+from sparsify.kernels.triton.programs import (
+    OUTPUT,
+    RESIDUAL,
+    activate,
+    aligned,
+    await_inputs,
+    block_index,
+    decoded,
+    encoded,
+    load_terms,
+    multiply,
+    no_sums,
+    with_terms,
+)
 
 
 @triton.jit
@@ -27,6 +40,7 @@ def convolve(
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
+    numbers: tl.tuple,
     batch: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -81,7 +95,7 @@ def convolve(
     weights += tl.arange(0, BLOCK_N)[None, :] * BLOCK_K + k[:, None]
     upcoming = columns + first * BLOCK_K + k if GATHERS else columns + first + tl.arange(0, 1)
     column = tl.load(upcoming)
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total = no_sums(BLOCK_M, BLOCK_N, L)
     await_inputs(OVERLAP)
 
     for _ in range(first, last):
@@ -99,7 +113,7 @@ def convolve(
             offsets = shift * x_pitch + channels
             if L.channels % BLOCK_K != 0:
                 inside &= (channels < L.channels)[None, :]
-        a = tl.load(corners[:, None] + offsets[None, :], inside, 0.0)
+        a = tl.load(corners[:, None] + offsets[None, :], inside, L.fill)
         total = multiply(a, tl.load(weights), total, L.tf32)
         weights += BLOCK_N * BLOCK_K
 
@@ -112,8 +126,7 @@ def convolve(
         sources = m[:, None] + (n * pixels)[None, :]
         targets = sources
     exists = (m < pixels)[:, None] & (n < L.filters)[None, :]
-    if bias is not None:
-        total += tl.load(bias + n, n < L.filters)[None, :]
+    total = with_terms(total, load_terms(bias, n, n < L.filters, L.filters, L.is_int8))
     if residual is not None:
-        total += tl.load(residual + sources, exists).to(tl.float32)
-    tl.store(out + targets, activate(total, L.activation), exists)
+        total += decoded(tl.load(residual + sources, exists), numbers, RESIDUAL)
+    tl.store(out + targets, encoded(activate(total, L.activation), out, numbers, OUTPUT), exists)

@@ -11,7 +11,7 @@ from sparsify.kernels.contract import Config
 from sparsify.kernels.layouts import CHWN, NHWC, Layout
 from sparsify.kernels.triton.block_sparse.packing import MAX_TAPS, occupied
 from sparsify.kernels.triton.launch import ceil_div
-from sparsify.kernels.triton.product import SIDES, STAGES, WARPS, require_triton_layer
+from sparsify.kernels.triton.product import SIDES, STAGES, WARPS, depths, require_triton_layer
 
 # The time of one product, relative to that in a 64x64 block. One channel means vectors.
 _FILTER_COSTS = {128: 0.75, 64: 1.0, 32: 1.5, 16: 2.6}
@@ -61,13 +61,13 @@ def _require_support(layer: Layer) -> None:
 def validate(layer: Layer, saved: Any) -> Blocks:
     _require_support(layer)
     return Blocks.from_dict(
-        saved, filters=SIDES, depth=SIDES, pixels=SIDES, warps=WARPS, stages=STAGES
+        saved, filters=SIDES, depth=depths(layer), pixels=SIDES, warps=WARPS, stages=STAGES
     )
 
 
 def configs(layer: Layer, mask: Tensor) -> list[Blocks]:
     _require_support(layer)
-    costs = _costs(mask)
+    costs = {block: c for block, c in _costs(mask).items() if block[1] in (1, *depths(layer))}
     filters, channels = min(costs, key=costs.__getitem__)
     if costs[filters, channels] > _HOPELESS_COST:
         empty = 1 - float(occupied(mask, 64, 1).float().mean())

@@ -12,10 +12,11 @@ from sparsify.ir.layer import Layer
 from sparsify.ir.regions import Constants, ConvEpilogue
 from sparsify.kernels.contract import Config, Kernel, layer_kernel, optional, powers_of_two
 from sparsify.kernels.layouts import NHWC, Layout
-from sparsify.kernels.triton.epilogue import pitch_of, pitched, pitched_or_none
+from sparsify.kernels.triton.epilogue import pitch_of, pitched_or_none, readable_by
 from sparsify.kernels.triton.launch import ceil_div, launch
 from sparsify.kernels.triton.pointwise.support import channel_block
 from sparsify.kernels.triton.product import WARPS, Product, require_triton_layer
+from sparsify.kernels.triton.scaling import as_constant, numbers_of, terms_of
 
 _MOST_TAPS = 81  # they are unrolled
 _MOST_UNROLLED = 100
@@ -112,7 +113,7 @@ def configs(layer: Layer, mask: Tensor) -> list[Strip]:
     _require_support(layer)
     geometry, taps = layer.geometry, layer.geometry.filter_length
     channels = channel_block(geometry.groups)
-    strips = 128 * (16 // layer.dtype.itemsize) // max(8, channels)
+    strips = 128 * (16 // max(2, layer.dtype.itemsize)) // max(8, channels)
     is_small = layer.output_pixels * geometry.groups < 8 * 1024 * layer.target.processors
     heights = [rows for rows in ((1, 2) if is_small else (4, 2)) if rows * taps <= _MOST_UNROLLED]
     offered = [Strip(rows, strips, channels) for rows in heights or [1]]
@@ -135,14 +136,17 @@ def _wide_strips(layer: Layer, is_small: bool) -> list[Strip]:
     return [first, replace(first, strips=strips // 2, columns=8 if width % 14 else 14)]
 
 
-def pack(layer: Layer, strip: Strip, weight: Tensor, bias: Tensor | None) -> Packed:
+def pack(
+    layer: Layer, strip: Strip, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None
+) -> Packed:
     g = layer.geometry
     unrolled = 1 if strip.rolled else g.kernel_size[0], g.kernel_size[1]
     axes = zip((strip.rows, strip.columns), unrolled, g.stride, g.dilation, strict=True)
     down, across = (Reach.of(*axis) for axis in axes)
     constants = {"L": Product.of(layer), "T": strip, "DOWN": down, "ACROSS": across}
+    bias = terms_of(layer, weight, bias, scales, flips=False)
     # A large window is bound by arithmetic, and converting its weights would add to that.
-    weight = weight.float() if strip.rolled else weight
+    weight = weight.float() if strip.rolled else weight.half() if layer.formats else weight
     return Packed(layer, strip, constants, weight.flatten(1).T.contiguous(), bias)
 
 
@@ -156,11 +160,12 @@ def run(
     sums: Tensor | None = None,
 ) -> Tensor:
     """The `epilogue` comes with its vectors and addend. `sums` is images by tiles by channels."""
-    strip, x = packed.strip, pitched(x, packed.layer.dtype)
+    strip, layer = packed.strip, packed.layer
+    x = readable_by(layer, x)
     steps, vectors, addend = epilogue or (None, None, None)
     residual, addend = pitched_or_none(residual), pitched_or_none(addend)
     if out is None:
-        out = NHWC.empty(packed.layer.geometry.output_shape(len(x), *x.shape[2:]), x)
+        out = NHWC.empty(layer.geometry.output_shape(len(x), *x.shape[2:]), x, layer.out_dtype)
     strips = strip.count_in_image(*out.shape[2:]) if sums is None else sums.shape[1] * strip.strips
     # A dense input's pitch is a constant, which makes each tap's address an immediate offset.
     x_pitch = None if pitch_of(x) == x.shape[1] else pitch_of(x)
@@ -169,10 +174,10 @@ def run(
         ceil_div(len(x) * strips, strip.strips) * ceil_div(x.shape[1], strip.channels),
         (
             *(x, packed.weight, packed.bias, residual, vectors, addend, out, sums),
-            *(len(x), strips, *x.shape[2:], *out.shape[2:], x_pitch),
+            *(numbers_of(layer, steps), len(x), strips, *x.shape[2:], *out.shape[2:], x_pitch),
             *map(pitch_of, (residual, addend, out)),
         ),
-        {**packed.constants, "EPILOGUE": steps},
+        {**packed.constants, "EPILOGUE": as_constant(steps)},
         warps=strip.warps,
         overlap=True,
     )
@@ -183,14 +188,19 @@ PackedFinish = tuple[Packed, ConvEpilogue, Tensor | None]
 
 
 def _finished_layer(region: ConvEpilogue) -> Layer:
-    if region.layer is None or region.epilogue.pool or not region.epilogue.steps:
+    if (
+        region.layer is None
+        or region.epilogue.pool
+        or not (region.epilogue.steps or region.epilogue.output)
+    ):
         raise Refusal("depthwise fuses only a layer's elementwise steps")
     return region.layer
 
 
 def _pack_finish(region: ConvEpilogue, strip: Strip, constants: Constants) -> PackedFinish:
     assert region.layer
-    return pack(region.layer, strip, *constants.weights[0]), region, constants.vectors
+    layer = pack(region.layer, strip, *constants.weights[0], *constants.scales)
+    return layer, region, constants.vectors
 
 
 def _finish(
@@ -214,6 +224,7 @@ KERNEL = layer_kernel(
     pack=pack,
     run=run,
     takes_out=True,
+    takes_int8=True,
 )
 CONV_EPILOGUE = Kernel(
     "depthwise",
@@ -224,4 +235,5 @@ CONV_EPILOGUE = Kernel(
     validate=lambda region, saved: validate(_finished_layer(region), saved),
     pack=_pack_finish,
     run=_finish,
+    takes_int8=True,
 )

@@ -4,12 +4,15 @@ import triton
 import triton.language as tl
 
 from sparsify.kernels.triton.programs import (
-    activate,
+    OUTPUT,
     aligned,
     await_inputs,
     block_index,
+    encoded,
+    finished,
+    from_bytes,
+    load_terms,
     locate,
-    take_steps,
 )
 
 
@@ -33,8 +36,9 @@ def add_rows(
         h = first_h + DOWN.offsets[i]
         in_height, line = ((h >= 0) & (h < height))[:, None], corners + steps[0] * DOWN.offsets[i]
         for j in tl.static_range(ACROSS.count):
-            value = tl.load(line + steps[1] * ACROSS.offsets[j], in_height & in_width[j], 0.0)
-            values += (value.to(tl.float32),)
+            value = tl.load(line + steps[1] * ACROSS.offsets[j], in_height & in_width[j], L.fill)
+            # Sums of so few bytes are exact in fp32.
+            values += (from_bytes(value, 0.0) if L.is_int8 else value.to(tl.float32),)
     for r in tl.static_range(DOWN.taps):
         for s in tl.static_range(ACROSS.taps):
             factor = tl.load(weights + (r * L.columns + s) * L.groups, is_channel).to(tl.float32)
@@ -60,6 +64,7 @@ def convolve(
     addend: tl.tensor,
     out: tl.tensor,
     sums: tl.tensor,
+    numbers: tl.tuple,
     batch: tl.tensor,
     strips: tl.tensor,
     height: tl.tensor,
@@ -103,7 +108,8 @@ def convolve(
     own = tl.broadcast_to(c[None, :], (T.strips, T.channels))
 
     start = tl.zeros((T.strips, T.channels), tl.float32)
-    if bias is not None:
+    terms = load_terms(bias if L.is_int8 else None, own, is_channel, CHANNELS, True)
+    if bias is not None and not L.is_int8:
         start = tl.load(bias + own, is_channel, 0.0)
     totals, in_width = (), ()  # type: tl.tuple, tl.tuple
     for _ in tl.static_range(T.rows * T.columns):
@@ -134,16 +140,12 @@ def convolve(
         for column in tl.static_range(T.columns):
             exists = (first_row + row < out_height) & (first_column + column < out_width)
             pixel, inside = first + column, exists[:, None] & is_channel
-            total = totals[row * T.columns + column]
-            if residual is not None:
-                sources = locate(residual, pixel, residual_pitch, c, CHANNELS)
-                total += tl.load(sources, inside).to(tl.float32)
-            total = activate(total, L.activation)
-            if vectors is not None:
-                total = take_steps(
-                    total, vectors, c, addend, pixel, addend_pitch, inside, EPILOGUE, CHANNELS
-                )
-            tl.store(locate(out, pixel, pitch, c, CHANNELS), total, inside)
+            total = finished(
+                totals[row * T.columns + column], terms, None, residual, vectors, addend, numbers,
+                (residual_pitch, addend_pitch), pixel, c, inside, L, EPILOGUE,
+            )  # fmt: skip
+            result = encoded(total, out, numbers, OUTPUT)
+            tl.store(locate(out, pixel, pitch, c, CHANNELS), result, inside)
             if sums is not None:
                 summed += tl.where(inside, total, 0.0)
     if sums is not None:

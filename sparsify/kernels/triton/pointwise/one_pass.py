@@ -13,6 +13,7 @@ from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.triton.epilogue import has_pitch, pitch_of, pitched_or_none
 from sparsify.kernels.triton.launch import ceil_div, launch
 from sparsify.kernels.triton.pointwise.support import OnePass, channel_block, require_support
+from sparsify.kernels.triton.scaling import as_constant, numbers_of
 
 MOST_TAPS = 49  # they are unrolled
 _UNPOOLED = Pool(Window((1, 1), (1, 1), (0, 0), (1, 1), False))
@@ -34,15 +35,15 @@ def sweep(
     if out is None:
         out = NHWC.empty((batch, channels, *pool.output_size(height, width)), x, epilogue.dtype)
     pixels, block_c = out.numel() // channels, channel_block(channels)
-    block_pixels = 1024 // block_c
-    pitches = pitch_of(x), pitch_of(addend), pitch_of(out)
+    block_pixels = (2048 if x.itemsize == 1 else 1024) // block_c
+    pitches, numbers = map(pitch_of, (x, addend, out)), numbers_of(None, epilogue)
     launch(
         "sparsify.kernels.triton.pointwise.programs:sweep",
         ceil_div(pixels, block_pixels) * ceil_div(channels, block_c),
-        (*(x, gates, vectors, addend, out, pixels), *(height, width, *out.shape[2:], *pitches)),
+        (x, gates, vectors, addend, out, numbers, pixels, height, width, *out.shape[2:], *pitches),
         {
             "CHANNELS": channels,
-            "EPILOGUE": epilogue,
+            "EPILOGUE": as_constant(epilogue),
             "POOL": pool,
             "BLOCK_PIXELS": block_pixels,
             "BLOCK_C": block_c,
@@ -84,4 +85,5 @@ KERNEL = Kernel(
     validate=validate,
     pack=pack,
     run=run,
+    takes_int8=True,
 )

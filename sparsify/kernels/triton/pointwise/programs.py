@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 
 from sparsify.kernels.triton.programs import (
+    OUTPUT,
     activate,
     await_inputs,
     block_index,
+    encoded,
     locate,
     take_steps,
 )
@@ -19,6 +21,7 @@ def sweep(
     vectors: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
+    numbers: tl.tuple,
     pixels: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -46,7 +49,11 @@ def sweep(
     first_w = pixel % out_width * W.stride[1] - W.padding[1]
     corner = (row // out_height * height + first_h) * width + first_w
     inside = (pixel < pixels)[:, None] & (c < CHANNELS)[None, :]
-    pooled = tl.full((BLOCK_PIXELS, BLOCK_C), 0.0 if POOL.is_average else float("-inf"), tl.float32)
+    # Bytes are only moved or compared.
+    MOVES: tl.constexpr = x.dtype.element_ty.is_int()
+    LEAST: tl.constexpr = x.dtype.element_ty.get_int_min_value() if MOVES else float("-inf")
+    TYPE: tl.constexpr = tl.int32 if MOVES else tl.float32
+    pooled = tl.full((BLOCK_PIXELS, BLOCK_C), 0.0 if POOL.is_average else LEAST, TYPE)
     await_inputs(OVERLAP)
     for r in tl.static_range(W.kernel_size[0]):
         for s in tl.static_range(W.kernel_size[1]):
@@ -54,19 +61,21 @@ def sweep(
             real = inside & ((h >= 0) & (h < height) & (w >= 0) & (w < width))[:, None]
             tap = corner + r * W.dilation[0] * width + s * W.dilation[1]
             sources = locate(x, tap, x_pitch, c, CHANNELS)
-            value = tl.load(sources, real, float("-inf")).to(tl.float32)
+            value = tl.load(sources, real, LEAST).to(TYPE)
             if gates is not None:
                 own = (row // out_height * CHANNELS)[:, None] + c[None, :]
                 value *= tl.load(gates + own, inside).to(tl.float32)
             if vectors is not None:
                 value = take_steps(
-                    value, vectors, c, addend, tap, addend_pitch, real, EPILOGUE, CHANNELS
+                    value, vectors, c, addend, tap, addend_pitch, real, numbers, EPILOGUE, CHANNELS
                 )
                 value = tl.where(real, value, float("-inf"))
             if POOL.is_average:
                 pooled += value * (1.0 / (W.kernel_size[0] * W.kernel_size[1]))
             else:
                 pooled = tl.maximum(pooled, value, tl.PropagateNan.ALL)
+    if not MOVES:
+        pooled = encoded(pooled, out, numbers, OUTPUT)
     tl.store(locate(out, pixel, pitch, c, CHANNELS), pooled, inside)
 
 

@@ -2,15 +2,11 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from sparsify.errors import Refusal
 from sparsify.ir.regions import Region
 from sparsify.kernels.contract import Config
 from sparsify.kernels.layouts import NHWC, Layout
-from sparsify.kernels.triton.launch import next_power_of_two, require_triton
-
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+from sparsify.kernels.triton.launch import DTYPES, next_power_of_two, require_triton
 
 
 @dataclass(frozen=True)
@@ -25,8 +21,8 @@ class OnePass(Config):
 
 def require_support(region: Region) -> None:
     require_triton("tiled", region.target.capability)
-    if wide := {region.out_dtype, *(operand.dtype for operand in region.inputs)} - set(_DTYPES):
-        raise Refusal(f"tiled needs fp16, bf16 or fp32, got {wide.pop()}")
+    if wide := {region.out_dtype, *(operand.dtype for operand in region.inputs)} - set(DTYPES):
+        raise Refusal(f"tiled needs fp16, bf16, fp32 or 8 bits, got {wide.pop()}")
 
 
 def channel_block(channels: int, widest: int = 64) -> int:

@@ -37,4 +37,5 @@ KERNEL = layer_kernel(
     pack=pack,
     run=run,
     takes_out=True,
+    takes_int8=True,
 )

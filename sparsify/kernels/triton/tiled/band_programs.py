@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
-from sparsify.kernels.triton.programs import await_inputs, block_index, locate, multiply
+from sparsify.kernels.triton.programs import (
+    await_inputs,
+    block_index,
+    load_terms,
+    locate,
+    multiply,
+    no_sums,
+)
 from sparsify.kernels.triton.tiled.programs import FEW, conclude, filter_rows, redo_apart
 
 
@@ -16,6 +23,7 @@ def convolve_band(
     vectors: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
+    numbers: tl.tuple,
     batch: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -35,6 +43,7 @@ def convolve_band(
 
     One tile holds all of a group's channels and filters, so its weights stay on the chip.
     """
+    MAY_MIX_NAN: tl.constexpr = T.merged_groups > 1 and not L.is_int8
     index, bands = block_index(WIDE), tl.cdiv(out_height, T.band)
     group, first_row = index % L.groups, index // L.groups % bands * T.band
     first, rows = index // L.groups // bands * T.m, tl.minimum(T.band, out_height - first_row)
@@ -45,8 +54,8 @@ def convolve_band(
     taps, opened = (), ()  # type: tl.tuple, tl.tuple
     for tap in tl.static_range(L.taps):
         taps += (tl.load(weights + tap * L.channels + k[:, None], (k < L.channels)[:, None], 0.0),)
-    shift = None if bias is None else tl.load(bias + filters, n < L.filters)
-    zeros, has_nan = tl.zeros((T.m, T.n), tl.float32), tl.zeros((T.m,), tl.int32)
+    terms = load_terms(bias, filters, n < L.filters, L.groups * L.filters, L.is_int8)
+    zeros, has_nan = no_sums(T.m, T.n, L), tl.zeros((T.m,), tl.int32)
     for _ in tl.static_range(L.rows - 1):
         opened += (zeros,)
     await_inputs(OVERLAP)
@@ -58,7 +67,7 @@ def convolve_band(
             real = (exists & (w >= 0) & (w < width) & (h >= 0) & (h < height))[:, None]
             source = (image * height + h) * width + w
             patch = locate(x, source, x_pitch, channels, L.groups * L.channels)
-            patches += (tl.load(patch, real & (k < L.channels)[None, :], 0.0),)
+            patches += (tl.load(patch, real & (k < L.channels)[None, :], L.fill),)
         for r in tl.static_range(L.rows):
             total = zeros if r == 0 else opened[r - 1]
             for s in tl.static_range(L.columns):
@@ -66,25 +75,25 @@ def convolve_band(
             if r < L.rows - 1:
                 totals += (total,)
         opened = totals
-        if T.merged_groups > 1:
+        if MAY_MIX_NAN:
             has_nan |= tl.max((total != total).to(tl.int32), 1)
         # The first steps close no row. Triton cannot pipeline a loop that branches on that.
         row = step - (L.rows - 1)
         pixel = (image * out_height + first_row + row) * out_width + column
         inside = (exists & (row >= 0))[:, None] & (n < L.filters)[None, :]
         conclude(
-            total, shift, None, residual, vectors, addend, out, pitches, pixel, filters, inside, L,
-            EPILOGUE,
+            total, terms, None, residual, vectors, addend, out, numbers, pitches, pixel, filters,
+            inside, L, EPILOGUE,
         )  # fmt: skip
 
-    if T.merged_groups > 1 and tl.max(has_nan) != 0:
+    if MAY_MIX_NAN and tl.max(has_nan) != 0:
         tl.debug_barrier()
         strides = 0, 0, 0, x_pitch
         for part in range(rows * (T.m // FEW)):
             few = first + part // rows * FEW + tl.arange(0, FEW)
             line = few // out_width * out_height + first_row + part % rows
             redo_apart(
-                x, weights, None, shift, residual, vectors, addend, out, pitches, strides,
+                x, weights, None, terms, residual, vectors, addend, out, numbers, pitches, strides,
                 (height, width), (out_height, out_width), line * out_width + few % out_width,
                 few < batch * out_width, group, n, L, EPILOGUE, T,
             )  # fmt: skip

@@ -12,7 +12,8 @@ from sparsify.ir.layer import Layer
 from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.triton.epilogue import pitch_of, pitched_or_none
 from sparsify.kernels.triton.launch import ceil_div, launch, next_power_of_two
-from sparsify.kernels.triton.product import require_triton_layer
+from sparsify.kernels.triton.product import depths, require_triton_layer
+from sparsify.kernels.triton.scaling import as_constant, numbers_of
 from sparsify.kernels.triton.tiled import space
 from sparsify.kernels.triton.tiled.convolution import Packed
 from sparsify.kernels.triton.tiled.space import Tile
@@ -52,6 +53,7 @@ def _widths(layer: Layer, merged: int) -> tuple[int, int] | None:
         return None
     sides = (side // g.groups * merged for side in (g.out_channels, g.in_channels))
     n, k = (max(16, next_power_of_two(side)) for side in sides)
+    k = max(k, depths(layer)[0])
     return (n, k) if max(n, k) <= _WIDEST else None
 
 
@@ -100,17 +102,17 @@ def run(
     layer, tile = packed.layer, packed.tile
     assert isinstance(tile, Band)
     if out is None:
-        out = NHWC.empty(layer.geometry.output_shape(len(x), *x.shape[2:]), packed.weight)
+        out = NHWC.empty(layer.geometry.output_shape(len(x), *x.shape[2:]), x, layer.out_dtype)
     x, residual = packed.readable(x), pitched_or_none(residual)
     steps, vectors, addend = epilogue or (None, None, None)
     addend = pitched_or_none(addend)
     pitches = map(pitch_of, (x, residual, addend, out))
-    sizes = len(x), *x.shape[2:], *out.shape[2:]
+    sizes, numbers = (len(x), *x.shape[2:], *out.shape[2:]), numbers_of(layer, steps)
     launch(
         "sparsify.kernels.triton.tiled.band_programs:convolve_band",
         tile.blocks(layer, len(x), *out.shape[2:]),
-        (x, packed.weight, packed.bias, residual, vectors, addend, out, *sizes, *pitches),
-        {"L": packed.product, "EPILOGUE": steps, "T": tile},
+        (x, packed.weight, packed.bias, residual, vectors, addend, out, numbers, *sizes, *pitches),
+        {"L": packed.product, "EPILOGUE": as_constant(steps), "T": tile},
         warps=tile.warps,
         stages=tile.stages,
         overlap=True,

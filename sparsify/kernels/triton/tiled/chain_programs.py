@@ -4,12 +4,21 @@ import triton
 import triton.language as tl
 
 from sparsify.kernels.triton.programs import (
+    OUTPUT,
+    RESIDUAL,
     activate,
     aligned,
     await_inputs,
     block_index,
+    decoded,
+    encoded,
+    load_terms,
     locate,
     multiply,
+    no_sums,
+    to_bytes,
+    to_steps,
+    with_terms,
 )
 from sparsify.kernels.triton.tiled.programs import (
     accumulate_input,
@@ -45,10 +54,14 @@ def stack(
     bias: tl.tensor,
     residual: tl.tensor,
     side_weight: tl.tensor,
+    side_bias: tl.tensor,
     tail_weight: tl.tensor,
     tail_bias: tl.tensor,
     out: tl.tensor,
     tail_out: tl.tensor,
+    head_numbers: tl.tuple,
+    numbers: tl.tuple,
+    tail_numbers: tl.tuple,
     pixels: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -72,7 +85,7 @@ def stack(
     """The body's filters go by `T.n` at a time, and each such chunk feeds the tail at once.
 
     All but the head's weights, and all biases, are padded with zeros to whole tiles. With a
-    shortcut, `residual` is its input.
+    shortcut, `residual` is its input. Only an 8-bit shortcut has a bias of its own.
     """
     CHUNKS: tl.constexpr = (BODY.filters + T.n - 1) // T.n
     m = block_index(WIDE) * T.m + tl.arange(0, T.m)
@@ -83,15 +96,20 @@ def stack(
     await_inputs(OVERLAP)
 
     if head_weight is not None:
-        inner = tl.zeros((T.m, WIDTHS.body), tl.float32)
+        inner = no_sums(T.m, WIDTHS.body, HEAD)
         weights, size = filter_rows(head_weight, 0, k, HEAD), (height, width)
         steps = 0, 0, 0, x_pitch
         inner = accumulate_input(inner, x, weights, None, pixel, place, size, steps, 0, 0, HEAD, T)
-        inner += tl.load(head_bias + k)[None, :]
+        inner = with_terms(inner, load_terms(head_bias, k, None, WIDTHS.body, HEAD.is_int8))
         if head_residual is not None:
             earlier = load_pixels(head_residual, pixel, head_pitch, HEAD.filters, WIDTHS.body)
-            inner += earlier.to(tl.float32)
-        a = as_operand(activate(inner, HEAD.activation), k, weight, HEAD.filters)
+            inner += decoded(earlier, head_numbers, RESIDUAL)
+        inner = activate(inner, HEAD.activation)
+        if HEAD.is_int8:
+            inner = to_steps(inner, head_numbers[OUTPUT], head_numbers[OUTPUT + 1])
+            a = to_bytes(inner, BODY.is_unsigned)
+        else:
+            a = as_operand(inner, k, weight, HEAD.filters)
     else:
         a = load_pixels(x, pixel, x_pitch, BODY.channels, WIDTHS.body)
     if side_weight is not None:
@@ -99,28 +117,38 @@ def stack(
         side = load_pixels(residual, corner, residual_pitch, SHORTCUT.channels, WIDTHS.shortcut)
     if tail_weight is not None:
         j = tl.arange(0, WIDTHS.tail)
-        tail = tl.zeros((T.m, WIDTHS.tail), tl.float32)
+        tail = no_sums(T.m, WIDTHS.tail, TAIL)
 
     for chunk in tl.range(CHUNKS, num_stages=T.chunk_stages):
         n = chunk * T.n + tl.arange(0, T.n)
         real = (n < BODY.filters)[None, :]
-        total = tl.zeros((T.m, T.n), tl.float32)
+        total = no_sums(T.m, T.n, BODY)
         b = tl.load(weight + (n * WIDTHS.body)[None, :] + k[:, None])
         total = multiply(a, b, total, BODY.tf32)
+        if BODY.is_int8:
+            total = with_terms(total, load_terms(bias, n, None, CHUNKS * T.n, True))
         if side_weight is not None:
             rows = (n * WIDTHS.shortcut)[None, :] + tl.arange(0, WIDTHS.shortcut)[:, None]
-            total = multiply(side, tl.load(side_weight + rows), total, SHORTCUT.tf32)
+            if BODY.is_int8:
+                sums = multiply(side, tl.load(side_weight + rows), no_sums(T.m, T.n, BODY), False)
+                total += with_terms(sums, load_terms(side_bias, n, None, CHUNKS * T.n, True))
+            else:
+                total = multiply(side, tl.load(side_weight + rows), total, SHORTCUT.tf32)
         elif residual is not None:
             sources = locate(residual, pixel, residual_pitch, n, BODY.filters)
-            total += tl.load(sources, real, 0.0).to(tl.float32)
-        total = activate(total + tl.load(bias + n)[None, :], BODY.activation)
-        result = as_operand(total, n, weight, BODY.filters)
+            total += decoded(tl.load(sources, real, 0.0), numbers, RESIDUAL)
+        if BODY.is_int8:
+            result = encoded(activate(total, BODY.activation), out, numbers, OUTPUT)
+        else:
+            total = activate(total + tl.load(bias + n)[None, :], BODY.activation)
+            result = as_operand(total, n, weight, BODY.filters)
         tl.store(out + (m * pitch)[:, None] + n[None, :], result, exists & real)
         if tail_weight is not None:
             c = tl.load(tail_weight + (j * (CHUNKS * T.n))[None, :] + n[:, None])
             tail = multiply(result, c, tail, TAIL.tf32)
 
     if tail_weight is not None:
-        tail = activate(tail + tl.load(tail_bias + j)[None, :], TAIL.activation)
+        tail = with_terms(tail, load_terms(tail_bias, j, None, WIDTHS.tail, TAIL.is_int8))
+        tail = encoded(activate(tail, TAIL.activation), tail_out, tail_numbers, OUTPUT)
         targets = (m * TAIL.filters)[:, None] + j[None, :]
         tl.store(tail_out + targets, tail, exists & (j < TAIL.filters)[None, :])

@@ -19,11 +19,12 @@ from sparsify.kernels.triton.product import (
     SIDES,
     STAGES,
     Product,
+    depths,
     require_triton_layer,
     round_to_tf32,
 )
+from sparsify.kernels.triton.scaling import Numbers, numbers_of, terms_of
 from sparsify.kernels.triton.tiled import convolution, space
-from sparsify.kernels.triton.tiled.shortcut import summed
 from sparsify.kernels.triton.tiled.space import Tile
 
 _WIDEST = 128  # channels of a pixel that stay on the chip; past this, the weights' traffic loses
@@ -57,7 +58,8 @@ class Widths:
         body = region.body.geometry.in_channels
         shortcut = region.shortcut.geometry.in_channels if region.shortcut else 0
         tail = region.tail.geometry.out_channels if region.tail else 0
-        return Widths(*(n and max(16, next_power_of_two(n)) for n in (body, shortcut, tail)))
+        least = depths(region.body)[0]
+        return Widths(*(n and max(least, next_power_of_two(n)) for n in (body, shortcut, tail)))
 
 
 @dataclass(frozen=True)
@@ -67,20 +69,23 @@ class Packed:
     head: convolution.Packed | None
     weight: Tensor
     bias: Tensor
-    side_weight: Tensor | None
-    tail: tuple[Tensor, Tensor] | tuple[None, None]
+    side: tuple[Tensor | None, Tensor | None]
+    tail: tuple[Tensor | None, Tensor | None]
+    numbers: tuple[Numbers, ...]
     constants: dict[str, object]
 
 
 def _require_support(region: ConvChain) -> None:
     if not (region.head or region.tail):
         raise Refusal("tiled stacks only two layers or more")
-    require_triton_layer("tiled", region.body)
+    for layer in region.layers:
+        require_triton_layer("tiled", layer)
 
 
 def validate(region: ConvChain, saved: Any) -> StackTile:
     _require_support(region)
-    tile = StackTile.from_dict(saved, **space.RANGES, chunk_stages=STAGES)
+    ranges = {**space.ranges(region.body), "n": depths(region.body)}
+    tile = StackTile.from_dict(saved, **ranges, chunk_stages=STAGES)
     if max(astuple(Widths.of(region))) > max(SIDES):
         raise Refusal("tiled cannot keep so many channels of a pixel on chip")
     return tile
@@ -109,10 +114,14 @@ def fitted(region: ConvChain, tile: StackTile) -> StackTile | None:
     """No larger than the layers, the registers or shared memory."""
     body, widths = region.body, Widths.of(region)
     itemsize, room = body.dtype.itemsize, body.target.shared_memory // body.dtype.itemsize
-    n = max(16, min(tile.n * 2 // itemsize, next_power_of_two(body.geometry.out_channels)))
+    least = depths(body)[0]
+    n = max(
+        least, min(tile.n * 2 // max(2, itemsize), next_power_of_two(body.geometry.out_channels))
+    )
     depth = region.head.geometry.filter_length if region.head else 16
-    k = max(16, min(tile.k * 2 // itemsize, next_power_of_two(depth)))
-    if tile.m * (n + max(widths.body, widths.tail)) > _MOST_SUMS * 32 * tile.warps:
+    k = max(least, min(tile.k * 2 // itemsize, next_power_of_two(depth)))
+    sums = n * (2 if body.formats and region.shortcut else 1)
+    if tile.m * (sums + max(widths.body, widths.tail)) > _MOST_SUMS * 32 * tile.warps:
         return None
     resident = tile.m * (widths.body + widths.shortcut + n)
     chunk = n * (widths.body + widths.tail + (widths.shortcut or tile.m))
@@ -124,43 +133,47 @@ def fitted(region: ConvChain, tile: StackTile) -> StackTile | None:
 
 
 def pack(region: ConvChain, tile: StackTile, constants: Constants) -> Packed:
-    widths, weights = Widths.of(region), iter(constants.weights)
+    widths = Widths.of(region)
+    scales: Sequence[Tensor | None] = constants.scales or (None,) * len(region.layers)
     filters = ceil_div(region.body.geometry.out_channels, tile.n) * tile.n
-    like = constants.weights[0][0]
+    parts = (
+        (layer, weight, terms_of(layer, weight, bias, own))
+        for layer, (weight, bias), own in zip(region.layers, constants.weights, scales, strict=True)
+    )
 
-    def matrix(layer: Layer, weight: Tensor, rows: int, columns: int) -> Tensor:
+    def padded(rows: int, columns: int) -> tuple[Tensor, Tensor]:
+        """The next layer's weight and bias."""
+        layer, weight, bias = next(parts)
         weight = weight.flatten(1)
         if weight.shape != (rows, columns):
             weight = F.pad(weight, (0, columns - weight.shape[1], 0, rows - len(weight)))
-        return (round_to_tf32(weight) if Product.of(layer).tf32 else weight).contiguous()
+        weight = round_to_tf32(weight) if Product.of(layer).tf32 else weight
+        return weight.contiguous(), _lengthened(bias, rows, weight)
 
-    def vector(bias: Tensor | None, length: int) -> Tensor:
-        bias = like.new_zeros(length, dtype=torch.float32) if bias is None else bias
-        return F.pad(bias, (0, length - len(bias)))
-
-    head = side_weight = None
+    head = None
     if region.head:
-        weight, bias = next(weights)
-        head = convolution.pack(region.head, tile, weight, vector(bias, widths.body))
-    weight, bias = next(weights)
-    if region.shortcut:
-        side_weight, side_bias = next(weights)
-        side_weight = matrix(region.shortcut, side_weight, filters, widths.shortcut)
-        bias = summed(bias, side_bias)
-    tail: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)
-    if region.tail:
-        last, last_bias = next(weights)
-        tail = matrix(region.tail, last, widths.tail, filters), vector(last_bias, widths.tail)
+        next(parts)
+        head = convolution.pack(region.head, tile, *constants.weights[0], scales[0])
+        head = replace(head, bias=_lengthened(head.bias, widths.body, head.weight))
+    weight, bias = padded(filters, widths.body)
+    side_weight, side_bias = padded(filters, widths.shortcut) if region.shortcut else (None, None)
+    if side_bias is not None and not region.has_int8:
+        bias, side_bias = bias + side_bias, None
+    tail = padded(widths.tail, filters) if region.tail else (None, None)
+    numbers = tuple(map(numbers_of, (region.head, region.body, region.tail)))
     products = {
         "HEAD": head and head.product,
         "BODY": Product.of(region.body),
         "SHORTCUT": region.shortcut and Product.of(region.shortcut),
         "TAIL": region.tail and Product.of(region.tail),
     }
-    body = matrix(region.body, weight, filters, widths.body), vector(bias, filters)
-    return Packed(
-        region, tile, head, *body, side_weight, tail, {**products, "WIDTHS": widths, "T": tile}
-    )
+    fixed: dict[str, object] = {**products, "WIDTHS": widths, "T": tile}
+    return Packed(region, tile, head, weight, bias, (side_weight, side_bias), tail, numbers, fixed)
+
+
+def _lengthened(bias: Tensor | None, length: int, like: Tensor) -> Tensor:
+    bias = like.new_zeros(length, dtype=torch.float32) if bias is None else bias
+    return F.pad(bias, (0, length - bias.shape[-1]))
 
 
 def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
@@ -169,16 +182,16 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
     x = head.readable(inputs[0]) if head else pitched(inputs[0])
     head_residual = pitched(inputs[1]) if head and head.layer.has_residual else None
     residual = pitched(inputs[-1]) if region.body.has_residual else None
-    out = NHWC.empty(shape, x) if out is None else out
-    tails = [NHWC.empty(other, x) for other in others]
+    out = NHWC.empty(shape, x, region.body.out_dtype) if out is None else out
+    tails = [NHWC.empty(others[0], x, region.tail.out_dtype)] if region.tail else []
     pixels = out.numel() // shape[1]
     launch(
         "sparsify.kernels.triton.tiled.chain_programs:stack",
         ceil_div(pixels, tile.m),
         (
             *(x, *((head.weight, head.bias) if head else (None, None)), head_residual),
-            *(packed.weight, packed.bias, residual, packed.side_weight, *packed.tail),
-            *(out, tails[0] if tails else None, pixels, *x.shape[2:], *shape[2:]),
+            *(packed.weight, packed.bias, residual, *packed.side, *packed.tail),
+            *(out, tails[0] if tails else None, *packed.numbers, pixels, *x.shape[2:], *shape[2:]),
             *(*inputs[-1].shape[2:], *map(pitch_of, (x, head_residual, residual, out))),
         ),
         packed.constants,
@@ -198,4 +211,5 @@ KERNEL = Kernel(
     validate=validate,
     pack=pack,
     run=run,
+    takes_int8=True,
 )

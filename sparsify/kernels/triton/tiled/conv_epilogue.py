@@ -16,6 +16,7 @@ from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.triton.epilogue import pitch_of, pitched_or_none
 from sparsify.kernels.triton.launch import ceil_div, launch, next_power_of_two
 from sparsify.kernels.triton.product import SIDES, require_triton_layer
+from sparsify.kernels.triton.scaling import as_constant, numbers_of
 from sparsify.kernels.triton.tiled import bands, convolution, space
 from sparsify.kernels.triton.tiled.space import Tile
 
@@ -113,12 +114,12 @@ def configs(region: ConvEpilogue, masks: Sequence[Tensor]) -> list[Tile]:
             raise Refusal("tiled's tiles are too small for these pooling windows")
     is_narrow = layer.geometry.in_channels <= _MOST_GATHERED_CHANNELS
     gathering = [replace(tile, reads_strides=True) for tile in tiles[:1] if is_narrow]
-    offered = gathering + (
-        tiles[: 2 if epilogue.pool else 4] if epilogue.steps or epilogue.pool else []
-    )
+    has_steps = bool(epilogue.steps or epilogue.output)
+    rounds = layer.formats is not None and region.inputs[0].dtype.is_floating_point
+    offered = gathering + tiles[: 2 if epilogue.pool else 4 if has_steps else 1 if rounds else 0]
     if not offered:
         raise Refusal("tiled has nothing to add to this layer")
-    banded = bands.configs(layer)[:1] if epilogue.steps and not epilogue.pool else []
+    banded = bands.configs(layer)[:1] if has_steps and not epilogue.pool else []
     return [*banded, *offered]
 
 
@@ -157,7 +158,7 @@ def _tile_counts(region: ConvEpilogue, spans: Sequence[Span], size: Sequence[int
 
 def pack(region: ConvEpilogue, tile: Tile, constants: Constants) -> Packed:
     assert region.layer
-    layer = convolution.pack(region.layer, tile, *constants.weights[0])
+    layer = convolution.pack(region.layer, tile, *constants.weights[0], *constants.scales)
     return Packed(region, tile, layer, constants.vectors)
 
 
@@ -176,7 +177,7 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
         return results
 
     assert isinstance(tile, FinishingTile)
-    down, across = Span.both(tile, epilogue.pool.window)
+    (down, across), steps = Span.both(tile, epilogue.pool.window), as_constant(epilogue)
     counts = _tile_counts(packed.region, (down, across), shape[2:])
     x, residual, addend = layer.readable(x), pitched_or_none(residual), pitched_or_none(addend)
     launch(
@@ -184,11 +185,12 @@ def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> 
         len(x) * math.prod(counts) * ceil_div(shape[1], tile.n),
         (
             *(x, layer.weight, layer.bias, residual, packed.vectors, addend),
-            *(results[0] if others else None, results[-1], *x.shape[2:], *shape[2:]),
+            *(results[0] if others else None, results[-1], numbers_of(layer.layer, epilogue)),
+            *(*x.shape[2:], *shape[2:]),
             *(*results[-1].shape[2:], *counts, *map(pitch_of, (residual, addend, results[0]))),
             *layer.strides(x),
         ),
-        {"L": layer.product, "EPILOGUE": epilogue, "DOWN": down, "ACROSS": across, "T": tile},
+        {"L": layer.product, "EPILOGUE": steps, "DOWN": down, "ACROSS": across, "T": tile},
         warps=tile.warps,
         stages=tile.stages,
         overlap=tile.overlap,
@@ -205,4 +207,5 @@ KERNEL = Kernel(
     validate=validate,
     pack=pack,
     run=run,
+    takes_int8=True,
 )

@@ -9,9 +9,10 @@ from torch import Tensor
 from sparsify.ir.epilogues import Epilogue
 from sparsify.ir.layer import Geometry, Layer
 from sparsify.kernels.layouts import NHWC, allocate
-from sparsify.kernels.triton.epilogue import finish, pitch_of, pitched, pitched_or_none
+from sparsify.kernels.triton.epilogue import finish, pitch_of, pitched_or_none, readable_by
 from sparsify.kernels.triton.launch import ceil_div, launch
 from sparsify.kernels.triton.product import Product, round_to_tf32
+from sparsify.kernels.triton.scaling import as_constant, numbers_of, terms_of
 from sparsify.kernels.triton.tiled.space import Tile, aligned_channels
 
 
@@ -21,25 +22,29 @@ class Packed:
     tile: Tile
     product: Product
     weight: Tensor
-    bias: Tensor | None
+    bias: Tensor | None  # or the terms of an 8-bit layer
 
     def readable(self, x: Tensor) -> Tensor:
         """`x` as the program reads it."""
-        geometry = self.layer.geometry
+        layer, geometry = self.layer, self.layer.geometry
         channels = self.product.channels * self.product.groups
         if self.tile.gathers:
             return x
         if self.product.columns != geometry.kernel_size[1]:
-            return _as_patches(x, geometry.kernel_size[1], self.layer.dtype)
+            return _as_patches(layer, x)
         if channels == geometry.in_channels:
-            return pitched(x, self.layer.dtype)
-        return NHWC.pad(x, channels, geometry.padding, self.layer.dtype)
+            return readable_by(layer, x)
+        form = layer.formats.input if layer.formats else layer.dtype
+        return NHWC.pad(x, channels, geometry.padding, form)
 
     def strides(self, x: Tensor) -> tuple[int, ...]:
         return x.stride() if self.tile.gathers else (0, 0, 0, pitch_of(x))
 
 
-def pack(layer: Layer, tile: Tile, weight: Tensor, bias: Tensor | None) -> Packed:
+def pack(
+    layer: Layer, tile: Tile, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None
+) -> Packed:
+    bias = terms_of(layer, weight, bias, scales)
     product, weight = Product.of(layer), weight.permute(0, 2, 3, 1)
     spare = 0 if tile.gathers else aligned_channels(layer) - layer.geometry.in_channels
     if spare and _takes_patches(layer.geometry):
@@ -47,7 +52,7 @@ def pack(layer: Layer, tile: Tile, weight: Tensor, bias: Tensor | None) -> Packe
     elif spare:
         weight = F.pad(weight, (0, spare))
         # The copy that pads the channels adds the border too, which spares the kernel its checks.
-        product = replace(product, channels=weight.shape[3], top=0, left=0, is_padded=False)
+        product = replace(product, channels=weight.shape[3], top=0, left=0, is_padded=False, fill=0)
     if (merged := tile.merged_groups) > 1:
         weight, product = _block_diagonal(weight, product, merged), product.merging(merged)
     if product.tf32:
@@ -67,25 +72,27 @@ def run(
 ) -> Tensor:
     """`out` may be wider than the layer's dtype, and then gets the sums unrounded.
 
-    `gates` scale each image's channels. The `shortcut` comes with its input, and its bias is the
-    caller's to add. The `epilogue` comes with its vectors and addend. Neither goes with split-K.
+    `gates` scale each image's channels. The `shortcut` comes with its input, and any bias only in
+    8 bits. The `epilogue` comes with its vectors and addend. Neither goes with split-K.
     """
     layer, tile, geometry = packed.layer, packed.tile, packed.layer.geometry
     if out is None:
-        out = NHWC.empty(geometry.output_shape(len(x), *x.shape[2:]), packed.weight)
+        out = NHWC.empty(geometry.output_shape(len(x), *x.shape[2:]), x, layer.out_dtype)
     x, residual = packed.readable(x), pitched_or_none(residual)
     steps, vectors, addend = epilogue or (None, None, None)
     addend = pitched_or_none(addend)
     side = shortcut[0].readable(shortcut[1]) if shortcut else None
     pixels = out.numel() // geometry.out_channels
     is_whole = tile.splits == 1
-    sums = out if is_whole else allocate((tile.splits * out.numel(),), x, dtype=torch.float32)
+    wide, numbers = torch.int32 if layer.formats else torch.float32, numbers_of(layer, steps)
+    sums = out if is_whole else allocate((tile.splits * out.numel(),), x, dtype=wide)
     launch(
         "sparsify.kernels.triton.tiled.programs:convolve",
         ceil_div(pixels, tile.m) * tile.blocks_per_pixel_tile(geometry),
         (
             *(x, packed.weight, *((packed.bias, residual) if is_whole else (None, None)), gates),
-            *(side, shortcut[0].weight if shortcut else None, vectors, addend, sums),
+            *(side, *((shortcut[0].weight, shortcut[0].bias) if shortcut else (None, None))),
+            *(vectors, addend, sums, numbers),
             *(pixels, *x.shape[2:], *out.shape[2:], *map(pitch_of, (residual, addend, out))),
             *packed.strides(x),
             *((0, 0, 0) if side is None else (*side.shape[2:], pitch_of(side))),
@@ -93,14 +100,14 @@ def run(
         {
             "L": packed.product,
             "SHORTCUT": shortcut[0].product if shortcut else None,
-            "EPILOGUE": steps,
+            "EPILOGUE": as_constant(steps),
             "T": tile,
         },
         warps=tile.warps,
         stages=tile.stages,
         overlap=tile.overlap,
     )
-    return out if is_whole else finish(sums, packed.bias, residual, layer.activation, out)
+    return out if is_whole else finish(sums, packed.bias, residual, layer.activation, out, numbers)
 
 
 def _block_diagonal(weight: Tensor, product: Product, merged: int) -> Tensor:
@@ -117,7 +124,7 @@ def _takes_patches(geometry: Geometry) -> bool:
     return tiles and not any(geometry.padding[2:]) and columns * geometry.in_channels % 4 == 0
 
 
-def _as_patches(x: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
-    batch, _, height, width = x.shape
-    pixels = NHWC.convert(x[..., : width - width % columns], dtype).permute(0, 2, 3, 1)
+def _as_patches(layer: Layer, x: Tensor) -> Tensor:
+    (batch, _, height, width), columns = x.shape, layer.geometry.kernel_size[1]
+    pixels = NHWC.convert(readable_by(layer, x[..., : width - width % columns])).permute(0, 2, 3, 1)
     return pixels.reshape(batch, height, width // columns, -1).permute(0, 3, 1, 2)

@@ -4,12 +4,16 @@ import triton
 import triton.language as tl
 
 from sparsify.kernels.triton.programs import (
-    activate,
+    OUTPUT,
     aligned,
     await_inputs,
     block_index,
-    locate,
-    take_steps,
+    encoded,
+    finished,
+    load_terms,
+    no_sums,
+    to_bytes,
+    to_steps,
 )
 from sparsify.kernels.triton.tiled.programs import accumulate_input, filter_rows
 
@@ -51,6 +55,7 @@ def convolve_and_pool(
     addend: tl.tensor,
     unpooled: tl.tensor,
     out: tl.tensor,
+    numbers: tl.tuple,
     height: tl.tensor,
     width: tl.tensor,
     out_height: tl.tensor,
@@ -92,34 +97,37 @@ def convolve_and_pool(
     pixel = (image * out_height + row) * out_width + column
     inside = exists[:, None] & (n < L.filters)[None, :]
 
-    total = tl.zeros((T.m, T.n), tl.float32)
+    total = no_sums(T.m, T.n, L)
     weights, strides = filter_rows(weight, 0, n, L), (stride_n, stride_c, stride_h, stride_w)
     place = image + tl.zeros_like(row), row, column
     await_inputs(OVERLAP)
     total = accumulate_input(
-        total, x, weights, None, pixel, place, (height, width), strides, 0, 0, L, T
+        total, x, weights, None, pixel, place, (height, width), strides, 0, 0, L, T, None, numbers
     )
-    if bias is not None:
-        total += tl.load(bias + n, n < L.filters)[None, :]
-    if residual is not None:
-        sources = locate(residual, pixel, residual_pitch, n, L.filters)
-        total += tl.load(sources, inside).to(tl.float32)
-    total = activate(total, L.activation)
-    if vectors is not None:
-        total = take_steps(
-            total, vectors, n, addend, pixel, addend_pitch, inside, EPILOGUE, L.filters
-        )
+    terms = load_terms(bias, n, n < L.filters, L.filters, L.is_int8)
+    pitches = residual_pitch, addend_pitch
+    total = finished(
+        total, terms, None, residual, vectors, addend, numbers, pitches, pixel, n, inside, L,
+        EPILOGUE,
+    )  # fmt: skip
     pitch = aligned(pitch, out, L.filters)
     if unpooled is not None:
-        tl.store(unpooled + (pixel * pitch)[:, None] + n[None, :], total, inside)
+        targets = unpooled + (pixel * pitch)[:, None] + n[None, :]
+        tl.store(targets, encoded(total, out, numbers, OUTPUT), inside)
         pitch = L.filters
 
-    if not EPILOGUE.pool.is_average:
-        total = tl.where(exists[:, None], total, float("-inf")).to(out.dtype.element_ty)
+    TYPE: tl.constexpr = out.dtype.element_ty
+    if TYPE.is_int():  # fp16 holds every step that does not saturate
+        total = to_steps(total, numbers[OUTPUT], numbers[OUTPUT + 1])
+        total = tl.where(exists[:, None], total, float("-inf")).to(tl.float16)
+    elif not EPILOGUE.pool.is_average:
+        total = tl.where(exists[:, None], total, float("-inf")).to(TYPE)
     values = tl.reshape(total, (DOWN.length, ACROSS.length, T.n))
     values = pool_along(values, ACROSS, EPILOGUE.pool.is_average)
     values = tl.reshape(values, (1, DOWN.length, ACROSS.slots * T.n))
     values = pool_along(values, DOWN, EPILOGUE.pool.is_average)
+    if TYPE.is_int():
+        values = to_bytes(values.to(tl.float32), tl.uint8 == TYPE)
 
     slot = tl.arange(0, DOWN.slots * ACROSS.slots)
     down, across = slot // ACROSS.slots, slot % ACROSS.slots

@@ -4,13 +4,20 @@ import triton
 import triton.language as tl
 
 from sparsify.kernels.triton.programs import (
-    activate,
+    INPUT,
+    OUTPUT,
     aligned,
     await_inputs,
     block_index,
+    encoded,
+    finished,
+    load_terms,
     locate,
     multiply,
-    take_steps,
+    no_sums,
+    to_bytes,
+    to_steps,
+    with_terms,
 )
 
 FEW = tl.constexpr(16)  # pixels of a rare path, lest it set the number of registers
@@ -47,6 +54,7 @@ def accumulate(
     BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
     only: tl.tuple,
+    numbers: tl.tuple,
 ) -> tl.tensor:
     """Adds the products of a column of pointers to patches and a row of pointers to filters.
 
@@ -54,6 +62,7 @@ def accumulate(
     `only` is None, or the first and the count of the channels that count.
     """
     STEPS: tl.constexpr = (L.depth + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
+    HAS_BYTES: tl.constexpr = patches.dtype.element_ty.is_int()
     first_h, first_w = place[1] * L.stride_h - L.top, place[2] * L.stride_w - L.left
     for step in range(STEPS):
         start = (split * STEPS + step) * BLOCK_K
@@ -77,8 +86,11 @@ def accumulate(
             real = real & (k < L.depth)[None, :]
             b = tl.load(weights + k[:, None], (k < L.depth)[:, None], 0.0)
         offsets = channel * strides[0] + down * strides[1] + across * strides[2]
-        a = tl.load(patches + offsets[None, :], real, 0.0)
-        if a.dtype != b.dtype:
+        a = tl.load(patches + offsets[None, :], real, L.fill if HAS_BYTES else 0.0)
+        if L.is_int8 and not HAS_BYTES:
+            a = to_steps(a.to(tl.float32), numbers[INPUT], numbers[INPUT + 1])
+            a = to_bytes(a, L.is_unsigned)
+        elif a.dtype != b.dtype and not HAS_BYTES:
             a = a.to(tl.float32).to(b.dtype)
         if gates is not None:
             a *= tl.load(gates + channel[None, :], real, 0.0)
@@ -103,6 +115,7 @@ def accumulate_input(
     L: tl.constexpr,
     T: tl.constexpr,
     only: tl.tuple = None,
+    numbers: tl.tuple = None,
 ) -> tl.tensor:
     """The same, from the start of an input. Unless the tile gathers, the last stride is a pitch."""
     CHANNELS: tl.constexpr = L.groups * L.channels
@@ -119,7 +132,7 @@ def accumulate_input(
         gates += (place[0] * CHANNELS + group * L.channels)[:, None]
     patches = x + start[:, None]
     return accumulate(
-        total, patches, weights, gates, place, size, steps, split, L, T.k, T.splits, only
+        total, patches, weights, gates, place, size, steps, split, L, T.k, T.splits, only, numbers
     )
 
 
@@ -151,12 +164,13 @@ def prefetch(weights: tl.tensor, split: tl.tensor, L: tl.constexpr, T: tl.conste
 @triton.jit
 def conclude(
     total: tl.tensor,
-    shift: tl.tensor,
-    shortcut: tl.tensor,
+    terms: tl.tuple,
+    loaded: tl.tensor,
     residual: tl.tensor,
     vectors: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
+    numbers: tl.tuple,
     pitches: tl.tuple,
     m: tl.tensor,
     filters: tl.tensor,
@@ -164,20 +178,13 @@ def conclude(
     L: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
-    """`shortcut` is the residual, if loaded. `pitches` are its, the addend's and the result's."""
-    FILTERS: tl.constexpr = L.groups * L.filters
-    if shift is not None:
-        total += shift[None, :]
-    if residual is not None:
-        if shortcut is None:
-            shortcut = tl.load(locate(residual, m, pitches[0], filters, FILTERS), inside)
-        total += shortcut.to(tl.float32)
-    total = activate(total, L.activation)
-    if vectors is not None:
-        total = take_steps(
-            total, vectors, filters, addend, m, pitches[1], inside, EPILOGUE, FILTERS
-        )
-    tl.store(locate(out, m, pitches[2], filters, FILTERS), total, inside)
+    """Finishes and stores. The last of the `pitches` is the result's."""
+    total = finished(
+        total, terms, loaded, residual, vectors, addend, numbers, pitches, m, filters, inside, L,
+        EPILOGUE,
+    )  # fmt: skip
+    targets = locate(out, m, pitches[2], filters, L.groups * L.filters)
+    tl.store(targets, encoded(total, out, numbers, OUTPUT), inside)
 
 
 @triton.jit
@@ -185,11 +192,12 @@ def redo_apart(
     x: tl.tensor,
     weights: tl.tensor,
     gates: tl.tensor,
-    shift: tl.tensor,
+    terms: tl.tuple,
     residual: tl.tensor,
     vectors: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
+    numbers: tl.tuple,
     pitches: tl.tuple,
     strides: tl.tuple,
     size: tl.tuple,
@@ -213,8 +221,8 @@ def redo_apart(
         )
         inside = exists[:, None] & (n // (L.filters // T.merged_groups) == member)[None, :]
         conclude(
-            total, shift, None, residual, vectors, addend, out, pitches, m, filters, inside, L,
-            EPILOGUE,
+            total, terms, None, residual, vectors, addend, out, numbers, pitches, m, filters,
+            inside, L, EPILOGUE,
         )  # fmt: skip
 
 
@@ -227,9 +235,11 @@ def convolve(
     gates: tl.tensor,
     side: tl.tensor,
     side_weight: tl.tensor,
+    side_bias: tl.tensor,
     vectors: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
+    numbers: tl.tuple,
     pixels: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -270,40 +280,48 @@ def convolve(
     filters = group * L.filters + n
 
     inside = (m < pixels)[:, None] & (n < L.filters)[None, :]
-    shift = None if bias is None else tl.load(bias + filters, n < L.filters)
-    total, size = tl.zeros((T.m, T.n), tl.float32), (height, width)
+    terms = load_terms(bias, filters, n < L.filters, FILTERS, L.is_int8)
+    total, size = no_sums(T.m, T.n, L), (height, width)
     weights, strides = filter_rows(weight, group, n, L), (stride_n, stride_c, stride_h, stride_w)
     if OVERLAP:
         prefetch(weights, split, L, T)
     await_inputs(OVERLAP)
     if residual is not None and RESIDUAL_FIRST:
-        shortcut = tl.load(locate(residual, m, residual_pitch, filters, FILTERS), inside)
+        loaded = tl.load(locate(residual, m, residual_pitch, filters, FILTERS), inside)
     else:
-        shortcut = None
+        loaded = None
 
     total = accumulate_input(
-        total, x, weights, gates, pixel, place, size, strides, group, split, L, T
+        total, x, weights, gates, pixel, place, size, strides, group, split, L, T, None, numbers
     )
     if side is not None:
         rows = filter_rows(side_weight, group, n, SHORTCUT)
         side_size, steps = (side_height, side_width), (0, 0, 0, side_pitch)
-        total = accumulate_input(
-            total, side, rows, None, pixel, place, side_size, steps, group, split, SHORTCUT, T
+        # With scales of its own, the shortcut needs sums of its own.
+        sums = no_sums(T.m, T.n, L) if L.is_int8 else total
+        sums = accumulate_input(
+            sums, side, rows, None, pixel, place, side_size, steps, group, split, SHORTCUT, T
         )
+        if L.is_int8:
+            side_terms = load_terms(side_bias, filters, n < L.filters, FILTERS, True)
+            total, terms = with_terms(total, terms) + with_terms(sums, side_terms), ()
+        else:
+            total = sums
 
     if T.splits > 1:
         tl.store(out + ((split * pixels + m) * FILTERS)[:, None] + filters[None, :], total, inside)
     else:
         pitches = residual_pitch, addend_pitch, pitch
-        if T.merged_groups > 1 and tl.max((total != total).to(tl.int32)) != 0:
+        if T.merged_groups > 1 and not L.is_int8 and tl.max((total != total).to(tl.int32)) != 0:
             for part in range(0, T.m, FEW):
                 few = first + part + tl.arange(0, FEW)
                 redo_apart(
-                    x, weights, gates, shift, residual, vectors, addend, out, pitches, strides,
-                    size, (out_height, out_width), few, few < pixels, group, n, L, EPILOGUE, T,
+                    x, weights, gates, terms, residual, vectors, addend, out, numbers, pitches,
+                    strides, size, (out_height, out_width), few, few < pixels, group, n, L,
+                    EPILOGUE, T,
                 )  # fmt: skip
         else:
             conclude(
-                total, shift, shortcut, residual, vectors, addend, out, pitches, m, filters, inside,
-                L, EPILOGUE,
+                total, terms, loaded, residual, vectors, addend, out, numbers, pitches, m, filters,
+                inside, L, EPILOGUE,
             )  # fmt: skip

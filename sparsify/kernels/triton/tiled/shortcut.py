@@ -14,6 +14,8 @@ from sparsify.kernels.triton.product import require_triton_layer
 from sparsify.kernels.triton.tiled import convolution, space
 from sparsify.kernels.triton.tiled.space import Tile
 
+_MOST_SUMS = 64  # of each layer in one thread, where 8-bit layers keep theirs apart
+
 Packed = tuple[convolution.Packed, convolution.Packed]
 
 
@@ -25,7 +27,7 @@ def _shortcut(region: ConvChain) -> Layer:
 
 def validate(region: ConvChain, saved: Any) -> Tile:
     require_triton_layer("tiled", _shortcut(region))
-    return Tile.from_dict(saved, **space.RANGES)
+    return Tile.from_dict(saved, **space.ranges(region.body))
 
 
 def configs(region: ConvChain, masks: Sequence[Tensor]) -> list[Tile]:
@@ -34,19 +36,22 @@ def configs(region: ConvChain, masks: Sequence[Tensor]) -> list[Tile]:
     taps = geometry.filter_length // geometry.in_channels
     channels = geometry.in_channels + shortcut.geometry.in_channels // taps
     as_one = replace(body, geometry=replace(geometry, in_channels=channels))
-    return [tile for tile in space.configs(as_one, masks[0]) if tile.splits == 1]
+    tiles = [tile for tile in space.configs(as_one, masks[0]) if tile.splits == 1]
+    return [t for t in tiles if not body.formats or t.m * t.n <= _MOST_SUMS * 32 * t.warps]
 
 
 def pack(region: ConvChain, tile: Tile, constants: Constants) -> Packed:
     assert region.shortcut
     (weight, bias), (side_weight, side_bias) = constants.weights
+    if not constants.scales:
+        bias, side_bias = _summed(bias, side_bias), None
     return (
-        convolution.pack(region.body, tile, weight, summed(bias, side_bias)),
-        convolution.pack(region.shortcut, tile, side_weight, None),
+        convolution.pack(region.body, tile, weight, bias, *constants.scales[:1]),
+        convolution.pack(region.shortcut, tile, side_weight, side_bias, *constants.scales[1:]),
     )
 
 
-def summed(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+def _summed(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     if first is None or second is None:
         return second if first is None else first
     return first + second
@@ -65,4 +70,5 @@ KERNEL = Kernel(
     validate=validate,
     pack=pack,
     run=run,
+    takes_int8=True,
 )

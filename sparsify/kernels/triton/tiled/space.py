@@ -12,7 +12,7 @@ from sparsify.ir.layer import Geometry, Layer
 from sparsify.kernels.contract import Config, optional
 from sparsify.kernels.layouts import NHWC, Layout
 from sparsify.kernels.triton.launch import ceil_div, next_power_of_two
-from sparsify.kernels.triton.product import SIDES, STAGES, WARPS, require_triton_layer
+from sparsify.kernels.triton.product import SIDES, STAGES, WARPS, depths, require_triton_layer
 
 # M, N, K for 16-bit types, warps and stages: the winners of a sweep over ResNet-50 on an H200.
 _FEW_PIXELS = (
@@ -91,7 +91,7 @@ def validate(layer: Layer, saved: Any) -> Tile:
 
 
 def ranges(layer: Layer) -> dict[str, Container[int]]:
-    return {**RANGES, "merged_groups": mergers(layer.geometry, max(SIDES))}
+    return {**RANGES, "k": depths(layer), "merged_groups": mergers(layer.geometry, max(SIDES))}
 
 
 def mergers(geometry: Geometry, widest: int) -> list[int]:
@@ -156,7 +156,9 @@ def _fitted(layer: Layer, tile: Tile) -> Tile:
     geometry, itemsize = layer.geometry, layer.dtype.itemsize
     n = min(tile.n, next_power_of_two(geometry.out_channels // geometry.groups))
     k = min(tile.k * 2 // itemsize, next_power_of_two(geometry.filter_length))
-    n, k = max(16, n), max(16, k)
+    if layer.formats and geometry.weight_shape[1] % k == k // 2 >= 64:
+        k //= 2  # so that no step spans two taps
+    n, k = max(16, n), max(depths(layer)[0], k)
     room = layer.target.shared_memory // ((tile.m + n) * k * itemsize)
     warps = 4 if tile.m * n <= 128 * 64 else tile.warps
     return replace(tile, n=n, k=k, warps=warps, stages=max(1, min(tile.stages, room)))
