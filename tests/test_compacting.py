@@ -1,6 +1,7 @@
 """On a GPU, weights lie together and pin no memory that calibration has finished with."""
 
 import gc
+import weakref
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import sparsify
-from sparsify.runtime.compacting import relocate
-from tests.helpers import assert_same, compile_checked, module_of
+from sparsify.support.spilling import is_on_host
+from sparsify.support.storages import borrowed, relocate
+from tests.helpers import assert_same, compile_checked, compiled_layers, module_of
+from tests.kernels.harness import HAS_HOPPER
 
 
 def test_relocated_tensors_keep_values_strides_and_sharing():
@@ -56,3 +59,44 @@ def test_a_weight_from_outside_the_model_stays_where_it_is():
     model = module_of(lambda _, x: nn.functional.linear(x, weight))
     assert_same(compile_checked(model, x, kernels=["dense"])(x), model(x))
     assert weight.data_ptr() == address
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not HAS_HOPPER, reason="needs a kernel that packs its weights")
+def test_weights_that_no_program_reads_wait_on_the_host_until_a_call_needs_them(tmp_path):
+    layers = [nn.Conv2d(1024, 1024, 3, padding=1) for _ in range(4)]
+    model = nn.Sequential(*layers).eval().cuda().half().requires_grad_(False)
+    x = torch.randn(2, 1024, 4, 4, device="cuda").half()
+    weights, expected = sum(parameter.nbytes for parameter in model.parameters()), model(x)
+    start = reserved()
+    fast = compile_checked(model, x, kernels=["patch"])
+    assert reserved() - start < 1.3 * weights
+    held = [layer.weight for layer in compiled_layers(fast)]
+    assert all(map(is_on_host, held))
+    assert all(torch.equal(w.cpu(), k.weight.cpu()) for w, k in zip(held, layers, strict=True))
+    sparsify.save(fast, tmp_path / "model")
+    assert_same([fast(x), sparsify.load(tmp_path / "model")(x)], [expected, expected], 2e-2)
+
+    ours, theirs = x.clone().requires_grad_(), x.clone().requires_grad_()
+    fast(ours).sum().backward()
+    model(theirs).sum().backward()
+    assert not any(map(is_on_host, held))
+    torch.full((2 * weights,), 255, dtype=torch.uint8, device="cuda")  # over whatever was freed
+    assert_same([fast(x), ours.grad], [expected, theirs.grad], 2e-2)
+
+
+def test_a_block_that_is_borrowed_lives_as_long_as_any_tensor_in_it():
+    owners = []
+
+    def allocate(size):
+        owners.append(weakref.ref(owner := torch.empty(size, dtype=torch.uint8)))
+        vars(block := borrowed(owner.untyped_storage(), owner.device))["owner"] = owner
+        return block
+
+    tensors = [torch.arange(5.0), torch.arange(7)]
+    relocate(tensors, allocate)
+    del tensors[0]
+    gc.collect()
+    assert owners[0]() is not None and tensors[0].tolist() == list(range(7))
+    tensors.clear()
+    assert owners[0]() is None

@@ -1,19 +1,21 @@
-"""Moves a model's weights together on a GPU.
+"""Leaves on a GPU only the weights that its programs read, and moves those together.
 
 They were made one by one among larger temporaries, and torch can return no segment of memory that
 still holds any of them.
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from sparsify.runtime.cuda_graphs import aside, has_graphs
+from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.part import TracedPart
+from sparsify.runtime.program import ANY_SIZE, Program
 from sparsify.runtime.replay import unpin_cached_blocks
-from sparsify.support.storages import address_of, laid_over, with_bases
+from sparsify.support.spilling import is_on_host, spill_to_host
+from sparsify.support.storages import address_of, relocate
 from sparsify.support.structure import tensors_in
 
 
@@ -25,39 +27,33 @@ def compact_weights(root: TracedPart) -> None:
     shared = {
         address_of(t) for source in sources for t in (*source.parameters(), *source.buffers())
     }
-    own = [t for t in _weights_of(root) if t.device == root.device and address_of(t) not in shared]
+    layers = [layer for part in root.parts for _, layer in part.layers()]
+    busy = tensors_in([list(_read_by_programs(part)) for part in root.parts])
+    held = [*busy, *(tensor for layer in layers for tensor in layer.tensors())]
+    own = [t for t in held if t.device == root.device and address_of(t) not in shared]
+    needed = set(map(address_of, busy))
+    spill_to_host(tensor for tensor in own if address_of(tensor) not in needed)
+    for layer in layers:
+        if isinstance(layer, FusedLayer):
+            layer.note_spilled()
+    staying = [tensor for tensor in own if not is_on_host(tensor)]
     # The old memory must outlast the copies, which run on another stream than it belongs to.
-    old = [tensor.untyped_storage() for tensor in own]
+    old = [tensor.untyped_storage() for tensor in staying]
     unpin_cached_blocks(root.device)
-    # Each stream has its own segments, so on this one no passing tensor lies between the weights.
+    # Each stream has its own segments, so on this one no passing tensor lies beside the weights.
     with aside(root.device), contextlib.suppress(torch.OutOfMemoryError):
-        relocate(own)
+        relocate(staying)
     torch.cuda.current_stream(root.device).synchronize()
     old.clear()
 
 
-def relocate(tensors: Iterable[Tensor]) -> None:
-    """Gives `tensors` new memory, which they share as they did the old. The largest go first."""
-    sharers: dict[int, list[Tensor]] = {}
-    for tensor in sorted(with_bases(tensors), key=lambda t: -t.untyped_storage().nbytes()):
-        if address := address_of(tensor):
-            sharers.setdefault(address, []).append(tensor)
-    for group in sharers.values():
-        storage = group[0].untyped_storage().clone()
-        for tensor in group:
-            tensor.data = laid_over(storage, tensor)
-
-
-def _weights_of(root: TracedPart) -> list[Tensor]:
-    held: list[object] = []
-    for part in root.parts:
-        for _, layer in part.layers():
-            plans = getattr(layer, "plans", {}).values()
-            held += [
-                *layer.buffers(),
-                *(plan.packed for plan in plans),
-                getattr(layer, "border_maps", {}),
-            ]
-        for program in part.programs.values():
-            held += [step.plan.packed for step in program.fused]
-    return tensors_in(held)
+def _read_by_programs(part: TracedPart) -> Iterator[object]:
+    for program in part.programs.values() or [Program(ANY_SIZE)]:
+        fused = {node for step in program.fused for node in step.nodes}
+        in_flows = {node for step in program.flows for node in step.nodes}
+        yield [step.plan.packed for step in program.fused]
+        for node, layer in part.layers():
+            if node in in_flows or not (isinstance(layer, FusedLayer) and layer.plans):
+                yield layer.tensors()
+            elif node not in fused:
+                yield [layer.border_maps, *(plan.packed for plan in layer.plans.values())]

@@ -18,11 +18,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sparsify.errors import is_out_of_memory, one_line
 from sparsify.support import private
 from sparsify.support.cuda_driver import Context, bindings, call
 from sparsify.support.log import logger
+from sparsify.support.storages import borrowed, laid_over, memory_of
 
 _ATTEMPTS = 3  # without a green context, another thread's wait for the device spoils a capture
 _STREAMS = 5  # one to capture on, and four for branches
@@ -130,8 +132,19 @@ class Pool:
         self._lock = threading.Lock()
 
     def reserved_bytes(self) -> int:
-        segments = torch.cuda.memory_snapshot(self._handle) if self._handle else ()
-        return sum(segment["total_size"] for segment in segments)
+        return sum(map(len, self._segments()))
+
+    def disowned(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The same addresses, which later graphs may then use too. They last as the pool does."""
+        segments, storages = self._segments(), {memory_of(t): t.untyped_storage() for t in tensors}
+        for address, storage in storages.items():
+            if any(address in segment for segment in segments):
+                storages[address] = borrowed(storage, storage.device)
+        return [laid_over(storages[memory_of(tensor)], tensor) for tensor in tensors]
+
+    def _segments(self) -> list[range]:
+        found = torch.cuda.memory_snapshot(self._handle) if self._handle else ()
+        return [range(s["address"], s["address"] + s["total_size"]) for s in found]
 
     def capture(self, work: Callable[[], Any], is_alone: bool = True) -> tuple[Graph, Any]:
         """`work` must have run before. Unless `is_alone`, other threads may be using cuBLAS."""

@@ -20,6 +20,8 @@ from sparsify.runtime.joins import Slot
 from sparsify.runtime.watched import ReadOnly
 from sparsify.support import private
 from sparsify.support.modes import autocast_dtype, foreign_mode, refuse_torch_export
+from sparsify.support.spilling import is_on_host, recall
+from sparsify.support.structure import tensors_in
 
 Size = tuple[int, int, int]  # batch, height, width
 _MOST_ROUTES = 64
@@ -92,6 +94,10 @@ class CompiledLayer(nn.Module):
         self.weight = weight.detach().to(self.dtype)
         self.bias = None if bias is None else bias.detach().to(self.dtype)
 
+    def tensors(self) -> list[Tensor]:
+        """All that it holds, packed or not."""
+        return list(self.buffers())
+
     @property
     def out_dtype(self) -> torch.dtype:
         return self.dtype
@@ -153,6 +159,7 @@ class FusedLayer(CompiledLayer):
         self.register_buffer("border", None)
         self.border_maps: dict[Size, Tensor] = {}  # for the whole batch, or for one image
         self._routes: dict[torch.Size, _Route] = {}
+        self._is_weight_spilled = self._are_plans_spilled = False
 
     def set_weights(self, weight: Tensor, bias: Tensor | None) -> None:
         """In the form that dense kernels use as it is, so that they hold no second copy."""
@@ -205,6 +212,20 @@ class FusedLayer(CompiledLayer):
             self.border_maps[layer.input_size] = laid
         self._routes.clear()
 
+    def tensors(self) -> list[Tensor]:
+        packed = [plan.packed for plan in self.plans.values()]
+        return tensors_in([*self.buffers(), self.border_maps, *packed])
+
+    def note_spilled(self) -> None:
+        """The first call that needs what no program reads will then bring it back."""
+        packed = tensors_in([self.border_maps, *(plan.packed for plan in self.plans.values())])
+        self._is_weight_spilled = is_on_host(self.weight)
+        self._are_plans_spilled = any(map(is_on_host, packed))
+
+    def _recall(self) -> None:
+        if recall(self.tensors()):
+            self._is_weight_spilled = self._are_plans_spilled = False
+
     def forward(
         self, x: Tensor, residual: Tensor | None = None, into: Slot | None = None
     ) -> Tensor:
@@ -225,6 +246,8 @@ class FusedLayer(CompiledLayer):
     ) -> Tensor:
         if route is None or not self._kernel_may_run(route, x, residual):
             return self.by_torch(x, residual)
+        if self._are_plans_spilled:
+            self._recall()
         plan, _, is_images = route
         images = x if is_images else self.as_images(x)
         if self.formats:
@@ -328,6 +351,8 @@ class FusedLayer(CompiledLayer):
         return encoded(self.activation(out), formats.output)
 
     def _plain(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        if self._is_weight_spilled:
+            self._recall()
         if self.formats:
             return self._plain_int8(self.formats, x, residual)
         images, bias = self.as_images(x), None if self.bias is None else self.bias.to(self.dtype)

@@ -277,6 +277,8 @@ class Replayed(nn.Module):
         graph, (inputs, result) = self._capture(work, lane)
         structure, outputs = flatten(result)
         is_flat = len(result) == len(outputs) and all(map(operator.is_, result, outputs))
+        # They hold nothing from one replay to the next, so they need no memory of their own.
+        inputs, outputs = lane.pool.disowned(inputs), lane.pool.disowned(outputs)
         return _Recording(graph, inputs, Results(outputs), None if is_flat else structure)
 
     def _capture(self, work: Callable[[], Any], lane: Lane) -> tuple[Graph, Any]:

@@ -34,6 +34,7 @@ NAMES = {
     "is_copy_on_write": "torch._C._is_cow_tensor",
     "data_address": "torch._C._data_address",
     "storage_use_count": "torch._C._storage_Use_Count",
+    "storage_at": "torch._C._construct_storage_from_data_pointer",
     "extension_path": "torch._C.__file__",
     # CUDA
     "current_raw_stream": "torch._C._cuda_getCurrentRawStream",

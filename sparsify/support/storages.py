@@ -1,6 +1,7 @@
 """The memory behind strided tensors."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from sparsify.support import private
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ALIGNMENT = 512  # bytes, as torch's own on a GPU
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -40,6 +42,35 @@ def with_bases(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Each once. A view keeps its base alive, whatever becomes of its own data."""
     related = {id(t): t for tensor in tensors for t in (tensor, tensor._base) if t is not None}
     return list(related.values())
+
+
+def borrowed(storage: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
+    """The same memory, as `device`'s. It keeps nothing alive."""
+    return private.storage_at(storage.data_ptr(), device, storage.nbytes())  # type: ignore[no-any-return]
+
+
+def relocate(
+    tensors: Iterable[Tensor], allocate: Callable[[int], torch.UntypedStorage] | None = None
+) -> None:
+    """Moves them into one new block of their device, sharing memory as they did."""
+    sharers: dict[int, list[Tensor]] = {}
+    for tensor in with_bases(tensors):
+        if address := address_of(tensor):
+            sharers.setdefault(address, []).append(tensor)
+    if not (old := [group[0].untyped_storage() for group in sharers.values()]):
+        return
+    starts = [0, *itertools.accumulate(s.nbytes() + -s.nbytes() % _ALIGNMENT for s in old)]
+    size = starts.pop()
+    block = allocate(size) if allocate else torch.UntypedStorage(size, device=old[0].device)
+    new = [
+        block[i : i + storage.nbytes()].copy_(storage)
+        for i, storage in zip(starts, old, strict=True)
+    ]
+    if block.is_cuda:  # any stream may read them next
+        torch.cuda.current_stream(block.device).synchronize()
+    for group, storage in zip(sharers.values(), new, strict=True):
+        for tensor in group:
+            tensor.data = laid_over(storage, tensor)
 
 
 def version_of(value: object) -> int:
