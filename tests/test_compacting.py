@@ -75,7 +75,7 @@ def test_weights_that_no_program_reads_wait_on_the_host_until_a_call_needs_them(
     assert all(map(is_on_host, held))
     assert all(torch.equal(w.cpu(), k.weight.cpu()) for w, k in zip(held, layers, strict=True))
     sparsify.save(fast, tmp_path / "model")
-    assert_same([fast(x), sparsify.load(tmp_path / "model")(x)], [expected, expected], 2e-2)
+    assert_same([fast(x), sparsify.load(tmp_path / "model")(x)], [expected, model(x)], 2e-2)
 
     ours, theirs = x.clone().requires_grad_(), x.clone().requires_grad_()
     fast(ours).sum().backward()

@@ -10,6 +10,7 @@ from torch import nn
 
 import sparsify
 from sparsify.runtime import cuda_graphs, replay
+from sparsify.runtime.arena import arena_for
 from sparsify.runtime.cuda_graphs import Graph, release_workspaces
 from sparsify.runtime.direct_replay import CALLS_TO_RECORD, Results, writing_into
 from sparsify.runtime.partition import with_replays
@@ -46,6 +47,8 @@ def test_runs_end_at_python_parts_and_at_operations_that_wait():
     x = image()
     with mock.patch.object(Replayed, "_signature", return_value=None):
         assert_same(twin(x), model(x))
+    assert_same(runs[0]._boxed(given := [x]), runs[0].body(x))
+    assert not given
 
 
 @pytest.mark.gpu
@@ -285,6 +288,29 @@ def test_results_are_made_where_the_caller_gets_them():
         ours.data_ptr() == own.data_ptr() for ours, own in zip(results, made[-1], strict=True)
     ]
     assert in_place == [True, False, True, True]
+
+
+def test_an_arena_lets_later_tensors_use_the_inputs_memory():
+    def boxed(values):
+        wide = values.pop().repeat(3)
+        return wide[: 2**22].clone() + weight[:1]
+
+    weight, mebibytes = torch.ones(2**23), 2**20
+    # 8 in, 24 from that, 16 from those and another 16 beside both.
+    assert arena_for(boxed, [torch.ones(2**21)]) == 56 * mebibytes
+    assert arena_for(lambda values: values[0] + 1, [torch.ones(8)]) == 0
+
+
+@pytest.mark.gpu
+def test_a_run_takes_one_segment_that_its_other_shapes_share():
+    model = nn.Sequential(*(nn.Conv2d(32 * k, 32 * (k + 1), 1) for k in range(1, 5)))
+    model, x = model.eval().cuda().requires_grad_(False), torch.randn(8, 32, 128, 128).cuda()
+    fast = compile_checked(model, x.contiguous(memory_format=torch.channels_last), kernels="tiled")
+    (run,) = (m for m in fast._root.runner_for([x]).__self__.children() if isinstance(m, Replayed))
+    for batch in (8, 7, 6, 8, 7):
+        own = x[:batch].contiguous(memory_format=torch.channels_last)
+        assert_same([fast(own) for _ in range(3)][-1], model(own))
+    assert run._lanes.serving(0).pool.reserved_bytes() < 13 * x.nbytes
 
 
 def copying_replays(function):

@@ -20,10 +20,11 @@ from sparsify.support.structure import tensors_in
 
 
 def compact_weights(root: TracedPart) -> None:
-    """Call before recording any graph. What the source shares stays, or there would be two."""
+    """Call before recording any graph."""
     if not has_graphs(root.device):
         return
-    sources = [part.source.module for part in root.parts if part.source is not None]
+    # A source that is in use keeps its weights, so a copy of one would make two.
+    sources = [whole.model] if (whole := root.source_model) and whole.is_exposed else []
     shared = {
         address_of(t) for source in sources for t in (*source.parameters(), *source.buffers())
     }

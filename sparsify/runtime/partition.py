@@ -19,8 +19,18 @@ def with_replays(module: fx.GraphModule, lanes: Lanes) -> fx.GraphModule:
         module,
         lambda node: bool(node.meta.get(CAPTURABLE)),
         lambda run: any(node.op == "call_module" for node in run),
-        lambda body: Replayed(body.forward, lanes),
+        lambda body: Replayed(body.forward, lanes, _boxed(body)),
     )
+
+
+def _boxed(body: fx.GraphModule) -> Callable[[list[Any]], Any]:
+    """Takes its inputs out of a list, so that each is freed after its last use."""
+    graph = fx.Graph()
+    given = graph.placeholder("given")
+    inputs = body.graph.find_nodes(op="placeholder")
+    values = {node: graph.call_method("pop", (given, 0)) for node in inputs}
+    graph.output(graph.graph_copy(body.graph, values))
+    return fx.GraphModule(held_by(body), graph).forward
 
 
 def with_runs(

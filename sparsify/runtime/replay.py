@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from sparsify.errors import Refusal, SparsifyWarning
 from sparsify.ir.layer import tf32_allowed
+from sparsify.runtime.arena import arena_for, inputs_in_arena
 from sparsify.runtime.cuda_graphs import (
     CaptureFailed,
     Graph,
@@ -24,7 +25,7 @@ from sparsify.runtime.cuda_graphs import (
 from sparsify.runtime.direct_replay import DirectGraphs, Results, is_lazy, writing_into
 from sparsify.support import private
 from sparsify.support.log import logger
-from sparsify.support.storages import memory_of
+from sparsify.support.storages import borrowed, laid_over, memory_of
 from sparsify.support.structure import Structure, UnknownObject, build, flatten
 
 MOST_GRAPHS = 64  # for each run and lane, besides the calibrated sizes
@@ -137,9 +138,15 @@ def unpin_cached_blocks(device: torch.device) -> None:
 class Replayed(nn.Module):
     """Records `body` when it sees a signature for the second time, and replays it from then on."""
 
-    def __init__(self, body: Callable[..., Any], lanes: Lanes) -> None:
+    def __init__(
+        self,
+        body: Callable[..., Any],
+        lanes: Lanes,
+        boxed: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
         super().__init__()
         self.body = body
+        self._boxed = boxed or (lambda values: body(*values))
         self._lanes, self._device = lanes, lanes.device
         self._name = object()  # a lane that held the run itself would make a cycle
 
@@ -252,7 +259,7 @@ class Replayed(nn.Module):
 
     def _takes_copies(self, values: tuple[Any, ...]) -> bool:
         """A copy cannot stand in for an input that is written to, returned, or not dense."""
-        copies = [v.detach().clone() if isinstance(v, Tensor) else v for v in values]
+        copies = _copies(values)
         pairs = [(v, c) for v, c in zip(values, copies, strict=True) if isinstance(v, Tensor)]
         versions = [copy._version for _, copy in pairs]
         _, results = flatten(self.body(*copies))
@@ -267,10 +274,14 @@ class Replayed(nn.Module):
         )
 
     def _record(self, values: tuple[Any, ...], lane: Lane) -> _Recording:
+        arena = arena_for(self._boxed, _copies(values))
+
         def work() -> tuple[list[Tensor], Any]:
             # In the pool, whose memory only this lane's later graphs can get.
-            own = [torch.empty_like(v) if isinstance(v, Tensor) else v for v in values]
-            return [value for value in own if isinstance(value, Tensor)], self.body(*own)
+            own = inputs_in_arena(arena, values, self._device)
+            given = (x for x in own if isinstance(x, Tensor))
+            inputs = [laid_over(borrowed(x.untyped_storage(), x.device), x) for x in given]
+            return inputs, self._boxed(own)
 
         if self._lanes.is_warming_up:
             unpin_cached_blocks(self._device)
@@ -278,8 +289,8 @@ class Replayed(nn.Module):
         structure, outputs = flatten(result)
         is_flat = len(result) == len(outputs) and all(map(operator.is_, result, outputs))
         # They hold nothing from one replay to the next, so they need no memory of their own.
-        inputs, outputs = lane.pool.disowned(inputs), lane.pool.disowned(outputs)
-        return _Recording(graph, inputs, Results(outputs), None if is_flat else structure)
+        results = Results(lane.pool.disowned(outputs))
+        return _Recording(graph, inputs, results, None if is_flat else structure)
 
     def _capture(self, work: Callable[[], Any], lane: Lane) -> tuple[Graph, Any]:
         is_warming_up = self._lanes.is_warming_up
@@ -288,6 +299,10 @@ class Replayed(nn.Module):
             room = _SHARE_OF_MEMORY * torch.cuda.get_device_properties(self._device).total_memory
             lane.is_full = lane.pool.reserved_bytes() > room
         return captured
+
+
+def _copies(values: tuple[Any, ...]) -> list[Any]:
+    return [value.detach().clone() if isinstance(value, Tensor) else value for value in values]
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
