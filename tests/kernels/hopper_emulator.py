@@ -285,6 +285,8 @@ def emulate_stem(packed, x, result):
     program = packed.program
     a, (_, filter_blocks) = stem.describe_launch(packed.region, program, x.shape)
     assert program.shared_bytes <= SHARED_BYTES
+    if program.quantises:
+        x = ((x.float() * a.in_gain).round() - a.in_zero).clamp(a.in_least, a.in_most)
     x = x.to(packed.weights.dtype).cpu().float()
     # A thread's 8 weights are rows g and g + 8 of the product, for the first unit and the second.
     thread, row = _FILTER // 16 * 32 + _FILTER % 8 * 4 + _KEPT % 8 // 2, _FILTER % 16 // 8
@@ -303,10 +305,11 @@ def emulate_stem(packed, x, result):
         if program.folds > 1:
             half = program.pixels // 2
             sums = torch.cat([sums[:, :32, :, :half], sums[:, 32:, :, half:]], 3)
-        bias, *vectors = packed.vectors[block, :, : sums.shape[1], None, None].cpu()
-        values = program.activation(sums + bias)
+        values, vectors = sums, packed.vectors[block, :, : sums.shape[1], None, None].cpu()
         for step, vector in zip(program.steps, vectors, strict=True):
             values = step(values, vector, None)
+        if program.out_itemsize == 1:
+            values = finished(program.recipe, a.numbers, [values, None], [], None)
         if program.pool:
             columns = column + torch.arange(program.pixels)
             values = values.where((columns >= 0) & (columns < a.sum_columns), -torch.inf)

@@ -177,6 +177,40 @@ def test_an_epilogue_pools_or_adds_and_ends_in_8_bits(family, data):
     check(family.CONV_EPILOGUE, region, tile, constants)
 
 
+@pytest.mark.parametrize("pool", [None, max_pool(2), max_pool(3, 1)], ids=["unpooled", "2", "3"])
+@settings(max_examples=8)
+@given(data=st.data())
+def test_a_stem_quantises_as_it_reads_or_as_it_writes(pool, data):
+    torch.manual_seed(data.draw(st.integers(0, 999)))
+    channels, filters = (data.draw(st.sampled_from(n)) for n in ([3, 1, 8], [64, 19, 32, 80]))
+    stride, taps = data.draw(st.sampled_from([(2, 7), (2, 3), (1, 3)]))
+    geometry, size = same(channels, filters, stride, taps=taps), (2, 9, 40)
+    steps = data.draw(st.sampled_from([(), (), (Step("slope"), Step("shift"))]))
+    activation, extreme = data.draw(harness.exact_activations), data.draw(st.booleans())
+    if data.draw(st.booleans()):
+        first, output = data.draw(quantisations), data.draw(formats | st.just(torch.bfloat16))
+        first = replace(first, scale=data.draw(st.sampled_from([2**-2, 2**-6])))  # ties, saturates
+        forms = Formats(first, torch.float32 if steps else output)
+        layer, constants = make_layer(
+            patch, geometry, size, forms, activation=activation, extreme=extreme
+        )
+        in_dtype = data.draw(st.sampled_from([torch.float16, torch.float32, first.dtype]))
+    else:
+        problem, output = (
+            make_problem(geometry, size, activation=activation),
+            data.draw(quantisations),
+        )
+        layer, constants = problem.layer, Constants([(problem.weight, problem.bias)])
+        in_dtype = layer.dtype
+    rounds = isinstance(output, Quantisation) and layer.out_dtype.is_floating_point
+    epilogue = Epilogue(dtype_of(output), steps, pool, not pool, output=output if rounds else None)
+    vectors = torch.tensor([-1.0, 0.5, 2.0])[torch.randint(3, (len(steps), filters))]
+    constants = constants._replace(vectors=vectors.to(DEVICE) if steps else None)
+    region = with_epilogue(layer, epilogue, in_dtype=in_dtype)
+    strip = data.draw(st.sampled_from(tiles_of(patch.CONV_EPILOGUE, region, constants)))
+    check(patch.CONV_EPILOGUE, region, strip, constants, extreme)
+
+
 @both_families
 @pytest.mark.parametrize("zero_point", [0, 255])
 def test_the_largest_sums_are_exact(family, zero_point):
@@ -185,11 +219,10 @@ def test_the_largest_sums_are_exact(family, zero_point):
     layer, constants = int8_layer(Geometry(2048, 16), (1, 1, 16), FEW, DEVICE, forms)
     weight, bias = constants.weights[0]
     weight.fill_(-128)[:, 1::4] = weight[:, 2::4] = 0
-    weight[:, 0] = 1
+    weight[:, 0] = 1 if zero_point else 2  # fp32 holds multiples of 2 there
     x = torch.full(layer.input_shape, 255, dtype=torch.uint8, device=DEVICE)
-    x[0, 0, 0] = 255 - 4 * torch.arange(16) - (torch.arange(16) % 2 if zero_point else -0)
-    weight[:, 0] = 1 if zero_point else 4
-    bias.fill_(0 if zero_point else 1023 * 128 * 255 - 900)
+    x[0, 0, 0] = 255 - 2 * torch.arange(16)
+    bias.fill_(0 if zero_point else 1023 * 128 * 255 - 450)
     constants.scales[0].fill_(1)
     region = LoneLayer.of(layer)
     for tile in tiles_of(family.KERNEL, region, constants):

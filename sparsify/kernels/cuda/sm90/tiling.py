@@ -68,6 +68,11 @@ class Tile(Config):
         return round_up(((self.rows - 1) * self.pitch + self.columns) * self.images, 8)
 
     @property
+    def kind(self) -> tuple[int, int, int]:
+        """How it shares out its work."""
+        return self.warpgroups, self.teams, self.splits
+
+    @property
     def shares(self) -> int:
         return max(1, self.splits)
 

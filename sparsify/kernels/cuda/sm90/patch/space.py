@@ -23,14 +23,10 @@ def choose_tiles(layer: Layer, work: Work, masks: Sequence[Tensor]) -> list[Tile
     chosen: list[Tile] = []
     for gap in (math.inf, 0.2):
         for tile in close:
-            rivals = [other.pixels for other in chosen if _kind(other) == _kind(tile)]
+            rivals = [other.pixels for other in chosen if other.kind == tile.kind]
             if all(abs(tile.pixels - rival) > gap * rival for rival in rivals):
                 chosen.append(tile)
     return chosen[:_MOST_CONFIGS]
-
-
-def _kind(tile: Tile) -> tuple[int, int, int]:
-    return tile.warpgroups, tile.teams, tile.splits
 
 
 @functools.lru_cache(maxsize=256)

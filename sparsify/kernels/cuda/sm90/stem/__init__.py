@@ -15,11 +15,12 @@ from sparsify.ir.regions import Constants, ConvEpilogue
 from sparsify.kernels.building import deferred
 from sparsify.kernels.contract import Kernel
 from sparsify.kernels.cuda import launch
-from sparsify.kernels.cuda.operands import await_packing, delivered, writable
+from sparsify.kernels.cuda.operands import await_packing, delivered, padded_channels, writable
 from sparsify.kernels.cuda.program import load
 from sparsify.kernels.cuda.sm90.stem.arguments import describe_launch
 from sparsify.kernels.cuda.sm90.stem.program import Variant
 from sparsify.kernels.cuda.sm90.stem.space import Strip, configs, fits, validate
+from sparsify.kernels.cuda.sm90.stem.steps import vectors_of
 from sparsify.kernels.cuda.sm90.stem.units import MAX_CHANNELS
 from sparsify.kernels.cuda.work import BLOCK
 from sparsify.kernels.triton.epilogue import pitch_of
@@ -34,20 +35,18 @@ class Packed:
     region: ConvEpilogue
     program: Variant
     weights: Tensor
-    vectors: Tensor  # [filter block][bias, then each step's][filter]
+    vectors: Tensor  # [filter block][step][filter]
 
 
 def pack(region: ConvEpilogue, strip: Strip, constants: Constants) -> Packed:
     program = Variant.of(region, strip.pixels)
     if not fits(program):
         raise Refusal(f"patch cannot fit {strip} in registers for this layer")
-    ((weight, bias),) = constants.weights
-    weights = program.units.pack(weight.detach(), program.folds)
-    vectors = weight.new_zeros(1 + len(program.steps), len(weights) * BLOCK, dtype=torch.float32)
-    if bias is not None:
-        vectors[0, : len(weight)] = bias.detach()
-    if constants.vectors is not None and program.steps:
-        vectors[1:, : len(weight)] = constants.vectors
+    weight = constants.weights[0][0].detach()
+    if program.quantises:
+        weight = weight.to(torch.bfloat16 if program.element == "bf16" else torch.float16)
+    weights = program.units.pack(weight, program.folds)
+    vectors = vectors_of(region, constants, len(weights) * BLOCK)
     by_block = vectors.unflatten(1, (-1, BLOCK)).transpose(0, 1).contiguous()
     await_packing(by_block)
     return Packed(region, program, weights, by_block)
@@ -93,8 +92,10 @@ def _encode(
     a.input, a.output, a.weights, a.vectors = addresses
     a.image_bytes, a.channel_bytes, a.row_bytes, a.column_bytes = byte_strides
     a.out_pixel_bytes = out_pixel_bytes
-    sizes = (a.filters, shape[0], a.out_columns, a.out_rows)
-    boxes = launch.Boxes(sizes, out_pixel_bytes // 2, (BLOCK, 1, program.pixels, 1))
+    size = min(2, program.out_itemsize)  # fp32 does not leave through the map
+    sizes = (padded_channels(a.filters, size), shape[0], a.out_columns, a.out_rows)
+    box = (BLOCK, 1, program.pixels, 1)
+    boxes = launch.Boxes(sizes, out_pixel_bytes // size, box, itemsize=size)
     parameters = (launch.tensor_map(a.output, boxes), a)
     function = load(program, device)
     return launch.Launch(function, grid, 128, program.shared_bytes, stream, True, parameters)
@@ -109,4 +110,5 @@ CONV_EPILOGUE = Kernel(
     validate=validate,
     pack=pack,
     run=run,
+    takes_int8=True,
 )

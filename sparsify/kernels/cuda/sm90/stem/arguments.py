@@ -4,9 +4,11 @@ import ctypes
 from collections.abc import Sequence
 
 from sparsify.ir.regions import ConvEpilogue
+from sparsify.kernels.cuda.finishing import Numbers
 from sparsify.kernels.cuda.launch import fields
 from sparsify.kernels.cuda.operands import CHANNEL_MULTIPLE
 from sparsify.kernels.cuda.sm90.stem.program import Variant
+from sparsify.kernels.cuda.sm90.stem.steps import last_rounding
 from sparsify.kernels.cuda.work import BLOCK, round_up
 from sparsify.kernels.triton.launch import ceil_div
 
@@ -23,7 +25,9 @@ class Arguments(ctypes.Structure):
             sum_rows sum_columns pool_top pool_left
             out_rows out_columns out_pixel_bytes filters""",
         ),
-        *fields(ctypes.c_uint32, "tile_columns column_tiles block_rows longer_blocks"),
+        *fields(ctypes.c_uint32, "tile_columns column_tiles block_rows longer_blocks padding"),
+        *fields(ctypes.c_float, "in_gain in_zero in_least in_most"),
+        ("numbers", Numbers),
     ]
 
 
@@ -59,5 +63,13 @@ def describe_launch(
         column_tiles=column_tiles,
         block_rows=rows // blocks,
         longer_blocks=rows % blocks,
+        numbers=last_rounding(region).numbers,
     )
+    if formats := region.layers[0].formats:
+        zero = formats.input.zero_point
+        arguments.in_least, arguments.in_most = (limit - zero for limit in formats.input.limits)
+        if region.inputs[0].dtype.is_floating_point:
+            arguments.in_gain = 1 / formats.input.scale
+        else:
+            arguments.in_gain, arguments.in_zero, arguments.padding = 1, zero, zero % 256
     return arguments, (blocks, filter_blocks)

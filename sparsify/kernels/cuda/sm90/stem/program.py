@@ -7,14 +7,16 @@ import torch
 from sparsify.ir.activations import Activation
 from sparsify.ir.epilogues import Step
 from sparsify.ir.regions import ConvEpilogue
+from sparsify.kernels.cuda.finishing import BYTES, Recipe
 from sparsify.kernels.cuda.program import ELEMENTS, activation_arguments, read_source
 from sparsify.kernels.cuda.sm90.program import HopperProgram, product_macros
+from sparsify.kernels.cuda.sm90.stem.steps import last_rounding, steps_of
 from sparsify.kernels.cuda.sm90.stem.units import PLANE_UNITS, Units
-from sparsify.kernels.cuda.sm90.tiling import PIXEL_BYTES, SHARED_BYTES
+from sparsify.kernels.cuda.sm90.tiling import SHARED_BYTES
 from sparsify.kernels.cuda.work import BLOCK
 from sparsify.kernels.triton.launch import ceil_div
 
-INPUTS = {**ELEMENTS, torch.float32: "float"}
+INPUTS = {**ELEMENTS, **BYTES, torch.float32: "float"}
 EXPRESSIONS = {
     "scale": "x * {0}",
     "shift": "x + {0}",
@@ -34,9 +36,10 @@ class Variant(HopperProgram):
     filter_rows: int
     stride_h: int
     input: str  # from INPUTS
-    is_wide: bool  # writes fp32
-    activation: Activation
-    steps: tuple[Step, ...]
+    quantises: bool
+    out_itemsize: int
+    steps: tuple[Step, ...]  # from the sums on
+    recipe: Recipe  # what follows them, for 8-bit results
     pool: int  # the window's side, or 0
     folds: int
 
@@ -47,18 +50,24 @@ class Variant(HopperProgram):
         folds = not epilogue.pool and geometry.out_channels <= BLOCK // 2 and pixels % 16 == 0
         return Variant(
             "stem",
-            ELEMENTS[layer.dtype],
+            ELEMENTS.get(epilogue.dtype if layer.formats else layer.dtype, "f16"),
             pixels,
             Units(geometry.in_channels, geometry.kernel_size[1], geometry.stride[1]),
             geometry.kernel_size[0],
             geometry.stride[0],
             INPUTS[region.inputs[0].dtype],
-            epilogue.dtype == torch.float32,
-            layer.activation,
-            epilogue.steps,
+            layer.formats is not None,
+            epilogue.dtype.itemsize,
+            steps_of(region),
+            last_rounding(region).recipe if epilogue.dtype in BYTES else Recipe(),
             epilogue.pool.window.kernel_size[0] if epilogue.pool else 0,
             1 + folds,
         )
+
+    @property
+    def is_wide(self) -> bool:
+        """Writes fp32."""
+        return self.out_itemsize == 4
 
     @property
     def is_staged(self) -> bool:
@@ -77,14 +86,14 @@ class Variant(HopperProgram):
     @property
     def shared_bytes(self) -> int:
         ring = (self.filter_rows + self.stride_h) * self.units.planes * PLANE_UNITS * 16
-        return ring + self.is_staged * 2 * self.pixels * PIXEL_BYTES
+        return ring + self.is_staged * 2 * self.pixels * BLOCK * self.out_itemsize
 
     @property
     def resident_blocks(self) -> int:
         """On one multiprocessor. 0 if not even one fits."""
         ahead = self.stride_h * self.units.stride * self.units.channels
         window = bool(self.pool) * self.pixels // 8 * (1 + self.is_wide)
-        registers = self.pixels // 2 + 4 * self.products + ahead + window + 2 * len(self.steps) + 24
+        registers = self.pixels // 2 + 4 * self.products + ahead + window + 2 * len(self.steps) + 20
         if registers > 255:
             return 0
         by_memory = (SHARED_BYTES + 1024) // (self.shared_bytes + 1024)
@@ -94,10 +103,8 @@ class Variant(HopperProgram):
     def macros(self) -> dict[str, object]:
         units, places = self.units, self.units.places
         pairs = zip(places[::2], places[1::2], strict=True)
-        # Each step goes with the row of its vector. The bias is row 0.
-        chain = [(0, Step("shift")), (0, Step("activation", self.activation))]
-        chain += enumerate(self.steps, 1)
-        ends_in_relu = chain[-1][1] == _RELU
+        chain = list(enumerate(self.steps))
+        ends_in_relu = chain[-1][1] == _RELU and self.out_itemsize > 1
         return {
             **product_macros(self.pixels),
             "PIXELS": self.pixels,
@@ -112,7 +119,10 @@ class Variant(HopperProgram):
             "STEP_DESCRIPTORS": "{" + ", ".join(str(a | (b - a) << 16) for a, b in pairs) + "}",
             "INPUT": self.input,
             "CONVERTS": int(self.input != self.element),
-            "VECTORS": 1 + len(self.steps),
+            "QUANTISES": int(self.quantises),
+            "RECIPE": self.recipe,
+            "BYTE_OUTPUT": int(self.out_itemsize == 1),
+            "VECTORS": len(self.steps),
             "STEPS": "; ".join(_statement(*link) for link in chain[: len(chain) - ends_in_relu]),
             "LAST_ACTIVATION": f"Activation::{'relu' if ends_in_relu else 'identity'}",
             "POOL": self.pool,

@@ -10,6 +10,8 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.ir.regions import ConvEpilogue
 from sparsify.kernels.contract import Config
+from sparsify.kernels.cuda.finishing import BYTES
+from sparsify.kernels.cuda.program import ELEMENTS
 from sparsify.kernels.cuda.sm90.program import require_hopper
 from sparsify.kernels.cuda.sm90.stem.arguments import describe_launch
 from sparsify.kernels.cuda.sm90.stem.program import INPUTS, Variant
@@ -18,6 +20,7 @@ from sparsify.kernels.layouts import NHWC, Layout
 from sparsify.kernels.triton.launch import ceil_div
 
 _MOST_CONFIGS = 3
+_MOST_BYTE_WEIGHTS = 2**24 // (255 * 128)  # in a filter, for fp32 to hold any sum
 _WIDTHS = range(16, PLANE_UNITS + 1, 8)
 
 
@@ -70,8 +73,18 @@ def _require_support(region: ConvEpilogue) -> None:
         )
     if len(region.inputs) > 1:
         raise Refusal("patch's stem adds no second input")
-    if region.inputs[0].dtype not in INPUTS or epilogue.dtype not in (layer.dtype, torch.float32):
-        raise Refusal(f"patch's stem cannot turn {region.inputs[0].dtype} into {epilogue.dtype}")
+    first, last = region.inputs[0].dtype, epilogue.dtype
+    reads = first in INPUTS and (first.is_floating_point or first == layer.in_dtype)
+    if not reads or last not in (
+        *BYTES,
+        torch.float32,
+        *(ELEMENTS if layer.formats else [layer.dtype]),
+    ):
+        raise Refusal(f"patch's stem cannot turn {first} into {last}")
+    if layer.formats and (length := layer.geometry.filter_length) > _MOST_BYTE_WEIGHTS:
+        raise Refusal(f"patch's stem sums {_MOST_BYTE_WEIGHTS} bytes exactly, got {length}")
+    if layer.out_dtype in BYTES and (epilogue.steps or epilogue.output):
+        raise Refusal("patch's stem only pools a result that is already in 8 bits")
     if pool := epilogue.pool:
         window = pool.window
         is_usual = window.kernel_size in ((2, 2), (3, 3)) and window.stride == (2, 2)

@@ -5,11 +5,15 @@
 // 16-byte unit for each output column. The tensor cores read a tap by starting that many units
 // along a plane, so nothing is copied once for each tap. units.py says what the planes hold.
 //
+// An 8-bit layer's whole numbers are multiplied as 16-bit floats, whose sums are as exact. That
+// takes any zero point, and the time goes to the epilogue anyway.
+//
 // `Program` in program.py defines the capitalised names that are not defined here.
 
 constexpr u32 THREADS = 128, PLANE_BYTES = 16 * THREADS;
 constexpr u32 ROW_BYTES = PLANES * PLANE_BYTES, RING_ROWS = FILTER_ROWS + STRIDE_H;
-constexpr u32 RESULT_BYTES = STAGED ? PIXELS * PIXEL_BYTES : 0;
+constexpr u32 RESULT_PIXEL_BYTES = 64 * itemsize(RECIPE.output);
+constexpr u32 RESULT_BYTES = STAGED ? PIXELS * RESULT_PIXEL_BYTES : 0;
 constexpr int OCTETS = PIXELS / 8 / FOLDS;  // of pixels, that one warp finishes
 constexpr int PRODUCTS = FILTER_ROWS * ROW_STEPS;
 constexpr int ROWS_AT_ONCE = 48 / (STRIDE_W * CHANNELS);
@@ -19,20 +23,26 @@ struct Arguments {
   const char* input;
   char* output;
   const uint4* weights;   // [filter block][filter row][step][thread]
-  const float2* vectors;  // [filter block][bias, then each step's][pair of filters]
+  const float2* vectors;  // [filter block][step of the epilogue][pair of filters]
   long long image_bytes, channel_bytes, row_bytes, column_bytes;  // the input's strides
   int height, width, top, left;
   int sum_rows, sum_columns, pool_top, pool_left;  // of the convolution's output, and its padding
   int out_rows, out_columns, out_pixel_bytes, filters;
   u32 tile_columns, column_tiles;
   u32 block_rows, longer_blocks;  // output rows of a block, and how many blocks take one more
+  u32 padding;                    // the bits of an input that stands for 0
+  float in_gain, in_zero, in_least, in_most;  // from an input to an 8-bit layer's whole numbers
+  Numbers numbers;
 };
 
 // ---- The input
 
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
+typedef signed char s8;
 
+DEVICE float as_float(u8*, u32 raw) { return raw; }
+DEVICE float as_float(s8*, u32 raw) { return (s8)raw; }
 DEVICE float as_float(float*, u32 raw) { return __uint_as_float(raw); }
 DEVICE float as_float(bf16*, u32 raw) { return __uint_as_float(raw << 16); }
 DEVICE float as_float(f16*, u32 raw) {
@@ -41,8 +51,7 @@ DEVICE float as_float(f16*, u32 raw) {
   return x;
 }
 
-DEVICE u32 load_or_zero(bool exists, const char* address) {
-  u32 raw = 0;
+DEVICE u32 load_or(u32 raw, bool exists, const char* address) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.u%3 %0, [%2];}"
                : "+r"(raw) : "r"((u32)exists), "l"(address), "n"(8 * sizeof(INPUT)) : "memory");
   return raw;
@@ -53,19 +62,30 @@ DEVICE void store_unit(u32 address, u32 x, u32 y, u32 z, u32 w) {
                ::"r"(address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
 }
 
+DEVICE u32 quantise_pair(const Arguments& a, float low, float high) {
+  constexpr float WHOLE = 12582912.0f;
+  const float shift = WHOLE + a.in_zero;
+  u32 pair = round_pair(fmaf(low, a.in_gain, WHOLE) - shift, fmaf(high, a.in_gain, WHOLE) - shift);
+  asm("max." ELEMENT "x2 %0, %0, %1; min." ELEMENT "x2 %0, %0, %2;" : "+r"(pair)
+      : "r"(round_pair(a.in_least, a.in_least)), "r"(round_pair(a.in_most, a.in_most)));
+  return pair;
+}
+
 // A thread's pixels of one input row, as they were loaded: converting would wait for them.
 struct Pixels {
   u32 raw[STRIDE_W][CHANNELS];
 
-  DEVICE u32 word(int pixel, int index) const {
+  DEVICE u32 word(const Arguments& a, int pixel, int index) const {
     if (2 * index >= CHANNELS) return 0;
     const u32 low = raw[pixel][2 * index];
     const u32 high = 2 * index + 1 < CHANNELS ? raw[pixel][2 * index + 1] : 0;
-    if (!CONVERTS) return __byte_perm(low, high, 0x5410);
-    return round_pair(as_float((INPUT*)0, low), as_float((INPUT*)0, high));
+    const float2 x = {as_float((INPUT*)0, low), as_float((INPUT*)0, high)};
+    if (QUANTISES) return quantise_pair(a, x.x, x.y);
+    return CONVERTS ? round_pair(x.x, x.y) : __byte_perm(low, high, 0x5410);
   }
 
-  DEVICE void store(u32 row) const {
+  DEVICE void store(const Arguments& a, u32 row) const {
+    const auto word = [&](int pixel, int index) { return this->word(a, pixel, index); };
     const u32 unit = row + threadIdx.x * 16;
     if (PAIRED) {
       store_unit(unit, word(0, 0), word(0, 1), word(STRIDE_W - 1, 0), word(STRIDE_W - 1, 1));
@@ -97,8 +117,9 @@ struct Reader {
     for (int channel = 0; channel < CHANNELS; channel++)
 #pragma unroll
       for (int i = 0; i < STRIDE_W; i++)
-        pixels.raw[i][channel] = load_or_zero(
-            u32(row) < heights[i], address + (channel * a.channel_bytes + i * a.column_bytes));
+        pixels.raw[i][channel] = load_or(
+            sizeof(INPUT) == 1 ? a.padding : 0, u32(row) < heights[i],
+            address + (channel * a.channel_bytes + i * a.column_bytes));
     row++, address += a.row_bytes;
   }
 };
@@ -142,16 +163,44 @@ DEVICE Pair from_lane(Pair x, int lane) {
 DEVICE void store_if(bool condition, void* address, Pair pair) {
   if (condition) *(Pair*)address = pair;
 }
+#elif BYTE_OUTPUT
+// To be pooled, each byte moves to the top of a half-word: those have a maximum in hardware.
+struct Pair { u32 bits; };
+DEVICE Pair make_pair(float low, float high, Activation) {
+  const u32 bytes = round_bytes(RECIPE.output, low, high);
+  return {POOL ? __byte_perm(bytes, 0, 0x1404) : bytes};
+}
+DEVICE Pair maximum(Pair x, Pair y) {
+  if (RECIPE.output == Type::u8) asm("max.u16x2 %0, %0, %1;" : "+r"(x.bits) : "r"(y.bits));
+  else asm("max.s16x2 %0, %0, %1;" : "+r"(x.bits) : "r"(y.bits));
+  return x;
+}
+DEVICE Pair from_lane(Pair x, int lane) { return {__shfl_sync(~0u, x.bits, lane, 4)}; }
+DEVICE void store_if(bool condition, void* address, Pair pair) {
+  store_if(condition, address, (u16)__byte_perm(pair.bits, 0, 0x4431));
+}
+DEVICE void stage(u32 address, Pair pair) {
+  asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"((u16)pair.bits) : "memory");
+}
 #else
 typedef u32 Pair;
+DEVICE void stage(u32 address, Pair pair) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(pair) : "memory");
+}
 DEVICE Pair make_pair(float low, float high, Activation last) {
   return round_pair(low, high, last);
 }
 DEVICE Pair from_lane(Pair x, int lane) { return __shfl_sync(~0u, x, lane, 4); }
 #endif
 
+constexpr u32 PAIR_BYTES = BYTE_OUTPUT ? 2 : sizeof(Pair);
+
 DEVICE Pair lowest() {
+#if BYTE_OUTPUT
+  return {RECIPE.output == Type::u8 ? 0 : 0x80008000};
+#else
   return make_pair(__uint_as_float(0xff800000), __uint_as_float(0xff800000), Activation::identity);
+#endif
 }
 
 // With 32 filters or fewer, the last two warps hold them again, and finish the later pixels.
@@ -162,7 +211,8 @@ DEVICE int own_pixel() { return own_fold() * 8 * OCTETS + threadIdx.x % 4 * 2; }
 struct Epilogue {
   float vectors[2][VECTORS];
 
-  DEVICE Pair pair(const float (&sums)[PIXELS / 2], int octet, int pixel) const {
+  DEVICE Pair pair(const Arguments& a, const float (&sums)[PIXELS / 2], int octet,
+                   int pixel) const {
     float values[2];
 #pragma unroll
     for (int i = 0; i < 2; i++) {
@@ -170,7 +220,7 @@ struct Epilogue {
       float x = FOLDS > 1 && own_fold() ? sums[place + 4 * OCTETS * (FOLDS - 1)] : sums[place];
       const float (&vector)[VECTORS] = vectors[i];
       STEPS;
-      values[i] = x;
+      values[i] = BYTE_OUTPUT ? finished(RECIPE, a.numbers, x, 0, 0) : x;
     }
     return make_pair(values[0], values[1], LAST_ACTIVATION);
   }
@@ -184,8 +234,8 @@ struct Epilogue {
 #pragma unroll
     for (int octet = OCTETS - 1; octet >= 0; octet--) {
       const bool is_padding = octet == 0 && own_column < 0;
-      const Pair even = 8 * octet < room && !is_padding ? pair(sums, octet, 0) : lowest();
-      const Pair odd = 8 * octet + 1 < room ? pair(sums, octet, 1) : lowest();
+      const Pair even = 8 * octet < room && !is_padding ? pair(a, sums, octet, 0) : lowest();
+      const Pair odd = 8 * octet + 1 < room ? pair(a, sums, octet, 1) : lowest();
       maxima[octet] = maximum(even, odd);
       if (POOL == 3) {
         const Pair third = from_lane(threadIdx.x % 4 ? even : next, threadIdx.x + 1);
@@ -236,7 +286,7 @@ ENTRY_POINT(const __grid_constant__ TensorMap output, const __grid_constant__ Ar
     const int own_column = POOL ? threadIdx.x % 4 : own_pixel();
     const int room = filter < a.filters
         ? min((int)a.tile_columns, a.out_columns - first_column) - own_column : 0;
-    char* target = a.output + filter * sizeof(Pair) / 2 + a.out_pixel_bytes *
+    char* target = a.output + filter / 2 * PAIR_BYTES + a.out_pixel_bytes *
         (((u64)image * a.out_rows + first_row) * a.out_columns + first_column + own_column);
     const auto store_at = [&](int column, Pair pair) {
       store_if(column < room, target + (u64)column * (u32)a.out_pixel_bytes, pair);
@@ -264,7 +314,7 @@ ENTRY_POINT(const __grid_constant__ TensorMap output, const __grid_constant__ Ar
         reader.read(a, ahead[i]);
 #pragma unroll
       for (int i = 0; i < ROWS_AT_ONCE && first + i < FILTER_ROWS; i++)
-        pixels[i].store(ring + (first + i) * ROW_BYTES);
+        pixels[i].store(a, ring + (first + i) * ROW_BYTES);
     }
     publish_to_async_units();
     __syncthreads();
@@ -281,7 +331,7 @@ ENTRY_POINT(const __grid_constant__ TensorMap output, const __grid_constant__ Ar
       // Meanwhile the next round's rows enter the ring.
 #pragma unroll
       for (int i = 0; i < STRIDE_H; i++)
-        ahead[i].store(ring + wrapped(slot + FILTER_ROWS + i) * ROW_BYTES);
+        ahead[i].store(a, ring + wrapped(slot + FILTER_ROWS + i) * ROW_BYTES);
       publish_to_async_units();
       await_products(sums);
       await_copies();
@@ -308,16 +358,15 @@ ENTRY_POINT(const __grid_constant__ TensorMap output, const __grid_constant__ Ar
       staged ^= 1;
 #pragma unroll
       for (int i = 0; i < 2 * OCTETS; i++) {
-        const u32 pixel = own_pixel() + i % 2;
-        const u32 place = pixel * PIXEL_BYTES + (own_pair() * 4 ^ pixel % 8 * 16);
-        asm volatile("st.shared.u32 [%0], %1;"
-                     ::"r"(results + staged * RESULT_BYTES + place + i / 2 * 8 * PIXEL_BYTES),
-                     "r"(epilogue.pair(sums, i / 2, i % 2)) : "memory");
+        const u32 byte = own_pair() * PAIR_BYTES;
+        const u32 place = swizzled(own_pixel() + i % 2, byte / 16, RESULT_PIXEL_BYTES) + byte % 16;
+        stage(results + staged * RESULT_BYTES + place + i / 2 * 8 * RESULT_PIXEL_BYTES,
+              epilogue.pair(a, sums, i / 2, i % 2));
       }
 #else
 #pragma unroll
       for (int i = 0; i < 2 * OCTETS; i++)
-        store_at(i / 2 * 8 + i % 2, epilogue.pair(sums, i / 2, i % 2));
+        store_at(i / 2 * 8 + i % 2, epilogue.pair(a, sums, i / 2, i % 2));
       target += out_row_bytes;
 #endif
     }

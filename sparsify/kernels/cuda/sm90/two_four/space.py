@@ -31,7 +31,7 @@ def ranked_tiles(
     work: Work, size: tuple[int, int, int], has_conflicts: bool, processors: int
 ) -> tuple[tuple[float, Tile], ...]:
     """The tiles that fit, with their estimated cycles, fastest first."""
-    plans = [plan for plan in _plans(work, size, has_conflicts) if plan.fits()]
+    plans = [plan for plan in _plans(work, size, has_conflicts, processors) if plan.fits()]
     estimates = [(_cycles(plan, size, processors), plan.tile) for plan in plans]
     return tuple(sorted(estimates, key=lambda estimate: estimate[0]))
 
@@ -42,21 +42,24 @@ def _shortlist(ranked: tuple[tuple[float, Tile], ...]) -> list[Tile]:
     for cycles, tile in ranked:
         if len(chosen) == _MOST_CONFIGS or cycles > 1.3 * ranked[0][0]:
             break
-        rivals = [other.pixels for other in chosen if other.warpgroups == tile.warpgroups]
+        rivals = [other.pixels for other in chosen if other.kind == tile.kind]
         if len(rivals) < 3 and all(abs(tile.pixels - rival) > 0.1 * rival for rival in rivals):
             chosen.append(tile)
     return chosen
 
 
-def _plans(work: Work, size: tuple[int, int, int], has_conflicts: bool) -> Iterator[Plan]:
+def _plans(
+    work: Work, size: tuple[int, int, int], has_conflicts: bool, processors: int
+) -> Iterator[Plan]:
     for shares, down, across in sharings(work):
         patch_steps = work.chunk_cells * (down.halo + 1) * (across.halo + 1) * (1 + has_conflicts)
         for shape in tile_shapes(work, size, across):
             for warpgroups in (1, 2) if work.geometry.out_channels > BLOCK else (1,):
                 tile = Tile(*shape, warpgroups, min(patch_steps, SHORT_STAGE), *shares)
-                yield _with_long_stages(
-                    Plan(work, tile, down, across), min(patch_steps, LONG_STAGE)
-                )
+                plan = Plan(work, tile, down, across)
+                if warpgroups == 1 and plan.tiles(size) > processors:
+                    plan = replace(plan, tile=replace(tile, teams=2))
+                yield _with_long_stages(plan, min(patch_steps, LONG_STAGE))
 
 
 def _with_long_stages(plan: Plan, steps: int) -> Plan:
@@ -72,9 +75,11 @@ def _cycles(plan: Plan, size: tuple[int, int, int], processors: int) -> float:
     tile, tiles, patches, steps = plan.tile, plan.tiles(size), plan.block_patches, plan.work.cells
     stages = max(patches, steps / tile.stage_steps)
 
-    products = max(steps * tile.warpgroups * (tile.pixels / 2 + 16), 250 * stages + 16 * steps)
+    products = max(steps * tile.warpgroups * (plan.pixels / 2 + 16), 250 * stages + 16 * steps)
     loaded = patches * plan.patch_bytes + steps * tile.warpgroups * 1.125 * tile.step_bytes
     loads = loaded / min(56, 40 * processors / min(tiles, processors))
     epilogue = 6 * tile.pixels * tile.warpgroups * (1 + plan.work.has_residual)
     overlapped = max(products, loads) + 0.1 * min(products, loads)
+    if tile.teams > 1:
+        return 3000 + ceil_div(tiles, processors) * max(overlapped + 200, epilogue) + epilogue
     return 3000 + ceil_div(tiles, processors) * (overlapped + epilogue)
