@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsify.ir.activations import Activation
-from sparsify.ir.quantisation import Quantisation
+from sparsify.ir.quantisation import EIGHT_BITS, Quantisation
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,9 @@ class Pool:
         w = self.window
         if self.is_average:
             return F.avg_pool2d(x, w.kernel_size, w.stride)
+        if x.is_cpu and x.dtype in EIGHT_BITS:
+            # torch's channels-last kernel would count the pixels in that dtype.
+            return self(x.int()).to(x.dtype)
         return F.max_pool2d(x, w.kernel_size, w.stride, w.padding, w.dilation, w.ceil_mode)
 
 

@@ -121,8 +121,8 @@ def _is_engines(layer: nn.Module | None, batch: int | None) -> bool:
     if not isinstance(layer, FusedLayer) or not layer.plans:
         return False
     sizes = layer.plans if batch is None else [nearest(layer.plans, (batch, 1, 1))]
-    is_fp32 = layer.dtype is torch.float32 and layer.autocast is None
-    return is_fp32 and any(isinstance(layer.plans[size].packed, Convolution) for size in sizes)
+    is_native = layer.dtype in (torch.float32, torch.int8) and layer.autocast is None
+    return is_native and any(isinstance(layer.plans[size].packed, Convolution) for size in sizes)
 
 
 def _record(description: Description, values: Sequence[Any]) -> _Recording | None:

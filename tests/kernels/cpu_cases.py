@@ -7,24 +7,27 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 
 from sparsify.ir.activations import Activation
+from sparsify.ir.epilogues import Pool
 from sparsify.ir.layer import Geometry, Target
+from sparsify.ir.quantisation import EIGHT_BITS, Formats
+from sparsify.ir.regions import LoneLayer
 from sparsify.kernels.cpu import bands, buffers, depthwise, library, panel, winograd
 from sparsify.kernels.cpu import csr as cpu_csr
 from sparsify.kernels.cpu.layout import CNHW
 from sparsify.kernels.cpu.tiling import Patches, Tiling
-from sparsify.kernels.layouts import poisoned_allocations
+from sparsify.kernels.layouts import allocate, poisoned_allocations
 from sparsify.kernels.max_pool import Window, max_pool
-from tests.kernels import tape_cases
+from tests.kernels import int8_cases, tape_cases
 from tests.kernels.harness import in_layout, make_problem
 
 LAYOUTS = ["NCHW", "NHWC", "CHWN", "sliced", "own", "dense CNHW", "spaced", "expanded"]
+INT8_KERNELS = cpu_csr.KERNEL, panel.KERNEL, depthwise.KERNEL
 
 
 def restride(x, name):
-    """Whatever lies between the elements is NaN. "expanded" changes the values too."""
+    """What lies between the elements is poisoned. "expanded" changes the values too."""
     if x is None:
         return None
     if name == "own":
@@ -33,7 +36,8 @@ def restride(x, name):
     if name == "dense CNHW":
         return x.transpose(0, 1).contiguous().transpose(0, 1)
     if name == "spaced":
-        return x.new_full([*x.shape[:3], 2 * x.shape[3]], torch.nan)[..., 1::2].copy_(x)
+        with poisoned_allocations():
+            return allocate([*x.shape[:3], 2 * x.shape[3]], x)[..., 1::2].copy_(x)
     if name == "expanded":
         return x[:, :1].clone().expand(x.shape)
     return in_layout(x, name)
@@ -122,6 +126,23 @@ def check_convolution(rng, kernel):
         assert torch.equal(out.double(), problem.expected(*operands)), (problem.layer, tiling)
 
 
+@with_any_bands
+def check_int8(rng, kernel):
+    geometry = (random_depthwise if kernel is depthwise.KERNEL else random_geometry)(rng)
+    target = replace(Target.of(torch.device("cpu")), processors=rng.choice([1, 2, 16]))
+    forms = [*int8_cases.QUANTISATIONS, torch.float32]
+    formats = Formats(rng.choice(forms[:-1]), rng.choice(forms), rng.choice([*forms, None, None]))
+    layer, constants, packed = tape_cases.packed_int8(
+        rng, kernel, geometry, random_size(rng, geometry), formats, target
+    )
+    for size in (layer.input_size, random_size(rng, geometry)):
+        region = LoneLayer.of(replace(layer, input_size=size))
+        inputs = int8_cases.inputs_of(region, "cpu", rng.random() < 0.3)
+        inputs = [restride(x, rng.choice(LAYOUTS)) for x in inputs]
+        with poisoned_allocations():
+            int8_cases.assert_exact(region, constants, inputs, kernel.run(packed, inputs))
+
+
 def check_winograd_off_the_finite(rng):
     """NaN and Inf land where they would directly, and large numbers do not overflow early."""
     geometry, kernel = random_3x3(rng), winograd.KERNEL
@@ -150,10 +171,12 @@ def check_max_pool(rng):
     x = torch.randn(rng.randint(1, 3), rng.choice([1, 3, 21]), *pair(rng, 7, 45))
     x[torch.rand(x.shape) < 0.01] = torch.nan
     x[torch.rand(x.shape) < 0.2] = -torch.inf
+    if dtype := rng.choice([None, None, *EIGHT_BITS]):
+        x = int8_cases.draw(x.shape, dtype, "cpu")
     x = restride(x, rng.choice(LAYOUTS))
     with poisoned_allocations():
         out = max_pool(x, window)
-    expected = F.max_pool2d(x, taps, window.stride, padding, window.dilation, window.ceil_mode)
+    expected = Pool(window)(x)
     torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -170,6 +193,13 @@ def check_tape(rng, is_exact=True):
     tape_cases.check_tape(rng, lambda x: restride(x, rng.choice(LAYOUTS)), is_exact)
 
 
+@with_any_bands
+def check_int8_tape(rng):
+    tape_cases.check_tape(
+        rng, lambda x: restride(x, rng.choice(LAYOUTS)), moves=[tape_cases.in_bytes]
+    )
+
+
 def check_everything(cases):
     rng = random.Random(0)
     for _ in range(cases):
@@ -177,6 +207,7 @@ def check_everything(cases):
         check_convolution(rng, panel.KERNEL)
         check_convolution(rng, winograd.KERNEL)
         check_convolution(rng, depthwise.KERNEL)
+        check_int8(rng, rng.choice([cpu_csr.KERNEL, *INT8_KERNELS]))
         check_winograd_off_the_finite(rng)
         check_max_pool(rng)
         check_conversion(rng)

@@ -175,7 +175,8 @@ def in_layout(x, name):
         wider = NHWC.empty((len(x), x.shape[1] + 24, *x.shape[2:]), x).fill_(torch.nan)
         return wider[:, 8:-16].copy_(x)
     if name == "sliced":
-        return x.new_full([n + 1 for n in x.shape], torch.nan)[1:, 1:, 1:, 1:].copy_(x)
+        spare = torch.nan if x.is_floating_point() else 77
+        return x.new_full([n + 1 for n in x.shape], spare)[1:, 1:, 1:, 1:].copy_(x)
     return {"NCHW": NCHW, "NHWC": NHWC, "CHWN": CHWN}[name].empty(x.shape, x).copy_(x)
 
 

@@ -10,17 +10,41 @@ import torch.nn.functional as F
 from sparsify.ir import primitives as ir
 from sparsify.ir.activations import ACTIVATIONS, Activation
 from sparsify.ir.epilogues import Pool, Window
-from sparsify.ir.layer import Geometry
+from sparsify.ir.layer import Geometry, Target
+from sparsify.ir.quantisation import Formats, Quantisation, dtype_of
+from sparsify.ir.regions import LoneLayer
 from sparsify.kernels.cpu import csr, depthwise, panel, winograd
 from sparsify.kernels.cpu.layout import padded_strides
 from sparsify.kernels.cpu.tape import strips
 from sparsify.kernels.cpu.tape.lowering import EngineLayer, lower
-from sparsify.kernels.cpu.tiling import Patches
+from sparsify.kernels.cpu.tiling import ByteTiling, Patches
 from sparsify.kernels.layouts import poisoned_allocations
+from tests.kernels import int8_cases
 from tests.kernels.harness import make_problem
 
 BOUND = Activation("hardtanh", -2, 6)
 _LARGEST = 60_000  # elements
+
+
+def packed_int8(rng, kernel, geometry, size, formats, target=None):
+    """A layer with any zeros, activation and config; its constants; and those packed."""
+    mask = torch.rand(geometry.weight_shape) < rng.choice([0, 0.03, 0.3, 0.3, 1, 1])
+    kinds = [Activation(), Activation("relu"), BOUND, Activation("leaky_relu", 0.5)]
+    layer, constants = int8_cases.int8_layer(
+        geometry,
+        size,
+        target or Target.of(torch.device("cpu")),
+        "cpu",
+        formats,
+        mask,
+        extreme=rng.random() < 0.3,
+        activation=rng.choice(kinds),
+        has_bias=rng.random() < 0.8,
+    )
+    in_runs = kernel is panel.KERNEL or rng.random() < 0.4
+    tiling = ByteTiling(rng.randint(4, 12), rng.choice([1, 10, 100]), in_runs)
+    config = depthwise.Rows() if kernel is depthwise.KERNEL else tiling
+    return layer, constants, kernel.pack(LoneLayer.of(layer), config, constants)
 
 
 class Builder:
@@ -29,6 +53,7 @@ class Builder:
     def __init__(self, rng, is_exact=True):
         self.rng, self.is_exact = rng, is_exact
         self.steps, self.values, self.inputs, self.constants, self.layers = [], [], [], [], {}
+        self.more_results = []
 
     def _note(self, op, operands, value):
         self.steps.append(ir.Step(op, operands, tuple(value.shape), value.dtype))
@@ -69,6 +94,28 @@ class Builder:
         packed = problem.pack(kernel, self.rng.choice([*problem.configs(kernel), *patches]))
         op = ir.Opaque("layer", lambda x, residual=None: problem.expected(x, residual).float())
         index = self.apply(op, x, *([] if residual is None else [residual]))
+        self.layers[index] = EngineLayer(packed, shape, self.shape(index))
+        return index
+
+    def quantise(self, x, form):
+        return self._note(ir.Quantise(form), (x,), form.quantise(self.values[x]))
+
+    def form(self, x):
+        """Any that its bytes could have."""
+        dtype = self.steps[x].dtype
+        return self.rng.choice([form for form in int8_cases.QUANTISATIONS if form.dtype is dtype])
+
+    def int8_layer(self, x, geometry, kernel, output, residual=None):
+        shape = self.shape(x)
+        formats = Formats(self.form(x), output, residual and self.form(residual))
+        layer, constants, packed = packed_int8(
+            self.rng, kernel, geometry, (shape[0], *shape[2:]), formats
+        )
+
+        def meaning(*operands):
+            return LoneLayer.of(layer).reference(constants, *operands)[0].to(dtype_of(output))
+
+        index = self.apply(ir.Opaque("layer", meaning), x, *filter(None, [residual]))
         self.layers[index] = EngineLayer(packed, shape, self.shape(index))
         return index
 
@@ -301,33 +348,94 @@ def _in_torch(b, x):
     return b.apply(BOUND, b.apply(ir.Opaque("float", lambda x: x.float()), y))
 
 
+def _int8_layer(b, x, output=None):
+    rng, (batch, channels, *size) = b.rng, b.shape(x)
+    taps, stride = rng.choice([1, 1, 3]), rng.choice([1, 1, 2])
+    window = (taps, taps), (stride, stride), (taps // 2,) * 4
+    kernel = rng.choice([csr.KERNEL, panel.KERNEL, depthwise.KERNEL][: 1 + min(2, channels)])
+    geometry = Geometry(channels, rng.choice([channels, channels, 12]), *window)
+    if kernel is depthwise.KERNEL:
+        geometry = Geometry(channels, channels, *window, groups=channels)
+    same = [y for y in b.pool if b.shape(y) == geometry.output_shape(batch, *size)]
+    residual = rng.choice([None, rng.choice(same or [None])])
+    return b.int8_layer(x, geometry, kernel, output or b.form(x), residual)
+
+
+def _int8_stack(b, x):
+    for _ in range(b.rng.randint(2, 4)):
+        x = b.rng.choice([_int8_layer, _int8_layer, _pool])(b, x)
+    return x
+
+
+def _through_floats(b, x):
+    """A layer of either kind ends in floats, which meet an 8-bit addend and are quantised."""
+    if b.rng.random() < 0.5:
+        y = _int8_layer(b, x, torch.float32)
+    else:
+        y, channels = b.apply(ir.Dequantise(b.form(x)), x), b.shape(x)[1]
+        kernel = b.rng.choice([csr.KERNEL, panel.KERNEL, depthwise.KERNEL][: 1 + min(2, channels)])
+        groups = channels if kernel is depthwise.KERNEL else 1
+        geometry = Geometry(channels, channels, (3, 3), padding=(1, 1, 1, 1), groups=groups)
+        y = b.layer(y, geometry, kernel, None, b.rng.choice([Activation(), BOUND]))
+    if (same := [z for z in b.pool if b.shape(z) == b.shape(y)]) and b.rng.random() < 0.7:
+        addend = b.rng.choice(same)
+        y = b.map("add", *b.rng.sample([y, b.apply(ir.Dequantise(b.form(addend)), addend)], 2))
+    return b.quantise(y, b.form(x))
+
+
+def _pad_bytes(b, x):
+    mode, value = b.rng.choice([("constant", 0), ("constant", 37), ("replicate", 0)])
+    amounts = ((0, 0), (0, 0), _pair(b.rng, 0, 2), _pair(b.rng, 0, 2))
+    return _int8_layer(b, b.apply(ir.Pad(amounts, mode, value), x))
+
+
+def in_bytes(b, x):
+    """Some steps between a quantiser and a dequantiser, with a pool of their own."""
+    floats, rng = b.pool, b.rng
+    b.pool = [x := b.quantise(x, rng.choice(int8_cases.QUANTISATIONS))]
+    if len(b.shape(x)) == 4 and b.shape(x)[1] <= 64:
+        b.pool = [_int8_layer(b, x)]  # which spreads the bytes over their range
+    for _ in range(rng.randint(1, 6)):
+        small = [x for x in b.pool if b.values[x].numel() <= _LARGEST // 3] or [x]
+        x, moves = rng.choice([small[-1], rng.choice(small)]), [_join, _slice, _permute, _reshape]
+        if len(b.shape(x)) == 4 and b.shape(x)[1] <= 64:
+            moves += [_int8_layer, _int8_stack, _through_floats, _join] * 2
+            moves += [_pool, _resize, _pad_bytes]
+        b.pool.append(rng.choice(moves)(b, x))
+    b.more_results += rng.sample(b.pool, rng.randint(0, 1))
+    x, b.pool = b.pool[-1], floats
+    whole = b.apply(ir.Dequantise(Quantisation(1, 3, b.steps[x].dtype)), x)
+    b.more_results.append(whole)
+    return b.apply(BOUND, whole)
+
+
 _FOR_ANY = [_pointwise, _join, _slice, _permute, _reshape, _reduce, _product, _in_torch]
 _FOR_IMAGES = [_layer, _layer, _layer_and_more, _prologue, _gate, _inverted_residual, _dense_block]
 _FOR_IMAGES += [_stack, _shuffle, _pad, _resize, _pool]
 
 
-def check_tape(rng, lay_out, is_exact=True):
+def check_tape(rng, lay_out, is_exact=True, moves=()):
     """Any values may feed later steps, so lifetimes in the scratch memory overlap in any way."""
     b = Builder(rng, is_exact)
     shape = rng.choice([1, 1, 3]), 8, rng.choice([1, 4, 9, 16]), rng.choice([1, 4, 7, 16, 41])
     b.pool = [b.input(lay_out(torch.randint(-2, 3, shape).float())) for _ in range(2)]
-    for _ in range(rng.randint(1, 8)):
+    for _ in range(1 if moves else rng.randint(1, 8)):
         small = [x for x in b.pool if b.values[x].numel() <= _LARGEST // 3]
         x = rng.choice([small[-1], rng.choice(small)])
-        moves = _FOR_ANY + ([] if is_exact else [_reduce, _attention, _attention, _curve, _curve])
+        own = _FOR_ANY + ([in_bytes] if is_exact else [_reduce, *[_attention, _curve] * 2])
         is_image = len(b.shape(x)) == 4 and b.shape(x)[1] <= 64
-        b.pool.append(rng.choice(moves + (_FOR_IMAGES if is_image else []))(b, x))
-    wanted = [b.pool[-1], *rng.sample(b.pool, rng.randint(0, 2))]
+        b.pool.append(rng.choice(moves or own + (_FOR_IMAGES if is_image else []))(b, x))
+    wanted = [b.pool[-1], *rng.sample(b.pool, rng.randint(0, 2)), *b.more_results]
 
     def any_cut(run, threads):
         return rng.random(), rng.choice([None, *itertools.islice(strips.cuts(run[-1], threads), 5)])
 
     with mock.patch.object(strips, "best_cut", any_cut):
-        b.check(wanted, [_strides(rng, b.shape(x)) for x in wanted])
+        b.check(wanted, [_strides(rng, b.shape(x), b.steps[x].dtype) for x in wanted])
 
 
-def _strides(rng, shape):
+def _strides(rng, shape, dtype):
     if len(shape) == 4 and rng.random() < 0.3:
-        return padded_strides(shape)
+        return padded_strides(shape, dtype)
     order = rng.choice([range(len(shape)), rng.sample(range(len(shape)), len(shape))])
     return torch.empty_permuted(shape, list(order), device="meta").stride()

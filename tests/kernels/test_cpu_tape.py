@@ -199,8 +199,8 @@ def test_each_thread_has_memory_of_its_own_for_large_results():
 
 def test_huge_results_share_memory_whether_or_not_they_could_be_banded():
     first, second = Buffer(64, 2**18), Buffer(64, 2**18)
-    _, floats = lay_out({first: (0, 1), second: (2, 3)}, [first], 2, 0)
-    assert floats < 1.01 * first.floats
+    _, size = lay_out({first: (0, 1), second: (2, 3)}, [first], 2, 0)
+    assert size < 1.01 * 4 * first.elements
 
 
 def test_a_banded_result_large_enough_to_stream_is_exact():

@@ -1,11 +1,13 @@
 """The structures and functions that Python shares with the C source."""
 
 import ctypes
-from ctypes import c_bool, c_float, c_int64, c_void_p
+from ctypes import c_bool, c_float, c_int32, c_int64, c_void_p
 
 import numpy as np
+import torch
 
-from sparsify.ir import activations
+from sparsify.ir import activations, primitives, quantisation
+from sparsify.ir.quantisation import EIGHT_BITS, Quantisation
 
 ACTIVATION_CODES = (
     "identity",
@@ -22,11 +24,12 @@ ACTIVATION_CODES = (
 )
 OPERATION_CODES = (
     *("add", "sub", "mul", "div", "maximum", "minimum", "select"),
-    *("abs", "exp", "expm1", "log", "log1p", "sqrt", "multiply_add", "activate"),
+    *("abs", "exp", "expm1", "log", "log1p", "sqrt", "multiply_add"),
+    *("quantise", "dequantise", "activate"),
 )
 REDUCTION_CODES = ("sum", "mean", "amax", "standardize", "divide_by_rms", "softmax", "log_softmax")
 STEP_FUNCTIONS = (
-    *("convolve", "winograd", "depthwise", "max_pool_planes", "resample"),
+    *("convolve", "winograd", "depthwise", "resample"),
     *("pointwise", "reduce", "attend", "strips"),
 )
 ABSENT, OWN = -1, -2
@@ -38,6 +41,8 @@ GROUP = 4
 QUERY_VECTORS = 3
 LINE = 16  # floats in a cache line, and in the widest vector
 MOST_VECTORS = 14
+MOST_SUMS = 12  # vectors of an 8-bit layer's
+RESAMPLED_BYTES = 16
 FILTERS_AT_ONCE = 4
 OFFSET_UNIT = 8
 SEGMENTS_AHEAD = 4
@@ -45,6 +50,8 @@ BUNDLE_VECTORS = 2
 WINOGRAD_DEPTH = 32
 OPENS, CLOSES = 1, 2
 SEGMENT = np.dtype([("filter", np.uint16), ("flags", np.uint16), ("length", np.uint32)])
+SPILL = np.dtype([("offsets", np.uint16, FILTERS_AT_ONCE), ("values", np.uint32, FILTERS_AT_ONCE)])
+Function = str | activations.Activation | primitives.Quantise | primitives.Dequantise
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -78,8 +85,27 @@ class Activation(ctypes.Structure):
         return Activation(code, activation.alpha, activation.beta)
 
 
+class Format(ctypes.Structure):
+    _fields_ = [*_fields(c_int32, "is_byte flip zero"), ("scale", c_float)]
+
+    @staticmethod
+    def of(form: quantisation.Format | None) -> "Format":
+        """A bare 8-bit dtype stands for its whole numbers."""
+        if isinstance(form, torch.dtype) and form in EIGHT_BITS:
+            form = Quantisation(1, 0, form)
+        if not isinstance(form, Quantisation):
+            return Format()
+        flip = -form.limits[0]
+        return Format(True, flip, form.zero_point + flip, form.scale)
+
+
 class Epilogue(ctypes.Structure):
-    _fields_ = [("activation", Activation), ("adds_last", c_int64)]
+    _fields_ = [
+        ("activation", Activation),
+        ("adds_last", c_int64),
+        *_fields(c_void_p, "scales shifts"),
+        *_fields(Format, "input residual output"),
+    ]
 
 
 class PatchShape(ctypes.Structure):
@@ -88,9 +114,9 @@ class PatchShape(ctypes.Structure):
 
 class Weights(ctypes.Structure):
     _fields_ = [
-        *_fields(c_void_p, "starts segments offsets values bias"),
+        *_fields(c_void_p, "starts segments offsets values bias spills first_spills"),
         *_fields(c_int64, "groups group_filters group_channels"),
-        *_fields(c_int64, "chunk_filters block_channels row_vectors parts"),
+        *_fields(c_int64, "chunk_filters block_channels row_vectors parts in_runs"),
         ("patches", PatchShape),
         ("epilogue", Epilogue),
     ]
@@ -119,7 +145,7 @@ class Prologue(ctypes.Structure):
 class Tables(ctypes.Structure):
     _fields_ = [
         ("taps", c_int64),
-        *_fields(c_void_p, "rows columns row_weights column_weights windows"),
+        *_fields(c_void_p, "rows columns row_weights column_weights windows picks"),
     ]
 
 
@@ -127,6 +153,7 @@ class Operand(ctypes.Structure):
     _fields_ = [
         ("steps", c_int64 * MOST_AXES),
         *_fields(c_int64, "row_step column_step gap extent"),
+        ("format", Format),
     ]
 
 
@@ -141,14 +168,22 @@ class Loop(ctypes.Structure):
 
 
 class Instruction(ctypes.Structure):
-    _fields_ = [("operation", c_int64), ("slots", c_int64 * 3), ("activation", Activation)]
+    _fields_ = [
+        ("operation", c_int64),
+        ("slots", c_int64 * 3),
+        ("activation", Activation),
+        ("format", Format),
+    ]
 
     @staticmethod
-    def of(function: str | activations.Activation, slots: list[int]) -> "Instruction":
+    def of(function: Function, slots: list[int]) -> "Instruction":
         three = tuple((slots * 3)[:3])
         if isinstance(function, str):
             return Instruction(OPERATION_CODES.index(function), three)
-        return Instruction(OPERATION_CODES.index("activate"), three, Activation.of(function))
+        if isinstance(function, activations.Activation):
+            return Instruction(OPERATION_CODES.index("activate"), three, Activation.of(function))
+        code = OPERATION_CODES.index(type(function).__name__.lower())
+        return Instruction(code, three, format=Format.of(function.quantisation))
 
 
 class Pointwise(ctypes.Structure):
@@ -200,5 +235,6 @@ def declare(library: ctypes.CDLL) -> None:
         function.argtypes, function.restype = [*[c_void_p] * 4, c_int64, c_void_p, c_int64], c_bool
     for function in (library.max_pool_planes, library.max_pool_pixels, library.relayout):
         function.argtypes, function.restype = [*[c_void_p] * 3, c_int64], c_bool
+    library.max_pool_planes.argtypes = [*[c_void_p] * 3, c_int64, Format]
     library.play.argtypes = [c_void_p, c_int64, c_void_p, c_void_p, c_int64]
     library.play.restype = c_bool

@@ -6,6 +6,8 @@ partial sums fit in L2. A *segment* is one filter's non-zeros in one block.
 
 Threads divide a small image's channels between them. A layer with few filters then leaves each
 thread a *part* of the blocks, so that sums go from core to core in place of all the input.
+
+With 8 bits, tiles and blocks come in fours: a vector of bytes has the pixels of four of sums.
 """
 
 import math
@@ -51,6 +53,11 @@ class Blocking:
     chunk_filters: int
     patches: PatchShape = PatchShape()  # noqa: RUF009
     parts: int = 1
+    in_runs: bool = False  # the panel interleaves every four rows of bytes
+
+    @property
+    def row_pixels(self) -> int:
+        return self.lanes * self.row_vectors
 
     def panel_rows(self, geometry: Geometry) -> tuple[np.ndarray, int]:
         """Where each tap's row starts in a channel's part of the panel, and that part's vectors."""
@@ -75,7 +82,8 @@ class Blocking:
         band = min(pixels, band_pixels(pixels, threads))
         vectors = max(1, ceil_div(band, lanes))
         widest = min(most_vectors, abi.MOST_VECTORS, _MOST_PANEL_BYTES // (4 * lanes * taps))
-        row_vectors, patches = _even_share(vectors, widest), PatchShape()
+        unit = 4 if layer.formats else 1
+        row_vectors, patches = _even_share(vectors, widest // unit, unit), PatchShape()
         tiles = ceil_div(vectors, row_vectors)
         if most_across:
             rows, across, count = _best_patch(layer, lanes, widest, most_across)
@@ -86,7 +94,7 @@ class Blocking:
         that_fit = min(panel_bytes, _MOST_PANEL_BYTES) // (4 * lanes * channel_vectors)
         is_small = band == pixels and geometry.groups == 1 and not patches.across
         parts = max(1, min(threads, 2 * channels // (3 * filters))) if is_small else 1
-        block_channels = _even_share(ceil_div(channels, parts), max(1, that_fit))
+        block_channels = min(channels, _even_share(ceil_div(channels, parts), that_fit, unit))
 
         tasks, row_bytes = tiles * geometry.groups * parts, 4 * lanes * row_vectors
         chunks = ceil_div(filters * row_bytes, _MOST_SUM_BYTES)
@@ -102,7 +110,7 @@ class Blocking:
 
 
 @dataclass(frozen=True)
-class _DirectFilters:
+class DirectFilters:
     """Every field of a subclass is an array that `abi.Weights` points to."""
 
     function: ClassVar[str] = "convolve"
@@ -123,12 +131,13 @@ class _DirectFilters:
             row_vectors=self.blocking.row_vectors,
             patches=abi.PatchShape(*self.blocking.patches),
             parts=self.blocking.parts,
+            in_runs=self.blocking.in_runs,
             **shared,
         )
 
 
 @dataclass(frozen=True)
-class BlockedFilters(_DirectFilters):
+class BlockedFilters(DirectFilters):
     starts: np.ndarray  # each block's first segment and first weight, chunk by chunk
     segments: np.ndarray
     offsets: np.ndarray  # of each weight's row in the panel
@@ -141,6 +150,24 @@ class BlockedFilters(_DirectFilters):
         mask = matrix != 0
         edges = np.arange(0, matrix.shape[1], block_columns)
         lengths = np.add.reduceat(mask, edges, axis=1, dtype=np.int64)
+        positions = np.flatnonzero(mask)
+        taps, channel_vectors = blocking.panel_rows(geometry)
+        rows = (np.arange(blocking.block_channels)[:, None] * channel_vectors + taps).flatten()
+        offsets = (rows * 4 * blocking.lanes // abi.OFFSET_UNIT).astype(np.uint16)
+        offsets = offsets[positions % matrix.shape[1] % block_columns]
+        values = matrix.reshape(-1)[positions]
+        return BlockedFilters.ordered(lengths, offsets, values, geometry, blocking)
+
+    @staticmethod
+    def ordered(
+        lengths: np.ndarray,
+        offsets: np.ndarray,
+        values: np.ndarray,
+        geometry: Geometry,
+        blocking: Blocking,
+    ) -> "BlockedFilters":
+        """The arrays come by filter and then by block."""
+        block_count = lengths.shape[1]
         first_weights = lengths.cumsum().reshape(lengths.shape) - lengths
 
         visited = lengths > 0
@@ -154,7 +181,7 @@ class BlockedFilters(_DirectFilters):
         group_chunks = ceil_div(group_filters, blocking.chunk_filters)
         group, in_group = np.divmod(filters, group_filters)
         chunk, in_chunk = np.divmod(in_group, blocking.chunk_filters)
-        blocks = (group * group_chunks + chunk) * len(edges) + blocks
+        blocks = (group * group_chunks + chunk) * block_count + blocks
         # Like segments run back to back, so the processor predicts where each loop ends.
         order = np.lexsort((lengths, flags, blocks))
         lengths = lengths[order]
@@ -163,25 +190,22 @@ class BlockedFilters(_DirectFilters):
         real = segments[: len(order)]
         real["filter"], real["flags"], real["length"] = in_chunk[order], flags[order], lengths
         boundaries = np.concatenate(([0], lengths.cumsum()))
-        every_block = np.arange(geometry.groups * group_chunks * len(edges) + 1)
+        every_block = np.arange(geometry.groups * group_chunks * block_count + 1)
         first_segments = np.searchsorted(blocks[order], every_block)
 
         moves = np.repeat(first_weights[order] - boundaries[:-1], lengths)
-        positions = np.flatnonzero(mask)[np.arange(len(moves)) + moves]
-        taps, channel_vectors = blocking.panel_rows(geometry)
-        rows = (np.arange(blocking.block_channels)[:, None] * channel_vectors + taps).flatten()
-        offsets = (rows * 4 * blocking.lanes // abi.OFFSET_UNIT).astype(np.uint16)
+        order = np.arange(len(moves)) + moves
         return BlockedFilters(
             blocking,
             np.stack((first_segments, boundaries[first_segments]), axis=1).astype(np.int64),
             segments,
-            offsets[positions % matrix.shape[1] % block_columns],
-            matrix.reshape(-1)[positions],
+            offsets[order],
+            values[order],
         )
 
 
 @dataclass(frozen=True)
-class DenseFilters(_DirectFilters):
+class DenseFilters(DirectFilters):
     values: np.ndarray  # by chunk, block, set of filters, column, and filter within the set
 
     @staticmethod
@@ -213,6 +237,7 @@ def _best_patch(layer: Layer, lanes: int, widest: int, most_across: int) -> tupl
     return rows, -narrowness, count
 
 
-def _even_share(total: int, most: int) -> int:
-    """The size of the fewest equal parts that are no larger than `most`."""
-    return ceil_div(total, ceil_div(total, most))
+def _even_share(total: int, most_units: int, unit: int) -> int:
+    """The size of the fewest equal parts of whole units."""
+    units = ceil_div(total, unit)
+    return unit * ceil_div(units, ceil_div(units, max(1, most_units)))

@@ -37,18 +37,18 @@ class Pool:
         self._reserved[id(owner)] = size
         weakref.finalize(owner, self._end_reservation, id(owner))
 
-    def take(self, floats: int, briefly: bool = False) -> Tensor:
-        """Uninitialised fp32 memory, aligned to a cache line. A brief loan may be of any size."""
-        size = 4 * floats
+    def take(self, count: int, briefly: bool = False, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Uninitialised memory, aligned to a cache line. A brief loan may be of any size."""
+        size = count * dtype.itemsize
         if size < _SMALLEST_POOLED:
-            return torch.empty(floats, dtype=torch.float32, device="cpu")
+            return torch.empty(count, dtype=dtype, device="cpu")
         largest = sys.maxsize if briefly else _MOST_OVERSIZE * size
         buffer = self._reuse(size, largest) or self._grow(size)
         lent = buffer[:size]
         loan = _Loan(lent, self._end_loan)
         loan.buffer = buffer
         self._loans[id(loan)] = loan
-        return torch.frombuffer(lent, dtype=torch.float32)
+        return torch.frombuffer(lent, dtype=dtype)
 
     def release(self) -> None:
         """Gives idle buffers back to the system."""

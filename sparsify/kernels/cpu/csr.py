@@ -10,10 +10,10 @@ from torch import Tensor
 
 from sparsify.ir.layer import Layer
 from sparsify.kernels.contract import Config, layer_kernel, require_dtype
-from sparsify.kernels.cpu import fallback, host, tiling
+from sparsify.kernels.cpu import byte_filters, fallback, host, tiling
 from sparsify.kernels.cpu.blocking import BlockedFilters
-from sparsify.kernels.cpu.convolution import Convolution, why_not_native
-from sparsify.kernels.cpu.tiling import Patches, Tiling
+from sparsify.kernels.cpu.convolution import Convolution, require_engine, why_not_native
+from sparsify.kernels.cpu.tiling import ByteTiling, Patches, Tiling
 from sparsify.kernels.csr_matrix import require_zeros
 
 Packed = Callable[[Tensor, Tensor | None], Tensor]
@@ -23,9 +23,23 @@ _NARROW = Tiling(64, 100)  # fits more channels in a block
 _WIDE = Tiling(112, 150)  # reads and writes longer runs, for layers that wait on memory
 _PATCHES = Patches(224, 100, 16)  # as high as the registers allow
 _SPARSEST = 0.07  # at this density, reloading sums costs more than a panel that outgrows L1
+_FEWEST_IN_A_RUN = 1.5  # non-zeros, on average
+
+
+def _byte_configs(layer: Layer, mask: Tensor) -> list[Config]:
+    require_engine("csr", layer)
+    require_zeros(mask)
+    anywhere: list[Config] = [ByteTiling(8, 75, False), ByteTiling(8, 200, False)]
+    if mask.shape[1] % 4:
+        return anywhere
+    runs = int(torch.count_nonzero(mask.unflatten(1, (-1, 4)).any(2)))
+    has_runs = int(torch.count_nonzero(mask)) >= _FEWEST_IN_A_RUN * runs
+    return [ByteTiling(12, 100, True), *anywhere] if has_runs else anywhere
 
 
 def configs(layer: Layer, mask: Tensor) -> list[Config]:
+    if layer.formats:
+        return _byte_configs(layer, mask)
     require_dtype("csr", layer, torch.float32, torch.bfloat16, torch.float16)
     require_zeros(mask)
     if reason := why_not_native(layer):
@@ -40,14 +54,19 @@ def configs(layer: Layer, mask: Tensor) -> list[Config]:
 
 
 def validate(layer: Layer, saved: Any) -> Config:
-    if saved:
+    if saved or layer.formats:
         return tiling.validate("csr", layer, saved)
     # It was chosen where the engine could not be built.
     require_dtype("csr", layer, torch.float32, torch.bfloat16, torch.float16)
     return fallback.SparseProduct(reason) if (reason := why_not_native(layer)) else _NARROW
 
 
-def pack(layer: Layer, config: Config, weight: Tensor, bias: Tensor | None) -> Packed:
+def pack(
+    layer: Layer, config: Config, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None
+) -> Packed:
+    if isinstance(config, ByteTiling):
+        order = byte_filters.in_runs if config.in_runs else byte_filters.scattered
+        return config.pack(order, layer, weight, bias, scales)
     if not isinstance(config, Tiling):
         return partial(fallback.run, fallback.pack(layer, weight, bias))
     is_sparsest = int(torch.count_nonzero(weight)) <= _SPARSEST * weight.numel()
@@ -62,5 +81,12 @@ def run(packed: Packed, x: Tensor, residual: Tensor | None) -> Tensor:
 
 
 KERNEL = layer_kernel(
-    "csr", "cpu", skips_zeros=True, configs=configs, validate=validate, pack=pack, run=run
+    "csr",
+    "cpu",
+    skips_zeros=True,
+    configs=configs,
+    validate=validate,
+    pack=pack,
+    run=run,
+    takes_int8=True,
 )

@@ -10,9 +10,11 @@ from sparsify.errors import Refusal
 from sparsify.ir.layer import Geometry, Layer
 from sparsify.kernels.contract import Config, layer_kernel
 from sparsify.kernels.cpu import abi, host
-from sparsify.kernels.cpu.convolution import Convolution, require_engine
+from sparsify.kernels.cpu.convolution import Convolution, Sums, require_engine
 from sparsify.kernels.cpu.layout import CNHW
 from sparsify.kernels.layouts import Layout
+
+_MOST_EXACT_TAPS = 2**24 // (256 * 128)  # it sums in fp32
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ def _require_support(layer: Layer) -> None:
             f"depthwise needs a group for each channel, got {geometry.groups} for "
             f"{geometry.in_channels}"
         )
+    if layer.formats and (taps := geometry.filter_length) > _MOST_EXACT_TAPS:
+        raise Refusal(f"depthwise sums at most {_MOST_EXACT_TAPS} 8-bit taps exactly, got {taps}")
     require_engine("depthwise", layer)
 
 
@@ -58,9 +62,12 @@ def validate(layer: Layer, saved: Any) -> Rows:
     return Rows.from_dict(saved)
 
 
-def pack(layer: Layer, config: Rows, weight: Tensor, bias: Tensor | None) -> Convolution:
+def pack(
+    layer: Layer, config: Rows, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None
+) -> Convolution:
     values = weight.detach().float().transpose(2, 3).numpy().flatten()
-    return Convolution(layer, ColumnFilters(host.instruction_set().lanes, values), bias)
+    filters = ColumnFilters(host.instruction_set().lanes, values)
+    return Convolution(layer, filters, bias, None if scales is None else Sums(scales))
 
 
 KERNEL = layer_kernel(
@@ -71,4 +78,5 @@ KERNEL = layer_kernel(
     validate=validate,
     pack=pack,
     run=Convolution.__call__,
+    takes_int8=True,
 )

@@ -1,7 +1,7 @@
 """What the engine needs to know about this processor."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -17,15 +17,37 @@ class InstructionSet:
 
 
 # The tuning stops older GCCs from splitting unaligned loads in two.
-AVX512 = InstructionSet("AVX-512", 16, ("-mavx512f", "-mavx512dq", "-mfma", "-mtune=skylake"))
+AVX512 = InstructionSet(
+    "AVX-512", 16, ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mfma", "-mtune=skylake")
+)
 AVX2 = InstructionSet("AVX2", 8, ("-mavx2", "-mfma", "-mtune=skylake"))
 BASELINE = InstructionSet("128-bit", 4)  # NEON on Arm and SSE2 on x86 need no flags
+
+
+# For 8-bit products: torch's name for the feature, ours, and the compiler's.
+_DOT_PRODUCTS = {
+    AVX512: ("avx512_vnni", "AVX-512 VNNI", "-mavx512vnni"),
+    AVX2: ("avx_vnni", "AVX-VNNI", "-mavxvnni"),
+    BASELINE: ("dot", "NEON with dot products", "-march=armv8.2-a+dotprod"),
+}
 
 
 def instruction_set() -> InstructionSet:
     """The one that torch itself uses, so `ATEN_CPU_CAPABILITY` lowers both."""
     capability = torch.backends.cpu.get_cpu_capability()
     return {"AVX512": AVX512, "AVX2": AVX2}.get(capability, BASELINE)
+
+
+def with_dot_products(instructions: InstructionSet) -> InstructionSet:
+    _, name, flag = _DOT_PRODUCTS[instructions]
+    return replace(instructions, name=name, flags=(*instructions.flags, flag))
+
+
+def instruction_sets() -> list[InstructionSet]:
+    """To build for, best first. An old compiler may not know this processor's dot products."""
+    plain = instruction_set()
+    has_them = torch.cpu.get_capabilities().get(_DOT_PRODUCTS[plain][0])
+    return [with_dot_products(plain), plain] if has_them else [plain]
 
 
 @functools.cache

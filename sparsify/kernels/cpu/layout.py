@@ -6,44 +6,46 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sparsify.ir.quantisation import EIGHT_BITS
 from sparsify.kernels.cpu import library, sweeps
 from sparsify.kernels.cpu.abi import LINE
 from sparsify.kernels.cpu.buffers import POOL
-from sparsify.kernels.layouts import Layout, poisoning
+from sparsify.kernels.layouts import Layout, poison
 
 FEWEST_SHARED_FLOATS = 32_768
+ENGINE_DTYPES = (torch.float32, *EIGHT_BITS)
 
 
-def channel_pitch(pixels: int) -> int:
+def channel_pitch(pixels: int, dtype: torch.dtype = torch.float32) -> int:
     """Channels lie an odd number of cache lines apart, so that they spread over all cache sets."""
-    return (-(-pixels // LINE) | 1) * LINE
+    line = LINE * 4 // dtype.itemsize
+    return (-(-pixels // line) | 1) * line
 
 
-def padded_strides(shape: Sequence[int]) -> tuple[int, int, int, int]:
+def padded_strides(
+    shape: Sequence[int], dtype: torch.dtype = torch.float32
+) -> tuple[int, int, int, int]:
     batch, _, height, width = shape
-    return height * width, channel_pitch(batch * height * width), width, 1
+    return height * width, channel_pitch(batch * height * width, dtype), width, 1
 
 
-def pooled(shape: Sequence[int], strides: Sequence[int], floats: int) -> Tensor:
-    memory = POOL.take(floats)
-    if poisoning.get():
-        memory.fill_(torch.nan)
-    return memory.as_strided_(shape, strides)
+def pooled(
+    shape: Sequence[int], strides: Sequence[int], count: int, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """In memory for `count` elements."""
+    return poison(POOL.take(count, dtype=dtype)).as_strided_(shape, strides)
 
 
-def is_readable(x: object) -> bool:
-    """An fp32 tensor whose memory the engine may read in place of a torch operation."""
+def is_plain(x: Tensor, dtypes: Sequence[torch.dtype] = (torch.float32,)) -> bool:
+    """Images whose memory the engine may read in place of a torch operation."""
     return (
         type(x) is Tensor
-        and x.dtype is torch.float32
+        and x.dtype in dtypes
+        and x.dim() == 4
         and x.is_cpu
         and x.layout is torch.strided
         and not (x.requires_grad or x.is_neg())
     )
-
-
-def is_plain(x: Tensor) -> bool:
-    return is_readable(x) and x.dim() == 4
 
 
 def is_worth_sharing(x: Tensor) -> bool:
@@ -59,10 +61,10 @@ class ChannelMajor(Layout):
     """Nothing is assumed of what lies between channels, so any pitch is read as it is."""
 
     def empty(self, shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        if (dtype or like.dtype) != torch.float32 or not like.is_cpu:
+        if (dtype := dtype or like.dtype) not in ENGINE_DTYPES or not like.is_cpu:
             return super().empty(shape, like, dtype)
-        strides = padded_strides(shape)
-        return pooled(shape, strides, shape[1] * strides[1])
+        strides = padded_strides(shape, dtype)
+        return pooled(shape, strides, shape[1] * strides[1], dtype)
 
     def holds(self, x: Tensor) -> bool:
         batch, _, height, width = x.shape

@@ -54,7 +54,11 @@ def _outcome() -> ctypes.CDLL | str:
         return "the engine is written for Linux and macOS"
     try:
         with _building:
-            return _open(host.instruction_set())
+            *better, plain = host.instruction_sets()
+            for instructions in better:
+                with contextlib.suppress(BuildError):
+                    return _open(instructions)
+            return _open(plain)
     except BuildError as error:
         return str(error)
     except (OSError, ValueError, subprocess.SubprocessError) as error:

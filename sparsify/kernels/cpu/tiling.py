@@ -1,13 +1,16 @@
 """The config of a kernel that runs in the engine."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
+
+from torch import Tensor
 
 from sparsify.ir.layer import Layer
 from sparsify.kernels.contract import Config
-from sparsify.kernels.cpu import host
+from sparsify.kernels.cpu import abi, host
 from sparsify.kernels.cpu.blocking import Blocking
-from sparsify.kernels.cpu.convolution import require_engine
+from sparsify.kernels.cpu.convolution import Convolution, Filters, Sums, require_engine
 from sparsify.kernels.cpu.layout import CNHW
 from sparsify.kernels.layouts import Layout
 from sparsify.kernels.triton.launch import ceil_div
@@ -47,9 +50,39 @@ class Patches(Tiling):
         return super().blocking(layer, ceil_div(self.columns, host.instruction_set().lanes))
 
 
-def validate(kernel: str, layer: Layer, saved: Any) -> Tiling:
+@dataclass(frozen=True)
+class ByteTiling(Config):
+    """Of an 8-bit layer."""
+
+    vectors: int  # the most that a tile's sums fill
+    panel_percent: int
+    in_runs: bool  # a word's weights are of four channels in a row, and not any four
+
+    @property
+    def layout(self) -> Layout:
+        return CNHW
+
+    def __str__(self) -> str:
+        instructions = host.instruction_sets()[0]
+        words = ", runs of four" if self.in_runs else ""
+        return f"{instructions.name}, tiles of {self.vectors * instructions.lanes} pixels{words}"
+
+    def pack(
+        self, order: Callable[..., Filters], layer: Layer, weight: Tensor, *rest: Any
+    ) -> Convolution:
+        """`order` is one of `byte_filters`, and the rest are the bias and the scales."""
+        panel_bytes = host.l1_bytes() * self.panel_percent // 100
+        blocking = Blocking.of(layer, host.instruction_set().lanes, self.vectors, panel_bytes)
+        filters = order(weight, layer.geometry, replace(blocking, in_runs=self.in_runs))
+        return Convolution(layer, filters, rest[0], Sums(rest[1], weight.sum((1, 2, 3))))
+
+
+def validate(kernel: str, layer: Layer, saved: Any) -> Tiling | ByteTiling:
     require_engine(kernel, layer)
     sizes = range(1, 1025)
+    if layer.formats:
+        vectors, runs = range(4, abi.MOST_SUMS + 1), (True, kernel != "csr")
+        return ByteTiling.from_dict(saved, vectors=vectors, panel_percent=sizes, in_runs=runs)
     if kernel == "csr" and "columns" in saved:
         return Patches.from_dict(saved, pixels=sizes, panel_percent=sizes, columns=sizes)
     return Tiling.from_dict(saved, pixels=sizes, panel_percent=sizes)

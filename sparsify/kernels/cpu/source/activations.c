@@ -12,11 +12,6 @@ typedef struct {
 } Activation;
 
 typedef struct {
-    Activation activation;
-    int64_t adds_last; /* the residual comes after the activation */
-} Epilogue;
-
-typedef struct {
     vec low, high;
 } Bounds;
 

@@ -93,7 +93,7 @@ INLINE void exponentiate(Strip *scores, int64_t keys, vec *factors) {
     }
 }
 
-static void attention_block(const void *context, const Block *block, float *const *operands,
+static void attention_block(const void *context, const Block *block, void *const *operands,
                             void *memory) {
     const Attention *plan = context;
     const Loop *loop = &plan->loop;
@@ -101,7 +101,7 @@ static void attention_block(const void *context, const Block *block, float *cons
     const int64_t keys = plan->keys.rows;
     Strip *scores = memory, *channels = scores + keys + 3;
     read_strips(loop, block, operands[1], plan->keys.terms, plan->scale, channels);
-    multiply_factor(scores, operands[2] + block_offset(loop, block, &each[2]), plan->keys, channels,
+    multiply_factor(scores, (float *)operands[2] + block_offset(loop, block, &each[2]), plan->keys, channels,
                     block->columns);
     vec factors[QUERY_VECTORS];
     if (!plan->values.rows) {
@@ -116,12 +116,12 @@ static void attention_block(const void *context, const Block *block, float *cons
                 scores[k][v] += load_columns(&each[4], operands[4], at, block->columns, v);
     }
     exponentiate(scores, keys, factors);
-    multiply_factor(channels, operands[3] + block_offset(loop, block, &each[3]), plan->values,
+    multiply_factor(channels, (float *)operands[3] + block_offset(loop, block, &each[3]), plan->values,
                     scores, block->columns);
     write_strips(loop, block, operands[0], plan->values.rows, channels, factors);
 }
 
-static bool attend(const Attention *plan, float *const *operands, int64_t threads) {
+static bool attend(const Attention *plan, void *const *operands, int64_t threads) {
     int64_t strips = plan->keys.rows + 3 + most(plan->keys.terms, plan->values.rows + 3);
     return run_loop(&plan->loop, attention_block, plan, operands, strips * sizeof(Strip), threads);
 }

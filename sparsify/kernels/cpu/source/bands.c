@@ -1,6 +1,6 @@
 /* Each channel's pixels, cut into a band for each thread. Mirrors abi.py; bands.py says why. */
 
-/* Band i starts `i * gap` floats later than it would in an unbroken channel. */
+/* Band i starts `i * gap` elements later than it would in an unbroken channel. */
 typedef struct {
     int64_t pixels, gap;
 } Bands;
@@ -20,20 +20,22 @@ INLINE int64_t band_count(Bands bands, int64_t pixels, int64_t threads) {
 }
 
 /* Consecutive pixels of a channel: in place, or in `spare` if they cross into another band. */
-INLINE const float *read_pixels(const float *channel, Bands bands, int64_t first, int64_t count,
-                                float *spare) {
-    if (unbroken(bands, first, count) == count) return channel + banded(bands, first);
+INLINE const void *read_pixels(const void *channel, Bands bands, int64_t first, int64_t count,
+                               void *spare, Format format) {
+    if (unbroken(bands, first, count) == count) return element(channel, banded(bands, first), format);
     for (int64_t i = 0, length; i < count; i += length) {
         length = unbroken(bands, first + i, count - i);
-        memcpy(spare + i, channel + banded(bands, first + i), length * sizeof(float));
+        memcpy(element(spare, i, format), element(channel, banded(bands, first + i), format),
+               length * size_of(format));
     }
     return spare;
 }
 
-static void write_pixels(float *channel, Bands bands, int64_t first, int64_t count,
-                         const float *from) {
+static void write_pixels(void *channel, Bands bands, int64_t first, int64_t count, const void *from,
+                         Format format) {
     for (int64_t i = 0, length; i < count; i += length) {
         length = unbroken(bands, first + i, count - i);
-        memcpy(channel + banded(bands, first + i), from + i, length * sizeof(float));
+        memcpy(element(channel, banded(bands, first + i), format), element(from, i, format),
+               length * size_of(format));
     }
 }

@@ -1,6 +1,6 @@
 /* A convolution as tasks, each one tile of pixels by one chunk of filters. */
 
-/* Tensors of more floats than these are unlikely to be in a cache when they are read. */
+/* Tensors of more elements than these are unlikely to be in a cache when they are read. */
 #define STREAMED_OUTPUT (3 << 19)
 #define FORECAST_INPUT (1 << 20)
 
@@ -13,9 +13,12 @@ typedef struct {
     const BlockStart *starts; /* NULL for dense weights, which have only values */
     const Segment *segments;
     const uint16_t *offsets;
-    const float *values, *bias;
+    const void *values, *bias; /* floats; with 8 bits, words and where each filter's sums start */
+    const Spill *spills;
+    const int32_t *first_spills;
     int64_t groups, group_filters, group_channels;
     int64_t chunk_filters, block_channels, row_vectors, parts;
+    int64_t in_runs; /* the panel is of words */
     PatchShape patches;
     Epilogue epilogue;
 } Weights;
@@ -24,9 +27,9 @@ typedef struct {
     const Prologue *prologue;
     const Weights *weights;
     const Sweep *sweep;
-    const float *x, *residual;
+    const void *x, *residual;
     int64_t residual_pitch;
-    float *out;
+    void *out;
     int64_t pixels, band_tiles, group_chunks;
     int64_t panel_step; /* vectors for each channel */
     bool streams;
@@ -39,16 +42,20 @@ typedef struct {
     Queue queue;
     Route route;
     Patch patch;
+    Sink sink;
     vec *panel, *sums;
     float *pixel;
 } Bench;
 
-/* A band's tiles are as even as can be, unless they are streamed, which takes whole cache lines. */
+/* A band's tiles are as even as can be, unless they are streamed, which takes whole cache lines.
+ * Those of bytes are whole vectors of bytes. */
 static int64_t first_vector(const Convolution *job, int64_t tile) {
     int64_t all = ceil_div(job->pixels, LANES), each = job->sweep->out_bands.pixels / LANES;
     int64_t first = least(tile / job->band_tiles * each, all), vectors = least(each, all - first);
     int64_t i = tile % job->band_tiles;
     if (job->streams) return first + least(i * job->weights->row_vectors, vectors);
+    if (job->weights->epilogue.input.is_byte)
+        return first + i * ceil_div(vectors, 4) / job->band_tiles * 4;
     return first + i * vectors / job->band_tiles;
 }
 
@@ -58,14 +65,15 @@ static Forecast forecast(const Convolution *job, const Route *route, int64_t cha
     const Weights *w = job->weights;
     const Sweep *sweep = job->sweep;
     int64_t floats = sweep->batch * sweep->channels * sweep->y.size * sweep->x.size;
+    const int64_t size = size_of(w->epilogue.input);
     floats *= 1 + sweep->x_siblings;
     if (route->step != 1 || floats < FORECAST_INPUT || !filters || w->patches.across)
         return (Forecast){0};
     int64_t next = channel + w->block_channels, start = route->highest - vectors * LANES;
     if (next >= group_end) next = group_end - w->group_channels, start = route->highest;
     int64_t channels = least(w->block_channels, group_end - next);
-    uintptr_t channel_bytes = sweep->channel_step * sizeof(float);
-    return (Forecast){(uintptr_t)job->x + next * channel_bytes + start * sizeof(float),
+    uintptr_t channel_bytes = sweep->channel_step * size;
+    return (Forecast){(uintptr_t)job->x + next * channel_bytes + start * size,
                       channel_bytes, channels, ceil_div(channels, filters)};
 }
 
@@ -83,23 +91,45 @@ INLINE Tile tile_for(const Convolution *job, Bench *bench, int64_t chunk, int64_
         .panel = bench->panel,
         .sums = bench->sums,
         .row_vectors = w->row_vectors,
-        .bias = w->bias + filter,
-        .out = job->out + filter * sweep->out_pitch + banded(sweep->out_bands, first_pixel),
+        .bias = (const float *)w->bias + filter,
         .residual_pitch = job->residual_pitch,
         .out_pitch = sweep->out_pitch,
-        .epilogue = w->epilogue,
+        .activation = w->epilogue.activation,
+        .adds_last = w->epilogue.adds_last,
         .streams = job->streams,
         .patch = w->patches.across ? &bench->patch : NULL,
         .queue = w->patches.across || !is_clamp(w->epilogue.activation) ? &bench->queue : NULL,
+        .pixels = job->pixels - first_pixel,
     };
+    const Bands bands = {sweep->out_bands.pixels, sweep->residual_gap};
+    const Sink sink = sink_for(&w->epilogue, filter, job->out, sweep->out_pitch,
+                               banded(sweep->out_bands, first_pixel), job->residual,
+                               job->residual_pitch, banded(bands, first_pixel));
     if (job->residual) {
-        int64_t last_filter = w->groups * w->group_filters - 1;
-        Bands bands = {sweep->out_bands.pixels, sweep->residual_gap};
-        tile.residual = job->residual + filter * job->residual_pitch + banded(bands, first_pixel);
-        tile.residual_end =
-            job->residual + last_filter * job->residual_pitch + banded(bands, job->pixels - 1) + 1;
+        const int64_t last_filter = w->groups * w->group_filters - 1;
+        const int64_t last = last_filter * job->residual_pitch + banded(bands, job->pixels - 1);
+        tile.residual_end = element(job->residual, last + 1, w->epilogue.residual);
+    }
+    if (needs_sink(&w->epilogue)) {
+        bench->sink = sink, bench->sink.has_integers = w->epilogue.input.is_byte;
+        tile.sink = &bench->sink, tile.queue = &bench->queue;
+    } else {
+        tile.out = (float *)sink.out, tile.residual = (const float *)sink.residual;
     }
     return tile;
+}
+
+/* Of a block's panel, if its bytes are interleaved. */
+INLINE int64_t word_rows(const Convolution *job) {
+    return ceil_div(job->weights->block_channels * job->sweep->y.taps * job->sweep->x.taps, 4);
+}
+
+static void fill_byte_panel(const Convolution *job, Bench *bench, int64_t channel, int64_t end) {
+    const Weights *w = job->weights;
+    bytes *panel = (bytes *)bench->panel;
+    gather_bytes(&bench->route, job->sweep, job->x, w->epilogue.input, channel, end, panel,
+                 w->row_vectors / 4);
+    if (w->in_runs) interleave_panel(panel, word_rows(job), w->row_vectors / 4);
 }
 
 /* `task` counts those of all parts. */
@@ -109,6 +139,7 @@ static void convolve_chunk(const Convolution *job, Bench *bench, int64_t task, i
     const Weights *w = job->weights;
     const Sweep *sweep = job->sweep;
     const int64_t group = chunk / job->group_chunks, part = task / job->part_tasks;
+    const bool has_bytes = w->epilogue.input.is_byte;
     Tile tile = tile_for(job, bench, chunk, first_pixel);
     tile.heeded = job->partials ? 0 : OPENS | CLOSES;
     if (job->partials) {
@@ -123,20 +154,33 @@ static void convolve_chunk(const Convolution *job, Bench *bench, int64_t task, i
         int64_t channel = group * w->group_channels + i * w->block_channels;
         int64_t end = least(channel + w->block_channels, group_end);
         const BlockStart *block = w->starts ? w->starts + chunk * blocks + i : NULL;
-        if (!block || block[1].weight > block->weight)
+        const bool is_read = !block || block[1].weight > block->weight;
+        if (is_read && has_bytes) fill_byte_panel(job, bench, channel, end);
+        else if (is_read)
             fill_panel(job->prologue, route, sweep, job->x, channel, end, bench->panel,
                        job->panel_step);
         int64_t filters = block ? block[1].segment - block->segment : filters_in(job, chunk);
         tile.forecast = forecast(job, route, channel, group_end, vectors, filters);
-        if (block) {
-            const Segment *first = w->segments + block->segment;
+        const Segment *first = block ? w->segments + block->segment : NULL;
+        const int flags = ((i == 0 ? OPENS : 0) | (i == blocks - 1 ? CLOSES : 0)) & tile.heeded;
+        const float *values = w->values;
+        const uint32_t *fours = w->values;
+        if (block && has_bytes) {
+            multiply_bytes(&tile, first, first + filters,
+                           w->offsets + block->weight * (w->in_runs ? 1 : 4), fours + block->weight,
+                           vectors, w->in_runs);
+        } else if (block) {
             MULTIPLY_BY_WIDTH[vectors](&tile, first, first + filters, w->offsets + block->weight,
-                                       w->values + block->weight);
+                                       values + block->weight);
+        } else if (has_bytes) {
+            const int64_t before = (chunk * blocks + i) * w->chunk_filters, rows = word_rows(job);
+            multiply_dense_bytes(&tile, fours + before * rows, w->spills,
+                                 w->first_spills + before / FILTERS_AT_ONCE, filters, rows, flags,
+                                 vectors);
         } else {
             int64_t columns_before = (chunk * w->group_channels + i * w->block_channels) * taps;
-            int flags = ((i == 0 ? OPENS : 0) | (i == blocks - 1 ? CLOSES : 0)) & tile.heeded;
             bool ends_in_one = first_pixel + (vectors - 1) * LANES + 1 == job->pixels;
-            multiply_dense(&tile, w->values + columns_before * w->chunk_filters, filters,
+            multiply_dense(&tile, values + columns_before * w->chunk_filters, filters,
                            (end - channel) * taps, flags, vectors, ends_in_one ? bench->pixel : NULL);
         }
     }
@@ -147,11 +191,15 @@ static void convolve_tasks(const void *context, Worker *worker) {
     const Convolution *job = context;
     const Weights *w = job->weights;
     const Sweep *sweep = job->sweep;
-    const int64_t pieces = most_pieces(sweep, job->panel_step);
-    const int64_t columns = w->starts ? 0 : w->block_channels * sweep->y.taps * sweep->x.taps;
+    const Format format = w->epilogue.input;
+    const int64_t pieces = most_pieces(sweep, job->panel_step, sizeof(vec) / size_of(format));
+    const int64_t panel_vectors =
+        format.is_byte ? word_rows(job) * w->row_vectors : w->block_channels * job->panel_step;
+    const int64_t tap_step = format.is_byte ? w->block_channels * w->row_vectors / 4 : w->row_vectors;
+    const int64_t columns = w->starts || format.is_byte ? 0 : w->block_channels * sweep->y.taps * sweep->x.taps;
     Bench bench;
     bench.queue.count = 0;
-    bench.panel = allocate(w->block_channels * job->panel_step * sizeof(vec));
+    bench.panel = allocate(panel_vectors * sizeof(vec));
     bench.sums = allocate(w->chunk_filters * w->row_vectors * sizeof(vec));
     bench.pixel = allocate(columns * FILTERS_AT_ONCE * sizeof(float));
     Route *route = &bench.route;
@@ -166,13 +214,18 @@ static void convolve_tasks(const void *context, Worker *worker) {
             vectors = bench.patch.vectors;
         } else if (tile != routed) {
             first = first_vector(job, tile), vectors = first_vector(job, tile + 1) - first;
-            if (vectors) plan_route(route, sweep, first * LANES, vectors, w->row_vectors);
+            if (vectors) plan_route(route, sweep, first * LANES, vectors, tap_step, format);
         }
         routed = tile;
         if (vectors) convolve_chunk(job, &bench, task, task % chunks, first * LANES, vectors);
     }
     finish_streaming();
     free(bench.panel), free(bench.sums), free(bench.pixel), free(route->pieces), free(route->masks);
+}
+
+INLINE vec added(vec a, vec b, bool are_integers) {
+    if (are_integers) return (vec)((words)a + (words)b);
+    return a + b;
 }
 
 static void add_parts(const void *context, Worker *worker) {
@@ -189,9 +242,11 @@ static void add_parts(const void *context, Worker *worker) {
         for (int64_t f = 0; vectors && f < filters_in(job, task % chunks); f++) {
             const vec *partial = job->partials + task * size + f * w->row_vectors;
             vec sum[MOST_VECTORS];
-            for (int64_t v = 0; v < vectors; v++) sum[v] = partial[v] + tile.bias[f];
-            for (int64_t p = 1; p < job->parts; p++)
-                for (int64_t v = 0; v < vectors; v++) sum[v] += partial[p * job->part_tasks * size + v];
+            const bool has_bytes = w->epilogue.input.is_byte;
+            for (int64_t v = 0; v < vectors; v++) sum[v] = (vec)splat_word(tile.starts[f]);
+            for (int64_t p = 0; p < job->parts; p++, partial += job->part_tasks * size)
+                for (int64_t v = 0; v < vectors; v++)
+                    sum[v] = added(sum[v], partial[v], has_bytes);
             enqueue(&tile, f, sum, vectors);
         }
         if (bench.queue.count) empty_queue(&tile, vectors);
@@ -212,8 +267,8 @@ static bool convolve_in_parts(Convolution *job, int64_t threads) {
 }
 
 static bool convolve_after(const Prologue *prologue, const Weights *weights, const Sweep *sweep,
-                           const float *x, const float *residual, int64_t residual_pitch,
-                           float *out, int64_t threads) {
+                           const void *x, const void *residual, int64_t residual_pitch,
+                           void *out, int64_t threads) {
     int64_t pixels = sweep->batch * sweep->y.out_size * sweep->x.out_size;
     int64_t band_tiles =
         ceil_div(least(pixels, sweep->out_bands.pixels), weights->row_vectors * LANES);
@@ -222,9 +277,10 @@ static bool convolve_after(const Prologue *prologue, const Weights *weights, con
                                    : band_tiles * band_count(sweep->out_bands, pixels, threads);
     int64_t column_vectors = patches.across ? patches.phases * patches.lines * patches.across
                                             : sweep->y.taps * weights->row_vectors;
+    if (weights->epilogue.input.is_byte) column_vectors /= 4;
     int64_t group_chunks = ceil_div(weights->group_filters, weights->chunk_filters);
     int64_t floats = pixels * weights->groups * weights->group_filters * (1 + sweep->out_siblings);
-    bool streams = floats >= STREAMED_OUTPUT &&
+    bool streams = floats >= STREAMED_OUTPUT && !needs_sink(&weights->epilogue) &&
                    weights->row_vectors * sizeof(vec) % CACHE_LINE == 0 && !patches.across;
     int64_t tasks = tiles * weights->groups * group_chunks;
     Convolution job = {prologue, weights, sweep, x, residual, residual_pitch, out, pixels,
@@ -236,7 +292,7 @@ static bool convolve_after(const Prologue *prologue, const Weights *weights, con
 }
 
 /* `out` and `residual` are channel-major; each channel of `out` is aligned, whole vectors. */
-EXPORT bool convolve(const Weights *weights, const Sweep *sweep, const float *x,
-                     const float *residual, int64_t residual_pitch, float *out, int64_t threads) {
+EXPORT bool convolve(const Weights *weights, const Sweep *sweep, const void *x,
+                     const void *residual, int64_t residual_pitch, void *out, int64_t threads) {
     return convolve_after(NULL, weights, sweep, x, residual, residual_pitch, out, threads);
 }

@@ -2,6 +2,7 @@
  *
  * Some rows of each channel are staged in L1, within padding and with a phase for each column of
  * the stride. So the window needs no masks and no shuffles, whatever its geometry.
+ * Bytes are staged as floats, which hold the sums of up to 512 taps exactly.
  */
 
 #define STAGED_FLOATS 3072
@@ -16,7 +17,8 @@ typedef struct {
 typedef struct {
     const DepthwiseWeights *weights;
     const Sweep *sweep;
-    const float *x, *residual;
+    const void *x;
+    const float *residual; /* or bytes, like `out`, where a sink finishes the sums */
     int64_t residual_pitch;
     float *out;
     int64_t pixels, band_pixels, filters, groups;
@@ -31,17 +33,22 @@ typedef struct {
     int64_t image, top, rows, first, end;
 } Stretch;
 
-INLINE void stage_vectors(float *to, int64_t to_step, const float *from, int64_t from_step,
+INLINE vec read_phase(const void *from, const int stride, const bool is_odd, Format format) {
+    if (!format.is_byte) return stride == 1 ? load(from) : load_phase(from, is_odd);
+    return steps_of(stride == 1 ? widened(from) : widened_phase(from, is_odd), format);
+}
+
+INLINE void stage_vectors(float *to, int64_t to_step, const void *from, int64_t from_step,
                           int64_t count, int64_t width, int64_t phase_step, float padding,
-                          const int stride) {
+                          const int stride, Format format) {
     const int64_t last = (width - 1) / (stride * LANES) * LANES;
     bits masks[2], rest[2];
     UNROLLED for (int p = 0; p < stride; p++) {
         masks[p] = first_lanes((width - p + stride - 1) / stride - last);
         rest[p] = ~masks[p] & (bits)splat(padding);
     }
-    for (; count--; to += to_step, from += from_step) {
-#define PHASE(at) (stride == 1 ? load(from + (at)) : load_phase(from + 2 * (at), p))
+    for (; count--; to += to_step, from = element(from, from_step, format)) {
+#define PHASE(at) read_phase(element(from, stride * (at), format), stride, p, format)
         for (int64_t i = 0; i < last; i += LANES)
             UNROLLED for (int p = 0; p < stride; p++) *(vec *)(to + p * phase_step + i) = PHASE(i);
         UNROLLED for (int p = 0; p < stride; p++)
@@ -51,18 +58,20 @@ INLINE void stage_vectors(float *to, int64_t to_step, const float *from, int64_t
 }
 
 /* Consecutive rows that lie in one band. `room` is how far a load may reach from the first. */
-INLINE void stage_rows(const Depthwise *job, float *to, const float *from, int64_t rows,
-                       int64_t room) {
+INLINE void stage_rows(const Depthwise *job, float *to, const void *from, int64_t rows,
+                       int64_t room, Format format) {
     const Axis *x = &job->sweep->x;
     const int64_t step = job->sweep->y.step, line_step = job->slide.line_step;
     int64_t whole = x->stride > 2 || (x->step != 1 && x->size > 1) ? 0 : rows;
     while (whole && (whole - 1) * step + job->copied * x->stride > room) whole--;
-    if (x->stride == 1) stage_vectors(to, line_step, from, step, whole, x->size, 0, job->padding, 1);
-    else stage_vectors(to, line_step, from, step, whole, x->size, job->phase_step, job->padding, 2);
+    const float padding = job->padding;
+    if (x->stride == 1) stage_vectors(to, line_step, from, step, whole, x->size, 0, padding, 1, format);
+    else stage_vectors(to, line_step, from, step, whole, x->size, job->phase_step, padding, 2, format);
     for (int64_t r = whole; r < rows; r++)
         for (int64_t p = 0; p < x->stride; p++)
             for (int64_t i = 0, column = p; column < x->size; i++, column += x->stride)
-                to[r * line_step + p * job->phase_step + i] = from[r * step + column * x->step];
+                to[r * line_step + p * job->phase_step + i] =
+                    steps_at(from, r * step + column * x->step, format);
 }
 
 INLINE void fill(float *to, int64_t floats, float value) {
@@ -70,8 +79,8 @@ INLINE void fill(float *to, int64_t floats, float value) {
 }
 
 /* `is_padded` if the rows outside the image are still there from the last stretch. */
-NOINLINE void stage(const Depthwise *job, Stretch stretch, int64_t filter, int64_t count,
-                    bool is_padded, float *staged, float *spare) {
+INLINE void stage_as(const Depthwise *job, Stretch stretch, int64_t filter, int64_t count,
+                     bool is_padded, float *staged, float *spare, Format format) {
     const Sweep *sweep = job->sweep;
     const Axis y = sweep->y;
     const int64_t line_step = job->slide.line_step, width = sweep->x.size;
@@ -90,13 +99,21 @@ NOINLINE void stage(const Depthwise *job, Stretch stretch, int64_t filter, int64
         rows = unbroken(sweep->bands, at, (least(bottom, y.size) - row) * width) / width;
         for (int64_t f = filter; f < filter + count; f++, to += job->slide.staged_step) {
             const int64_t offset = (multiplier == 1 ? f : f / multiplier) * sweep->channel_step;
-            const float *from = rows ? job->x + offset + start
-                                     : read_pixels(job->x + offset, sweep->bands, at, width, spare);
+            const void *channel = element(job->x, offset, format);
+            const void *from = rows ? element(channel, start, format)
+                                    : read_pixels(channel, sweep->bands, at, width, spare, format);
             int64_t room = rows ? sweep->extent - offset - start : job->copied * sweep->x.stride;
-            stage_rows(job, to + job->margin, from, most(rows, 1), room);
+            stage_rows(job, to + job->margin, from, most(rows, 1), room, format);
         }
         rows = most(rows, 1);
     }
+}
+
+NOINLINE void stage(const Depthwise *job, Stretch stretch, int64_t filter, int64_t count,
+                    bool is_padded, float *staged, float *spare) {
+    const Format format = job->weights->epilogue.input;
+    if (format.is_byte) stage_as(job, stretch, filter, count, is_padded, staged, spare, format);
+    else stage_as(job, stretch, filter, count, is_padded, staged, spare, FLOATS);
 }
 
 INLINE void add_floats(float *to, const float *from, int64_t count) {
@@ -139,6 +156,11 @@ NOINLINE void finish_stretch(const Depthwise *job, Stretch stretch, int64_t filt
     const int64_t residual_at =
         banded((Bands){sweep->out_bands.pixels, sweep->residual_gap}, stretch.first);
     sums += stretch.first - (stretch.image * sweep->y.out_size + stretch.top) * sweep->x.out_size;
+    if (needs_sink(&epilogue)) {
+        const Sink sink = sink_for(&epilogue, filter, job->out, sweep->out_pitch, at, job->residual,
+                                   job->residual_pitch, residual_at);
+        return finish_rows(&sink, (Rows){sums, job->slide.sums_step, count, pixels});
+    }
     for (int64_t f = filter; f < filter + count; f++, sums += job->slide.sums_step) {
         const float *residual =
             job->residual ? job->residual + f * job->residual_pitch + residual_at : NULL;
@@ -171,6 +193,7 @@ INLINE void slide_stretch(const Depthwise *job, Stretch stretch, int64_t filter,
     const bool is_upright = sweep->y.out_size > 1;
     const int64_t block = is_upright ? block_rows(stretch.rows) : MOST_ROWS;
     const bool is_direct = is_upright && !job->residual && is_clamp(w->epilogue.activation) &&
+                           !needs_sink(&w->epilogue) &&
                            stretch.rows >= block && stretch.end - stretch.first == pixels &&
                            may_reach(job, stretch, pixels + most(0, LANES - width));
     Slide slide = job->slide;
@@ -266,8 +289,8 @@ static void plan_slide(Depthwise *job, int64_t *columns, int64_t tasks_in_band) 
 }
 
 /* `out` and `residual` are channel-major. */
-EXPORT bool depthwise(const DepthwiseWeights *weights, const Sweep *sweep, const float *x,
-                      const float *residual, int64_t residual_pitch, float *out, int64_t threads) {
+EXPORT bool depthwise(const DepthwiseWeights *weights, const Sweep *sweep, const void *x,
+                      const void *residual, int64_t residual_pitch, void *out, int64_t threads) {
     Depthwise job = {weights, sweep, x, residual, residual_pitch, out};
     job.pixels = sweep->batch * sweep->y.out_size * sweep->x.out_size;
     job.padding = weights->values ? 0 : -__builtin_inff();

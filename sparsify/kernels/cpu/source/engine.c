@@ -10,16 +10,20 @@
 
 /* Each file uses those above it. */
 #include "vector.c"
+#include "bytes.c"
 #include "threads.c"
 #include "bands.c"
 #include "window.c"
 #include "activations.c"
+#include "sink.c"
 #include "gather.c"
+#include "gather_bytes.c"
 #include "prologue.c"
 #include "patches.c"
 #include "tile.c"
 #include "multiply.c"
 #include "multiply_dense.c"
+#include "multiply_bytes.c"
 #include "convolve.c"
 #include "bundles.c"
 #include "winograd_transforms.c"
@@ -38,3 +42,5 @@
 #include "tape.c"
 
 EXPORT int lanes(void) { return LANES; }
+EXPORT int panel_flip(void) { return PANEL_FLIP; }
+EXPORT int pairs_saturate(void) { return PAIRS_SATURATE; }

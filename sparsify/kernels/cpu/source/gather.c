@@ -1,7 +1,8 @@
 /* Fills a panel: for one tile of output pixels, an aligned row for each channel and tap.
  *
  * A route says where each vector of a row comes from, and serves every channel. Padding is a
- * bitwise mask, not a product with zero, so a NaN next door cannot leak in.
+ * bitwise mask, not a product with zero, so a NaN next door cannot leak in. Vectors have `lanes`
+ * pixels: LANES floats, or BYTE_LANES bytes.
  */
 
 /* Some lanes of one panel vector. Lane i reads `from + i * step`. */
@@ -25,18 +26,18 @@ typedef struct {
 } Run;
 
 /* For that many vectors of each channel's panel. */
-static int64_t most_pieces(const Sweep *sweep, int64_t vectors) {
-    int64_t runs = least(LANES, ceil_div(LANES - 1, sweep->x.out_size) + 1);
+static int64_t most_pieces(const Sweep *sweep, int64_t vectors, int lanes) {
+    int64_t runs = least(lanes, ceil_div(lanes - 1, sweep->x.out_size) + 1);
     int64_t pixels = sweep->batch * sweep->y.size * sweep->x.size;
-    int64_t crossings = sweep->bands.gap ? least(LANES, pixels / sweep->bands.pixels) : 0;
+    int64_t crossings = sweep->bands.gap ? least(lanes, pixels / sweep->bands.pixels) : 0;
     return vectors * (runs + crossings);
 }
 
 /* Moves `next` past one vector's pixels. */
-INLINE int split_into_runs(const Sweep *sweep, Run *next, Run *runs) {
+INLINE int split_into_runs(const Sweep *sweep, Run *next, Run *runs, int lanes) {
     int count = 0;
-    for (int32_t lane = 0; lane < LANES && next->image < sweep->batch;) {
-        int32_t length = least(LANES - lane, sweep->x.out_size - next->column);
+    for (int32_t lane = 0; lane < lanes && next->image < sweep->batch;) {
+        int32_t length = least(lanes - lane, sweep->x.out_size - next->column);
         runs[count++] = (Run){next->image, next->row, next->column - lane, lane, lane + length};
         lane += length;
         next->column += length;
@@ -51,19 +52,25 @@ INLINE void add_piece(Route *route, int64_t slot, Piece piece, bits mask) {
     route->pieces[slot] = piece, route->masks[slot] = mask;
 }
 
+/* Those of a run that read a column of the image, where lane 0 would read `column`. */
+INLINE bits inside(const Axis *x, Run run, int64_t column, const int lanes) {
+    if (lanes == BYTE_LANES)
+        return bytes_between(column < 0 ? most(run.begin, ceil_div(-column, x->stride)) : run.begin,
+                             least(run.end, ceil_div(x->size - column, x->stride)));
+    const bits lane = {LANE_NUMBERS}, columns = lane * (int32_t)x->stride + (int32_t)column;
+    return (lane >= run.begin) & (lane < run.end) & (columns >= 0) & (columns < (int32_t)x->size);
+}
+
 /* Routes vector `v` of every tap's row. Runs that read on from each other share a piece. */
 INLINE void route_vector(Route *route, const Sweep *sweep, const Run *runs, const int run_count,
-                         int64_t v, int64_t vectors, int64_t row_vectors) {
+                         int64_t v, int64_t vectors, int64_t row_vectors, const int lanes) {
     const Axis *y = &sweep->y, *x = &sweep->x;
-    const bits lane = {LANE_NUMBERS};
     for (int64_t s = 0; s < x->taps; s++) {
-        bits lanes_inside[LANES];
-        int64_t corners[LANES];
+        bits lanes_inside[BYTE_LANES];
+        int64_t corners[BYTE_LANES];
         for (int i = 0; i < run_count; i++) {
             int64_t column = input_position(x, runs[i].column, s);
-            bits columns = lane * (int32_t)x->stride + (int32_t)column;
-            lanes_inside[i] = (lane >= runs[i].begin) & (lane < runs[i].end) & (columns >= 0) &
-                              (columns < (int32_t)x->size);
+            lanes_inside[i] = inside(x, runs[i], column, lanes);
             corners[i] = runs[i].image * sweep->image_step + column * x->step;
         }
         for (int64_t r = 0, tap = s; r < y->taps; r++, tap += x->taps) {
@@ -89,58 +96,63 @@ INLINE void route_vector(Route *route, const Sweep *sweep, const Run *runs, cons
 }
 
 /* Moves each piece to its band. Lanes that lie in a later one become further pieces. */
-static void follow_bands(Route *route, Bands bands) {
+static void follow_bands(Route *route, Bands bands, int lanes) {
+    const int size = sizeof(bits) / lanes;
     for (int64_t i = 0, count = route->count; i < count; i++) {
         const Piece piece = route->pieces[i];
         int64_t band = most(0, piece.from) / bands.pixels, slot = i;
         route->pieces[i].from += band * bands.gap;
-        if (piece.from + (LANES - 1) * route->step < (band + 1) * bands.pixels) continue;
-        const bits wanted = route->masks[i];
+        if (piece.from + (lanes - 1) * route->step < (band + 1) * bands.pixels) continue;
+        const bytes wanted = (bytes)route->masks[i];
         route->masks[i] = (bits){0};
-        for (int lane = 0, started = false; lane < LANES; lane++) {
-            if (!wanted[lane]) continue;
+        for (int lane = 0, started = false; lane < lanes; lane++) {
+            if (!wanted[lane * size]) continue;
             int64_t own = (piece.from + lane * route->step) / bands.pixels;
             if (!started || own != band) {
                 if (started) slot = route->count++;
                 band = own, started = true;
                 add_piece(route, slot, (Piece){piece.from + band * bands.gap, piece.to}, (bits){0});
             }
-            route->masks[slot][lane] = -1;
+            route->masks[slot] |= bytes_between(lane * size, (lane + 1) * size);
         }
     }
 }
 
-static void complete_route(Route *route, Bands bands) {
-    if (bands.gap) follow_bands(route, bands);
+static void complete_route(Route *route, Bands bands, int lanes) {
+    if (bands.gap) follow_bands(route, bands, lanes);
     int64_t lowest = INT64_MAX, highest = INT64_MIN;
     for (int64_t i = 0; i < route->count; i++) {
         lowest = least(lowest, route->pieces[i].from);
         highest = most(highest, route->pieces[i].from);
     }
-    route->lowest = lowest, route->highest = highest + LANES * route->step;
+    route->lowest = lowest, route->highest = highest + lanes * route->step;
 }
 
 /* For a pointwise layer over one row, unless the tile crosses into another band. */
-INLINE bool plan_straight(Route *route, const Sweep *sweep, int64_t first_pixel, int64_t vectors) {
+INLINE bool plan_straight(Route *route, const Sweep *sweep, int64_t first_pixel, int64_t pixels,
+                          const int lanes) {
     const Axis *y = &sweep->y, *x = &sweep->x;
-    const int64_t pixels = least(vectors * LANES, x->size - first_pixel);
+    const int64_t vectors = ceil_div(pixels, lanes), size = sizeof(bits) / lanes;
+    pixels = least(pixels, x->size - first_pixel);
     if (sweep->batch * y->out_size * y->taps * x->taps != 1 || y->padding || x->padding ||
         x->stride * x->step != 1 || x->out_size != x->size ||
         unbroken(sweep->bands, first_pixel, pixels) < pixels)
         return false;
     const int64_t from = banded(sweep->bands, first_pixel);
     for (int64_t v = 0; v < vectors; v++)
-        add_piece(route, v, (Piece){from + v * LANES, v}, first_lanes(pixels - v * LANES));
-    *route = (Route){route->pieces, route->masks, vectors, vectors, 1, from, from + vectors * LANES,
+        add_piece(route, v, (Piece){from + v * lanes, v}, bytes_between(0, (pixels - v * lanes) * size));
+    *route = (Route){route->pieces, route->masks, vectors, vectors, 1, from, from + vectors * lanes,
                      true};
     return true;
 }
 
-NOINLINE void plan_route(Route *result, const Sweep *shared, int64_t first_pixel, int64_t vectors,
-                         int64_t row_vectors) {
-    if (plan_straight(result, shared, first_pixel, vectors)) return;
+/* `row_vectors` is the distance between two taps' rows. */
+INLINE void plan_lanes(Route *result, const Sweep *shared, int64_t first_pixel, int64_t pixels,
+                       int64_t row_vectors, const int lanes) {
+    if (plan_straight(result, shared, first_pixel, pixels, lanes)) return;
     /* Local copies, which the stores of pieces cannot alias. */
     const Sweep sweep = *shared;
+    const int64_t vectors = ceil_div(pixels, lanes);
     Route route = {result->pieces, result->masks};
     route.count = route.leading = sweep.y.taps * sweep.x.taps * vectors;
     route.step = sweep.x.stride * sweep.x.step;
@@ -149,13 +161,19 @@ NOINLINE void plan_route(Route *result, const Sweep *shared, int64_t first_pixel
     Run next = {line / sweep.y.out_size, line % sweep.y.out_size, first_pixel % sweep.x.out_size,
                 0, 0};
     for (int64_t v = 0; v < vectors; v++) {
-        Run runs[LANES];
-        int run_count = split_into_runs(&sweep, &next, runs);
-        if (run_count == 1) route_vector(&route, &sweep, runs, 1, v, vectors, row_vectors);
-        else route_vector(&route, &sweep, runs, run_count, v, vectors, row_vectors);
+        Run runs[BYTE_LANES];
+        int count = split_into_runs(&sweep, &next, runs, least(lanes, pixels - v * lanes));
+        if (count == 1) route_vector(&route, &sweep, runs, 1, v, vectors, row_vectors, lanes);
+        else route_vector(&route, &sweep, runs, count, v, vectors, row_vectors, lanes);
     }
-    complete_route(&route, sweep.bands);
+    complete_route(&route, sweep.bands, lanes);
     *result = route;
+}
+
+NOINLINE void plan_route(Route *route, const Sweep *sweep, int64_t first_pixel, int64_t vectors,
+                         int64_t row_vectors, Format format) {
+    if (format.is_byte) plan_lanes(route, sweep, first_pixel, vectors * LANES, row_vectors, BYTE_LANES);
+    else plan_lanes(route, sweep, first_pixel, vectors * LANES, row_vectors, LANES);
 }
 
 INLINE void gather_vectors(const Route *route, const float *x, int64_t channel_step, vec *panel,

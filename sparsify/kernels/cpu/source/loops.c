@@ -6,6 +6,7 @@ typedef struct {
     int64_t steps[MOST_AXES], row_step, column_step;
     int64_t gap;    /* between its bands of columns */
     int64_t extent; /* how far loads may reach */
+    Format format;  /* only pointwise loops take bytes */
 } Operand;
 
 typedef struct {
@@ -68,13 +69,13 @@ INLINE int64_t block_offset(const Loop *loop, const Block *block, const Operand 
     return offset;
 }
 
-typedef void BlockFunction(const void *plan, const Block *, float *const *operands, void *memory);
+typedef void BlockFunction(const void *plan, const Block *, void *const *operands, void *memory);
 
 typedef struct {
     const Loop *loop;
     BlockFunction *function;
     const void *plan;
-    float *const *operands;
+    void *const *operands;
     int64_t blocks, bytes;
 } Looping;
 
@@ -95,7 +96,7 @@ static void loop_tasks(const void *context, Worker *worker) {
 
 /* Each thread gets `bytes` of memory to work in. */
 static bool run_loop(const Loop *loop, BlockFunction *function, const void *plan,
-                     float *const *operands, int64_t bytes, int64_t threads) {
+                     void *const *operands, int64_t bytes, int64_t threads) {
     Looping job = {loop, function, plan, operands, block_count(loop), bytes};
     int64_t tasks = ceil_div(job.blocks, loop->blocks_in_task);
     return run_tasks(loop_tasks, &job, tasks, threads, loop->operands[0].gap);

@@ -49,21 +49,22 @@ static void pool_pixels(const void *context, Worker *worker) {
 }
 
 /* Needs contiguous rows, and writes contiguous planes. */
-EXPORT bool max_pool_planes(const Sweep *sweep, const float *x, float *out, int64_t threads) {
-    static const DepthwiseWeights none = {.multiplier = 1};
+EXPORT bool max_pool_planes(const Sweep *sweep, const void *x, void *out, int64_t threads,
+                            Format format) {
+    const DepthwiseWeights none = {.multiplier = 1, .epilogue = {.input = format, .output = format}};
     if (sweep->out_image_step == sweep->y.out_size * sweep->x.out_size)
         return depthwise(&none, sweep, x, NULL, 0, out, threads);
     for (int64_t i = 0; i < sweep->batch; i++) {
         Sweep image = *sweep;
         image.batch = 1, image.extent -= i * sweep->image_step;
-        if (!depthwise(&none, &image, x + i * sweep->image_step, NULL, 0,
-                       out + i * sweep->out_image_step, threads))
+        if (!depthwise(&none, &image, element(x, i * sweep->image_step, format), NULL, 0,
+                       element(out, i * sweep->out_image_step, format), threads))
             return false;
     }
     return true;
 }
 
-/* Needs contiguous channels, and writes NHWC. */
+/* Needs contiguous channels of floats, and writes NHWC. */
 EXPORT bool max_pool_pixels(const Sweep *sweep, const float *x, float *out, int64_t threads) {
     Pooling job = {sweep, x, out};
     return run_tasks(pool_pixels, &job, sweep->batch * sweep->y.out_size, threads, false);

@@ -68,6 +68,6 @@ NOINLINE void plan_patch(Patch *patch, Route *result, PatchShape shape, const Sw
         }
     }
     route.leading = route.count;
-    complete_route(&route, sweep.bands);
+    complete_route(&route, sweep.bands, LANES);
     *result = route;
 }

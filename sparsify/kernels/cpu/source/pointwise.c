@@ -6,13 +6,15 @@
 /* In the order of OPERATION_CODES in abi.py. */
 enum {
     ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, SELECT, ABSOLUTE, EXP, EXPM1, LOG, LOG1P,
-    SQRT, MULTIPLY_ADD, ACTIVATE
+    SQRT, MULTIPLY_ADD, QUANTISE, DEQUANTISE, ACTIVATE
 };
 
-/* Slots number the loop's operands, and then each instruction's result. The last is the output. */
+/* Slots number the loop's operands, and then each instruction's result. The last is the output.
+ * Bytes are their whole numbers there. */
 typedef struct {
     int64_t operation, slots[3];
     Activation activation;
+    Format format; /* to quantise to, or to dequantise from */
 } Instruction;
 
 typedef struct {
@@ -73,6 +75,24 @@ INLINE Slot fetch(const Operand *operand, const float *from, int64_t room, int64
     return (Slot){spare, row_step ? pitch : 0, LANES};
 }
 
+static Slot fetch_bytes(const Operand *operand, const uint8_t *from, int64_t room, int64_t rows,
+                        int64_t columns, float *spare) {
+    const int64_t pitch = whole_vectors(columns), step = operand->column_step;
+    const Format format = operand->format;
+    for (int64_t r = 0; r < (operand->row_step ? rows : 1); r++) {
+        const int64_t start = r * operand->row_step;
+        float *to = spare + r * pitch;
+        if (step == 1 && start + pitch <= room) {
+            for (int64_t c = 0; c < pitch; c += LANES)
+                store(to + c, steps_of(widened(from + start + c), format));
+            continue;
+        }
+        store(to + pitch - LANES, splat(1));
+        for (int64_t c = 0; c < columns; c++) to[c] = steps_at(from, start + c * step, format);
+    }
+    return (Slot){spare, operand->row_step ? pitch : 0, LANES};
+}
+
 /* For the functions that take groups of vectors. */
 NOINLINE void transform(unaligned_vec *to, const unaligned_vec *from, int64_t vectors,
                         const Instruction *instruction) {
@@ -85,6 +105,8 @@ NOINLINE void execute(const Instruction *instruction, const Slot *slots, float *
                       int64_t out_step, int64_t rows, int64_t pitch) {
     const Slot first = slots[instruction->slots[0]], second = slots[instruction->slots[1]];
     const Slot third = slots[instruction->slots[2]];
+    const float scale = instruction->format.scale, zero = instruction->format.zero;
+    const float zero_point = zero - instruction->format.flip;
 #define APPLY(result)                                                                            \
     for (int64_t r = 0; r < rows; r++, out += out_step) {                                        \
         const float *p = first.start + r * first.row_step;                                       \
@@ -110,6 +132,8 @@ NOINLINE void execute(const Instruction *instruction, const Slot *slots, float *
     case LOG1P: APPLY(logarithm_of_one_plus(a));
     case SQRT: APPLY(square_root(a));
     case MULTIPLY_ADD: APPLY(a * b + c);
+    case QUANTISE: APPLY(rounded(at_most(at_least(a / scale, -zero), 255 - zero)) + zero_point);
+    case DEQUANTISE: APPLY((a - zero_point) * scale);
     default:
         if (first.step && first.row_step == pitch && out_step == pitch) pitch *= rows, rows = 1;
         for (int64_t r = 0; r < rows; r++, out += out_step) {
@@ -141,22 +165,54 @@ static void scatter(const Operand *operand, float *to, Slot from, int64_t rows, 
     }
 }
 
-static void pointwise_block(const void *context, const Block *block, float *const *operands,
+/* The same for bytes, from rows that are stored in full. */
+static void scatter_bytes(const Operand *operand, uint8_t *to, Slot from, int64_t rows,
+                          int64_t columns) {
+    const int64_t step = operand->column_step;
+    uint8_t near[BLOCK_FLOATS];
+    const Sink sink = {{.output = operand->format}, .out = step == 1 ? to : near,
+                       .out_pitch = step == 1 ? operand->row_step : columns};
+    write_bytes(&sink, (Rows){(float *)from.start, from.row_step, rows, columns});
+    for (int64_t r = 0; step != 1 && r < rows; r++)
+        for (int64_t c = 0; c < columns; c++)
+            to[r * operand->row_step + c * step] = near[r * columns + c];
+}
+
+/* Of bytes that only move. */
+static void copy_block(const Loop *loop, const Block *block, uint8_t *to, const uint8_t *from) {
+    const Operand *out = loop->operands, *in = out + 1;
+    const int64_t step = out->column_step, from_step = in->column_step, columns = block->columns;
+    to += block_offset(loop, block, out), from += block_offset(loop, block, in);
+    for (int64_t r = 0; r < block->rows; r++) {
+        uint8_t *row = to + r * out->row_step;
+        const uint8_t *source = from + r * in->row_step;
+        if (step == 1 && from_step == 1) memcpy(row, source, columns);
+        else for (int64_t c = 0; c < columns; c++) row[c * step] = source[c * from_step];
+    }
+}
+
+static void pointwise_block(const void *context, const Block *block, void *const *operands,
                             void *memory) {
     const Pointwise *plan = context;
     const Loop *loop = &plan->loop;
     const int64_t rows = block->rows, columns = block->columns, pitch = whole_vectors(columns);
+    const Operand *out = loop->operands;
+    if (out->format.is_byte && !plan->length)
+        return copy_block(loop, block, operands[0], operands[1]);
     Spare *spare = memory;
     Slot slots[MOST_SLOTS];
     int64_t n = 1;
     for (; n < plan->operands; n++) {
         const Operand *operand = &loop->operands[n];
         const int64_t at = block_offset(loop, block, operand);
-        slots[n] = fetch(operand, operands[n] + at, operand->extent - at, rows, columns, spare[n]);
+        const void *from = element(operands[n], at, operand->format);
+        slots[n] = operand->format.is_byte
+                       ? fetch_bytes(operand, from, operand->extent - at, rows, columns, spare[n])
+                       : fetch(operand, from, operand->extent - at, rows, columns, spare[n]);
     }
-    const Operand *out = loop->operands;
-    float *to = operands[0] + block_offset(loop, block, out);
-    const bool is_direct = out->column_step == 1 && (columns == pitch || loop->may_overshoot);
+    void *to = element(operands[0], block_offset(loop, block, out), out->format);
+    const bool is_direct =
+        !out->format.is_byte && out->column_step == 1 && (columns == pitch || loop->may_overshoot);
     for (int64_t i = 0; i < plan->length; i++, n++) {
         if (is_direct && i == plan->length - 1) {
             execute(&plan->instructions[i], slots, to, out->row_step, rows, pitch);
@@ -165,10 +221,11 @@ static void pointwise_block(const void *context, const Block *block, float *cons
         execute(&plan->instructions[i], slots, spare[n], pitch, rows, pitch);
         slots[n] = (Slot){spare[n], pitch, LANES};
     }
-    scatter(out, to, slots[n - 1], rows, is_direct ? pitch : columns);
+    if (out->format.is_byte) scatter_bytes(out, to, slots[n - 1], rows, columns);
+    else scatter(out, to, slots[n - 1], rows, is_direct ? pitch : columns);
 }
 
-static bool pointwise(const Pointwise *plan, float *const *operands, int64_t threads) {
-    int64_t bytes = (plan->operands + plan->length) * sizeof(Spare);
-    return run_loop(&plan->loop, pointwise_block, plan, operands, bytes, threads);
+static bool pointwise(const Pointwise *plan, void *const *operands, int64_t threads) {
+    int64_t size = (plan->operands + plan->length) * sizeof(Spare);
+    return run_loop(&plan->loop, pointwise_block, plan, operands, size, threads);
 }

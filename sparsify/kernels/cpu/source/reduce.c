@@ -91,15 +91,15 @@ NOINLINE void rescale(const Region *shared, const vec *centre, const vec *scale,
         }
 }
 
-static void reduce_block(const void *context, const Block *block, float *const *operands,
+static void reduce_block(const void *context, const Block *block, void *const *operands,
                          void *unused) {
     const Reduction *plan = context;
     const Loop *loop = &plan->loop;
     const Operand *out = loop->operands, *in = out + 1;
     Region region = {
-        .x = operands[1] + block_offset(loop, block, in),
-        .end = operands[1] + in->extent,
-        .out = operands[0] + block_offset(loop, block, out),
+        .x = (float *)operands[1] + block_offset(loop, block, in),
+        .end = (float *)operands[1] + in->extent,
+        .out = (float *)operands[0] + block_offset(loop, block, out),
         .rows = block->rows,
         .columns = block->columns,
         .written = loop->may_overshoot ? whole_vectors(block->columns) : block->columns,
@@ -125,7 +125,7 @@ static void reduce_block(const void *context, const Block *block, float *const *
     if (reduction == SOFTMAX) {
         EACH_OF(GROUP) scale[i] = 1.0f / scale[i], centre[i] = zeros[i];
         region.x = region.out, region.row_step = region.out_step;
-        region.end = operands[0] + out->extent;
+        region.end = (float *)operands[0] + out->extent;
     } else if (reduction == LOG_SOFTMAX) {
         EACH_OF(GROUP) shift[i] = -logarithm(scale[i]), scale[i] = splat(1);
     } else {
@@ -135,13 +135,13 @@ static void reduce_block(const void *context, const Block *block, float *const *
 }
 
 /* Pools many short rows, without the cost of a block for each. Each band has its own output. */
-static void sum_rows(const void *context, const Block *block, float *const *operands,
+static void sum_rows(const void *context, const Block *block, void *const *operands,
                      void *unused) {
     const Reduction *plan = context;
     const Loop *loop = &plan->loop;
     const Operand *out = loop->operands, *in = out + 1;
-    const float *x = operands[1] + block_offset(loop, block, in), *end = operands[1] + in->extent;
-    float *to = operands[0] + block_offset(loop, block, out);
+    const float *x = (float *)operands[1] + block_offset(loop, block, in), *end = (float *)operands[1] + in->extent;
+    float *to = (float *)operands[0] + block_offset(loop, block, out);
     const int64_t columns = block->columns, last = (columns - 1) & -LANES;
     const bits mask = first_lanes(columns - last);
     const float count = plan->reduction == MEAN ? loop->columns : 1;
@@ -159,6 +159,6 @@ static void sum_rows(const void *context, const Block *block, float *const *oper
     }
 }
 
-static bool reduce(const Reduction *plan, float *const *operands, int64_t threads) {
+static bool reduce(const Reduction *plan, void *const *operands, int64_t threads) {
     return run_loop(&plan->loop, plan->keeps_rows ? sum_rows : reduce_block, plan, operands, 0, threads);
 }

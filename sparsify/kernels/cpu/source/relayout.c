@@ -20,7 +20,7 @@ static void relayout_tasks(const void *context, Worker *worker) {
     for (int64_t task; next_task(worker, &task);) {
         int64_t first = task * RELAYOUT_VECTORS;
         int64_t vectors = least(RELAYOUT_VECTORS, job->vectors - first);
-        plan_route(&route, sweep, first * LANES, vectors, vectors);
+        plan_route(&route, sweep, first * LANES, vectors, vectors, FLOATS);
         for (int64_t c = 0; c < sweep->channels; c += RELAYOUT_CHANNELS)
             gather(&route, sweep, job->x, c, least(c + RELAYOUT_CHANNELS, sweep->channels),
                    job->out + c * pitch + first, pitch);

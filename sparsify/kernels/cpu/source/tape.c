@@ -1,13 +1,11 @@
 /* Plays steps that were planned beforehand. The types mirror abi.py. */
 
 /* In the order of STEP_FUNCTIONS in abi.py. */
-enum {
-    CONVOLVE, WINOGRAD, DEPTHWISE, MAX_POOL_PLANES, RESAMPLE, POINTWISE, REDUCE, ATTEND, STRIPS
-};
+enum { CONVOLVE, WINOGRAD, DEPTHWISE, RESAMPLE, POINTWISE, REDUCE, ATTEND, STRIPS };
 enum { ABSENT = -1, OWN = -2 }; /* in place of a buffer: nothing, and the thread's own memory */
 
 typedef struct {
-    int64_t buffer, offset;
+    int64_t buffer, offset; /* in bytes */
 } Place;
 
 typedef struct {
@@ -27,8 +25,8 @@ typedef struct {
 } Strips;
 
 typedef struct {
-    float *const *buffers;
-    float *own;
+    char *const *buffers;
+    char *own;
     int64_t *clocks; /* nanoseconds; NULL unless this is a profile */
     int64_t sharers; /* threads that add to the clocks side by side */
 } Stage;
@@ -45,14 +43,14 @@ static void strip_tasks(const void *context, Worker *worker) {
     const Stripping *job = context;
     const Strips *plan = job->plan;
     Stage stage = job->stage;
-    stage.own += worker->first_share * plan->own_floats;
+    stage.own += worker->first_share * plan->own_floats * sizeof(float);
     for (int64_t task; next_task(worker, &task);)
         if (!play_steps(plan->steps + task * plan->length, plan->length, stage, 1))
             __atomic_store_n(job->has_failed, true, __ATOMIC_RELAXED);
 }
 
 static bool play_step(const Step *step, Stage stage, int64_t threads) {
-    float *at[MOST_SLOTS];
+    void *at[MOST_SLOTS];
     for (int64_t i = 0; i < step->operands; i++) {
         const Place place = step->places[i];
         at[i] = place.buffer == ABSENT ? NULL
@@ -70,7 +68,6 @@ static bool play_step(const Step *step, Stage stage, int64_t threads) {
     }
     case WINOGRAD: return winograd(plan, sweep, at[1], at[2], pitch, at[0], threads);
     case DEPTHWISE: return depthwise(plan, sweep, at[1], at[2], pitch, at[0], threads);
-    case MAX_POOL_PLANES: return max_pool_planes(sweep, at[1], at[0], threads);
     case RESAMPLE: return resample(plan, sweep, at[1], at[0], threads);
     case POINTWISE: return pointwise(plan, at, threads);
     case REDUCE: return reduce(plan, at, threads);
@@ -102,7 +99,7 @@ static bool play_steps(const Step *steps, int64_t count, Stage stage, int64_t th
     return true;
 }
 
-EXPORT bool play(const Step *steps, int64_t count, float *const *buffers, int64_t *clocks,
+EXPORT bool play(const Step *steps, int64_t count, char *const *buffers, int64_t *clocks,
                  int64_t threads) {
     return play_steps(steps, count, (Stage){buffers, NULL, clocks, 1}, threads);
 }

@@ -21,16 +21,22 @@ typedef struct {
     const vec *panel;
     vec *sums; /* of filters that continue in a later block */
     int64_t row_vectors;
-    const float *bias;
+    union {
+        const float *bias;
+        const uint32_t *starts; /* of an 8-bit layer's sums */
+    };
     const float *residual, *residual_end;
     float *out;
     int64_t residual_pitch, out_pitch;
-    Epilogue epilogue;
+    Activation activation;
+    bool adds_last;
     bool streams;
     int heeded; /* of the flags; with none, all sums stay in `sums` */
     Forecast forecast;
     const Patch *patch;
     Queue *queue; /* NULL where sums are finished in their registers */
+    const Sink *sink; /* in place of `residual` and `out`, where 8 bits are involved */
+    int64_t pixels;
 } Tile;
 
 NOINLINE const float *zero_extended(const float *from, const float *end, vec *copy) {
@@ -47,19 +53,31 @@ INLINE const float *find_residual(const Tile *tile, int64_t filter, vec *spare, 
     return zero_extended(residual, tile->residual_end, spare);
 }
 
-INLINE void prefetch_for(const Tile *tile, int64_t filter, int flags, Forecast *input, int bytes) {
+INLINE void prefetch_input(Forecast *input, int size) {
     for (int64_t i = 0; input->channels && i < input->per_filter; i++, input->channels--) {
-        prefetch_outside_l1(input->start, bytes + CACHE_LINE);
+        prefetch_outside_l1(input->start, size + CACHE_LINE);
         input->start += input->channel_bytes;
     }
-    if (!(flags & CLOSES)) return;
+}
+
+/* Rows of bytes need not start at a cache line. Of floats, the rest is left to the processor. */
+INLINE void prefetch_sink(const Sink *sink, int64_t filter, int pixels) {
+    const uintptr_t out = (uintptr_t)sink->out + filter * sink->out_pitch;
+    const uintptr_t residual = (uintptr_t)sink->residual + filter * sink->residual_pitch;
+    prefetch(out, pixels), prefetch(out + pixels - 1, 1);
+    if (sink->residual) prefetch(residual, pixels), prefetch(residual + pixels - 1, 1);
+}
+
+INLINE void prefetch_for(const Tile *tile, int64_t filter, int flags, Forecast *input, int size) {
+    prefetch_input(input, size);
+    if (!(flags & CLOSES) || tile->sink) return;
     const size_t row = filter * sizeof(float);
     const uintptr_t out = (uintptr_t)tile->out + row * tile->out_pitch;
     const uintptr_t residual = (uintptr_t)tile->residual + row * tile->residual_pitch;
     const Patch *patch = tile->patch;
     if (!patch) {
-        if (!tile->streams) prefetch(out, bytes);
-        if (tile->residual) prefetch(residual, bytes);
+        if (!tile->streams) prefetch(out, size);
+        if (tile->residual) prefetch(residual, size);
         return;
     }
     for (int64_t v = patch->across - 1; v < patch->vectors; v += patch->across) {
@@ -71,14 +89,14 @@ INLINE void prefetch_for(const Tile *tile, int64_t filter, int flags, Forecast *
 /* Of vectors from the tile's `first` on. The activation is at most a clamp. */
 INLINE void finish(const Tile *tile, int64_t filter, int64_t first, vec *sum, const float *residual,
                    const int vectors) {
-    const Activation activation = tile->epilogue.activation;
-    if (residual && !tile->epilogue.adds_last) EACH_OF(vectors) sum[i] += load(residual + i * LANES);
+    const Activation activation = tile->activation;
+    if (residual && !tile->adds_last) EACH_OF(vectors) sum[i] += load(residual + i * LANES);
     if (activation.code == RELU) {
         EACH_OF(vectors) sum[i] = relu(sum[i]);
     } else if (activation.code == HARDTANH) {
         EACH_OF(vectors) sum[i] = at_most(at_least(sum[i], activation.alpha), activation.beta);
     }
-    if (residual && tile->epilogue.adds_last) EACH_OF(vectors) sum[i] += load(residual + i * LANES);
+    if (residual && tile->adds_last) EACH_OF(vectors) sum[i] += load(residual + i * LANES);
     vec *out = (vec *)(tile->out + filter * tile->out_pitch) + first;
     if (tile->streams) EACH_OF(vectors) stream(out + i, sum[i]);
     else EACH_OF(vectors) out[i] = sum[i];
@@ -101,7 +119,7 @@ NOINLINE void add_residuals(const Tile *tile, int64_t vectors) {
                 continue;
             }
             const float *from = read_pixels(channel, patch->residual_bands, patch->pixels[v],
-                                            patch->width, (float *)spare);
+                                            patch->width, spare, FLOATS);
             for (int64_t lane = 0; lane < patch->width; lane++) sums[v][lane] += from[lane];
         }
     }
@@ -117,25 +135,39 @@ INLINE void write_patch(const Patch *patch, float *channel, const vec *sums, vec
             continue;
         }
         const vec copy = x;
-        write_pixels(channel, patch->out_bands, patch->pixels[v], patch->width, (const float *)&copy);
+        write_pixels(channel, patch->out_bands, patch->pixels[v], patch->width, &copy, FLOATS);
     }
+}
+
+INLINE void drain(const Tile *tile, int64_t vectors) {
+    Queue *queue = tile->queue;
+    const Sink *sink = tile->sink;
+    Rows rows = {(float *)queue->sums, vectors * LANES, queue->count, vectors * LANES, queue->filters};
+    /* Whole vectors are quicker, unless they reach past the end of the residual. */
+    const int64_t reach = rows.step * size_of(sink->epilogue.residual);
+    for (int64_t n = 0; sink->residual && tile->pixels < rows.pixels && n < rows.count; n++)
+        if (rows.filters[n] * sink->residual_pitch + reach >
+            (const uint8_t *)tile->residual_end - sink->residual)
+            rows.pixels = tile->pixels;
+    finish_rows(sink, rows);
+    queue->count = 0;
 }
 
 NOINLINE void empty_queue(const Tile *tile, int64_t vectors) {
     Queue *queue = tile->queue;
-    const Epilogue epilogue = tile->epilogue;
-    const bool adds_last = tile->residual && epilogue.adds_last;
-    const bool clamps = tile->patch && is_clamp(epilogue.activation) && !adds_last;
-    const Bounds bounds = bounds_of(clamps ? epilogue.activation : (Activation){IDENTITY});
+    if (tile->sink) return drain(tile, vectors);
+    const bool adds_last = tile->residual && tile->adds_last;
+    const bool clamps = tile->patch && is_clamp(tile->activation) && !adds_last;
+    const Bounds bounds = bounds_of(clamps ? tile->activation : (Activation){IDENTITY});
     if (tile->residual && !adds_last) add_residuals(tile, vectors);
     if (!tile->patch && !tile->streams && !adds_last && vectors % WIDE_GROUP == 0) {
         for (int64_t n = 0; n < queue->count; n++)
             activate((unaligned_vec *)(tile->out + queue->filters[n] * tile->out_pitch),
-                     queue->sums + n * vectors, vectors, epilogue.activation);
+                     queue->sums + n * vectors, vectors, tile->activation);
         queue->count = 0;
         return;
     }
-    if (!clamps) activate(queue->sums, queue->sums, queue->count * vectors, epilogue.activation);
+    if (!clamps) activate(queue->sums, queue->sums, queue->count * vectors, tile->activation);
     if (adds_last) add_residuals(tile, vectors);
     const vec *sums = queue->sums;
     for (int64_t n = 0; n < queue->count; n++, sums += vectors) {

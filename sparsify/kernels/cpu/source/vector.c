@@ -95,6 +95,9 @@ INLINE vec at_least(vec x, float low) { return raised(x, splat(low)); }
 INLINE vec at_most(vec x, float high) { return lowered(x, splat(high)); }
 INLINE vec relu(vec x) { return at_least(x, 0); }
 
+/* To nearest even, below 2^22. */
+INLINE vec rounded(vec x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+
 INLINE vec magnitude(vec x) { return (vec)((bits)x & INT32_MAX); }
 
 /* Lanes that are a multiple of four apart, added up. */
@@ -138,6 +141,16 @@ INLINE void finish_streaming(void) { __asm__ volatile("sfence" ::: "memory"); }
 INLINE void stream(vec *to, vec x) { *to = x; }
 INLINE void finish_streaming(void) {}
 #endif
+
+/* At most a vector's bytes, in two pieces that may overlap. A call of memcpy takes longer. */
+INLINE void copy_few(uint8_t *to, const uint8_t *from, int64_t count) {
+    UNROLLED for (int i = 0; i < 6; i++) {
+        const int piece = 32 >> i;
+        if (piece > 2 * LANES || count < piece) continue;
+        memcpy(to, from, piece), memcpy(to + count - piece, from + count - piece, piece);
+        return;
+    }
+}
 
 /* These take any address, valid or not. */
 INLINE void prefetch(uintptr_t start, int bytes) {

@@ -1,4 +1,4 @@
-/* A window that slides over a strided NCHW input. Mirrors abi.py; steps count floats. */
+/* A window that slides over a strided NCHW input. Mirrors abi.py; steps count elements. */
 
 typedef struct {
     int64_t size, step, out_size;
@@ -9,7 +9,7 @@ typedef struct {
     int64_t batch, image_step;
     int64_t channels, channel_step;
     Axis y, x;
-    int64_t extent;    /* from the input's first float to just past its last */
+    int64_t extent;    /* from the input's first element to just past its last */
     int64_t out_pitch; /* between output channels */
     int64_t out_image_step;
     Bands bands, out_bands; /* only channel-major tensors have gaps */

@@ -66,7 +66,7 @@ class Draft:
         )
 
     def copy(self, x: Lazy, order: Order) -> Value:
-        return self.write(x, Value.new(x.shape, order))
+        return self.write(x, Value.new(x.shape, order, x.dtype))
 
     def held(self, x: Lazy) -> Value:
         return x if isinstance(x, Value) else self.copy(x, order_of(x))
@@ -87,7 +87,7 @@ class Draft:
         if isinstance(x, Expression):
             return self.reshaped(self.held(x), shape)
         orders = [IMAGES, Order.dense(4)] if len(shape) == 4 else [Order.dense(len(shape))]
-        news = (Value.new(shape, order) for order in orders)
+        news = (Value.new(shape, order, x.dtype) for order in orders)
         new, out = next((new, out) for new in news if (out := new.reshaped(x.shape)))
         self.write(x, out)
         return new
@@ -173,7 +173,7 @@ def _preferred_strides(
         if (constant := value.tensor()) is not None:
             return constant
         site = Site.whole(value.buffer, 0)
-        memory = torch.zeros(site.floats, dtype=value.buffer.dtype, device="cpu")
+        memory = torch.zeros(site.extent, dtype=value.buffer.dtype, device="cpu")
         return memory.as_strided(value.shape, site.strides(value), site.real(value.offset))
 
     try:

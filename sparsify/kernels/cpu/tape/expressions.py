@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from sparsify.ir.activations import Activation
-from sparsify.ir.primitives import Shape
+from sparsify.ir.primitives import Quantise, Shape
 from sparsify.kernels.cpu import abi
 from sparsify.kernels.cpu.tape.values import ROW, Order, Value
 
@@ -15,13 +17,18 @@ from sparsify.kernels.cpu.tape.values import ROW, Order, Value
 class Expression:
     """All its values have its shape."""
 
-    function: str | Activation
+    function: abi.Function
     operands: tuple["Lazy", ...]
     node: str = field(default="", compare=False)
 
     @property
     def shape(self) -> Shape:
         return self.operands[0].shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        function = self.function
+        return function.quantisation.dtype if isinstance(function, Quantise) else torch.float32
 
 
 Lazy = Value | Expression

@@ -34,7 +34,8 @@ class Homes:
 
     def of(self, index: int, natural: Value) -> Value | None:
         """`natural` shows how the value would otherwise lie."""
-        return self._find(index, natural, index)
+        home = self._find(index, natural, index)
+        return home if home and home.dtype is natural.dtype else None
 
     def whole(self, join: int, order: Order) -> Value:
         """A concatenation's memory, which is laid out for the first part that asks."""
@@ -44,7 +45,7 @@ class Homes:
 
     def for_any_writer(self, index: int, order: Order) -> Value:
         """Its home, unless that would slow down other readers."""
-        natural = Value.new(self._steps[index].shape, order)
+        natural = Value.new(self._steps[index].shape, order, self._steps[index].dtype)
         home = self.of(index, natural)
         return home if home and (self.uses(index) == 1 or _lies_like(home, natural)) else natural
 
@@ -85,7 +86,7 @@ class Homes:
             return self.whole(join, natural.order).narrowed(axis, start, step.shape[axis])
         is_alike = len(step.shape) == 4 and step.shape == self._steps[origin].shape
         if is_alike and len(natural.axes[1]) > 1 and natural.order == IMAGES:
-            return Value.new(step.shape, IMAGES)
+            return Value.new(step.shape, IMAGES, step.dtype)
         if (reader := self.sole_reader(index)) is None:
             return None
         op = self._steps[reader].op

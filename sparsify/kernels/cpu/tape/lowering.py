@@ -11,8 +11,8 @@ from sparsify.ir import primitives as ir
 from sparsify.ir.activations import Activation
 from sparsify.ir.epilogues import Pool
 from sparsify.kernels.cpu import abi
-from sparsify.kernels.cpu.convolution import Convolution
-from sparsify.kernels.cpu.layout import padded_strides
+from sparsify.kernels.cpu.convolution import Convolution, Ending
+from sparsify.kernels.cpu.layout import ENGINE_DTYPES, padded_strides
 from sparsify.kernels.cpu.tape import windows
 from sparsify.kernels.cpu.tape.attention import try_product
 from sparsify.kernels.cpu.tape.draft import Draft
@@ -46,7 +46,9 @@ def lower(
     layers = {
         index: layer
         for index, layer in layers.items()
-        if all(flow.steps[n].dtype is torch.float32 for n in (index, *flow.steps[index].operands))
+        if layer.convolution.takes(
+            *(flow.steps[n].dtype for n in (index, *flow.steps[index].operands))
+        )
     }
     lowering = _Lowering(flow, layers, {ir.Input: given, ir.Constant: held})
     return Tape(lowering.draft, [value.buffer for value in given], lowering.run())
@@ -88,7 +90,7 @@ class _Lowering:
             is_taken = any(x.buffer is output.buffer for output in earlier)
             if not is_taken:
                 return x
-        if out.buffer.dtype is torch.float32:
+        if x.dtype is out.dtype and out.dtype in ENGINE_DTYPES:
             return self.draft.write(x, out)
         return self.draft.call(torch.clone, [x], out.shape, out.buffer.dtype, strides)
 
@@ -101,16 +103,16 @@ class _Lowering:
             return self._sources[type(op)][op.position]
         if isinstance(op, ir.View | ir.Reshape):
             return self._view(step, op, operands[0])
-        if op == ir.Elementwise("cast") and _dtype(operands[0]) is step.dtype:
+        if op == ir.Elementwise("cast") and operands[0].dtype is step.dtype:
             return operands[0]
         if all(isinstance(x, Value) and x.buffer.constant is not None for x in operands):
             return Value.of(op(*(x.tensor() for x in operands)).to(step.dtype))  # type: ignore[union-attr, arg-type]
         found: Lazy | None = None
-        if step.dtype is torch.float32:
-            if isinstance(op, ir.Opaque) and index not in self._layers:
-                found = try_product(self.draft, op, operands, step.shape)
-            elif all(_dtype(x) is torch.float32 for x in operands):
-                found = self._in_engine(index, step, operands)
+        if isinstance(op, ir.Opaque) and index not in self._layers:
+            is_fp32 = step.dtype is torch.float32
+            found = try_product(self.draft, op, operands, step.shape) if is_fp32 else None
+        elif _takes_dtypes(op, step.dtype, *(x.dtype for x in operands)):
+            found = self._in_engine(index, step, operands)
         return found or self.draft.call(op, operands, step.shape, step.dtype)
 
     def _in_engine(self, index: int, step: ir.Step, operands: list[Lazy]) -> Lazy | None:
@@ -121,6 +123,8 @@ class _Lowering:
             case ir.Elementwise(function) if function in abi.OPERATION_CODES:
                 return self._pointwise(function, step, operands)
             case Activation(name) if name in abi.ACTIVATION_CODES:
+                return self._pointwise(op, step, operands)
+            case ir.Quantise() | ir.Dequantise():
                 return self._pointwise(op, step, operands)
             case ir.Concat(axis):
                 return self._join(index, axis, operands)
@@ -149,14 +153,14 @@ class _Lowering:
             found = moved(x, lambda value: value.viewed(op)) or self.draft.simple(x).viewed(op)
             assert found is not None
             return found
-        if step.dtype is torch.float32:
+        if step.dtype in ENGINE_DTYPES:
             return self.draft.reshaped(x, op.shape)
         assert isinstance(x, Value)
         if (same := x.reshaped(op.shape)) and same.is_simple:
             return same
         return self.draft.call(lambda x: op(x).clone(), [x], op.shape, step.dtype)
 
-    def _pointwise(self, function: str | Activation, step: ir.Step, operands: list[Lazy]) -> Lazy:
+    def _pointwise(self, function: abi.Function, step: ir.Step, operands: list[Lazy]) -> Lazy:
         most_terms = (abi.MOST_SLOTS - 2) // len(operands)
 
         def prepared(x: Lazy) -> Lazy:
@@ -169,7 +173,7 @@ class _Lowering:
 
     def _images(self, index: int, shape: ir.Shape) -> Value:
         """Where a step that writes channel-major images should write them."""
-        natural = Value.new(shape, IMAGES)
+        natural = Value.new(shape, IMAGES, self._steps[index].dtype)
         seen = natural.reshaped(self._steps[index].shape)
         home = seen and self._homes.of(index, seen)
         images = home and home.reshaped(shape)
@@ -185,45 +189,51 @@ class _Lowering:
             residual = (
                 Expression("add", (self.draft.held(residual), constant)) if residual else constant
             )
-        epilogue = windows.Epilogue(convolution.layer.activation, residual)
-        absorbed = [index]
-        while longer := self._extended(epilogue, absorbed[-1], shape):
-            reader, epilogue = longer
+        ending, absorbed = convolution.ending, [index]
+        while longer := self._extended(convolution, ending, residual, absorbed[-1], shape):
+            reader, ending, residual = longer
             absorbed.append(reader)
             self.draft.credit(self._steps[reader].node)
         out, border = self._images(absorbed[-1], shape), self._borders.get(source, (0, 0))
-        windows.convolve(self.draft, convolution, x, epilogue, out, border)
+        windows.convolve(self.draft, convolution, x, residual, ending, out, border)
         result = self.draft.reshaped(out, self._steps[index].shape)
         self._values.update(dict.fromkeys(absorbed, result))
         return result
 
     def _extended(
-        self, epilogue: windows.Epilogue, last: int, shape: ir.Shape
-    ) -> tuple[int, windows.Epilogue] | None:
-        """With the step that reads `last`, if a layer can do that too."""
-        if (reader := self._homes.sole_reader(last)) is None:
+        self, layer: Convolution, ending: Ending, residual: Lazy | None, last: int, shape: ir.Shape
+    ) -> tuple[int, Ending, Lazy | None] | None:
+        """With the step that reads `last`, if the layer can do that too."""
+        if (reader := self._homes.sole_reader(last)) is None or ending.output:
             return None
         step = self._steps[reader]
+        if isinstance(step.op, ir.Quantise) and layer.may_end_in_bytes:
+            return reader, ending._replace(output=step.op.quantisation), residual
         if step.dtype is not torch.float32 or step.shape != self._steps[last].shape:
             return None
-        if isinstance(step.op, Activation) and not epilogue.activation:
+        if isinstance(step.op, Activation) and not ending.activation:
             is_known = step.op.name in abi.ACTIVATION_CODES
-            return (reader, epilogue._replace(activation=step.op)) if is_known else None
-        if step.op != ir.Elementwise("add") or epilogue.residual:
+            return (reader, ending._replace(activation=step.op), residual) if is_known else None
+        if step.op != ir.Elementwise("add") or residual:
             return None
-        other = self._values.get(sum(step.operands) - last)
-        if not isinstance(other, Value) or _dtype(other) is not torch.float32:
+        addend = self._steps[other := sum(step.operands) - last]
+        if addend.dtype is not torch.float32:
             return None
-        residual = other.expanded(step.shape).reshaped(shape)
+        form = None
+        if isinstance(addend.op, ir.Dequantise) and layer.may_end_in_bytes:
+            (other,), form = addend.operands, addend.op.quantisation
+        if not isinstance(found := self._values.get(other), Value):
+            return None
+        residual = found.expanded(step.shape).reshaped(shape)
         if residual is None or not residual.is_channel_major:
             return None
-        return reader, windows.Epilogue(epilogue.activation, residual, bool(epilogue.activation))
+        return reader, ending._replace(residual=form, adds_last=bool(ending.activation)), residual
 
     def _join(self, index: int, axis: int, parts: list[Lazy]) -> Value:
         whole = self._homes.whole(index, order_of(*parts))
         slots = _slots(whole, axis, [part.shape[axis] for part in parts])
         if slots is None:
-            whole = Value.new(whole.shape, order_of(*parts))
+            whole = Value.new(whole.shape, order_of(*parts), whole.dtype)
             slots = _slots(whole, axis, [part.shape[axis] for part in parts])
         for part, slot in zip(parts, slots or (), strict=True):
             if part != slot and slot not in self._filled:
@@ -233,18 +243,20 @@ class _Lowering:
     def _pad(self, index: int, op: ir.Pad, x: Lazy) -> Lazy:
         step, reader = self._steps[index], self._homes.sole_reader(index)
         if reader in self._layers and index not in self._steps[reader].operands[1:]:  # type: ignore[index]
-            is_spatial = op.amounts[:2] == ((0, 0), (0, 0)) and op.value == 0
-            if is_spatial and self._layers[reader].input_shape == step.shape:  # type: ignore[index]
+            convolution, input_shape, _, _ = self._layers[reader]  # type: ignore[index]
+            formats = convolution.layer.formats
+            is_zero = op.value == (formats.input.zero_point if formats else 0)
+            if is_zero and op.amounts[:2] == ((0, 0), (0, 0)) and input_shape == step.shape:
                 self._borders[index] = op.amounts[2][0], op.amounts[3][0]
                 return x
         whole = self._homes.for_any_writer(index, order_of(x))
-        inside = whole = whole if whole.is_simple else Value.new(step.shape, order_of(x))
+        inside = whole = whole if whole.is_simple else Value.new(step.shape, order_of(x), x.dtype)
         for axis, (before, after) in enumerate(op.amounts):
             slots = _slots(inside, axis, [before, x.shape[axis], after])
             assert slots is not None
             for slot in slots:
                 if slot is not slots[before > 0]:
-                    self.draft.write(windows.number(op.value, slot.shape), slot)
+                    self.draft.write(windows.number(op.value, slot.shape, x.dtype), slot)
             inside = slots[before > 0]
         self.draft.write(x, inside)
         return whole
@@ -256,17 +268,21 @@ def _slots(whole: Value, axis: int, lengths: list[int]) -> list[Value] | None:
     return None if None in slots else [slot for slot in slots if slot]
 
 
-def _dtype(x: Lazy) -> torch.dtype:
-    return x.buffer.dtype if isinstance(x, Value) else torch.float32
+def _takes_dtypes(op: ir.Primitive, *dtypes: torch.dtype) -> bool:
+    """The step's, and its operands'. Between layers, bytes only move or are converted."""
+    if isinstance(op, ir.Opaque):
+        return True  # `lower` has asked the layer
+    if isinstance(op, ir.Quantise | ir.Dequantise):
+        return set(dtypes) == {torch.float32, op.quantisation.dtype}
+    is_nearest = isinstance(op, ir.Resize) and op.mode != "bilinear"
+    moves = is_nearest or isinstance(op, ir.Concat | ir.Pad | Pool)
+    return len(set(dtypes)) == 1 and dtypes[0] in (ENGINE_DTYPES if moves else [torch.float32])
 
 
 def _result(step: ir.Step, strides: ir.Shape) -> Value:
-    if (
-        len(step.shape) == 4
-        and step.dtype is torch.float32
-        and strides == padded_strides(step.shape)
-    ):
-        value = Value.new(step.shape, IMAGES)
+    is_images = len(step.shape) == 4 and step.dtype in ENGINE_DTYPES
+    if is_images and strides == padded_strides(step.shape, step.dtype):
+        value = Value.new(step.shape, IMAGES, step.dtype)
         value.buffer.is_scratch = False
         return value
     return Value.outside(step.shape, strides, step.dtype)

@@ -19,7 +19,7 @@ from sparsify.kernels.cpu.tape.scratch import Site, lay_out
 from sparsify.kernels.cpu.tape.steps import Encoder, TorchCall, lifetimes_of
 from sparsify.kernels.cpu.tape.strips import in_strips
 from sparsify.kernels.cpu.tape.values import Buffer
-from sparsify.kernels.layouts import poisoning
+from sparsify.kernels.layouts import poison
 
 
 class Output(NamedTuple):
@@ -30,7 +30,7 @@ class Output(NamedTuple):
 
 class _Call(NamedTuple):
     function: Callable[..., Tensor]
-    views: list[tuple[int, Shape, list[int], int]]  # each operand's tensor and its place there
+    views: list[tuple[int, torch.dtype, Shape, list[int], int]]  # each operand's tensor and place
     out: int
     clock: int
     spent: list[int]  # tensors that earlier calls made, and that nothing reads from here on
@@ -50,11 +50,12 @@ class Tape:
 
         inner = {buffer: span for buffer, span in lifetimes.items() if buffer.is_scratch}
         unbanded = {value.buffer for step in steps for value in step.unbanded()}
-        sites, self.scratch_floats = lay_out(inner, unbanded, self._threads, 0)
+        sites, size = lay_out(inner, unbanded, self._threads, 0)
+        self.scratch_floats = size // 4
         sites |= {buffer: Site.whole(buffer, tensor) for tensor, buffer in enumerate(outside, 1)}
 
         self._constants = [buffer.constant for buffer in constants]
-        self._allocated = [(shape, strides, buffer.floats) for buffer, shape, strides in allocated]
+        self._allocated = [(shape, strides, b.elements, b.dtype) for b, shape, strides in allocated]
         self._outputs = [
             (sites[buffer].tensor, shape, strides) for buffer, shape, strides in outputs
         ]
@@ -78,9 +79,7 @@ class Tape:
 
     def __call__(self, inputs: Sequence[Tensor], clocks: Any = None) -> list[Tensor]:
         """`inputs` must be plain, with the shapes and strides that the tape was made for."""
-        scratch = POOL.take(max(1, self.scratch_floats), briefly=True)
-        if poisoning.get():
-            scratch.fill_(torch.nan)
+        scratch = poison(POOL.take(max(1, self.scratch_floats), briefly=True))
         tensors: list[Any] = [scratch, *inputs, *self._constants]
         tensors += itertools.starmap(pooled, self._allocated)
         addresses = self._addresses(*map(address, tensors))
@@ -93,8 +92,9 @@ class Tape:
             for spent in piece.spent:
                 tensors[spent] = None
             operands = [
-                tensors[i].as_strided(shape, strides, tensors[i].storage_offset() + offset)
-                for i, shape, strides, offset in piece.views
+                x.as_strided(shape, strides, x.storage_offset() + offset)
+                for i, dtype, shape, strides, offset in piece.views
+                for x in [tensors[i] if tensors[i].dtype is dtype else tensors[i].view(dtype)]
             ]
             tensors.append(piece.function(*operands))
             addresses[piece.out] = address(tensors[-1])
@@ -124,9 +124,9 @@ def _is_call(numbered: tuple[int, object]) -> bool:
 def _prepared(step: TorchCall, encoder: Encoder, spent: list[Buffer]) -> _Call:
     sites = encoder.sites
     views = [
-        (site.tensor, value.shape, site.strides(value), site.start + site.real(value.offset))
-        for value in step.operands
-        for site in [sites[value.buffer]]
+        (site.tensor, x.dtype, x.shape, site.strides(x), site.start + site.real(x.offset))
+        for x in step.operands
+        for site in [sites[x.buffer]]
     ]
     out = sites[step.out.buffer].tensor
     return _Call(

@@ -1,37 +1,37 @@
 """Lays out the buffers that stay inside a tape: an arena for each thread, and a shared one."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from sparsify.kernels.cpu.abi import Bands
 from sparsify.kernels.cpu.bands import band_pixels
-from sparsify.kernels.cpu.layout import channel_pitch
 from sparsify.kernels.cpu.tape.values import ROW, Buffer, Value
 from sparsify.kernels.triton.launch import ceil_div
 
-_PAGE = 1024  # floats; prefetchers stop at the end of one
-_AMPLE_FLOATS = 2**24
-_UNCACHED_FLOATS = 2**20  # in one band, which then gains little from memory of its own
+_PAGE = 4096  # prefetchers stop at the end of one
+_AMPLE_BYTES = 2**26
+_UNCACHED_BYTES = 2**22  # in one band, which then gains little from memory of its own
 Lifetimes = Mapping[Buffer, tuple[int, int]]  # the first and the last step that use each
 
 
 class Site(NamedTuple):
-    """Where a buffer lies, in one of the tensors that a tape is played with."""
+    """Where a buffer lies, in one of the tensors that a tape is played with; in elements."""
 
     tensor: int
     start: int
     pitch: int
     bands: Bands
-    floats: int  # up to the end of its last band
+    extent: int  # up to the end of its last band
 
     @staticmethod
     def whole(buffer: Buffer, tensor: int, start: int = 0) -> "Site":
-        return Site(tensor, start, channel_pitch(buffer.pixels), Bands(), buffer.floats)
+        return Site(tensor, start, buffer.pitch, Bands(), buffer.elements)
 
     def of_band(self, band: int) -> "Site":
         """For pixels that all lie in it."""
         shift = band * self.bands.gap
-        return Site(self.tensor, self.start + shift, self.pitch, Bands(), self.floats - shift)
+        return Site(self.tensor, self.start + shift, self.pitch, Bands(), self.extent - shift)
 
     def real(self, distance: int) -> int:
         rows, pixels = divmod(distance, ROW)
@@ -49,14 +49,14 @@ class Site(NamedTuple):
 def lay_out(
     lifetimes: Lifetimes, unbanded: Collection[Buffer], threads: int, tensor: int
 ) -> tuple[dict[Buffer, Site], int]:
-    """Each buffer's site, and the floats that all need.
+    """Each buffer's site, and the bytes that all need.
 
     Arenas and shared memory have their peaks at different times, which adds up for large inputs.
     """
     found = _with_arenas(lifetimes, unbanded, threads, tensor)
-    if found[1] <= _AMPLE_FLOATS:
+    if found[1] <= _AMPLE_BYTES:
         return found
-    large = {buffer for buffer in lifetimes if buffer.floats > threads * _UNCACHED_FLOATS}
+    large = {buffer for buffer in lifetimes if _bytes(buffer) > threads * _UNCACHED_BYTES}
     other = _with_arenas(lifetimes, {*unbanded, *large}, threads, tensor)
     return other if other[1] < found[1] else found
 
@@ -69,15 +69,23 @@ def _with_arenas(
         for buffer in lifetimes
         if buffer not in unbanded and (width := band_pixels(buffer.pixels, threads)) < buffer.pixels
     }
-    sizes = {buffer: buffer.rows * channel_pitch(width) for buffer, width in widths.items()}
-    private, arena = _pack(sizes, lifetimes)
-    shared, floats = _pack({b: b.floats for b in lifetimes if b not in widths}, lifetimes)
-    sites = {b: Site.whole(b, tensor, threads * arena + start) for b, start in shared.items()}
-    for buffer, width in widths.items():
-        extent = (buffer.pixels - 1) // width * arena + sizes[buffer]
-        bands = Bands(width, arena - width)
-        sites[buffer] = Site(tensor, private[buffer], channel_pitch(width), bands, extent)
-    return sites, threads * arena + floats
+    narrow = {buffer: replace(buffer, pixels=width) for buffer, width in widths.items()}
+    private, arena = _pack({buffer: _bytes(band) for buffer, band in narrow.items()}, lifetimes)
+    shared, size = _pack({b: _bytes(b) for b in lifetimes if b not in widths}, lifetimes)
+    sites = {
+        buffer: Site.whole(buffer, tensor, (threads * arena + start) // buffer.dtype.itemsize)
+        for buffer, start in shared.items()
+    }
+    for buffer, band in narrow.items():
+        start, step = (n // buffer.dtype.itemsize for n in (private[buffer], arena))
+        extent = (buffer.pixels - 1) // band.pixels * step + band.elements
+        bands = Bands(band.pixels, step - band.pixels)
+        sites[buffer] = Site(tensor, start, band.pitch, bands, extent)
+    return sites, threads * arena + size
+
+
+def _bytes(buffer: Buffer) -> int:
+    return buffer.elements * buffer.dtype.itemsize
 
 
 def _pack(sizes: dict[Buffer, int], lifetimes: Lifetimes) -> tuple[dict[Buffer, int], int]:

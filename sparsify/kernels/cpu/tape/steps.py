@@ -41,13 +41,13 @@ class Encoder:
 
     def extent(self, value: Value) -> int:
         site = self.sites[value.buffer]
-        return site.floats - site.real(value.offset)
+        return site.extent - site.real(value.offset)
 
     def place(self, value: Value | None) -> abi.Place:
         if value is None:
             return abi.Place(abi.ABSENT, 0)
         site = self.sites[value.buffer]
-        return abi.Place(site.tensor, site.start + site.real(value.offset))
+        return abi.Place(site.tensor, (site.start + site.real(value.offset)) * value.dtype.itemsize)
 
     def step(
         self, function: str, plan: Any, operands: Sequence[Value | None], **fields: Any
@@ -232,4 +232,5 @@ class Looped(Step):
             site = encoder.sites[value.buffer]
             loops = (*nest.outer, nest.rows, nest.columns)
             *outer, row, column = (site.real(loop.strides[position]) for loop in loops)
-            yield abi.Operand(tuple(outer), row, column, site.bands.gap, encoder.extent(value))
+            gap, form = site.bands.gap, abi.Format.of(value.dtype)
+            yield abi.Operand(tuple(outer), row, column, gap, encoder.extent(value), form)

@@ -147,7 +147,7 @@ def best_cut(run: Sequence[Windowed], threads: int) -> tuple[float, Cut | None]:
     inner = {step.out.buffer for step in run[:-1]}
     windows = [s.x for s in run if s.slide.taps[0] > 1 and s.x.buffer in inner]
     borders = sum(_borders(x, threads) for x in windows) - _borders(run[0].x, threads)
-    largest = max(math.prod(step.out.shape) for step in run[:-1])
+    largest = max(_floats(step.out) for step in run[:-1])
     if borders <= 0 and not _per_float(largest // threads, threads):
         return 0, None
     bands = [min(s.out.pixels, band_pixels(s.out.pixels, threads)) for s in run]
@@ -172,7 +172,7 @@ def cuts(last: Windowed, threads: int) -> Iterator[Cut]:
     """From few strips to many. Each starts at a whole cache line."""
     batch, _, height, width = last.out.shape
     images, rows = (abi.LINE // math.gcd(abi.LINE, n) for n in (height * width, width))
-    takes_any_pixels = last.function in ("depthwise", "max_pool_planes") or _is_pointwise(last)
+    takes_any_pixels = last.function == "depthwise" or _is_pointwise(last)
     for count in (threads * n for n in _STRIPS_FOR_EACH if 1 < threads * n <= _MOST_STRIPS):
         if batch == 1 and takes_any_pixels:
             band = band_pixels(height * width, threads)
@@ -204,6 +204,11 @@ def _borders(images: Value, threads: int) -> float:
     return _BORDER * images.shape[1] if is_cut else 0
 
 
+def _floats(x: Value) -> int:
+    """That take as much memory."""
+    return math.prod(x.shape) * x.dtype.itemsize // 4
+
+
 def _per_float(floats: float, threads: int) -> float:
     """What it costs to reach data of which each thread goes through that much."""
     if 4 * floats <= host.l2_bytes() * 0.75:
@@ -220,7 +225,7 @@ def _cost(
     total = 0.0
     for step, count in zip(run, pixels, strict=True):
         share = count / step.out.pixels
-        sizes = {v.buffer: math.prod(v.shape) for v in (step.out, step.x, step.residual) if v}
+        sizes = {v.buffer: _floats(v) for v in (step.out, step.x, step.residual) if v}
         near, far = (_per_float(sum(sizes.values()) * s, threads) for s in (share, 1 / threads))
         for buffer, size in sizes.items():
             is_inner = buffer in inner
@@ -240,7 +245,7 @@ def _stripped(run: Sequence[Windowed], cut: Cut, threads: int) -> Stripped:
         own, size = lay_out(
             {s.out.buffer: lifetimes[s.out.buffer] for s in strip[:-1]}, (), 1, abi.OWN
         )
-        sites, floats = sites | own, max(floats, size)
+        sites, floats = sites | own, max(floats, size // 4)
     memory = Value(Buffer(1, threads * floats), 0, ())
     return Stripped(
         out=memory, whole=run[-1].out, cut=cut, strips=strips, sites=sites, own_floats=floats
@@ -261,7 +266,7 @@ def _steps_for(run: Sequence[Windowed], strip: Strip, count: int) -> Iterator[Wi
         _, channels, _, width = step.out.shape
         if step is not run[-1]:
             shape = strip.images[1] - strip.images[0], channels, rows[1] - rows[0], width
-            made[step.out.buffer] = Value.new(shape, IMAGES), rows[0]
+            made[step.out.buffer] = Value.new(shape, IMAGES, step.out.dtype), rows[0]
         read, slide = _rows_read(step, rows), step.slide
         padding = read[0] + slide.padding[0] - rows[0] * slide.stride[0], slide.padding[1]
         own = replace(

@@ -28,8 +28,12 @@ class Buffer:
     dtype: torch.dtype = torch.float32
 
     @property
-    def floats(self) -> int:
-        return self.rows * channel_pitch(self.pixels) if self.is_padded else self.pixels
+    def pitch(self) -> int:
+        return channel_pitch(self.pixels, self.dtype)
+
+    @property
+    def elements(self) -> int:
+        return self.rows * self.pitch if self.is_padded else self.pixels
 
 
 class Order(NamedTuple):
@@ -59,13 +63,13 @@ class Value:
         object.__setattr__(self, "shape", tuple(map(_size, self.axes)))
 
     @staticmethod
-    def new(shape: Sequence[int], order: Order) -> "Value":
+    def new(shape: Sequence[int], order: Order, dtype: torch.dtype = torch.float32) -> "Value":
         strides = [0] * len(shape)
         for axes, stride in ((order.rows, ROW), (order.pixels, 1)):
             for axis in reversed(axes):
                 strides[axis], stride = stride, stride * shape[axis]
         rows, pixels = (math.prod(shape[axis] for axis in axes) for axes in order)
-        return Value(Buffer(rows, pixels), 0, _simple(shape, strides))
+        return Value(Buffer(rows, pixels, dtype=dtype), 0, _simple(shape, strides))
 
     @staticmethod
     def outside(
@@ -80,6 +84,10 @@ class Value:
         value = Value.outside(constant.shape, constant.stride(), constant.dtype)
         value.buffer.constant = constant
         return value
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.buffer.dtype
 
     @property
     def is_simple(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from sparsify.ir.activations import Activation
 from sparsify.ir.epilogues import Window
 from sparsify.ir.primitives import AveragePool, Pad, Resize
 from sparsify.kernels.cpu import abi, host
-from sparsify.kernels.cpu.convolution import Convolution
+from sparsify.kernels.cpu.convolution import Convolution, Ending
 from sparsify.kernels.cpu.layout import FEWEST_SHARED_FLOATS
 from sparsify.kernels.cpu.tape.draft import Draft
 from sparsify.kernels.cpu.tape.expressions import Expression, Lazy, Prologue, as_prologue, nodes_in
@@ -23,18 +23,18 @@ from sparsify.kernels.cpu.tape.values import IMAGES, Order, Value
 _PRODUCT, _MOVE, _CURVE = 0.025, 0.06, 5
 
 
-class Epilogue(NamedTuple):
-    activation: Activation
-    residual: Lazy | None = None
-    adds_last: bool = False
-
-
-def number(value: float, shape: Sequence[int]) -> Value:
-    return Value.of(torch.tensor(value, dtype=torch.float32, device="cpu")).expanded(shape)
+def number(value: float, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Value:
+    return Value.of(torch.tensor(value, dtype=dtype, device="cpu")).expanded(shape)
 
 
 def convolve(
-    draft: Draft, layer: Convolution, x: Lazy, epilogue: Epilogue, out: Value, border: Pair = (0, 0)
+    draft: Draft,
+    layer: Convolution,
+    x: Lazy,
+    residual: Lazy | None,
+    ending: Ending,
+    out: Value,
+    border: Pair,
 ) -> Value:
     """`border` is more zeros above and to the left."""
     geometry, function = layer.layer.geometry, layer.filters.function
@@ -43,16 +43,17 @@ def convolve(
     reach = [(n - 1) * stride for n, stride in zip(out.shape[2:], slide.stride, strict=True)]
     is_inside = not any(padding) and reach[0] < x.shape[2] and reach[1] < x.shape[3]
     prologue = None
-    if function == "convolve" and slide.taps == (1, 1) and is_inside:
+    if function == "convolve" and slide.taps == (1, 1) and is_inside and not layer.sums:
         x, prologue = _with_prologue(draft, x)
     else:
         x = draft.in_rows(x)
-    residual = epilogue.residual
+    if layer.sums and slide.taps == (1, 1) and not x.is_channel_major:
+        x = draft.copy(x, IMAGES)  # once, where each chunk would pick the bytes one by one
     if isinstance(residual, Expression) or (residual and not residual.is_channel_major):
         residual = draft.copy(residual, IMAGES)
     step = Windowed(
         function=function,
-        plan=layer.weights_with(epilogue.activation, epilogue.adds_last),
+        plan=layer.weights_with(ending),
         owner=layer,
         slide=slide,
         out=out,
@@ -60,7 +61,7 @@ def convolve(
         residual=residual,
         prologue=prologue,
         is_small=layer.is_small(out.pixels),
-        nanoseconds=_nanoseconds(layer, epilogue.activation),
+        nanoseconds=_nanoseconds(layer, ending.activation),
     )
     return draft.add(step)
 
@@ -69,7 +70,7 @@ def _nanoseconds(layer: Convolution, activation: Activation) -> float:
     geometry = layer.layer.geometry
     is_clamp = activation.name in ("identity", "relu", "hardtanh")
     floats = geometry.in_channels + geometry.out_channels * (1 if is_clamp else _CURVE)
-    return _PRODUCT * len(layer.filters.values) + _MOVE * floats
+    return _PRODUCT * len(layer.filters.values) * (2 if layer.sums else 1) + _MOVE * floats
 
 
 def _with_prologue(draft: Draft, images: Lazy) -> tuple[Value, Prologue | None]:
@@ -98,7 +99,10 @@ def _over(window: Window) -> Slide:
 
 
 def max_pool(draft: Draft, x: Lazy, window: Window, out: Value) -> Value:
-    return _slide(draft, "max_pool_planes", x, _over(window), out)
+    """A depthwise layer without weights."""
+    plan = abi.DepthwiseWeights(multiplier=1)
+    plan.epilogue.input = plan.epilogue.output = abi.Format.of(x.dtype)
+    return _slide(draft, "depthwise", x, _over(window), out, plan=plan)
 
 
 def average_pool(draft: Draft, x: Lazy, pool: AveragePool, out: Value) -> Lazy:
@@ -121,13 +125,15 @@ def resample(draft: Draft, x: Lazy, op: Resize | Pad, out: Value) -> Value:
     (rows, row_weights), (columns, column_weights) = (
         _sources(op, axis, x.shape[axis], out.shape[axis]) for axis in (2, 3)
     )
-    lanes = host.instruction_set().lanes
+    has_bytes = x.dtype is not torch.float32
+    lanes = abi.RESAMPLED_BYTES if has_bytes else host.instruction_set().lanes
     spare = ((0, 0), (0, -out.shape[3] % lanes))
     columns, column_weights = np.pad(columns, spare, "edge"), np.pad(column_weights, spare)
     vectors = columns.reshape(-1, lanes)
     windows = np.where(np.ptp(vectors, axis=1) < lanes, vectors.min(axis=1), -1)
     indices = [np.ascontiguousarray(table, np.int32) for table in (rows, columns, windows)]
     arrays = [*indices[:2], row_weights, column_weights, indices[2]]
+    arrays += [(vectors - windows[:, None]).astype(np.uint8)] if has_bytes else []
     plan = abi.Tables(len(rows), *(array.ctypes.data for array in arrays))
     return _slide(draft, "resample", x, Slide(), out, plan=plan, owner=arrays)
 

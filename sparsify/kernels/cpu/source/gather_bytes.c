@@ -1,0 +1,75 @@
+/* Fills a panel of bytes: a dealt row for each tap and channel, in that order, or their words.
+ *
+ * Padding is the byte that stands for zero. Each filter's sums start at what cancels that byte.
+ */
+
+#define MOST_BYTE_VECTORS 3 /* in a row */
+
+typedef struct {
+    bytes zero, padding; /* as the input has it, and as the panel does */
+} Zeros;
+
+INLINE void gather_byte_vectors(const Route *route, const uint8_t *x, int64_t channel_step,
+                                bytes *panel, int64_t panel_step, Zeros zeros, const int step) {
+    const Piece *pieces = route->pieces;
+    const bits *masks = route->masks;
+    const int64_t leading = route->leading, count = route->count;
+#define GATHER(begin, end, before)                                                               \
+    for (int64_t i = begin; i < end; i++) {                                                      \
+        const uint8_t *from = x + pieces[i].from;                                                \
+        bytes *to = panel + pieces[i].to, mask = (bytes)masks[i];                                \
+        UNROLLED for (int c = 0; c < 4; c++, from += channel_step, to += panel_step) {           \
+            const bytes read = step == 1 ? load_bytes(from) : load_even_bytes(from);             \
+            *to = before ^ dealt(mask & (read ^ zeros.zero));                                    \
+        }                                                                                        \
+    }
+    GATHER(0, leading, zeros.padding)
+    GATHER(leading, count, *to)
+#undef GATHER
+}
+
+/* One channel: for any step, and for where a whole vector would reach outside the input. */
+static void gather_byte_lanes(const Route *route, const uint8_t *x, int64_t offset, int64_t extent,
+                              bytes *panel, Zeros zeros) {
+    const int64_t step = route->step;
+    for (int64_t i = 0; i < route->count; i++) {
+        const int64_t from = offset + route->pieces[i].from;
+        const bytes mask = (bytes)route->masks[i];
+        bytes read, *to = panel + route->pieces[i].to;
+        if ((step == 1 || step == 2) && from >= 0 && from + step * BYTE_LANES <= extent) {
+            read = step == 1 ? load_bytes(x + from) : load_even_bytes(x + from);
+        } else {
+            uint8_t lanes[BYTE_LANES];
+            const uint8_t *wanted = (const uint8_t *)(route->masks + i);
+            for (int lane = 0; lane < BYTE_LANES; lane++)
+                lanes[lane] = wanted[lane] ? x[from + lane * step] : 0;
+            read = load_bytes(lanes);
+        }
+        *to = (i < route->leading ? zeros.padding : *to) ^ dealt(mask & (read ^ zeros.zero));
+    }
+}
+
+NOINLINE void gather_bytes(const Route *route, const Sweep *sweep, const uint8_t *x, Format format,
+                           int64_t channel, int64_t end, bytes *panel, int64_t panel_step) {
+    const int64_t pitch = sweep->channel_step, step = route->step;
+    const Zeros zeros = {splat_byte(format.zero ^ format.flip), splat_byte(format.zero ^ PANEL_FLIP)};
+    for (int64_t taken; channel < end; channel += taken, panel += taken * panel_step) {
+        const int64_t offset = channel * pitch;
+        const bool has_room = channel + 4 <= end && offset + route->lowest >= 0 &&
+                              offset + 3 * pitch + route->highest <= sweep->extent;
+        taken = has_room && (step == 1 || step == 2) ? 4 : 1;
+        if (taken == 1) gather_byte_lanes(route, x, offset, sweep->extent, panel, zeros);
+        else if (step == 1) gather_byte_vectors(route, x + offset, pitch, panel, panel_step, zeros, 1);
+        else gather_byte_vectors(route, x + offset, pitch, panel, panel_step, zeros, 2);
+    }
+}
+
+/* Turns every four rows into one row of words, in the same place. */
+NOINLINE void interleave_panel(bytes *panel, int64_t word_rows, int64_t width) {
+    UNROLLED for (int n = 1; n <= MOST_BYTE_VECTORS; n++)
+        for (int64_t r = 0; width == n && r < word_rows; r++, panel += 4 * n) {
+            bytes x[4 * MOST_BYTE_VECTORS];
+            EACH_OF(n) interleave(x + 4 * i, panel[i], panel[n + i], panel[2 * n + i], panel[3 * n + i]);
+            EACH_OF(4 * n) panel[i] = x[i];
+        }
+}
