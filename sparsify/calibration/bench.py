@@ -20,17 +20,23 @@ from sparsify.ir.regions import (
     Flow,
     LoneLayer,
     Region,
+    SqueezeExcite,
     TensorType,
 )
 from sparsify.kernels.building import Buildable, dry_run
 from sparsify.kernels.contract import Config, Kernel
 from sparsify.kernels.layouts import LAYOUTS, NHWC, POISON_BYTES, Layout, poisoned_allocations
-from sparsify.runtime.flows import made_up, tolerance_of
-from sparsify.support.comparison import ROUNDINGS_ALLOWED, rounding, steps_mismatch, tensor_mismatch
+from sparsify.runtime.flows import computes_on_its_own_bytes, flow_mismatch, made_up
+from sparsify.support.comparison import (
+    FLIPS,
+    ROUNDINGS_ALLOWED,
+    rounding,
+    steps_mismatch,
+    tensor_mismatch,
+)
 from sparsify.support.storages import laid_over
 
 _PIXELS_CHECKED = 1024  # in whole images; the rest are only searched for unwritten elements
-_FLIPS = 2.0**-6  # the relative error that is left where a few bytes were rounded the other way
 
 Work = Callable[[], Sequence[Tensor]]
 
@@ -128,7 +134,9 @@ class Bench:
         self, kernel: Kernel, results: Sequence[Tensor], again: Sequence[Tensor]
     ) -> None:
         """A byte that is rounded the other way moves all that later layers make of it."""
-        is_apart, is_alone = kernel is UNFUSED, len(self.region.layers) < 2
+        # Gates are rounded to their dtype, as unfused nodes round.
+        is_apart = kernel is UNFUSED or isinstance(self.region, SqueezeExcite)
+        is_alone = len(self.region.layers) < 2
         steps = (20, 2.0) if is_apart else (1, 0.3) if is_alone else (10, 0.3)
         for result, other, wanted in zip(results, again, self._expected, strict=True):
             if result.dtype != wanted.dtype:
@@ -138,7 +146,7 @@ class Bench:
                 problem = steps_mismatch(result[self._sample], wanted, *steps)
             else:
                 is_unwritten = result.isnan()
-                flips = 4 * _FLIPS if is_apart else 0 if is_alone else _FLIPS
+                flips = 4 * FLIPS if is_apart else 0 if is_alone else FLIPS
                 tolerance = ROUNDINGS_ALLOWED * rounding(result.dtype) + flips
                 problem = tensor_mismatch(result[self._sample], wanted, tolerance)
             if is_unwritten.any():
@@ -261,20 +269,21 @@ class FlowBench(Bench):
 
     def checked(self, kernel: Kernel, config: Config) -> Work:
         run, is_fused = self._prepared(kernel, config), kernel is not UNFUSED
-        tolerance = tolerance_of(self.region.flow, is_fused)
 
         def own(inputs: list[Tensor]) -> list[Tensor]:
             if is_fused or not (self.unfused and self.unfused.overwrites):
                 return inputs
             return [laid_over(x.untyped_storage().clone(), x) for x in inputs]
 
-        for inputs, expected in self._cases if is_fused else self._cases[:1]:
+        for has_nan, (inputs, expected) in enumerate(self._cases[: 2 if is_fused else 1]):
             with poisoned_allocations():
                 results = run(own(inputs))
             for result, wanted in zip(results, expected, strict=True):
                 if result.dtype != wanted.dtype:
                     raise Fault(f"{kernel.name} gave {result.dtype}, not {wanted.dtype}")
-                if problem := tensor_mismatch(result, wanted, tolerance):
+                if has_nan and not wanted.is_floating_point():
+                    continue
+                if problem := flow_mismatch(self.region.flow, is_fused, result, wanted):
                     raise Fault(f"{kernel.name} gave a wrong result: it {problem}")
                 if (wanted.isnan() & ~result.isnan()).any():
                     raise Fault(f"{kernel.name} drops NaN")
@@ -289,7 +298,7 @@ class FlowBench(Bench):
         """Inputs and results: of plain numbers, and with a NaN at the start of each input."""
         region, flow = self.region, self.region.flow
         plain, marked = made_up(region.inputs, self.device), made_up(region.inputs, self.device)
-        for x in marked:
+        for x in filter(Tensor.is_floating_point, marked):
             x.as_strided((1,), (1,)).fill_(torch.nan)
         dtypes = [flow.steps[result.step].dtype for result in flow.results]
 
@@ -297,4 +306,6 @@ class FlowBench(Bench):
             exact = region.reference(self.constants, *inputs)
             return [x.to(dtype) for x, dtype in zip(exact, dtypes, strict=True)]
 
-        return [(plain, results(plain)), (marked, results(marked))]
+        # What reads a byte that was made of NaN may be anything.
+        is_plain = computes_on_its_own_bytes(flow) or not any(map(Tensor.is_floating_point, marked))
+        return [(x, results(x)) for x in ([plain] if is_plain else [plain, marked])]

@@ -86,7 +86,7 @@ def _may_gain(whole: Proposal, flow: Proposal, described: Described) -> bool:
     # After it, a conv epilogue takes what is only pointwise.
     kinds = {type(step.op) for step in described.region.flow.steps}
     moves = View in kinds and Concat not in kinds
-    is_quick = layer.dtype.itemsize == 2 and geometry.groups == 1
+    is_quick = layer.dtype.itemsize <= 2 and geometry.groups == 1
     return is_quick and (repeats <= _MOST_REPEATS if is_before else moves)
 
 

@@ -11,6 +11,7 @@ from sparsify.calibration.choice import NOISE
 from sparsify.calibration.measuring import Candidate, Outcome, Subject
 from sparsify.calibration.value_types import Run
 from sparsify.fusion.proposal import Proposal
+from sparsify.ir.quantisation import EIGHT_BITS
 from sparsify.ir.regions import Flow, ShapeMismatch, TensorType
 from sparsify.kernels.contract import Choice, Plan
 from sparsify.kernels.layouts import LAYOUTS
@@ -73,7 +74,7 @@ def at_size(proposal: Proposal, run: Run) -> SizedProposal | None:
         extras
     ):
         return None
-    if not all(o.dtype.is_floating_point for o in inputs + results):
+    if not all(o.dtype.is_floating_point or o.dtype in EIGHT_BITS for o in inputs + results):
         return None
     if ranks.takes_rows:
         inputs = [replace(operand, shape=(*operand.shape, 1, 1)) for operand in inputs]

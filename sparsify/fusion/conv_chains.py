@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,11 +14,12 @@ from sparsify.fusion.proposal import (
     described,
     layer_at,
     operands_of,
+    require_dtypes,
     require_one_dtype,
     sole_user,
     target_of,
 )
-from sparsify.ir.regions import ConvChain
+from sparsify.ir.regions import ConvChain, ShapeMismatch
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.part import TracedPart
 
@@ -63,12 +65,34 @@ def _proposal(
     inputs = (*first, *(operands_of(shortcut) if shortcut else operands_of(body)[1:]))
 
     def build(operands: Operands, dtype: torch.dtype) -> tuple[ConvChain, None]:
-        require_one_dtype(operands, layers)
         before = head and described(convolutions[head], operands[0].shape)
         middle = described(convolutions[body], before.output_shape if before else operands[0].shape)
         side = shortcut and described(convolutions[shortcut], operands[-1].shape)
         after = tail and described(convolutions[tail], middle.output_shape)
-        return ConvChain(operands, target_of(part), before, middle, side, after), None
+        chain = ConvChain(operands, target_of(part), before, middle, side, after)
+        if all(layer.formats for layer in layers):
+            return _in_8_bits(chain), None
+        require_one_dtype(operands, layers)
+        return chain, None
 
     outputs = (body, tail) if tail else (body,)
     return Proposal(part, frozenset(filter(None, roles)), inputs, outputs, layers, build)
+
+
+def _in_8_bits(chain: ConvChain) -> ConvChain:
+    """Each layer must read bytes as they come. The shortcut's result is then never rounded."""
+    head, body, shortcut, tail = chain.head, chain.body, chain.shortcut, chain.tail
+    for first, second in itertools.pairwise(filter(None, (head, body, tail))):
+        if not (first.formats and second.formats and first.formats.output == second.formats.input):
+            raise ShapeMismatch
+    dtypes = [(head or body).in_dtype]
+    dtypes += [head.residual_dtype] if head and head.has_residual else []
+    dtypes += [shortcut.in_dtype if shortcut else body.residual_dtype] if body.has_residual else []
+    require_dtypes(chain.inputs, dtypes)
+    if not (shortcut and shortcut.formats and body.formats):
+        return chain
+    return replace(
+        chain,
+        body=replace(body, formats=replace(body.formats, residual=torch.float32)),
+        shortcut=replace(shortcut, formats=replace(shortcut.formats, output=torch.float32)),
+    )

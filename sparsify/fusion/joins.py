@@ -137,9 +137,9 @@ def _pieces(part: TracedPart, split: fx.Node) -> tuple[fx.Node, int]:
 def _width(node: fx.Node) -> int:
     """0 unless it is images whose channels fill whole vectors."""
     value = example(node)
-    return (
-        value.shape[1] if value is not None and value.dim() == 4 and value.shape[1] % 4 == 0 else 0
-    )
+    if value is None or value.dim() != 4:
+        return 0
+    return 0 if value.shape[1] % (16 if value.itemsize == 1 else 4) else value.shape[1]
 
 
 def _readers(node: fx.Node) -> list[fx.Node]:

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, fx
 
 from sparsify.ir.layer import Layer, Target
+from sparsify.ir.quantisation import Quantisation
 from sparsify.ir.regions import Constants, Region, Shape, ShapeMismatch, TensorType
 from sparsify.kernels.contract import Choice, Plan
 from sparsify.passes.nodes import layer_of
 from sparsify.runtime.groups import Ranks
 from sparsify.runtime.layers import FusedLayer
+from sparsify.runtime.operations import operation
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.partition import extract
 from sparsify.runtime.program import FlowStep, FusedStep
@@ -69,7 +71,10 @@ class Proposal:
         region.output_shapes(*(operand.shape for operand in operands))
         if region.out_dtype != dtype:
             raise ShapeMismatch
-        return region, Constants([(layer.weight, layer.bias) for layer in self.layers], vectors)
+        weights = [(layer.weight, layer.bias) for layer in self.layers]
+        scales = [torch.empty(0) if k.scales is None else k.scales for k in self.layers]
+        has_scales = any(layer.formats for layer in self.layers)
+        return region, Constants(weights, vectors, scales=scales if has_scales else ())
 
 
 def layer_at(part: TracedPart, node: Any, form: str | None = None) -> FusedLayer | None:
@@ -83,6 +88,17 @@ def layer_at(part: TracedPart, node: Any, form: str | None = None) -> FusedLayer
 
 def sole_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def rounding_of(node: fx.Node) -> fx.Node | None:
+    """Its one reader, if that rounds it to 8 bits."""
+    reader = sole_user(node)
+    return reader if reader and operation(reader) == "quantise" else None
+
+
+def read_rounding(node: fx.Node) -> Quantisation:
+    fields: Any = node.args[1:]
+    return Quantisation(*fields)
 
 
 def operands_of(node: fx.Node) -> tuple[fx.Node, ...]:
@@ -100,5 +116,12 @@ def target_of(part: TracedPart) -> Target:
 
 
 def require_one_dtype(operands: Sequence[TensorType], layers: Sequence[FusedLayer]) -> None:
-    if len({operand.dtype for operand in operands} | {layer.dtype for layer in layers}) > 1:
+    """And a floating one."""
+    dtypes = {operand.dtype for operand in operands} | {layer.dtype for layer in layers}
+    if len(dtypes) > 1 or not all(dtype.is_floating_point for dtype in dtypes):
+        raise ShapeMismatch
+
+
+def require_dtypes(operands: Sequence[TensorType], dtypes: Sequence[torch.dtype]) -> None:
+    if [operand.dtype for operand in operands] != list(dtypes):
         raise ShapeMismatch

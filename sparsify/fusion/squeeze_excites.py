@@ -15,11 +15,14 @@ from sparsify.fusion.proposal import (
     described,
     layer_at,
     operands_of,
+    read_rounding,
+    require_dtypes,
     require_one_dtype,
+    rounding_of,
     sole_user,
     target_of,
 )
-from sparsify.ir.regions import SqueezeExcite
+from sparsify.ir.regions import ShapeMismatch, SqueezeExcite, TensorType
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.operations import is_in_place, operation
 from sparsify.runtime.part import TracedPart
@@ -36,10 +39,11 @@ class _Gating:
 def propose_squeeze_excites(part: TracedPart) -> Iterator[Proposal]:
     for node in part.graph.nodes:
         if gating := _read_gating(part, node):
-            before, after = layer_at(part, gating.images, "conv2d"), sole_user(gating.nodes[-1])
+            gated = rounding_of(gating.nodes[-1]) or gating.nodes[-1]
+            before, after = layer_at(part, gating.images, "conv2d"), sole_user(gated)
             is_depthwise = before and before.geometry.is_depthwise and not before.has_residual
             last = layer_at(part, after, "conv2d")
-            is_input = after is not None and after.args[:1] == gating.nodes[-1:]
+            is_input = after is not None and after.args[:1] == (gated,)
             projects = (
                 is_input and last and last.geometry.is_pointwise and last.geometry.groups == 1
             )
@@ -75,17 +79,25 @@ def _proposal(
 ) -> Proposal:
     nodes = [gating.images] * bool(depthwise) + [*gating.nodes]
     inputs = operands_of(gating.images) if depthwise else (gating.images,)
+    rounding = rounding_of(nodes[-1])
     if project:
-        nodes += nodes[-1].users
+        nodes += [rounding, *rounding.users] if rounding else nodes[-1].users
         inputs += operands_of(nodes[-1])[1:]
     layers = tuple(filter(None, (depthwise, gating.reduce, gating.expand, project)))
 
     def build(operands: Operands, dtype: torch.dtype) -> tuple[SqueezeExcite, None]:
-        require_one_dtype(operands, layers)
         first = described(depthwise, operands[0].shape) if depthwise else None
         shape = first.output_shape if first else operands[0].shape
         reduce, expand = (described(n, (*shape[:2], 1, 1)) for n in (gating.reduce, gating.expand))
         last = described(project, shape) if project else None
+        # Its neighbours may have 8 bits. What lies between them is floating, and of one dtype.
+        inner = TensorType(shape, first.out_dtype) if first else operands[0]
+        floating = [layer for layer in layers if not layer.formats]
+        require_one_dtype([inner], [gating.reduce, gating.expand, *floating])
+        dtypes = [first.in_dtype if first else inner.dtype]
+        require_dtypes(operands, dtypes + ([last.residual_dtype] if last and inputs[1:] else []))
+        if last and (last.formats and last.formats.input) != (rounding and read_rounding(rounding)):
+            raise ShapeMismatch
         return SqueezeExcite(operands, target_of(part), first, reduce, expand, last), None
 
     return Proposal(part, frozenset(nodes), inputs, (nodes[-1],), layers, build)

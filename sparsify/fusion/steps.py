@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from sparsify.fusion.proposal import sole_user
 from sparsify.ir.epilogues import Pool, Step, Window
+from sparsify.ir.quantisation import Quantisation
 from sparsify.passes.fold_norms import batch_norm_affine
 from sparsify.passes.fuse_epilogues import as_activation
 from sparsify.passes.nodes import arguments, constant, integers
@@ -21,13 +22,27 @@ Steps = tuple[tuple[Step, Tensor], ...]  # each with its vector, or one number f
 
 
 @dataclass(frozen=True)
+class Addend:
+    """A value, and the `nodes` that only dequantise or scale it for one sum."""
+
+    value: fx.Node
+    factors: Tensor = _ONE
+    nodes: tuple[fx.Node, ...] = ()
+
+    def quantisation(self, dtype: torch.dtype) -> Quantisation | None:
+        """Given the value's dtype."""
+        args: Any = self.nodes[0].args if self.nodes else ()
+        is_bytes = bool(self.nodes) and operation(self.nodes[0]) == "dequantise"
+        return Quantisation(args[1], args[2], dtype) if is_bytes else None
+
+
+@dataclass(frozen=True)
 class Link:
-    """A node of the chain. A product that only scales its addend belongs to it too."""
+    """A node of the chain."""
 
     node: fx.Node
     steps: Steps
-    addend: fx.Node | None = None
-    scaling: fx.Node | None = None
+    addend: Addend | None = None
 
 
 def follow(part: TracedPart, value: fx.Node, rank: int, may_add: bool = True) -> list[Link]:
@@ -95,19 +110,20 @@ def _sum(part: TracedPart, value: fx.Node, node: fx.Node, rank: int) -> Link | N
         return Link(node, (*scale, (Step("shift"), theirs * vector)))
     if not isinstance(other, fx.Node) or other is value or other.op == "get_attr":
         return None
-    addend, factor = unscaled(part, other, rank) or (other, _ONE)
-    scaling = None if addend is other else other
-    return Link(node, (*scale, (Step("add"), theirs * factor)), addend, scaling)
+    addend = read_addend(part, other, rank)
+    return Link(node, (*scale, (Step("add"), theirs * addend.factors)), addend)
 
 
-def unscaled(part: TracedPart, node: fx.Node, rank: int) -> tuple[fx.Node, Tensor] | None:
-    """If `node` only scales a value for one reader: that value, and the factors."""
-    if operation(node) != "mul" or is_in_place(node) or sole_user(node) is None:
-        return None
-    for value in node.all_input_nodes:
-        if value.op != "get_attr" and (steps := _steps(part, value, node, rank)):
-            return value, steps[0][1]
-    return None
+def read_addend(part: TracedPart, node: fx.Node, rank: int) -> Addend:
+    addend = Addend(node)
+    if operation(node) == "mul" and not is_in_place(node) and sole_user(node):
+        for value in node.all_input_nodes:
+            if value.op != "get_attr" and (steps := _steps(part, value, node, rank)):
+                addend = Addend(value, steps[0][1], (node,))
+                break
+    if operation(last := addend.value) == "dequantise" and sole_user(last):
+        return Addend(last.all_input_nodes[0], addend.factors, (last, *addend.nodes))
+    return addend
 
 
 def per_channel(part: TracedPart, value: Any, rank: int) -> Tensor | None:

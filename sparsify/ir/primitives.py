@@ -211,9 +211,12 @@ class Convolve:
     """Of images with a weight. Only a GPU's descriptions open a layer up like this."""
 
     geometry: Geometry
+    fill: int = 0  # what padding reads as
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
-        return convolve(x, weight, None, self.geometry)
+        if not self.fill:
+            return convolve(x, weight, None, self.geometry)
+        return convolve(x - self.fill, weight, self.fill * weight.sum((1, 2, 3)), self.geometry)
 
 
 @dataclass(frozen=True)

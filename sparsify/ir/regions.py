@@ -180,6 +180,8 @@ class ConvChain(Region):
 class SqueezeExcite(Region):
     """Squeeze-and-excite: `project(y * expand(reduce(mean(y))))`, where `y = depthwise(x)`.
 
+    The first and the last layer may have 8 bits; `y` and the gates do not.
+
     Inputs: `x`; the projection's residual, if any.
     """
 
@@ -305,6 +307,8 @@ class _Float64(OnTensors):
         layer = op.layer
         if isinstance(op.x, Input) and x.is_floating_point():  # a stem rounds as it reads
             x = layer.formats.input.quantise(x) if layer.formats else x.to(layer.dtype)
+        if isinstance(op.x, Gate) and layer.formats:
+            x = layer.formats.input.quantise(x)
         scales = self._scales[op.number] if layer.formats else None
         return reference(layer, x, *self._weights[op.number], residual, scales)
 

@@ -1,6 +1,5 @@
 """Max-pooling that keeps its input's layout. ATen's NHWC kernel also writes unused indices."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from sparsify.ir.epilogues import Epilogue, Pool, Window
@@ -24,6 +23,4 @@ def max_pool(x: Tensor, window: Window) -> Tensor:
         return sweep(x, Epilogue(x.dtype, (), Pool(window), keeps_unpooled=False))
     if x.is_cpu and (out := try_max_pool(x, window)) is not None:
         return out
-    return F.max_pool2d(
-        x, window.kernel_size, window.stride, window.padding, window.dilation, window.ceil_mode
-    )
+    return Pool(window)(x)

@@ -10,17 +10,25 @@ from torch import Tensor, fx, nn
 
 from sparsify.errors import Fault, Refusal, is_out_of_memory, why_failed
 from sparsify.ir.layer import Target
-from sparsify.ir.primitives import Convolve, Dataflow, Result
+from sparsify.ir.primitives import Convolve, Dataflow, Quantise, Result
+from sparsify.ir.quantisation import EIGHT_BITS
 from sparsify.ir.regions import Constants, Flow, LayerFlow, TensorType
 from sparsify.kernels.contract import Choice, Plan
 from sparsify.runtime.describing import Description, describe, signature
 from sparsify.runtime.joins import Slot
 from sparsify.runtime.layers import FusedLayer
-from sparsify.support.comparison import ROUNDINGS_ALLOWED, rounding, tensor_mismatch
+from sparsify.support.comparison import (
+    FLIPS,
+    ROUNDINGS_ALLOWED,
+    rounding,
+    steps_mismatch,
+    tensor_mismatch,
+)
 from sparsify.support.log import logger, warn_of_fault
 from sparsify.support.storages import same_tensor
 
 _MOST_SIGNATURES = 64
+_STEPS_OF_A_VALUE = 128
 
 
 class Described(NamedTuple):
@@ -35,20 +43,41 @@ def made_up(arguments: Sequence[Any], device: torch.device) -> list[Any]:
     generator = torch.Generator(device).manual_seed(0)
 
     def tensor(kind: TensorType) -> Tensor:
-        if not kind.dtype.is_floating_point:
-            raise Refusal(f"generated kernels take floating-point values, got {kind.dtype}")
+        if not (kind.dtype.is_floating_point or kind.dtype in EIGHT_BITS):
+            raise Refusal(f"generated kernels take floating or 8-bit values, got {kind.dtype}")
         strides = kind.strides or ()
         extent = 1 + sum((n - 1) * s for n, s in zip(kind.shape, strides, strict=True))
         memory = torch.empty(max(extent, 1), dtype=kind.dtype, device=device)
-        return memory.normal_(generator=generator).as_strided(kind.shape, strides)
+        if kind.dtype in EIGHT_BITS:
+            memory.view(torch.uint8).random_(generator=generator)
+        else:
+            memory.normal_(generator=generator)
+        return memory.as_strided(kind.shape, strides)
 
     return [tensor(x) if isinstance(x, TensorType) else x for x in arguments]
 
 
-def tolerance_of(flow: Dataflow, is_fused: bool) -> float:
-    """Unfused, the nodes round after each step."""
+def flow_mismatch(flow: Dataflow, is_fused: bool, actual: Tensor, expected: Tensor) -> str | None:
+    """For one result, on `made_up` inputs. Unfused, the nodes round after each step."""
     roundings = ROUNDINGS_ALLOWED * (1 if is_fused else math.isqrt(len(flow.steps)))
-    return roundings * max(rounding(step.dtype) for step in flow.steps)
+    tolerance = roundings * max(rounding(step.dtype) for step in flow.steps)
+    scales = [s.op.quantisation.scale for s in flow.steps if isinstance(s.op, Quantise)]
+    if computes_on_its_own_bytes(flow):  # of which some were rounded the other way
+        tolerance += max(FLIPS, max(scales) / 4)
+    if expected.dtype not in EIGHT_BITS:
+        return tensor_mismatch(actual, expected, tolerance)
+    steps = tolerance * max([_STEPS_OF_A_VALUE, *(1 / scale for scale in scales)])
+    return steps_mismatch(actual, expected, int(10 * steps) + bool(scales), 0.3 + steps)
+
+
+def computes_on_its_own_bytes(flow: Dataflow) -> bool:
+    rounded: set[int] = set()
+    for number, step in enumerate(flow.steps):
+        if isinstance(step.op, Quantise) or not rounded.isdisjoint(step.operands):
+            if step.dtype not in EIGHT_BITS:
+                return True
+            rounded.add(number)
+    return False
 
 
 def describe_flow(
@@ -81,7 +110,7 @@ def describe_flow(
         batch, _, height, width = flow.steps[products[0].operands[0]].shape
         layer = module.describe((batch, height, width))
         region = LayerFlow(inputs, region.target, region.flow, layer)
-        constants = constants._replace(weights=[(module.weight, module.bias)])
+        constants = module.constants._replace(tensors=constants.tensors)
     return Described(description, region, constants, placed), description.results_in(returned)
 
 
@@ -145,11 +174,10 @@ class FlowGroup(nn.Module):
         constants = Constants((), None, tuple(map(self._kept, found.constants.tensors)))
         plan = Plan.of(kernel, kernel.validate(region, config.to_dict()), region, constants)
         results = kernel.run(plan.packed, inputs := made_up(region.inputs, self._device))
-        tolerance = tolerance_of(region.flow, is_fused=False)
         for k, (result, wanted) in enumerate(zip(results, expected, strict=True)):
-            if problem := tensor_mismatch(result, wanted, tolerance):
+            if problem := flow_mismatch(region.flow, False, result, wanted):
                 exact = region.reference(constants, *inputs)[k].to(result.dtype)
-                if tensor_mismatch(exact, wanted, tolerance):
+                if flow_mismatch(region.flow, False, exact, wanted):
                     raise Refusal("the nodes round too much for their results to be compared")
                 raise Fault(f"{kernel.name} gave a wrong result: it {problem}")
         return plan

@@ -12,6 +12,7 @@ from sparsify.support.structure import Container, Frozen, Structure, flatten
 _ROUNDING = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float64: 2.0**-45}
 _FP32_ROUNDING = 2.0**-17  # wider than one rounding: sums are reordered, and cuDNN uses Winograd
 ROUNDINGS_ALLOWED = 3  # for one kernel
+FLIPS = 2.0**-6  # the relative error that is left where a few bytes were rounded the other way
 _PEAK_OVER_RMS = 10
 _ROUNDINGS_IN_A_MODEL = 64
 _LEAST_MODEL_TOLERANCE = 1e-3

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -11,20 +12,31 @@ from sparsify.errors import Refusal
 from sparsify.ir.epilogues import Epilogue, Pool
 from sparsify.ir.layer import Geometry, Target
 from sparsify.ir.quantisation import Formats, Quantisation, dtype_of
-from sparsify.ir.regions import ConvChain, ConvEpilogue, LoneLayer, TensorType
+from sparsify.ir.regions import (
+    Constants,
+    ConvChain,
+    ConvEpilogue,
+    LoneLayer,
+    SqueezeExcite,
+    TensorType,
+)
 from sparsify.kernels.building import build_all, dry_run
 from sparsify.kernels.layouts import CHWN, NCHW, NHWC
 from sparsify.kernels.max_pool import max_pool
 from sparsify.kernels.triton import block_sparse, depthwise, launch, tiled
-from sparsify.kernels.triton.pointwise import one_pass
+from sparsify.kernels.triton.pointwise import one_pass, squeeze_excite
 from sparsify.kernels.triton.tiled import bands, conv_chain, conv_epilogue, shortcut
+from sparsify.runtime import functions
+from tests.dataflows import SHAPE, traced
+from tests.dataflows import _call as call
 from tests.kernels import harness
-from tests.kernels.fusion_cases import CASES, Case, convolutions, window
+from tests.kernels.fusion_cases import CASES, Case, convolutions, layer, window
 from tests.kernels.harness import GPU_OR_INTERPRETER as DEVICE
 from tests.kernels.harness import HAS_GPU, HOPPER, exact_activations, triton_helpers
 from tests.kernels.int8_cases import (
     QUANTISATIONS,
     SHIFTED,
+    SHIFTED_SIGNED,
     SIGNED,
     UNSIGNED,
     assert_exact,
@@ -33,6 +45,7 @@ from tests.kernels.int8_cases import (
     int8_layer,
     joined,
 )
+from tests.kernels.test_generated import run as generate
 
 TARGET = Target.of(DEVICE) if HAS_GPU else HOPPER
 PADDED = (1, 1, 1, 1)
@@ -203,6 +216,51 @@ def test_bytes_are_pooled_and_laid_out(dtype):
         assert torch.equal(max_pool(laid, pool.window), pool(x.float()).to(dtype))
 
 
+@pytest.mark.parametrize("form", [UNSIGNED, SHIFTED_SIGNED], ids=repr)
+def test_a_projection_rounds_what_it_has_gated(form):
+    """Zero weights make each gate its bias."""
+    first = lone(Geometry(32, 32, (3, 3), groups=32), (2, 5, 6), Formats(form, torch.float32))
+    last = lone(Geometry(32, 24), (2, 3, 4), Formats(form, SIGNED, SHIFTED))
+    gating = [
+        layer(geometry, (2, geometry.in_channels, 1, 1), torch.float32, products=0)
+        for geometry in (Geometry(32, 8), Geometry(8, 32))
+    ]
+    inputs = first.region.inputs[0], last.region.inputs[1]
+    layers = first.region.layer, *(problem.layer for problem in gating), last.region.layer
+    weights = [*first.constants.weights, *((p.weight, p.bias) for p in gating)]
+    scales = [*first.constants.scales, None, None, *last.constants.scales]
+    constants = Constants(weights + last.constants.weights, scales=scales)
+    case = Case(SqueezeExcite(inputs, TARGET, *layers), constants)
+    check(squeeze_excite.KERNEL, case, case.configs(squeeze_excite.KERNEL)[0])
+
+
+def _called(function, form):
+    return lambda x, dtype: call(function, x, form.scale, form.zero_point, dtype or form.dtype)
+
+
+def flows_in(form):
+    """Each takes bytes and floating values."""
+    rounded, read = _called(functions.quantise, form), _called(functions.dequantise, form)
+    window = (3, 3), (1, 1), (1, 1), (1, 1), False
+    return {
+        "sum": lambda q, y: rounded(read(q, torch.float32) * 0.5 + y, None),
+        "both": lambda q, y: (z := read(q, torch.float32).relu() - y, rounded(z * 1e9, None)),
+        "moves": lambda q, y: torch.cat([F.pixel_shuffle(q[..., :3, :5], 2), rounded(y, None)], 1),
+        "pool": lambda q, y: F.pad(call(functions.max_pool, q, *window), (1, 0, 0, 2)),
+        "transposed": lambda q, y: q.permute(0, 2, 1, 3).contiguous(),
+        "reduced": lambda q, y: rounded(read(q, torch.float32).sum((2, 3)) / 64, None),
+    }
+
+
+@pytest.mark.parametrize("form", [SIGNED, SHIFTED], ids=repr)
+@pytest.mark.parametrize("name", flows_in(SIGNED))
+def test_generated_kernels(name, form):
+    body = traced(flows_in(form)[name], DEVICE)
+    inputs = [NHWC.convert(draw(SHAPE, dtype, DEVICE)) for dtype in (form.dtype, torch.float32)]
+    for ours, theirs in zip(generate(body, inputs), body(*inputs), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 def test_programs_build(capability, monkeypatch):
     monkeypatch.setattr(launch, "capability_of", lambda device: capability)
@@ -218,6 +276,8 @@ def test_programs_build(capability, monkeypatch):
             (conv_epilogue.KERNEL, stem),
         ):
             case.run(kernel, case.configs(kernel)[0], inputs_of(case.region, DEVICE))
+        flow = [draw(SHAPE, dtype, DEVICE) for dtype in (torch.uint8, torch.float32)]
+        generate(traced(flows_in(SHIFTED)["sum"]), flow)
     assert build_all(programs, always=True) == {}
 
 

@@ -18,7 +18,7 @@ from sparsify.kernels.triton.generated.schedule import Schedule
 from sparsify.kernels.triton.generated.values import TYPES
 from sparsify.kernels.triton.launch import ceil_div, launch, next_power_of_two, require_triton
 from sparsify.kernels.triton.pointwise.one_pass import MOST_TAPS
-from sparsify.kernels.triton.product import SIDES, STAGES, WARPS
+from sparsify.kernels.triton.product import SIDES, STAGES, WARPS, depths
 
 _MOST_STEPS = 160  # they are written by recursion
 _MOST_SCHEDULES = 8
@@ -83,7 +83,9 @@ def validate_tile(region: Flow, saved: Any) -> Tile:
         raise Refusal("tiled takes the operations around one layer, with one result")
     if region.layer.geometry.groups > 1:
         raise Refusal("tiled takes operations around a layer only if it has no groups")
-    return read_tile(saved)
+    if (tile := read_tile(saved)).k not in depths(region.layer):
+        raise Refusal(f"tiled cannot multiply {tile.k} bytes at a time")
+    return tile
 
 
 def tiles(region: LayerFlow, masks: Sequence[Tensor]) -> list[Tile]:
@@ -92,7 +94,7 @@ def tiles(region: LayerFlow, masks: Sequence[Tensor]) -> list[Tile]:
     # A mask over the channels keeps Triton from computing the operand in the product's registers.
     k = next(
         (k for k in (64, 32) if geometry.in_channels % k == 0),
-        16 if geometry.in_channels <= 16 else 32,
+        depths(region.layer)[0] if geometry.in_channels <= 16 else 32,
     )
     found = [Tile(128, n, k, 8 if n == 128 else 4, 3), Tile(64, n, k, 4, 3)]
     if pixels * ceil_div(geometry.out_channels, n) < 128 * region.target.processors:
@@ -141,5 +143,7 @@ def run(
     return results
 
 
-KERNEL = Kernel("generated", "cuda", Flow, False, configs, validate, pack, run)
-AROUND_A_LAYER = Kernel("tiled", "cuda", LayerFlow, False, tiles, validate_tile, pack, run)
+KERNEL = Kernel("generated", "cuda", Flow, False, configs, validate, pack, run, takes_int8=True)
+AROUND_A_LAYER = Kernel(
+    "tiled", "cuda", LayerFlow, False, tiles, validate_tile, pack, run, takes_int8=True
+)

@@ -8,7 +8,7 @@ import torch
 
 from sparsify.errors import Refusal
 from sparsify.ir.activations import Activation
-from sparsify.ir.primitives import Convolve, Elementwise, Reshape, View
+from sparsify.ir.primitives import Convolve, Dequantise, Elementwise, Quantise, Reshape, View
 from sparsify.kernels.contract import Config
 from sparsify.kernels.layouts import NHWC, Layout
 from sparsify.kernels.triton.generated.indexing import Index, combine, counter, reshaped
@@ -48,7 +48,7 @@ def product(
         if layer.operands[1].shape[1] % tile.k == 0:
             source.even |= {"depth", "down"}
         _sum(source, layer, places[layer][0], prepare)
-        writer, names = Writer(source, 0, prepare), {layer: "sums"}
+        writer, names = Writer(source, 0, prepare), {layer: "sums.to(tl.float32)"}
         for value, place in places.items():
             if isinstance(value.op, View | Reshape):
                 names[value] = names[value.operands[0]]
@@ -68,7 +68,8 @@ def _sum(
     channels, taps = geometry.in_channels, math.prod(geometry.kernel_size)
     count = source.size(channels, ["depth"])
     source.write(f"chunks = tl.cdiv({count}, DEPTH)")
-    source.write("sums = tl.zeros((ROWS, COLUMNS), tl.float32)")
+    is_int8 = weight.dtype == torch.int8
+    source.write(f"sums = tl.zeros((ROWS, COLUMNS), {'tl.int32' if is_int8 else 'tl.float32'})")
     with source.loop(f"turn in range(0, chunks * {taps})"):
         source.write("tap, chunk = turn // chunks, turn % chunks" if taps > 1 else "chunk = turn")
         source.write("start = chunk * DEPTH + block * 0")  # as wide as the other offsets
@@ -84,17 +85,18 @@ def _sum(
             )
         ]
         read = (position[0], counter("depth", channels), *pixel)
-        name = Writer(source, 0, prepare).within(x, read, (), "0.0")
+        fill = source.number(layer.op.fill) if is_int8 else "0.0"
+        name = Writer(source, 0, prepare).within(x, read, (), fill)
         # Lanes past the last channel hold anything, even NaN.
         is_masked = x.buffer is not None and channels > 1 and x.buffer.strides[1]
         if not is_masked and "depth" not in source.even:
             name = f"tl.where(depth_inside, {name}, 0.0)"
-        left = source.assign(f"tl.broadcast_to({name}, ROWS, DEPTH).to({TYPES[weight.dtype]})")
         assert weight.buffer is not None
-        right = source.load(weight.buffer, (position[1], counter("down", channels), *tap), ())
-        right = f"tl.broadcast_to({right}, DEPTH, COLUMNS).to({TYPES[weight.dtype]})"
-        exactly = ', input_precision="ieee"' if weight.dtype == torch.float32 else ""
-        source.write(f"sums = tl.dot({left}, {right}, sums{exactly})")
+        whole, kind = f"tl.broadcast_to({name}, ROWS, DEPTH)", TYPES[weight.dtype]
+        left = source.assign(f"to_bytes({whole}, False)" if is_int8 else f"{whole}.to({kind})")
+        place = position[1], counter("down", channels), *tap
+        right = f"tl.broadcast_to({source.as_stored(weight.buffer, place, ())}, DEPTH, COLUMNS)"
+        source.write(f"sums = multiply({left}, {right}, sums, False)")
 
 
 def _places(result: Value, layer: Value) -> dict[Value, Place]:
@@ -120,7 +122,7 @@ def _places(result: Value, layer: Value) -> dict[Value, Place]:
 
 def _moved(value: Value, x: Value, position: Position, bounds: Bounds) -> Place | None:
     op = value.op
-    if isinstance(op, Elementwise | Activation):
+    if isinstance(op, Elementwise | Activation | Quantise | Dequantise):
         return (position, bounds) if value.shape == x.shape else None
     if isinstance(op, Reshape):
         return reshaped(position, x.shape, value.shape), bounds

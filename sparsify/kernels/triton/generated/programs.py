@@ -3,6 +3,30 @@
 import triton
 import triton.language as tl
 
+from sparsify.kernels.triton.programs import from_bytes, to_bytes, to_steps
+
+
+@triton.jit
+def widened(x: tl.tensor) -> tl.tensor:
+    """Bytes become whole numbers."""
+    if x.dtype.is_int():
+        x = from_bytes(x, 0.0)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def narrowed(x: tl.tensor, out: tl.tensor) -> tl.tensor:
+    if out.dtype.element_ty.is_int():
+        x = to_bytes(x, out.dtype.element_ty == tl.uint8)
+    return x
+
+
+@triton.jit
+def quantise(
+    x: tl.tensor, factor: tl.tensor, zero_point: tl.tensor, LEAST: tl.constexpr
+) -> tl.tensor:
+    return tl.minimum(tl.maximum(to_steps(x, factor, zero_point), LEAST), LEAST + 255.0)
+
 
 @triton.jit
 def number(bits: tl.tensor) -> tl.tensor:

@@ -62,6 +62,8 @@ class Schedule:
         self.launches: list[Launch] = []
         self.scratch: list[tuple[int, torch.dtype]] = []
         self._tensors, self._splits_concats = len(strides), splits_concats
+        # Tiles of bytes need more elements to fill the same lines of memory.
+        self._stretch = 2 if any(step.dtype.itemsize == 1 for step in flow.steps) else 1
         inputs = sum(isinstance(step.op, Input) for step in flow.steps)
         values: list[Value] = []
         for step in flow.steps:
@@ -181,9 +183,10 @@ class Schedule:
             width = min(width, 64)
         elements = 2048 if rows * columns >= 2048 * _BLOCKS_TO_FILL else 1024
         elements = 512 if len(source.addresses) > 8 else elements
-        height = max(elements // width, min(16, 8192 // width) if is_transposing else 1)
+        least = min(16 * self._stretch**2, 8192 // width) if is_transposing else 1
+        height = max(elements * self._stretch // width, least)
         blocks = ceil_div(rows, height) * ceil_div(columns, width)
-        warps = 8 if height * width > 2048 else 4
+        warps = 8 if height * width > 2048 * self._stretch else 4
         self.launches.append(source.finish(blocks, {"ROWS": height, "COLUMNS": width}, warps))
 
     def _in_parts(self, value: Value, op: Reduce) -> Value:

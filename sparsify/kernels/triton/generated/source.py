@@ -23,7 +23,7 @@ _HEADER = """import triton
 import triton.language as tl
 
 from sparsify.kernels.triton.generated.programs import *
-from sparsify.kernels.triton.programs import activate, await_inputs, block_index
+from sparsify.kernels.triton.programs import activate, await_inputs, block_index, multiply
 
 
 @triton.jit
@@ -129,9 +129,12 @@ class Source:
         return self.assign(" & ".join(tests)) if len(tests) > 1 else "".join(tests)
 
     def load(self, buffer: Buffer, position: Sequence[Index], bounds: Sequence[Bound]) -> str:
+        return self.assign(f"widened({self.as_stored(buffer, position, bounds)})")
+
+    def as_stored(self, buffer: Buffer, position: Sequence[Index], bounds: Sequence[Bound]) -> str:
         self.addresses.append(address := combine(position, buffer.strides, buffer.offset))
         pointer, mask = self._access(buffer.tensor, address, bounds)
-        return self.assign(f"tl.load({pointer}{mask and f', {mask}, 0.0'}).to(tl.float32)")
+        return f"tl.load({pointer}{mask and f', {mask}, 0.0'})"
 
     def store(
         self,
@@ -144,7 +147,9 @@ class Source:
         """`counters` are those along which `value` may vary."""
         address = combine(position, buffer.strides, buffer.offset)
         pointer, mask = self._access(buffer.tensor, address, bounds, counters)
-        self.write(f"tl.store({pointer}, {value}, {mask})")
+        self.write(
+            f"tl.store({pointer}, narrowed({value}, {self._tensors[buffer.tensor]}), {mask})"
+        )
 
     @contextlib.contextmanager
     def loop(self, head: str) -> Iterator[None]:

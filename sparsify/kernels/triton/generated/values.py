@@ -13,10 +13,12 @@ from sparsify.ir.epilogues import Pool, Window
 from sparsify.ir.primitives import (
     AveragePool,
     Concat,
+    Dequantise,
     Elementwise,
     Normalize,
     Number,
     Pad,
+    Quantise,
     Reduce,
     Reshape,
     Resize,
@@ -34,7 +36,13 @@ from sparsify.kernels.triton.generated.indexing import (
 )
 from sparsify.kernels.triton.generated.source import Bound, Buffer, Source
 
-TYPES = {torch.float16: "tl.float16", torch.bfloat16: "tl.bfloat16", torch.float32: "tl.float32"}
+TYPES = {
+    torch.float16: "tl.float16",
+    torch.bfloat16: "tl.bfloat16",
+    torch.float32: "tl.float32",
+    torch.int8: "tl.int8",
+    torch.uint8: "tl.uint8",
+}
 _MOST_LINES = 800  # compiling more takes seconds
 _FUNCTIONS = {
     "add": "{} + {}",
@@ -99,7 +107,7 @@ class Writer:
     def element(
         self, value: Value, position: Position, bounds: Bounds = (), known: str | None = None
     ) -> str:
-        """In fp32. Lanes outside `bounds` read no memory, and hold anything.
+        """In fp32, even a byte. Lanes outside `bounds` read no memory, and hold anything.
 
         `known` names it, if the caller has computed it.
         """
@@ -126,6 +134,13 @@ class Writer:
             case Activation():
                 name = self.element(x, position, bounds)
                 return source.assign(f"activate({name}, {source.activation(op)})")
+            case Quantise(form):
+                name, zero = self.element(x, position, bounds), source.number(form.zero_point)
+                numbers = f"{source.number(1 / form.scale)}, {zero}, {form.limits[0]:.1f}"
+                return source.assign(f"quantise({name}, {numbers})")
+            case Dequantise(form):
+                name, zero = self.element(x, position, bounds), source.number(form.zero_point)
+                return source.assign(f"({name} - {zero}) * {source.number(form.scale)}")
             case View():
                 pairs = zip(op.steps, op.starts, strict=True)
                 return self.element(x, tuple(combine(position, *pair) for pair in pairs), bounds)

@@ -5,7 +5,7 @@ applies them as it loads its input.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from sparsify.kernels.triton.launch import ceil_div, launch, next_power_of_two
 from sparsify.kernels.triton.pointwise.global_pool import partial_sums
 from sparsify.kernels.triton.pointwise.one_pass import sweep
 from sparsify.kernels.triton.pointwise.support import OnePass, require_support
-from sparsify.kernels.triton.product import Product
+from sparsify.kernels.triton.product import Product, depths
 from sparsify.kernels.triton.tiled import convolution, space
 from sparsify.kernels.triton.tiled.space import Tile
 
@@ -82,6 +82,8 @@ def configs(region: SqueezeExcite, masks: Sequence[Tensor]) -> list[Neighbours]:
     if (project := region.project) is None:
         return [Neighbours(strip, None) for strip in strips]
     tiles = space.configs(project, masks[-1])
+    if project.formats:  # what it loads is wider than what it multiplies
+        tiles = [replace(tile, k=max(tile.k // 2, depths(project)[0])) for tile in tiles]
     tiles = [tile for tile in tiles if tile.splits > 1][:1] + tiles
     return [Neighbours(s, tile) for s in strips for tile in dict.fromkeys(tiles[:_MOST_TILES])]
 
@@ -89,9 +91,11 @@ def configs(region: SqueezeExcite, masks: Sequence[Tensor]) -> list[Neighbours]:
 def pack(region: SqueezeExcite, config: Neighbours, constants: Constants) -> Packed:
     weights, first, last = list(constants.weights), None, None
     if region.depthwise and config.strip:
-        first = depthwise.pack(region.depthwise, config.strip, *weights.pop(0))
+        first = depthwise.pack(
+            region.depthwise, config.strip, *weights.pop(0), *constants.scales[:1]
+        )
     if region.project and config.tile:
-        last = convolution.pack(region.project, config.tile, *weights.pop())
+        last = convolution.pack(region.project, config.tile, *weights.pop(), *constants.scales[-1:])
     (reduce, reduce_bias), (expand, expand_bias) = weights
     matrices = reduce.flatten(1).contiguous(), expand.flatten(1).T.contiguous()
     hidden, channels = (max(8, next_power_of_two(n)) for n in matrices[0].shape)
@@ -142,4 +146,5 @@ KERNEL = Kernel(
     validate=validate,
     pack=pack,
     run=run,
+    takes_int8=True,
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsify.ir.epilogues import Epilogue
 from sparsify.ir.layer import Geometry, Layer
 from sparsify.kernels.layouts import NHWC, allocate
-from sparsify.kernels.triton.epilogue import finish, pitch_of, pitched_or_none, readable_by
+from sparsify.kernels.triton.epilogue import finish, pitch_of, pitched, pitched_or_none, readable_by
 from sparsify.kernels.triton.launch import ceil_div, launch
 from sparsify.kernels.triton.product import Product, round_to_tf32
 from sparsify.kernels.triton.scaling import as_constant, numbers_of, terms_of
@@ -78,7 +78,7 @@ def run(
     layer, tile, geometry = packed.layer, packed.tile, packed.layer.geometry
     if out is None:
         out = NHWC.empty(geometry.output_shape(len(x), *x.shape[2:]), x, layer.out_dtype)
-    x, residual = packed.readable(x), pitched_or_none(residual)
+    x, residual = packed.readable(x) if gates is None else pitched(x), pitched_or_none(residual)
     steps, vectors, addend = epilogue or (None, None, None)
     addend = pitched_or_none(addend)
     side = shortcut[0].readable(shortcut[1]) if shortcut else None

@@ -87,13 +87,13 @@ def accumulate(
             b = tl.load(weights + k[:, None], (k < L.depth)[:, None], 0.0)
         offsets = channel * strides[0] + down * strides[1] + across * strides[2]
         a = tl.load(patches + offsets[None, :], real, L.fill if HAS_BYTES else 0.0)
-        if L.is_int8 and not HAS_BYTES:
-            a = to_steps(a.to(tl.float32), numbers[INPUT], numbers[INPUT + 1])
-            a = to_bytes(a, L.is_unsigned)
-        elif a.dtype != b.dtype and not HAS_BYTES:
+        if a.dtype != b.dtype and not L.is_int8:
             a = a.to(tl.float32).to(b.dtype)
         if gates is not None:
             a *= tl.load(gates + channel[None, :], real, 0.0)
+        if L.is_int8 and not HAS_BYTES:
+            a = to_steps(a.to(tl.float32), numbers[INPUT], numbers[INPUT + 1])
+            a = to_bytes(a, L.is_unsigned)
         if only is not None:
             a = tl.where(((channel >= only[0]) & (channel < only[0] + only[1]))[None, :], a, 0.0)
         total = multiply(a, b, total, L.tf32)
