@@ -46,7 +46,9 @@ def main() -> None:
 
 def _networks(arguments: argparse.Namespace, masks: dict[int, Path]) -> bool:
     chosen = arguments.networks, arguments.batch_sizes, arguments.zeros
-    cases = cases_for(*chosen, arguments.device, masks, arguments.image_size)
+    cases = cases_for(
+        *chosen, arguments.device, masks, arguments.image_size, arguments.dtype == "int8"
+    )
     if arguments.reports is not None:
         arguments.reports.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -66,12 +68,12 @@ def _parsed() -> argparse.Namespace:
         help="ResNet-50's masks, an .npz for each sparsity; made-up ones stand in for the rest",
     )
     parser.add_argument("--batch-sizes", type=int, nargs="+", help="of networks and deployment")
+    parser.add_argument("--dtype", choices=["int8"], help="for networks and accuracy")
     parser.add_argument("--chart", type=Path, default=Path("patterns.svg"), help="where it goes")
     group = parser.add_argument_group("the table of networks")
     group.add_argument(
         "--networks",
         nargs="+",
-        default=["main", "others"],
         metavar="NAME",
         help="torchvision's or timm's names (timm/NAME where both have it), ultralytics' such as "
         "yolov8s, unet or unet_2015; 'main' and 'others' stand for the two default lists",
@@ -98,7 +100,10 @@ def _parsed() -> argparse.Namespace:
     arguments = parser.parse_args()
     arguments.device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
     usual = [name for name in TABLES[arguments.device] if name != "accuracy" or arguments.images]
+    if arguments.dtype:
+        usual = [name for name in usual if name in ("networks", "accuracy")]
     arguments.only = arguments.only or usual
+    arguments.networks = arguments.networks or ["main", *([] if arguments.dtype else ["others"])]
     if "accuracy" in arguments.only and not (arguments.images and arguments.images.is_dir()):
         parser.error("accuracy needs --images, with a folder of images")
     if arguments.device == "cuda" and not torch.cuda.is_available():

@@ -12,6 +12,7 @@ from benchmarks.networks.cases import Case
 from benchmarks.unet import UNet
 
 _NEGLIGIBLE = 1e-4
+_DATA_BATCHES, _SAMPLES_AT_ONCE = 4, 4
 
 
 def build(case: Case) -> tuple[nn.Module, Tensor]:
@@ -32,6 +33,12 @@ def build(case: Case) -> tuple[nn.Module, Tensor]:
     if case.device == "cuda":
         return tuple(v.half().to("cuda", memory_format=torch.channels_last) for v in (model, x))
     return model, x
+
+
+def calibration_data(x: Tensor) -> list[Tensor]:
+    """Other samples like those of the input, and the same ones for every side."""
+    generator, shape = torch.Generator().manual_seed(1), (_SAMPLES_AT_ONCE, *x.shape[1:])
+    return [torch.randn(shape, generator=generator).to(x.dtype) for _ in range(_DATA_BATCHES)]
 
 
 def _network(name: str) -> tuple[nn.Module, int]:

@@ -30,6 +30,18 @@ _TARGETS = {
         ("mobilenet_v2", 1, 0): 1.0,
     },
 }
+# On a GPU over our own fp16, and on a CPU over the faster peer in dense INT8.
+_INT8_TARGETS = {
+    "cuda": {("resnet50", 32, 90): 1.35, ("resnet50", 256, 90): 1.45, ("yolov8s", 16, 90): 1.3},
+    "cpu": {
+        ("resnet50", 1, 90): 1.7,
+        ("resnet50", 16, 90): 1.6,
+        ("resnet50", 1, 80): 1.2,
+        ("resnet50", 1, 0): 0.9,
+        ("yolov8s", 1, 90): 1.5,
+        ("mobilenet_v2", 1, 90): 1.2,
+    },
+}
 _TARGETS_OVER_ONNX_RUNTIME = {("resnet50", 16, 90): 3.4, ("resnet50", 16, 95): 4.5}
 _TARGET_OF_OTHERS = {"cuda": 1.2, "cpu": 1.5}
 _BATCH_SIZE = {"cuda": 32, "cpu": 1}
@@ -60,12 +72,14 @@ class Case:
     device: str
     masks: Path | None = None  # ResNet-50's
     image_size: int | None = None  # by default, the network's own
+    is_int8: bool = False
 
     @property
     def target(self) -> tuple[float, str | None] | None:
         """The speed-up, and the peer that it is over if that is not simply the fastest."""
-        key, listed = (self.network, self.batch_size, self.zeros), _TARGETS[self.device]
-        if self.image_size is not None:
+        key = self.network, self.batch_size, self.zeros
+        listed = (_INT8_TARGETS if self.is_int8 else _TARGETS)[self.device]
+        if self.image_size is not None or (self.is_int8 and key not in listed):
             return None
         if key in listed:
             return listed[key], None
@@ -84,16 +98,17 @@ def cases_for(
     device: str,
     masks: dict[int, Path],
     image_size: int | None,
+    is_int8: bool = False,
 ) -> list[Case]:
     """Without `batch_sizes` or `zeros`, a network gets those that it has a target for."""
-    listed = _TARGETS[device]
+    listed = (_INT8_TARGETS if is_int8 else _TARGETS)[device]
     groups = {"main": [network for network, _, _ in listed], "others": OTHERS}
     cases = []
     for network in (network for name in names for network in groups.get(name, [name])):
         own = [key[1:] for key in listed if key[0] == network] or [(_BATCH_SIZE[device], _ZEROS)]
-        for size, percent in itertools.product(
-            batch_sizes or [size for size, _ in own], zeros or [percent for _, percent in own]
-        ):
+        sizes, percents = zip(*own, strict=True)
+        pairs = itertools.product(batch_sizes or sizes, zeros or percents)
+        for size, percent in pairs if batch_sizes or zeros else own:
             path = masks.get(percent) if network == "resnet50" else None
-            cases.append(Case(network, size, percent, device, path, image_size))
+            cases.append(Case(network, size, percent, device, path, image_size, is_int8))
     return list(dict.fromkeys(cases))

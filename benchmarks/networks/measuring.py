@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 import sparsify
+from benchmarks.networks.building import calibration_data
 from benchmarks.networks.cases import Case
 from benchmarks.timing import wall_times
 from sparsify.reporting import breakdown
@@ -48,6 +49,7 @@ class Result:
     microseconds: dict[str, float] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
     allowed_error: float = 1e-3
+    allowed_in_8_bits: dict[str, float] = field(default_factory=dict)
     compile_seconds: float | None = None
     peak: float | None = None  # MiB
     other_peak: float | None = None  # the peer's on a GPU, and eager's on a CPU
@@ -79,15 +81,20 @@ def noting_warnings(result: Result) -> Iterator[None]:
 def compile_ours(
     model: nn.Module, x: Tensor, case: Case, settings: Settings, result: Result
 ) -> nn.Module:
+    options = {"dtype": torch.int8, "data": calibration_data(x)} if case.is_int8 else {}
     with _stages(result) if settings.profiles else contextlib.nullcontext():
         start = time.perf_counter()
-        fast = sparsify.compile(model, x, progress=False)
+        fast = sparsify.compile(model, x, progress=False, **options)
         result.compile_seconds = time.perf_counter() - start
     report = sparsify.report(fast)
     causes = [entry.note for entry in report.model_times if entry.note]
     result.source_ran, result.python_parts = bool(causes), len(report.python_parts)
     result.notes += causes
     result.notes += [f"{p.name or 'the root'} stays Python: {p.cause}" for p in report.python_parts]
+    if case.is_int8:
+        result.allowed_in_8_bits[OURS] = report.quantisation.tolerance
+        count = sum(layer.precision == "int8" for layer in report.layers)
+        result.notes.append(f"{count} of {len(report.layers)} layers have 8 bits")
     if settings.reports is not None:
         report.save(settings.reports / f"{settings.folder_of(case).name}.json")
     return fast

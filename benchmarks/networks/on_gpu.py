@@ -1,4 +1,5 @@
 """fp16 and channels-last, beside torch.compile(mode="reduce-overhead") with freezing.
+In INT8 the peer is our own fp16.
 
 Many processes share the GPU, and whatever times something on it holds the device's lock. A compile
 queues at a gate first, so that a race, which is short, waits for one compile at most.
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from torch._dynamo.utils import counters
 from torch._inductor.runtime.benchmarking import benchmarker
 
+import sparsify
 from benchmarks.networks import measuring
 from benchmarks.networks.building import build
 from benchmarks.networks.cases import Case
@@ -28,7 +30,7 @@ from sparsify.calibration.measuring import Measurer
 from sparsify.errors import one_line
 from sparsify.support import private
 
-PEER = "torch.compile"
+PEER, IN_FP16 = "torch.compile", f"{OURS} in fp16"
 _LONGEST_TURN = 300  # seconds, after which a process is ended so that the others go on
 _WARM_CALLS = 4
 _ERRORS_OF_EAGER = 3  # a side may be this many times as far from fp32 as eager fp16 is
@@ -102,18 +104,25 @@ def measure(case: Case, settings: Settings, result: Result) -> None:
         private.clear_cublas_workspaces()
         ours = _reserved() - source
         sides: dict[str, Callable[[], Any]] = {}
+        name = IN_FP16 if case.is_int8 else PEER
         try:
-            peer = stack.enter_context(_peer(model, x, case, settings, 1))
-            sides[PEER] = lambda: peer(x)
+            if case.is_int8:
+                with gate(settings, settings.together), _compiling(settings):
+                    peer = sparsify.compile(model, x, progress=False)
+            else:
+                peer = stack.enter_context(_peer(model, x, case, settings, 1))
+            sides[name] = lambda: peer(x)
             result.other_peak = _peak_running(peer, x) - ours
         except Exception as error:
-            result.notes.append(f"{PEER} is left out: {one_line(error)}")
+            result.notes.append(f"{name} is left out: {one_line(error)}")
         if counters["inductor"]["cudagraph_skips"]:
             result.notes.append(f"{PEER} runs some of it without a CUDA graph")
         with _turn(settings):
             measuring.race({**sides, OURS: lambda: fast(x)}, expected, "cuda", result)
             if settings.profiles:
                 result.profile += measuring.profile(lambda: fast(x))
+    if case.is_int8:
+        result.notes.append(f"{case.batch_size / result.microseconds[OURS] * 1e6:,.0f} images/s")
 
 
 @contextlib.contextmanager

@@ -33,8 +33,13 @@ def main(cases: Sequence[Case], settings: Settings) -> bool:
     unit = "us" if is_gpu else "ms"
     header = [
         *("Network", "Batch", "Zeros"),
-        f"{on_gpu.PEER if is_gpu else 'ONNX Runtime / OpenVINO'}, {unit}",
-        *(f"{OURS}, {unit}", "Speed-up", "Target", "RMS error, ours / peer's"),
+        f"{' / '.join(_peers(cases[0]))}, {unit}",
+        *(
+            f"{OURS}{' in INT8' if cases[0].is_int8 else ''}, {unit}",
+            "Speed-up",
+            "Target",
+            "RMS error, ours / peer's",
+        ),
         "Compile beside others, s" if settings.together else "Cold compile, s",
         f"Peak memory, ours / {'peer' if is_gpu else 'eager'}'s, MiB",
         "Runs as",
@@ -51,6 +56,12 @@ def main(cases: Sequence[Case], settings: Settings) -> bool:
     return is_sound
 
 
+def _peers(case: Case) -> list[str]:
+    if case.device == "cpu":
+        return ["ONNX Runtime", "OpenVINO"]
+    return [on_gpu.IN_FP16 if case.is_int8 else on_gpu.PEER]
+
+
 def _on_cpu(cases: Sequence[Case], settings: Settings) -> Iterator[tuple[Case, Result]]:
     return ((case, _apart(on_cpu.measure, case, settings)) for case in cases)
 
@@ -64,7 +75,7 @@ def _on_gpu(cases: Sequence[Case], settings: Settings) -> Iterator[tuple[Case, R
     try:
         # The first rows build their models meanwhile, and then wait.
         with on_gpu.gate(settings), ThreadPoolExecutor(at_once) as pool:
-            for case in cases:
+            for case in (case for case in cases if not case.is_int8):
                 pool.submit(_apart, on_gpu.prepare_peer, case, of_peers)
             running = {rows.submit(_apart, on_gpu.measure, c, of_rows): c for c in cases}
         print(f"    The peers took {time.perf_counter() - start:.0f} s", file=sys.stderr)
@@ -95,7 +106,8 @@ def _attempt(step: Step, case: Case, settings: Settings) -> Result:
 
 
 def _is_right(result: Result, side: str) -> bool:
-    return result.errors.get(side, math.inf) <= result.allowed_error < math.inf
+    allowed = result.allowed_in_8_bits.get(side, result.allowed_error)
+    return result.errors.get(side, math.inf) <= allowed < math.inf
 
 
 def _cells(case: Case, result: Result) -> list[str]:
@@ -110,7 +122,6 @@ def _cells(case: Case, result: Result) -> list[str]:
         return f"{result.errors[side]:.1e}" + ("" if _is_right(result, side) else " **wrong**")
 
     times = result.microseconds
-    peers = [on_gpu.PEER] if case.device == "cuda" else ["ONNX Runtime", "OpenVINO"]
     fastest = min(times.keys() - {OURS}, key=times.__getitem__, default=None)
     ratios = {side: time / times[OURS] for side, time in times.items()}
     target = "-"
@@ -121,7 +132,7 @@ def _cells(case: Case, result: Result) -> list[str]:
             target += ", met" if reached >= wanted else ", missed"
     return [
         *(case.network, str(case.batch_size), f"{case.zeros}%"),
-        *(" / ".join(map(duration, peers)), duration(OURS)),
+        *(" / ".join(map(duration, _peers(case))), duration(OURS)),
         "-" if fastest is None else f"**{ratios[fastest]:.2f}x**",
         target,
         f"{error(OURS)} / {error(fastest)}",
