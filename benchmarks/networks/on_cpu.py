@@ -1,7 +1,11 @@
-"""fp32, beside ONNX Runtime and OpenVINO on the same weights with as many threads."""
+"""Beside ONNX Runtime and OpenVINO on the same weights with as many threads.
+
+In INT8, both run one dense file that ONNX Runtime quantised on the same data.
+"""
 
 import contextlib
 import gc
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,12 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.exporting import quantised, to_onnx
 from benchmarks.networks import measuring
-from benchmarks.networks.building import build
+from benchmarks.networks.building import build, calibration_data
 from benchmarks.networks.cases import Case
 from benchmarks.networks.measuring import OURS, Result, Settings
 from sparsify.errors import one_line
 from sparsify.support.spilling import return_freed_memory
+
+_ERROR_OF_ZEROS = 1.0  # the peers state no tolerance, and without VNNI their sums may saturate
 
 
 @torch.no_grad()
@@ -31,9 +38,11 @@ def measure(case: Case, settings: Settings, result: Result) -> None:
         result.peak = _peak_running(fast, x)
 
         folder.mkdir(exist_ok=True)
-        torch.onnx.export(build(case)[0], (x,), path := folder / "model.onnx", verbose=False)
+        path = _peers_file(case, folder)
         sides: dict[str, Callable[[], Any]] = {}
         for name, load in (("ONNX Runtime", _onnx_runtime), ("OpenVINO", _openvino)):
+            if case.is_int8:
+                result.allowed_in_8_bits[name] = _ERROR_OF_ZEROS
             try:
                 sides[name] = load(path, x.numpy(), settings.threads)
             except Exception as error:
@@ -41,6 +50,16 @@ def measure(case: Case, settings: Settings, result: Result) -> None:
         measuring.race({**sides, OURS: lambda: fast(x)}, expected, "cpu", result)
     if settings.profiles:
         result.profile += measuring.slowest_steps(fast)
+
+
+def _peers_file(case: Case, folder: Path) -> Path:
+    model, x = build(case)
+    path = to_onnx(model, x, folder / "model.onnx")
+    if not case.is_int8:
+        return path
+    samples = torch.cat(calibration_data(x))
+    whole = samples[torch.arange(math.ceil(len(samples) / len(x)) * len(x)) % len(samples)]
+    return quantised(path, whole.split(len(x)))
 
 
 def _onnx_runtime(path: Path, x: np.ndarray, threads: int) -> Callable[[], Any]:

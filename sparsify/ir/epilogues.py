@@ -67,9 +67,8 @@ class Pool:
         w = self.window
         if self.is_average:
             return F.avg_pool2d(x, w.kernel_size, w.stride)
-        if x.is_cpu and x.dtype in EIGHT_BITS:
-            # torch's channels-last kernel would count the pixels in that dtype.
-            return self(x.int()).to(x.dtype)
+        if x.dtype in EIGHT_BITS:  # torch has no kernel on a GPU, or for channels-last on a CPU
+            return self(x.float()).to(x.dtype)
         return F.max_pool2d(x, w.kernel_size, w.stride, w.padding, w.dilation, w.ceil_mode)
 
 
