@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from sparsify.capture.copying import is_exported
+from sparsify.capture.quantisers import is_fake_quantised
 from sparsify.errors import SparsifyError
 from sparsify.kernels import KERNEL_NAMES, SPARSE_KERNEL_NAMES
 from sparsify.runtime.stand_in import StandIn
@@ -19,7 +20,7 @@ from sparsify.support.example import Example
 from sparsify.support.files import default_cache
 from sparsify.support.modes import foreign_mode
 
-_COMPUTE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_COMPUTE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Options:
     cache: Path | None
     progress: bool | None
     every_branch: bool = False
+
+    @property
+    def is_int8(self) -> bool:
+        return self.dtype == torch.int8
 
 
 def check_options(
@@ -147,9 +152,20 @@ def check_batch_sizes(batch_sizes: Any, example: Example) -> tuple[int, ...]:
 def check_dtype(dtype: Any) -> torch.dtype | None:
     if dtype is not None and dtype not in _COMPUTE_DTYPES:
         raise SparsifyError(
-            f"dtype must be torch.float16, torch.bfloat16 or torch.float32, got {dtype!r}"
+            "dtype must be torch.float16, torch.bfloat16, torch.float32 or torch.int8, "
+            f"got {dtype!r}"
         )
     return dtype
+
+
+def check_data(data: Any, model: nn.Module, options: Options) -> None:
+    if data is not None and not options.is_int8:
+        raise SparsifyError("data is only for quantising; pass dtype=torch.int8, or leave it out")
+    if data is None and options.is_int8 and not is_fake_quantised(model):
+        raise SparsifyError(
+            "dtype=torch.int8 needs samples to find the range of each tensor; pass data=, with a "
+            "DataLoader, a list of batches or a tensor of real samples"
+        )
 
 
 def check_kernels(kernels: Any) -> tuple[tuple[str, ...], bool]:

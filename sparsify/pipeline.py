@@ -1,8 +1,10 @@
 """`compile`: capture, passes, calibration, and a check of the whole."""
 
+import functools
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import fx, nn
 from sparsify import options as checks
 from sparsify.calibration.accounting import account_for
 from sparsify.calibration.advising import advise
+from sparsify.calibration.data import Batches
 from sparsify.calibration.explaining import with_uncompiled
 from sparsify.calibration.identity import Architecture, architecture_of, job_of, mask_names
 from sparsify.calibration.planning import audit, plan_layers
@@ -19,11 +22,14 @@ from sparsify.calibration.sharing import shared_among_ranks
 from sparsify.calibration.survey import survey
 from sparsify.calibration.whole_model import check_whole_model
 from sparsify.capture.chain import capture
-from sparsify.capture.copying import baked_copy
+from sparsify.capture.copying import baked_copy, unwrapped
+from sparsify.capture.quantisers import freeze_quantisers
 from sparsify.errors import SparsifyWarning
 from sparsify.ir.layer import Target
 from sparsify.options import Options
 from sparsify.passes import Context, rewrite
+from sparsify.quantising import Quantiser, TooNarrow
+from sparsify.quantising.samples import Samples
 from sparsify.reporting.data import LayerReport, ModelTime, PythonPartReport, StepReport
 from sparsify.reporting.report import Report
 from sparsify.reporting.summary import python_note
@@ -39,6 +45,7 @@ from sparsify.support.cache import Cache, Entries
 from sparsify.support.example import Example
 from sparsify.support.log import stage
 from sparsify.support.modes import autocast_dtype, working_on
+from sparsify.support.shelf import Shelf
 from sparsify.support.storages import axis_order
 from sparsify.support.workers import keeping_the_worker
 
@@ -52,6 +59,7 @@ def compile(
     example_kwargs: Mapping[str, Any] | None = None,
     batch_sizes: Iterable[int] | None = None,
     dtype: torch.dtype | None = None,
+    data: Any = None,
     kernels: Iterable[str] | str | None = None,
     every_branch: bool = False,
     cuda_graphs: bool = True,
@@ -66,6 +74,7 @@ def compile(
         example_kwargs: The example's keyword arguments.
         batch_sizes: Each is calibrated. By default, the example's.
         dtype: Layers compute in this; the model still takes and returns its own.
+        data: Batches of real samples, each like the example, for `dtype=torch.int8`.
         kernels: Only these compete, even if slower; a layer that none accepts runs dense.
             "no_sparse" stands for every kernel that treats the weights as dense.
         every_branch: Modules that branch on a shape stay Python, so that every shape runs their
@@ -85,7 +94,8 @@ def compile(
         cache=cache,
         progress=progress,
     )
-    fast = build(model, example, options)
+    checks.check_data(data, model, options)
+    fast = build(model, example, options, data=data)
     if not any(isinstance(r, FusedLayer) for part in fast._root.parts for _, r in part.layers()):
         warnings.warn(_why_no_layer(model, fast._root.report), SparsifyWarning, stacklevel=2)
     return fast
@@ -111,26 +121,57 @@ def build(
     options: Options,
     known: Entries | None = None,
     is_trusted: bool = True,
+    data: Any = None,
+    earlier: TracedPart | None = None,
 ) -> StandIn:
-    """Compiles, and measures only what is neither `known` nor in the cache."""
-    with working_on(example.device), keeping_the_worker():
-        fast = _compile(
-            model, example, options, Cache(options.cache, example.device, known), is_trusted
+    """Compiles, and measures only what is neither `known` nor in the cache.
+
+    In 8 bits and without `data`, an `earlier` compile of the model lends its ranges.
+    """
+    with working_on(example.device), keeping_the_worker(), Shelf() as shelf:
+        batches = (
+            None
+            if data is None
+            else Batches(data, unwrapped(model), shelf, example, options.progress)
         )
+        samples = Samples(batches, example, options.progress, earlier) if options.is_int8 else None
+        cache = Cache(options.cache, example.device, known)
+        attempt = functools.partial(_compile, model, example, options, cache, is_trusted, samples)
+        try:
+            fast = attempt(_narrow_dtype(model, example.device) if samples else None)
+        except TooNarrow:
+            fast = None  # and with the error go the first attempt's tensors
+        fast = fast or attempt(None)
         fast.finish()
     return CompiledModel(fast)
 
 
+def _narrow_dtype(model: nn.Module, device: torch.device) -> torch.dtype | None:
+    """For what an 8-bit model leaves floating."""
+    dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+    is_wide = dtypes <= {torch.float32} and autocast_dtype(device) is None
+    return torch.float16 if is_wide and device.type == "cuda" else None
+
+
 def _compile(
-    original: nn.Module, example: Example, options: Options, cache: Cache, is_trusted: bool
+    original: nn.Module,
+    example: Example,
+    options: Options,
+    cache: Cache,
+    is_trusted: bool,
+    samples: Samples | None,
+    narrow: torch.dtype | None,
 ) -> TracedPart:
     with stage("Capture"):
         model = baked_copy(original)
+        if options.is_int8:
+            freeze_quantisers(model)
         architecture = architecture_of(model)
         _start_worker_if_new(model, architecture, options, cache, example.device)
         captured = capture(model, example, original, options.batch_sizes, options.every_branch)
     fast = captured.root
     context = Context.of(model, example.device, options, cache)
+    context = replace(context, dtype=narrow or context.dtype)
     with stage("Passes"):
         for part in fast.parts:
             rewrite(part, context)
@@ -142,13 +183,24 @@ def _compile(
         with rehearse():
             surveys[size], uncompiled[size] = survey(fast, resized)
 
+    with stage("Finding ranges"):
+        quantiser = samples and Quantiser.of(fast, example, samples, rehearse, narrow is not None)
+
     cache.mask_names = mask_names(fast, model)
     job = job_of(architecture, examples[options.batch_sizes[0]], surveys, options, cache)
     with shared_among_ranks(job, cache) as agree_on:
+        if quantiser:
+            with stage("Quantising"):
+                quantiser.choose(surveys, example, options, cache)
+                quantiser.rewrite()
+                fast.quantisation = quantiser.judge()
         with stage("Layers"), torch.autocast(example.device.type, enabled=False):
             layers = plan_layers(fast, surveys, options, cache)
             if not is_trusted:
                 audit(fast, layers)
+        if quantiser:
+            layers = quantiser.explained(layers, [c for own in surveys.values() for c in own])
+            quantiser = None  # it holds the statistics
         with stage("Fusion"):
             layers = plan_programs(fast, examples, surveys, layers, rehearse, options, cache)
         plan = [(layer.kernel, layer.config, layer.fusion, layer.microseconds) for layer in layers]
@@ -186,6 +238,7 @@ def _compile(
         [PythonPartReport(*entry) for entry in captured.python_parts.items()],
         [step for own in map(_steps_finally_run, steps, times) for step in own],
         advice,
+        fast.quantisation,
     )
     autocast = autocast_dtype(example.device)
     fast.recipe = Recipe(options, autocast, architecture, SavedExample.of(example), cache.used)

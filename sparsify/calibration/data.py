@@ -16,7 +16,7 @@ from sparsify.errors import SparsifyError, is_out_of_memory, one_line
 from sparsify.runtime.rehearsal import Rehearsal
 from sparsify.support.example import Example
 from sparsify.support.shelf import Shelf
-from sparsify.support.structure import Structure, build, flatten
+from sparsify.support.structure import Structure, build, flatten, tensors_in
 
 BATCH_SIZE = 16  # where the samples come in one piece
 _LABELS = ("label", "labels", "target", "targets")
@@ -41,7 +41,7 @@ class Batches:
         self.device = weights[0].device if weights else torch.device("cpu")
         self.sizes: list[int] = []
         self._dtype = weights[0].dtype if weights else torch.float32
-        self._shelf = shelf
+        self._shelf, self._likes = shelf, like.tensors if like else []
         self._structures: list[Structure] = []
         batches = _iterable(data)
         # A loader draws its seed and its crops from the global generators.
@@ -57,7 +57,12 @@ class Batches:
 
     def __getitem__(self, index: int) -> Example:
         """On the model's device, and the caller's to overwrite."""
-        tensors = [t.to(self.device, copy=True) for t in self._shelf.get((self, index))]
+        held = self._shelf.get((self, index))
+        places = [x.device for x in self._likes] if len(held) == len(self._likes) else ()
+        tensors = [
+            t.to(d, copy=True)
+            for t, d in zip(held, places or itertools.repeat(self.device), strict=False)
+        ]
         args, kwargs = build(self._structures[index], tensors)
         return Example(args, kwargs, self.device)
 
@@ -105,6 +110,9 @@ class Batches:
         if any(tensor.is_meta for tensor in tensors):
             raise SparsifyError(f"batch {index} of data is on the meta device; pass real samples")
         dtypes = [self._dtype if t.is_floating_point() else t.dtype for t in tensors]
+        for position, (own, wanted) in enumerate(zip(tensors, self._likes, strict=False)):
+            if own.is_floating_point() and wanted.is_floating_point():
+                dtypes[position] = wanted.dtype
         tensors = [t.detach().to("cpu", d, copy=True) for t, d in zip(tensors, dtypes, strict=True)]
         # Beside the first argument, minus infinity is how an attention mask is written.
         if not tensors[0].isfinite().all() or any(
@@ -147,8 +155,18 @@ def _as_call(batch: Any, model: nn.Module, like: Example | None, index: int) -> 
                 f"batch {index} of data has the keys {list(batch)}, and the model takes "
                 f"{list(names)}; rename them, or give each batch as a tuple of arguments"
             )
-        return Example((), kwargs, device)
+        return Example((), _settings_of(like) | kwargs, device)
     positional = (p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-    count = len(like.args) if like else sum(p.default is p.empty for p in positional)
+    count = sum(p.default is p.empty for p in positional)
+    if like:  # a label must not take the place of a setting
+        count = max(
+            (n for n, arg in enumerate(like.args, 1) if tensors_in(arg)), default=len(like.args)
+        )
     args = tuple(batch[: max(count, 1)]) if isinstance(batch, tuple | list) else (batch,)
-    return Example(args, {}, device)
+    rest = like.args[len(args) :] if like else ()
+    return Example(args if tensors_in(rest) else args + rest, _settings_of(like), device)
+
+
+def _settings_of(like: Example | None) -> dict[str, Any]:
+    """The example's keyword arguments that hold no tensor."""
+    return {k: v for k, v in like.kwargs.items() if not tensors_in(v)} if like else {}

@@ -11,7 +11,7 @@ from sparsify.calibration.choice import NOISE
 from sparsify.calibration.floors import Ceilings, Floor
 from sparsify.calibration.measuring import Outcome
 from sparsify.calibration.survey import Call, Uncompiled
-from sparsify.ir.layer import Layer
+from sparsify.ir.layer import DTYPE_NAMES, Layer
 from sparsify.ir.regions import LoneLayer
 from sparsify.kernels import KERNEL_NAMES, KERNELS, SPARSE_KERNEL_NAMES
 from sparsify.kernels.contract import Config, Plan
@@ -76,13 +76,15 @@ def describe_call(
         faster_pattern=pattern,
         trials=tuple(trials),
         mask_picture=thumbnail(module.weight),
+        precision=DTYPE_NAMES[module.dtype],
     )
     if plan is None or time is None:
         return report
     layer = plan.layer
-    moved = math.prod(layer.input_shape) + math.prod(layer.output_shape) * (1 + layer.has_residual)
+    moved = sum(math.prod(x.shape) * x.dtype.itemsize for x in plan.region.inputs)
+    moved += math.prod(layer.output_shape) * layer.out_dtype.itemsize
     kept = 1 - is_sparse * module.sparsity
-    floor = ceilings.floor([(layer, kept)], moved * layer.dtype.itemsize, plan.config)
+    floor = ceilings.floor([(layer, kept)], moved, plan.config)
     return with_tiling(with_floor(report, floor), plan.config, layer, module.weight)
 
 

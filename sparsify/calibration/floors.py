@@ -41,13 +41,18 @@ class Ceilings:
             memory += weights * layer.dtype.itemsize
             # Few CPUs multiply 16-bit numbers faster than they can widen them.
             widens = layer.target.kind == "cpu" and layer.dtype.itemsize == 2
+            dtypes, gain = (layer.dtype, *[torch.float32] * widens), 1
+            if layer.formats:  # torch has no 8-bit product to time, and the hardware's is so wide
+                dtypes, gain = (
+                    ((torch.float16,), 2) if layer.target.kind == "cuda" else ((torch.float32,), 4)
+                )
             rates = [
                 self._rate(_products_rate, dtype, layer.is_linear, layer.allow_tf32)
-                for dtype in (layer.dtype, *[torch.float32] * widens)
+                for dtype in dtypes
             ]
             if not all(rates):
                 return None
-            arithmetic += weights * layer.output_pixels / max(filter(None, rates))
+            arithmetic += weights * layer.output_pixels / (gain * max(filter(None, rates)))
         if (moving := self.moving(memory)) is None:
             return None
         times = {"memory": moving, "arithmetic": arithmetic * config.product_share}

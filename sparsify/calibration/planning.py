@@ -3,7 +3,8 @@
 import collections
 import warnings
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from sparsify.calibration.bench import Bench
 from sparsify.calibration.choice import choose
@@ -39,30 +40,21 @@ def plan_layers(
     root: TracedPart, surveys: dict[int, list[Call]], options: Options, cache: Cache
 ) -> list[LayerReport]:
     modules = {call.layer: None for calls in surveys.values() for call in calls if call.size}
-    # Rounding leaves a few zeros in any layer. Without a digest, layers of one shape are one.
-    digests = {
-        module: mask_digest(module.weight)
-        if options.is_forced or module.sparsity >= LEAST_SPARSITY
-        else ""
-        for module in modules
-    }
+    digests = {module: digest_of(module, module.weight, options) for module in modules}
     layers = {
         call: call.layer.describe(call.size, digests[call.layer])
         for calls in surveys.values()
         for call in calls
         if call.size and isinstance(call.layer, FusedLayer)
     }
-    # `dense` is always timed: it is the baseline, and runs what no other kernel accepts.
-    kernels = tuple(dict.fromkeys(("dense", *options.kernels)))
-    is_for_engine = root.device.type == "cpu" and layers and kernels != ("dense",)
+    is_for_engine = root.device.type == "cpu" and layers and options.kernels != ("dense",)
     if is_for_engine and (reason := why_unavailable()):
         warnings.warn(
             f"layers run without the CPU engine, and so far slower, because {reason}",
             SparsifyWarning,
             stacklevel=5,
         )
-    timer = Timer(root.device, replayed=options.cuda_graphs)
-    measurer = Measurer(kernels, timer, cache, options.progress)
+    measurer = measurer_for(root.device, options, cache)
     benches = {layer: bench_of(call.layer, layer) for call, layer in layers.items()}
     measured = measurer.measure(
         {Subject(b.region): b for b in benches.values()}, "Measuring layers"
@@ -98,6 +90,17 @@ def plan_layers(
             )
             seen[call.layer.name] += 1
     return reports
+
+
+def digest_of(module: CompiledLayer, weight: Tensor, options: Options) -> str:
+    """Rounding leaves a few zeros in any layer. Without a digest, layers of one shape are one."""
+    return mask_digest(weight) if options.is_forced or module.sparsity >= LEAST_SPARSITY else ""
+
+
+def measurer_for(device: torch.device, options: Options, cache: Cache) -> Measurer:
+    """`dense` is always timed: it is the baseline, and runs what no other kernel accepts."""
+    kernels = tuple(dict.fromkeys(("dense", *options.kernels)))
+    return Measurer(kernels, Timer(device, replayed=options.cuda_graphs), cache, options.progress)
 
 
 def bench_of(module: CompiledLayer, layer: Layer) -> Bench:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -42,14 +43,18 @@ def check_whole_model(
 
     The result is always checked. Times that `cache` knows for this `plan` are not taken again.
     """
-    with rehearse(), _all_source(root):
+    with rehearse(), _standard(root):
         expected = _outcome(root, example)
     with rehearse(), contextlib.suppress(Exception):
         for _ in range(_WARM_CALLS):
             example.run(root)
     problem = _differs(root, example, functools.partial(_outcome, root), expected, rehearse)
+    if not problem and root.quantisation and root.convention:
+        with rehearse(), all_source(root):
+            source = _without_indices(_outcome(root, example))
+        problem = mismatch(_without_indices(expected), source, math.inf)  # all but the values
     del expected
-    if not problem and _may_make_up_values(root):
+    if not problem and not has_own_code(root):
         problem = _differs_on_other_values(root, example.with_other_values(), rehearse)
     with rehearse():
         sizes = _leading_sizes(root, example)
@@ -74,9 +79,9 @@ def check_whole_model(
     return ModelTime(example.batch_size, before, after, note, overruled)
 
 
-def _may_make_up_values(root: TracedPart) -> bool:
+def has_own_code(root: TracedPart) -> bool:
     """A user's code sees only the user's data. Capture has tried others without running it."""
-    return not (root.calls_python or has_global_hooks())
+    return root.calls_python or has_global_hooks()
 
 
 def _differs(
@@ -94,10 +99,10 @@ def _differs(
             return _difference(lambda: outcome(example), expected, tolerance)
 
     tolerance = _tolerance(root)
-    if not (problem := problem_at(tolerance)) or not _may_make_up_values(root):
+    if not (problem := problem_at(tolerance)) or has_own_code(root):
         return problem
     room: list[float] = []
-    with rehearse(), _all_source(root), contextlib.suppress(Exception):
+    with rehearse(), _standard(root), contextlib.suppress(Exception):
         moved = outcome(example.nudged(last_bit(tolerance)))
         room = [k for k in _ROOM if mismatch(moved, expected, k * tolerance / _TIMES_THE_SOURCES)]
     return None if room and not problem_at(max(room) * tolerance) else problem
@@ -105,17 +110,30 @@ def _differs(
 
 def _differs_on_other_values(root: TracedPart, other: Example, rehearse: Rehearse) -> str | None:
     def outcome(example: Example) -> Any:
-        """Without indices, which a tie in made-up values could turn either way."""
-        found = _outcome(root, example)
-        return map_tensors(found, lambda t: t if t.is_floating_point() else t.new_zeros(()))
+        return _without_indices(_outcome(root, example))
 
     try:
-        with rehearse(), _all_source(root):
+        with rehearse(), _standard(root):
             expected = outcome(other)
     except Exception:  # it may insist on meaningful values
         return None
     problem = _differs(root, other, outcome, expected, rehearse)
     return problem and f"on a second input {problem}"
+
+
+def _without_indices(outcome: Any) -> Any:
+    """A tie could turn them either way."""
+    return map_tensors(outcome, lambda t: t if t.is_floating_point() else t.new_zeros(()))
+
+
+def differs_from_source(root: TracedPart, example: Example, rehearse: Rehearse) -> str | None:
+    """For graphs that are yet to be quantised, when a small fault would pass for rounding."""
+    if root.convention is None:
+        with unforgiving(root):
+            return _parts_differ(root, example, rehearse)
+    with rehearse(), all_source(root):
+        expected = _outcome(root, example)
+    return _differs(root, example, functools.partial(_outcome, root), expected, rehearse)
 
 
 def _are_times(entry: Any) -> bool:
@@ -140,10 +158,14 @@ def _difference(run: Callable[[], Any], expected: Any, tolerance: float) -> str 
 def _tolerance(root: TracedPart) -> float:
     layers = [layer for part in root.parts for _, layer in part.layers()]
     plans = [p for r in layers if isinstance(r, FusedLayer) for p in r.plans.values()]
-    tf32 = any(plan.layer.allow_tf32 for plan in plans)
+    tf32 = any(plan.layer.allow_tf32 for plan in plans) or (
+        not plans and root.device.type == "cuda"
+    )
     values = [value_of(node) for part in root.parts for node, _ in part.layers()]
     dtypes = [layer.dtype for layer in layers] + [v.dtype for v in values if v is not None]
-    return model_tolerance(dtypes, tf32)
+    # Once two bytes differ, later layers round apart, as far as each is from the source.
+    rounding = root.quantisation.tolerance if root.quantisation else 0.0
+    return max(model_tolerance(dtypes, tf32), rounding)
 
 
 @contextlib.contextmanager
@@ -159,7 +181,7 @@ def unforgiving(root: TracedPart) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _all_source(root: TracedPart) -> Iterator[None]:
+def all_source(root: TracedPart) -> Iterator[None]:
     saved = [(part, part.prefers_source) for part in root.parts]
     for part in root.parts:
         part.prefers_source = {(1,): True}
@@ -168,6 +190,25 @@ def _all_source(root: TracedPart) -> Iterator[None]:
     finally:
         for part, choices in saved:
             part.prefers_source = choices
+
+
+def _standard(root: TracedPart) -> contextlib.AbstractContextManager[None]:
+    """What the compiled model is held to. The example may lie outside an 8-bit model's ranges."""
+    return _without_kernels(root) if root.quantisation else all_source(root)
+
+
+@contextlib.contextmanager
+def _without_kernels(root: TracedPart) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for part in root.parts:
+            stack.callback(
+                vars(part).update, runners=part.runners, prefers_source=part.prefers_source
+            )
+            part.runners, part.prefers_source = {}, {}
+            for _, layer in part.layers():
+                if isinstance(layer, FusedLayer):
+                    stack.enter_context(layer.without_plans())
+        yield
 
 
 @contextlib.contextmanager
@@ -182,7 +223,7 @@ def _watching(root: TracedPart, watch: Callable[..., None]) -> Iterator[None]:
     for part, source, forward in sources:
         source.forward = functools.partial(watched, part, forward)
     try:
-        with _all_source(root):
+        with all_source(root):
             yield
     finally:
         for _, source, forward in sources:
@@ -218,7 +259,7 @@ def _parts_differ(root: TracedPart, example: Example, rehearse: Rehearse) -> str
         assert part.convention is not None
         autocast = part.convention.autocast
         with torch.autocast(example.device.type, autocast, enabled=autocast is not None):
-            with rehearse(), _all_source(root):
+            with rehearse(), _standard(root):
                 expected = _outcome(part, call)
             with rehearse():
                 actual = functools.partial(_outcome, part, call)
@@ -230,13 +271,13 @@ def _parts_differ(root: TracedPart, example: Example, rehearse: Rehearse) -> str
 def _times(root: TracedPart, example: Example) -> list[float]:
     timer = Timer(example.device)
     run = example.repeated(root)
-    with _all_source(root):
+    with all_source(root):
         if example.device.type != "cpu":
             run()  # so that its allocations do not set the number of repeats
         source = timer.sampler(run, _SAMPLE_MICROSECONDS)
 
     def time_source() -> float:
-        with _all_source(root):
+        with all_source(root):
             return source()
 
     return timer.interleaved(

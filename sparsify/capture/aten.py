@@ -40,6 +40,18 @@ def _without_statistics(function: Callable[..., Tensor]) -> Callable[..., Any]:
     return lambda *args, **kwargs: (function(*args, **kwargs), None, None)
 
 
+def _quantise(x: Tensor, scale: Any, zero_point: Any, least: Any, most: Any, _: Any) -> Tensor:
+    """Also dequantises. If the model does not do so next, the graph fails its check."""
+    numbers = float(scale), int(zero_point), int(least), int(most)
+    return torch.fake_quantize_per_tensor_affine(x, *numbers)
+
+
+def _dequantise(q: Tensor, scale: Any, zero_point: Any, *_: Any, out_dtype: Any = None) -> Tensor:
+    is_done = q.is_floating_point()
+    x = q if is_done else (q.to(out_dtype or torch.float32) - zero_point) * scale
+    return x if out_dtype is None else x.to(out_dtype)
+
+
 _SPECIAL: dict[str, Callable[..., Any]] = {
     "batch_norm.default": _batch_norm,
     "_native_batch_norm_legit_no_training.default": _without_statistics(
@@ -70,6 +82,10 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
         for name in ("silu", "mish", "hardswish", "hardsigmoid", "relu6")
     },
 }
+_QUANTISERS: dict[str, Callable[..., Any]] = {
+    "quantize_per_tensor": _quantise,
+    "dequantize_per_tensor": _dequantise,
+}
 _FACTORY_OPTIONS = ("layout", "pin_memory")
 
 
@@ -77,6 +93,8 @@ def public_form(operator: Any) -> Callable[..., Any] | None:
     """Takes the operator's own arguments. None if sparsify knows no such function."""
     namespace, _, overload = str(operator).partition(".")
     name = overload.partition(".")[0]
+    if namespace == "quantized_decomposed":
+        return _QUANTISERS.get(name)
     if namespace != "aten":
         return None
     if overload in _SPECIAL:

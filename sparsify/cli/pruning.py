@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsify.calibration.data import BATCH_SIZE, Batches
+from sparsify.calibration.distance import distance, outputs_of
 from sparsify.capture.copying import baked_copy
 from sparsify.cli.images import Images, Preprocessing, image_files
 from sparsify.cli.inputs import Call
@@ -18,7 +19,6 @@ from sparsify.cli.output import say
 from sparsify.cli.tensor_files import read_file
 from sparsify.errors import SparsifyError
 from sparsify.pruning import prune
-from sparsify.pruning.distance import distance, outputs_of
 from sparsify.reporting.data import percent, plain
 from sparsify.support.example import Example
 from sparsify.support.files import write_for_user

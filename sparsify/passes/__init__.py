@@ -5,6 +5,7 @@ from sparsify.passes.context import Context
 from sparsify.passes.drop_identities import drop_identities
 from sparsify.passes.drop_whole_slices import drop_whole_slices
 from sparsify.passes.find_layers import find_layers
+from sparsify.passes.find_quantisers import find_quantisers
 from sparsify.passes.find_shuffles import find_shuffles
 from sparsify.passes.fold_channel_orders import fold_channel_orders
 from sparsify.passes.fold_norms import fold_norms
@@ -25,6 +26,7 @@ from sparsify.support.log import logger
 
 PASSES = (
     drop_identities,
+    find_quantisers,
     open_attention,
     mark_ambiguous_layouts,
     find_shuffles,

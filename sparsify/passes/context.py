@@ -20,6 +20,7 @@ class Context:
     cache: Cache
     weight_owners: dict[int | None, list[str]]  # by a weight's id, the modules that hold it
     source_names: frozenset[str]
+    is_int8: bool = False  # the layers are quantised after the passes
 
     @staticmethod
     def of(model: nn.Module, device: torch.device, options: Options, cache: Cache) -> "Context":
@@ -28,11 +29,12 @@ class Context:
             for weight in module.parameters(recurse=False):
                 owners.setdefault(id(weight), []).append(path)
         return Context(
-            options.dtype,
+            None if options.is_int8 else options.dtype,
             options.kernels,
             device,
             Target.of(device),
             cache,
             owners,
             names_of(model),
+            options.is_int8,
         )

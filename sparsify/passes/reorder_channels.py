@@ -33,7 +33,8 @@ def reorder_channels(part: TracedPart, context: Context) -> None:
             writers[space].append(mask[at])
         for space, at in channels.segments(node.args[0]):
             # Readers that are 2:4 already take part too, so that no order spoils them.
-            fits = layer.dtype.itemsize == 2 and at.start % 4 == 0 and space.width >= 16
+            is_narrow = context.is_int8 or layer.dtype.itemsize == 2
+            fits = is_narrow and at.start % 4 == 0 and space.width >= 16
             if fits and not space.is_pinned and _density(mask[:, at]) <= 0.5:
                 readers[space].append(mask[:, at])
 

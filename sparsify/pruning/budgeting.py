@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from sparsify.calibration.data import Batches
+from sparsify.calibration.distance import distance, outputs_of
 from sparsify.calibration.progress import progress_bar
 from sparsify.errors import SparsifyError, SparsifyWarning
-from sparsify.pruning.distance import distance, outputs_of
 from sparsify.pruning.patterns import Sparsity
 from sparsify.pruning.reconstructing import Walk
 from sparsify.pruning.speeds import Speeds

@@ -90,6 +90,9 @@ class LayerReport:
     mask_picture: str = ""  # from `masks.thumbnail`
     groups: tuple[GroupTrial, ...] = ()
     fusion_remarks: tuple[str, ...] = ()
+    precision: str = ""  # of its weight, such as "fp16" or "int8"
+    int8_error: float | None = None  # the relative RMS error that 8 bits add, or would
+    why_floating: str | None = None  # although 8 bits were asked for
 
     def with_fusion(self, groups: Iterable[GroupTrial], remarks: Iterable[str]) -> "LayerReport":
         groups, remarks = tuple(groups), tuple(remarks)
@@ -119,6 +122,33 @@ class ModelTime:
     compiled_microseconds: float | None
     note: str | None = None  # why the source model runs instead, if it does
     overruled_microseconds: float | None = None  # of the compiled model, if that was too slow
+
+
+@dataclass(frozen=True)
+class QuantisationReport:
+    """How far the 8-bit model's results lie from the source's."""
+
+    relative_error: float  # the RMS of the difference, over that of the source's results
+    agreement: float | None  # of a classifier: the share of samples with the same top class
+    calibrated_samples: int  # 0 where the ranges are the model's own, or an earlier compile's
+    judged_samples: int
+    judged_on: Literal["held out", "data", "example"]
+
+    @property
+    def tolerance(self) -> float:
+        """The relative RMS error that other samples should stay within."""
+        return max(0.05, 3 * self.relative_error)
+
+    def __str__(self) -> str:
+        samples = f"{self.judged_samples:,} sample{'s' * (self.judged_samples != 1)}"
+        where = {
+            "held out": f"{samples} held out of the data",
+            "data": f"the data's {samples}, too few to hold any out",
+            "example": "the example, since there was no data",
+        }[self.judged_on]
+        same = "" if self.agreement is None else f", and {self.agreement:.0%} keep their top class"
+        error = f"{self.relative_error:.1%}"
+        return f"In 8 bits the results differ from the source's by {error} on {where}{same}."
 
 
 @dataclass(frozen=True)
@@ -192,6 +222,7 @@ class Findings:
     python_parts: list[PythonPartReport]
     steps: list[StepReport] = field(default_factory=list)
     advice: list[Advice] = field(default_factory=list)
+    quantisation: QuantisationReport | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return plain(asdict(self))

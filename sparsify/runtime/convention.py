@@ -78,7 +78,7 @@ class Convention:
     device: torch.device
     autocast: torch.dtype | None
     fixes_dtypes: bool  # the graph holds dtypes that autocast would have changed
-    hides_grad_mode: bool  # forward turns gradients off or has its own backward
+    hides_grad_mode: bool  # forward turns gradients off or has its own backward, or is quantised
 
     @functools.cached_property
     def _only_tensor(self) -> TensorKind | None:
@@ -108,5 +108,5 @@ class Convention:
             if type(tensor) not in (Tensor, nn.Parameter) and not isinstance(tensor, Watched):
                 return f"an input is a {type(tensor).__name__}, and not a plain tensor"
             if self.hides_grad_mode and tensor.requires_grad and torch.is_grad_enabled():
-                return "an input requires grad, and forward controls gradients itself"
+                return "an input requires grad, and forward controls gradients itself or has 8 bits"
         return tensors

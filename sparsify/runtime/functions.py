@@ -1,6 +1,7 @@
 """The functions that sparsify itself puts in a graph."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,13 +68,13 @@ def strided_as(x: Tensor, channels_last: bool) -> Tensor:
     return x if x.stride() == strides or not x.numel() else x.as_strided(x.shape, strides)
 
 
-def pad_beyond(x: Tensor, amounts: Sequence[int], own: Sequence[int]) -> Tensor:
+def pad_beyond(x: Tensor, amounts: Sequence[int], own: Sequence[int], zero: int = 0) -> Tensor:
     """Pads with the zeros that the next layer's `own` padding leaves; `x` itself if none."""
     rest = [amount - least for amount, least in zip(amounts, own, strict=True)]
     if any(type(amount) is int and amount < 0 for amount in rest):
         raise AssumptionFailed("the input's shape asks for less padding than a layer has taken on")
     is_spared = all(type(amount) is int and amount == 0 for amount in rest)
-    return x if is_spared else torch.nn.functional.pad(x, rest)
+    return x if is_spared else torch.nn.functional.pad(x, rest, value=zero)
 
 
 def interleave(x: Tensor, stride: Sequence[int], crop: Sequence[int]) -> Tensor:
@@ -105,7 +106,12 @@ def max_pool(
     dilation: tuple[int, int],
     ceil_mode: bool,
 ) -> Tensor:
-    if x.dim() == 4 and len(x) == x.stride(1) == 1 and not is_channels_last(x):
+    if (
+        x.dim() == 4
+        and len(x) == x.stride(1) == 1
+        and not is_channels_last(x)
+        and x.is_floating_point()
+    ):
         # To torch, the stride of the one image can mean that this is not channels-last.
         return torch.max_pool2d(x, kernel_size, stride, padding, dilation, ceil_mode)
     return pooling.max_pool(x, pooling.Window(kernel_size, stride, padding, dilation, ceil_mode))
@@ -117,6 +123,22 @@ def quantise(x: Tensor, scale: float, zero_point: int, dtype: torch.dtype) -> Te
 
 def dequantise(q: Tensor, scale: float, zero_point: int, dtype: torch.dtype) -> Tensor:
     return Quantisation(scale, zero_point, q.dtype).dequantise(q, dtype)
+
+
+def fake_quantise(x: Tensor, scale: float, least: int, most: int) -> Tensor:
+    """Unlike torch's, it lets NaN through, which is how the passes write a value that varies."""
+    return (
+        (x.to(torch.promote_types(x.dtype, torch.float32)) / scale)
+        .round()
+        .clamp(least, most)
+        .mul(scale)
+        .to(x.dtype)
+    )
+
+
+def interpolate(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For the nearest 8-bit pixel: torch has that only for uint8."""
+    return torch.nn.functional.interpolate(x.view(torch.uint8), *args, **kwargs).view(x.dtype)
 
 
 def nans_in(x: Tensor, counts_infinity: bool) -> Tensor:

@@ -1,7 +1,8 @@
 """The modules that stand in a compiled graph for a convolution or Linear and what it absorbed."""
 
+import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -15,6 +16,8 @@ from sparsify.ir.quantisation import Formats, decoded, dtype_of, encoded
 from sparsify.ir.reference import convolve, in_float64
 from sparsify.ir.regions import Constants, LoneLayer
 from sparsify.kernels.contract import Config, Kernel, Plan
+from sparsify.kernels.layouts import NHWC
+from sparsify.kernels.triton.launch import can_run_on
 from sparsify.kernels.vendor.integer import exact_sums
 from sparsify.runtime.joins import Slot
 from sparsify.runtime.watched import ReadOnly
@@ -185,6 +188,12 @@ class FusedLayer(CompiledLayer):
         scales = () if self.scales is None else [self.scales]
         return Constants([(self.weight, self.bias)], scales=scales)
 
+    def quantise(
+        self, formats: Formats, weight: Tensor, bias: Tensor | None, scales: Tensor
+    ) -> None:
+        self.dtype, self.formats, self.scales = torch.int8, formats, scales
+        self.set_weights(weight, bias)
+
     def describe(self, size: Size, mask_digest: str = "") -> Layer:
         is_linear = self.form == "linear"
         may_use_tf32 = self.dtype == torch.float32 and self.device.type == "cuda"
@@ -205,7 +214,7 @@ class FusedLayer(CompiledLayer):
     def adopt(self, kernel: Kernel, config: Config, layer: Layer) -> None:
         self.plans[layer.input_size] = Plan.of(kernel, config, LoneLayer.of(layer), self.constants)
         if self.border is not None:
-            border_map = self._border_map(*layer.input_size[1:])
+            border_map = self.border_map(*layer.input_size[1:])
             whole = border_map.expand(layer.output_shape)
             is_small = whole.numel() <= _LARGEST_WHOLE_BORDER_MAP and not self.has_residual
             laid = config.layout.convert(whole if is_small else border_map)
@@ -225,6 +234,15 @@ class FusedLayer(CompiledLayer):
     def _recall(self) -> None:
         if recall(self.tensors()):
             self._is_weight_spilled = self._are_plans_spilled = False
+
+    @contextlib.contextmanager
+    def without_plans(self) -> Iterator[None]:
+        kept = self.plans, self._routes
+        self.plans, self._routes = {}, {}
+        try:
+            yield
+        finally:
+            self.plans, self._routes = kept
 
     def forward(
         self, x: Tensor, residual: Tensor | None = None, into: Slot | None = None
@@ -307,7 +325,7 @@ class FusedLayer(CompiledLayer):
         tuned = route.plan.layer
         return not tuned.allow_tf32 or tf32_allowed(tuned.is_linear)
 
-    def _border_map(self, height: int, width: int) -> Tensor:
+    def border_map(self, height: int, width: int) -> Tensor:
         """In float64, which neither autocast nor TF32 touches."""
         assert self.border is not None
         border = in_float64(self.border)
@@ -318,7 +336,7 @@ class FusedLayer(CompiledLayer):
         batch, _, height, width = images.shape
         border_map = self.border_maps[plan.layer.input_size]
         if (height, width) != plan.layer.input_size[1:]:
-            border_map = self._border_map(height, width)
+            border_map = self.border_map(height, width)
         if len(border_map) != batch:
             border_map = border_map[:1].expand(batch, -1, -1, -1)
         return border_map if residual is None else residual + border_map
@@ -333,7 +351,9 @@ class FusedLayer(CompiledLayer):
         form = self.formats.input
         if x.dtype is not form.dtype and not x.is_floating_point():
             raise RuntimeError(f"{self.name!r} takes {form.dtype} or floats, got {x.dtype}")
-        return x if x.dtype is form.dtype else form.quantise(x)
+        if x.dtype is form.dtype:
+            return x
+        return NHWC.pad(x, x.shape[1], (0, 0, 0, 0), form) if can_run_on(x) else form.quantise(x)
 
     def _plain_int8(self, formats: Formats, x: Tensor, residual: Tensor | None) -> Tensor:
         assert self.scales is not None
@@ -344,7 +364,7 @@ class FusedLayer(CompiledLayer):
         if self.bias is not None:
             out += self.bias[:, None, None]
         if self.border is not None:
-            out += self._border_map(*images.shape[2:])
+            out += self.border_map(*images.shape[2:])
         out = self.from_images(out, x)
         if residual is not None:
             out = out + decoded(residual, formats.residual, out.dtype)
@@ -363,7 +383,7 @@ class FusedLayer(CompiledLayer):
             weight = self.weight.contiguous() if x.requires_grad else self.weight
             out = convolve(images, weight, bias, self.geometry)
             if self.border is not None:
-                out = out + self._border_map(*images.shape[2:]).to(out.dtype)
+                out = out + self.border_map(*images.shape[2:]).to(out.dtype)
             out = self.from_images(out, x)
         return self.activation(out if residual is None else out + residual)
 

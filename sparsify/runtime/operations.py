@@ -25,7 +25,7 @@ def _names(text: str) -> frozenset[str]:
 ELEMENTWISE = _names(
     """add sub mul div truediv true_divide neg abs pow square sqrt rsqrt reciprocal exp log
     maximum minimum clamp clamp_min clamp_max clip relu relu6 hardtanh leaky_relu elu selu celu
-    silu mish gelu hardswish hardsigmoid sigmoid tanh softplus"""
+    silu mish gelu hardswish hardsigmoid sigmoid tanh softplus fake_quantise"""
 )
 POOLING = _names("max_pool max_pool2d avg_pool2d adaptive_avg_pool2d")
 JOINS = _names("cat concat concatenate")
@@ -63,7 +63,8 @@ FRESH = (
         nanmean cummax cummin diff count_nonzero outer dot mv kron cross tensordot cdist trace
         diag diag_embed dstack column_stack pairwise_distance lp_pool1d lp_pool3d complex angle
         rrelu vector_norm fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn
-        fftshift ifftshift interleave quantise dequantise nans_in with_nans"""
+        fftshift ifftshift interleave quantise dequantise nans_in with_nans
+        fake_quantize_per_tensor_affine"""
     )
 )
 # Their result has the shape of their first input, like that of a unary elementwise operation.
@@ -117,7 +118,7 @@ _NAMESPACES: dict[str, tuple[Any, frozenset[str]]] = {
         functions,
         _names(
             """assume is_channels_last reaches restore max_pool interleave pad_beyond quantise
-            dequantise nans_in with_nans"""
+            dequantise nans_in with_nans fake_quantise interpolate"""
         ),
     ),
     "memo": (memo, _names("recall blank on_host with_rows")),

@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from sparsify.errors import SparsifyError, SparsifyWarning, is_out_of_memory, one_line
 from sparsify.kernels.cpu.buffers import POOL
+from sparsify.reporting.data import QuantisationReport
 from sparsify.reporting.report import Report
 from sparsify.runtime.convention import Convention
 from sparsify.runtime.cuda_graphs import has_graphs, is_only_thread, release_workspaces
@@ -74,6 +75,7 @@ class TracedPart(fx.GraphModule):
     uses_cuda_graphs = False
     tuned_inputs: Sequence[Any] = ()  # for each batch size, each input's shape and order of axes
     report: Report | None = None
+    quantisation: QuantisationReport | None = None  # only with `dtype=torch.int8`
     recipe: Any = None  # what `refit` needs to compile the same way again
     origin: tuple[str, str] | None = None  # the document before the first move, and a digest
     runners: dict[Size, Callable[..., Any]]  # what runs, unless a layer has a hook

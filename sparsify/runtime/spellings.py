@@ -521,8 +521,9 @@ def _pad(
 
 
 @_spells("pad_beyond")
-def _pad_beyond(out: Shape, input: Term, amounts: Any, own: Any) -> Term | None:
-    return _pad(out, input, [amount - least for amount, least in zip(amounts, own, strict=True)])
+def _pad_beyond(out: Shape, input: Term, amounts: Any, own: Any, zero: int = 0) -> Term | None:
+    rest = [amount - least for amount, least in zip(amounts, own, strict=True)]
+    return _pad(out, input, rest, value=zero)
 
 
 @_spells("cat concat concatenate")

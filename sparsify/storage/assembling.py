@@ -106,7 +106,7 @@ def _read_model(
     name = free_name("model", lambda _: False, taken)
     root = parts.pop(0) if is_traced else TracedPart.around(python_module(""), name)
     root.device, root.nested, root.source_digest = device, tuple(parts), document["source_digest"]
-    root.report, root.assumed_names = report, assumed
+    root.report, root.assumed_names, root.quantisation = report, assumed, report.quantisation
     if whole is not None:
         if is_traced and not is_a_copy:
             # With other weights or settings, it would answer some calls as a different network.

@@ -1,4 +1,4 @@
-"""How far a pruned model's outputs lie from the dense model's."""
+"""How far a pruned or quantised model's outputs lie from its source's."""
 
 import math
 from collections.abc import Iterable
@@ -18,8 +18,10 @@ class Distance:
     agreement: float | None  # of a classifier: the share of samples with the same top class
 
 
-def outputs_of(model: nn.Module, calls: Iterable[Example]) -> list[list[Tensor]]:
-    rehearse, found = Rehearsal(model), []
+def outputs_of(
+    model: nn.Module, calls: Iterable[Example], rehearse: Rehearsal | None = None
+) -> list[list[Tensor]]:
+    rehearse, found = rehearse or Rehearsal(model), []
     for call in calls:
         with rehearse(), torch.no_grad():
             tensors = tensors_in(call.run(model))
