@@ -15,9 +15,10 @@ def to_onnx(model: nn.Module, x: Tensor, path: Path) -> Path:
 
 def quantised(path: Path, batches: Iterable[Tensor]) -> Path:
     """By ONNX Runtime's `quantize_static`: weights for each channel, and uint8 activations."""
-    from onnxruntime.quantization import QuantType, quantize_static
+    from onnxruntime.quantization import QuantType, quant_pre_process, quantize_static
 
     feeds, result = ({"x": batch.numpy()} for batch in batches), path.with_suffix(".int8.onnx")
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
-    quantize_static(path, result, reader, per_channel=True, activation_type=QuantType.QUInt8)
+    quant_pre_process(path, result, skip_symbolic_shape=True)
+    quantize_static(result, result, reader, per_channel=True, activation_type=QuantType.QUInt8)
     return result

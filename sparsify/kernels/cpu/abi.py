@@ -105,6 +105,7 @@ class Epilogue(ctypes.Structure):
         ("adds_last", c_int64),
         *_fields(c_void_p, "scales shifts"),
         *_fields(Format, "input residual output"),
+        ("is_bounded", c_int32),
     ]
 
 

@@ -104,6 +104,9 @@ class Convolution:
         if self.layer.formats:
             epilogue.input = abi.Format.of(self.layer.formats.input)
             epilogue.scales, epilogue.shifts = self._scales.ctypes.data, self._biases.ctypes.data
+            largest = np.abs(self._scales).max() * 2.0**31 + np.abs(self._biases).max()
+            largest += 255 * epilogue.residual.scale
+            epilogue.is_bounded = bool(largest < 2.0**30 * epilogue.output.scale)
         bias = self._starts.ctypes.data
         return self.filters.describe(self.layer.geometry, bias=bias, epilogue=epilogue)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.ir.layer import Layer
 from sparsify.kernels.contract import Config, layer_kernel
+from sparsify.kernels.cpu import library
 from sparsify.kernels.cpu.abi import FILTERS_AT_ONCE
 from sparsify.kernels.cpu.blocking import DenseFilters
 from sparsify.kernels.cpu.byte_filters import DenseWords
@@ -21,7 +22,7 @@ def configs(layer: Layer, mask: Tensor) -> list[Config]:
     require_engine("panel", layer)
     filters = layer.geometry.out_channels // layer.geometry.groups
     if layer.formats:
-        return [ByteTiling(12, 75, True)]
+        return [ByteTiling(8 if library.load().pairs_saturate() else 12, 75, True)]
     if layer.geometry.groups > 1 and filters < FILTERS_AT_ONCE:
         raise Refusal(f"panel needs {FILTERS_AT_ONCE} or more filters in a group, got {filters}")
     if layer.geometry.filter_length <= _SHORT_FILTER:

@@ -150,6 +150,8 @@ INLINE bits widened_phase(const uint8_t *from, const bool is_odd) {
     return (x >> 8 * is_odd) & (is_odd ? -1 : 255);
 }
 
+INLINE vec as_floats(bits x) { return __builtin_convertvector(x, vec); }
+
 /* How many steps widened bytes are from zero. A byte fits in the low bits of 2^23. */
 INLINE vec steps_of(bits x, Format format) {
     return (vec)(x ^ (0x4b000000 | format.flip)) - (0x1p23f + format.zero);
@@ -160,9 +162,9 @@ INLINE float steps_at(const void *start, int64_t index, Format format) {
     return (((const uint8_t *)start)[index] ^ format.flip) - format.zero;
 }
 
-/* Rounds four vectors of steps to nearest even, adds `zero`, and saturates at `low`. The caller
- * keeps them below 256 - zero. */
-INLINE bytes narrowed(const vec *steps, int32_t zero, bytes low) {
+/* Rounds four vectors of steps to nearest even, adds `zero`, and saturates at 255 and at `low`,
+ * which is 0 without `has_low`. Steps are below 2^31, and below 256 - zero unless `zero` is 0. */
+INLINE bytes narrowed(const vec *steps, int32_t zero, int32_t low, const bool has_low) {
 #ifdef __AVX2__
     bits whole[4];
     shorts halves[2];
@@ -173,12 +175,12 @@ INLINE bytes narrowed(const vec *steps, int32_t zero, bytes low) {
         halves[i] += (int16_t)zero;
     }
     X86("vpackuswb", x, halves[0], halves[1]);
-    X86("vpmaxub", x, x, low);
+    if (has_low) X86("vpmaxub", x, x, splat_byte(low));
     return (bytes)SHUFFLE(bits, (bits)x, (bits)x, EACH_PART(COLLECTED));
 #else
     shorts whole[4];
     UNROLLED for (int i = 0; i < 4; i++)
-        whole[i] = (shorts)(at_least(steps[i], low[0] - zero) + 0x1.8p23f);
+        whole[i] = (shorts)(at_most(at_least(steps[i], low - zero), 255) + 0x1.8p23f);
     const bytes first = (bytes)SHUFFLE(shorts, whole[0], whole[1], EIGHT(DOUBLE, 0));
     const bytes second = (bytes)SHUFFLE(shorts, whole[2], whole[3], EIGHT(DOUBLE, 0));
     return SHUFFLE(bytes, first, second, EVEN_BYTES(0)) + (uint8_t)zero;

@@ -102,8 +102,8 @@ INLINE Tile tile_for(const Convolution *job, Bench *bench, int64_t chunk, int64_
         .pixels = job->pixels - first_pixel,
     };
     const Bands bands = {sweep->out_bands.pixels, sweep->residual_gap};
-    const Sink sink = sink_for(&w->epilogue, filter, job->out, sweep->out_pitch,
-                               banded(sweep->out_bands, first_pixel), job->residual,
+    const Sink sink = sink_for(&w->epilogue, w->epilogue.input.is_byte, filter, job->out,
+                               sweep->out_pitch, banded(sweep->out_bands, first_pixel), job->residual,
                                job->residual_pitch, banded(bands, first_pixel));
     if (job->residual) {
         const int64_t last_filter = w->groups * w->group_filters - 1;
@@ -111,7 +111,7 @@ INLINE Tile tile_for(const Convolution *job, Bench *bench, int64_t chunk, int64_
         tile.residual_end = element(job->residual, last + 1, w->epilogue.residual);
     }
     if (needs_sink(&w->epilogue)) {
-        bench->sink = sink, bench->sink.has_integers = w->epilogue.input.is_byte;
+        bench->sink = sink;
         tile.sink = &bench->sink, tile.queue = &bench->queue;
     } else {
         tile.out = (float *)sink.out, tile.residual = (const float *)sink.residual;

@@ -157,8 +157,8 @@ NOINLINE void finish_stretch(const Depthwise *job, Stretch stretch, int64_t filt
         banded((Bands){sweep->out_bands.pixels, sweep->residual_gap}, stretch.first);
     sums += stretch.first - (stretch.image * sweep->y.out_size + stretch.top) * sweep->x.out_size;
     if (needs_sink(&epilogue)) {
-        const Sink sink = sink_for(&epilogue, filter, job->out, sweep->out_pitch, at, job->residual,
-                                   job->residual_pitch, residual_at);
+        const Sink sink = sink_for(&epilogue, false, filter, job->out, sweep->out_pitch, at,
+                                   job->residual, job->residual_pitch, residual_at);
         return finish_rows(&sink, (Rows){sums, job->slide.sums_step, count, pixels});
     }
     for (int64_t f = filter; f < filter + count; f++, sums += job->slide.sums_step) {

@@ -6,16 +6,27 @@ typedef struct {
     int64_t adds_last; /* the residual comes after the activation */
     const float *scales, *shifts;
     Format input, residual, output;
+    int32_t is_bounded; /* no result is 2^31 steps of the output from zero */
 } Epilogue;
 
 INLINE bool needs_sink(const Epilogue *epilogue) {
     return epilogue->scales || epilogue->residual.is_byte || epilogue->output.is_byte;
 }
 
+/* What the last pass does, in steps of the output. */
+typedef struct {
+    float inverse, high, residual_scale, residual_shift;
+    int32_t low; /* as a byte */
+    bool has_integers, scales, adds;
+    bool is_plain; /* all that is left after the sums is to saturate, as after most ReLUs */
+} Rounding;
+
 /* Pointers are to the first pixel of filter 0, and pitches count bytes. */
 typedef struct {
     Epilogue epilogue;
     bool has_integers; /* for sums */
+    bool is_one_pass;
+    Rounding rounding;
     const uint8_t *residual;
     uint8_t *out;
     int64_t residual_pitch, out_pitch;
@@ -28,20 +39,40 @@ typedef struct {
     const int64_t *filters;
 } Rows;
 
+static void plan_rounding(Sink *sink) {
+    const Epilogue *e = &sink->epilogue;
+    const bool adds_bytes = sink->residual && e->residual.is_byte;
+    const bool is_all = is_clamp(e->activation) && (!sink->residual || (adds_bytes && !e->adds_last));
+    const float inverse = 1 / e->output.scale, zero = e->output.zero;
+    const Bounds bounds = bounds_of(is_all ? e->activation : (Activation){IDENTITY});
+    const float high = rounded(at_most(at_least(bounds.high * inverse, -zero), 255 - zero))[0];
+    const int32_t low = rounded(at_most(at_least(bounds.low * inverse, -zero), high))[0] + zero;
+    const bool adds = adds_bytes && (is_all || e->adds_last);
+    const float scale = adds ? e->residual.scale * inverse : 0;
+    const bool is_plain = is_all && e->is_bounded && !low && high == 255 && !e->output.flip &&
+                          !(adds && e->residual.flip);
+    sink->is_one_pass = is_all;
+    sink->rounding = (Rounding){inverse, high, scale, -e->residual.zero * scale, low,
+                                is_all && sink->has_integers, is_all && e->scales, adds, is_plain};
+}
+
 /* The two indices count elements from the start of a channel. */
-INLINE Sink sink_for(const Epilogue *epilogue, int64_t filter, void *out, int64_t out_pitch,
-                     int64_t at, const void *residual, int64_t residual_pitch, int64_t residual_at) {
-    Sink sink = {*epilogue, .out = element(out, filter * out_pitch + at, epilogue->output),
+INLINE Sink sink_for(const Epilogue *epilogue, bool has_integers, int64_t filter, void *out,
+                     int64_t out_pitch, int64_t at, const void *residual, int64_t residual_pitch,
+                     int64_t residual_at) {
+    Sink sink = {*epilogue, has_integers,
+                 .out = element(out, filter * out_pitch + at, epilogue->output),
                  .residual_pitch = residual_pitch * size_of(epilogue->residual),
                  .out_pitch = out_pitch * size_of(epilogue->output)};
     if (residual)
         sink.residual = element(residual, filter * residual_pitch + residual_at, epilogue->residual);
     if (epilogue->scales) sink.epilogue.scales += filter, sink.epilogue.shifts += filter;
+    if (epilogue->output.is_byte) plan_rounding(&sink);
     return sink;
 }
 
 INLINE vec load_sum(const float *from, bool is_integer) {
-    return is_integer ? __builtin_convertvector((bits)load(from), vec) : load(from);
+    return is_integer ? as_floats((bits)load(from)) : load(from);
 }
 
 /* Reads `count` elements and no more. */
@@ -75,32 +106,30 @@ static void add_rows(const Sink *sink, Rows rows) {
 }
 
 /* In one pass: any scale and shift, a residual of bytes, a clamp, and the rounding. */
-INLINE void quantise_rows(const Sink *shared, Rows rows, const bool has_integers, const bool adds) {
+INLINE void quantise_rows(const Sink *shared, Rows rows, const bool has_integers, const bool adds,
+                          const bool is_plain) {
+    static const float one = 1, none = 0;
     const Sink sink = *shared;
-    const Epilogue *e = &sink.epilogue;
-    const float inverse = 1 / e->output.scale;
-    const Bounds bounds = bounds_of(e->activation);
-    const vec high = at_most(at_least(bounds.high * inverse, -e->output.zero), 255 - e->output.zero);
-    const vec least_steps = lowered(bounds.low * inverse, high);
-    const bytes flip = splat_byte(e->output.flip), low = narrowed(
-        (vec[]){least_steps, least_steps, least_steps, least_steps}, e->output.zero, (bytes){0});
-    const vec residual_scale = splat(e->residual.scale * inverse);
+    const Rounding r = sink.rounding;
+    const float *scales = r.scales ? sink.epilogue.scales : &one;
+    const float *shifts = r.scales ? sink.epilogue.shifts : &none;
+    const Format output = is_plain ? FLOATS : sink.epilogue.output;
+    const int32_t flip = is_plain ? 0 : sink.epilogue.residual.flip;
 #define QUANTISE(to, sums, addend)                                                               \
     {                                                                                            \
-        vec y[4];                                                                                \
-        EACH_OF(4) {                                                                             \
-            y[i] = load_sum((sums) + i * LANES, has_integers) * scale + shift;                   \
-            if (adds)                                                                            \
-                y[i] += steps_of(widened((addend) + i * LANES), e->residual) * residual_scale;   \
-            y[i] = lowered(y[i], high);                                                          \
-        }                                                                                        \
-        *(unaligned_bytes *)(to) = narrowed(y, e->output.zero, low) ^ flip;                      \
+        vec y[4], z[4];                                                                          \
+        EACH_OF(4) y[i] = opaque(load_sum((sums) + i * LANES, has_integers));                    \
+        EACH_OF(4 * adds) z[i] = opaque(as_floats(widened((addend) + i * LANES) ^ flip));        \
+        EACH_OF(4) y[i] = opaque(y[i] * scale + shift);                                          \
+        EACH_OF(4 * adds) y[i] = opaque(y[i] + z[i] * r.residual_scale);                         \
+        EACH_OF(4 * !is_plain) y[i] = at_most(y[i], r.high);                                     \
+        *(unaligned_bytes *)(to) = narrowed(y, output.zero, r.low, !is_plain) ^ (uint8_t)output.flip; \
     }
     const int64_t last = rows.pixels - BYTE_LANES;
     for (int64_t n = 0; n < rows.count; n++, rows.sums += rows.step) {
         const int64_t filter = rows.filters ? rows.filters[n] : n;
-        const vec scale = splat(e->scales ? e->scales[filter] : 1) * inverse;
-        const vec shift = splat(e->scales ? e->shifts[filter] : 0) * inverse;
+        const vec scale = splat(scales[filter & -r.scales]) * r.inverse;
+        const vec shift = splat(shifts[filter & -r.scales]) * r.inverse + r.residual_shift;
         const uint8_t *residual = adds ? sink.residual + filter * sink.residual_pitch : NULL;
         uint8_t *out = sink.out + filter * sink.out_pitch;
         if (__builtin_expect(last >= 0, 1)) {
@@ -121,20 +150,16 @@ INLINE void quantise_rows(const Sink *shared, Rows rows, const bool has_integers
 }
 
 NOINLINE void write_bytes(const Sink *sink, Rows rows) {
-    if (sink->has_integers && sink->residual) quantise_rows(sink, rows, true, true);
-    else if (sink->has_integers) quantise_rows(sink, rows, true, false);
-    else if (sink->residual) quantise_rows(sink, rows, false, true);
-    else quantise_rows(sink, rows, false, false);
+    const Rounding *r = &sink->rounding;
+    UNROLLED for (int kind = 0; kind < 8; kind++)
+        if (kind == r->has_integers + 2 * r->adds + 4 * r->is_plain)
+            quantise_rows(sink, rows, kind & 1, kind & 2, kind & 4);
 }
 
 /* Writes each row's pixels and no more, and spoils the sums. */
 NOINLINE void finish_rows(const Sink *sink, Rows rows) {
     const Epilogue *e = &sink->epilogue;
-    const bool adds_bytes = e->output.is_byte && e->residual.is_byte;
-    if (e->output.is_byte && is_clamp(e->activation) &&
-        (!sink->residual || (adds_bytes && !e->adds_last)))
-        return write_bytes(sink, rows);
-
+    if (sink->is_one_pass) return write_bytes(sink, rows);
     if (e->scales) scale_rows(sink, rows);
     if (sink->residual && !e->adds_last) add_rows(sink, rows);
     const int64_t floats = whole_vectors(rows.pixels), together = floats == rows.step ? rows.count : 1;
@@ -142,13 +167,8 @@ NOINLINE void finish_rows(const Sink *sink, Rows rows) {
         unaligned_vec *sums = (unaligned_vec *)(rows.sums + n * rows.step);
         activate(sums, sums, together * floats / LANES, e->activation);
     }
-    if (sink->residual && e->adds_last && !adds_bytes) add_rows(sink, rows);
-    if (e->output.is_byte) {
-        const Sink rest = {{.residual = e->residual, .output = e->output}, false,
-                           e->adds_last && adds_bytes ? sink->residual : NULL,
-                           sink->out, sink->residual_pitch, sink->out_pitch};
-        return write_bytes(&rest, rows);
-    }
+    if (sink->residual && e->adds_last && !sink->rounding.adds) add_rows(sink, rows);
+    if (e->output.is_byte) return write_bytes(sink, rows);
     for (int64_t n = 0; n < rows.count; n++, rows.sums += rows.step)
         memcpy(sink->out + (rows.filters ? rows.filters[n] : n) * sink->out_pitch, rows.sums,
                rows.pixels * sizeof(float));
