@@ -37,7 +37,7 @@ def main() -> None:
         "sparsity": lambda: sparsity.main(masks, device),
         "chart": lambda: chart.main(arguments.chart),
         "accuracy": lambda: accuracy.main(
-            arguments.images, arguments.trained, arguments.methods, device
+            arguments.images, arguments.trained, arguments.methods, device, arguments.weights
         ),
     }
     if False in [runs[name]() for name in arguments.only]:
@@ -93,6 +93,7 @@ def _parsed() -> argparse.Namespace:
     group.add_argument(
         "--trained", nargs="+", default=["resnet18.a1_in1k"], metavar="NAME", help="timm's names"
     )
+    group.add_argument("--weights", type=Path, help="a checkpoint, in place of timm's download")
     group.add_argument(
         "--methods", nargs="+", choices=accuracy.METHODS, default=[*accuracy.METHODS]
     )
@@ -106,6 +107,8 @@ def _parsed() -> argparse.Namespace:
     arguments.networks = arguments.networks or ["main", *([] if arguments.dtype else ["others"])]
     if "accuracy" in arguments.only and not (arguments.images and arguments.images.is_dir()):
         parser.error("accuracy needs --images, with a folder of images")
+    if arguments.weights and (len(arguments.trained) > 1 or not arguments.weights.exists()):
+        parser.error("--weights must be the checkpoint of the one model in --trained")
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA GPU; pass --device cpu")
     if missing := set(arguments.only) - set(TABLES[arguments.device]):

@@ -1,6 +1,8 @@
 """How near a trained model stays to itself when it is pruned from a few images."""
 
 import copy
+import functools
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -12,14 +14,16 @@ from torch import Tensor, nn
 
 import sparsify
 from benchmarks.timing import print_row, wall_times
+from sparsify.cli.checkpoints import load_checkpoint
 from sparsify.cli.images import Images, image_files, timm_preprocessing
 
 METHODS: dict[str, dict[str, Any]] = {
     "2:4": {"amount": 0.5, "pattern": "2:4"},
     "unstructured": {"amount": 0.7},
     "speedup": {"speedup": 1.5},
+    "2:4+int8": {"amount": 0.5, "pattern": "2:4", "is_int8": True},
 }
-_BISECTIONS = 5
+_BISECTIONS = 4
 
 
 class Result(NamedTuple):
@@ -32,13 +36,15 @@ class Result(NamedTuple):
 
 
 @torch.no_grad()
-def main(folder: Path, names: Sequence[str], methods: Sequence[str], device: str) -> None:
+def main(
+    folder: Path, names: Sequence[str], methods: Sequence[str], device: str, weights: Path | None
+) -> None:
     files = image_files(folder)
     header = ["Model", "Pruning", "KL", "Each half", "Same class", "Zeros", "Speed-up"]
     print_row(header := [*header, "Seconds", "CPU seconds"])
     print_row(["---"] * len(header))
     for name in names:
-        trial = _Trial(name, [files[::2], files[1::2]], device)
+        trial = _Trial(name, [files[::2], files[1::2]], device, weights)
         for method in methods:
             results = [trial.run(half, **METHODS[method]) for half in (0, 1)]
             if method != "speedup":
@@ -47,63 +53,80 @@ def main(folder: Path, names: Sequence[str], methods: Sequence[str], device: str
             _print(name, f"`speedup={METHODS[method]['speedup']}`", results)
             amount = trial.amount_for(statistics.mean(r.speedup or 1 for r in results))
             results = [trial.run(half, is_timed=True, amount=amount) for half in (0, 1)]
-            _print(name, f"{amount:.0%}, for the same speed", results)
+            _print(name, f"{amount:.1%} unstructured, for the same speed", results)
     print(flush=True)
 
 
 class _Trial:
     """Calibrates on crops of one half of the images, and judges on the other."""
 
-    def __init__(self, name: str, halves: list[list[Path]], device: str) -> None:
+    def __init__(
+        self, name: str, halves: list[list[Path]], device: str, weights: Path | None
+    ) -> None:
         import timm
 
-        self.dense = timm.create_model(name, pretrained=True).to(device).eval()
+        self.dense = timm.create_model(name, pretrained=weights is None)
+        if weights is not None:
+            load_checkpoint(self.dense, weights, None)
+        self.dense.to(device).eval()
         self.halves, self.device = halves, device
         self.preprocessing = timm_preprocessing(self.dense)
         self.skip = [self.dense.pretrained_cfg[key] for key in ("first_conv", "classifier")]
+        self.judged = [list(Images(half, self.preprocessing)) for half in halves]
         self.expected = [self._predictions(self.dense, half) for half in (0, 1)]
-        image = next(iter(Images(halves[0][:1], self.preprocessing))).to(device)
+        image = self.judged[0][0][:1].to(device)
         self.example = image.repeat(32, 1, 1, 1) if device == "cuda" else image
         self.dtype = torch.float16 if device == "cuda" else None
-        self._baseline: nn.Module | None = None
 
-    def run(self, half: int, is_timed: bool = False, **options: Any) -> Result:
+    def run(
+        self, half: int, is_timed: bool = False, is_int8: bool = False, **options: Any
+    ) -> Result:
         if "speedup" in options:
             options |= {"example_input": self.example, "dtype": self.dtype}
-        data = Images.for_calibration(self.halves[half], self.preprocessing)
+        data = list(Images.for_calibration(self.halves[half], self.preprocessing))
         start, cpu_start = time.perf_counter(), time.process_time()
         model = sparsify.prune(copy.deepcopy(self.dense), data=data, skip=self.skip, **options)
         seconds = time.perf_counter() - start, time.process_time() - cpu_start
-        ours, theirs = self._predictions(model, 1 - half), self.expected[1 - half]
+        fast = None
+        if is_int8:
+            fast = sparsify.compile(model, self.example, dtype=torch.int8, data=data)
+        elif is_timed or "speedup" in options or self.device == "cuda":
+            fast = self._compiled(model)
+        ours = self._predictions(fast if is_int8 else model, 1 - half)
+        theirs = self.expected[1 - half]
         masks = [mask for name, mask in model.named_buffers() if name.endswith("_mask")]
         weights = sum(p.numel() for p in self.dense.parameters() if p.dim() > 1)
-        is_timed |= "speedup" in options or self.device == "cuda"
         return Result(
             float((theirs.exp() * (theirs - ours)).sum(1).mean()),
             float((ours.argmax(1) == theirs.argmax(1)).float().mean()),
             sum(int((mask == 0).sum()) for mask in masks) / weights,
-            self._speedup(model) if is_timed else None,
+            None if fast is None else self._speedup(fast),
             *seconds,
         )
 
     def amount_for(self, speedup: float) -> float:
-        low, high = 0.66, 0.98
+        """One for all layers: by bisection, and then between the two nearest."""
+        low, high = (0.34, 1.0), (0.98, math.inf)  # amounts, and their speeds
         for _ in range(_BISECTIONS):
-            middle = round((low + high) / 2, 3)
+            middle = (low[0] + high[0]) / 2
             model = sparsify.prune(copy.deepcopy(self.dense), middle, skip=self.skip)
-            low, high = (middle, high) if self._speedup(model) < speedup else (low, middle)
-        return high
+            point = middle, self._speedup(self._compiled(model))
+            low, high = (point, high) if point[1] < speedup else (low, point)
+        return low[0] + (high[0] - low[0]) * max(0.0, speedup - low[1]) / (high[1] - low[1])
 
     def _predictions(self, model: nn.Module, half: int) -> Tensor:
-        images = Images(self.halves[half], self.preprocessing)
-        return torch.cat([model(x.to(self.device)).log_softmax(1) for x in images])
+        return torch.cat([model(x.to(self.device)).log_softmax(1) for x in self.judged[half]])
 
-    def _speedup(self, model: nn.Module) -> float:
-        self._baseline = self._baseline or sparsify.compile(
-            self.dense, self.example, dtype=self.dtype
-        )
-        sides = self._baseline, sparsify.compile(model, self.example, dtype=self.dtype)
-        before, after = wall_times([lambda side=side: side(self.example) for side in sides], 4)
+    def _compiled(self, model: nn.Module) -> nn.Module:
+        return sparsify.compile(model, self.example, dtype=self.dtype)
+
+    @functools.cached_property
+    def _baseline(self) -> nn.Module:
+        return self._compiled(self.dense)
+
+    def _speedup(self, fast: nn.Module) -> float:
+        sides = [functools.partial(side, self.example) for side in (self._baseline, fast)]
+        before, after = wall_times(sides, 20 if self.device == "cuda" else 2)
         return before / after
 
 

@@ -15,7 +15,6 @@ from torch import nn
 
 import sparsify
 from sparsify.cli import main
-from sparsify.cli.patterns import pattern_of
 from sparsify.cli.racing import Race
 from sparsify.cli.targets import HOPPER
 from sparsify.ir.layer import Geometry, Layer, Target
@@ -23,6 +22,8 @@ from sparsify.kernels import KERNEL_NAMES
 from sparsify.kernels.triton import tiled
 from sparsify.kernels.triton.tiled.space import Tile
 from sparsify.kernels.vendor import portable
+from sparsify.reporting.patterns import pattern_of
+from tests.test_prune_speedup import MadeUpSpeeds
 
 NETS = """
 import torch
@@ -180,6 +181,7 @@ def test_inspect_measures_nothing(cli, monkeypatch):
         (0.5, "2:4", None, "2:4"),
         (0.8, "2:4", None, "2:4"),
         (0.75, "block", (32, 16), "block 32x16"),
+        (0.8, "block", (1, 4), "block 1x4"),
         (0.9, "vector", 64, "vector 64"),
         (0.5, "channel", None, "channel"),
         (1.0, "unstructured", None, "all zeros"),
@@ -357,6 +359,17 @@ def test_pruning_from_data_to_a_checkpoint_that_verifies(cli, device):
     )
     printed = " ".join(cli("verify plain.sp nets.py:small --prune 50% --skip 3").split())
     assert "pruned to 50%, not the dense model. Pruning moved the outputs by" in printed
+
+
+def test_pruning_for_a_speed(cli, monkeypatch):
+    monkeypatch.setattr(sparsify.pruning, "Speeds", MadeUpSpeeds)
+    np.save("x.npy", np.random.default_rng(0).normal(size=(32, 8, 6, 6)))
+    options = "--data x.npy --speedup 1.05 --skip 3 --kernels dense --device cpu"
+    printed = " ".join(cli(f"compile {SMALL} {options} --save-pruned p.pt").split())
+    assert "the speed of torch. Pruning moved the outputs by" in printed
+    zeros = {name: float((w == 0).float().mean()) for name, w in torch.load("p.pt").items()}
+    assert 0.83 < zeros["0.weight"] < 0.89 and zeros["3.weight"] == 0
+    assert "out of reach" in cli(f"compile {SMALL} {options.replace('1.05', '9')}", 1)
 
 
 @pytest.mark.parametrize(

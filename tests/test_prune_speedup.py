@@ -2,15 +2,18 @@
 
 import itertools
 import random
+import re
 
 import pytest
 import torch
 from torch import nn
 
 import sparsify
-from sparsify.pruning import budgeting
-from sparsify.pruning.patterns import Sparsity
+from sparsify.pruning import budgeting, sensitivity
+from sparsify.pruning.feeders import feeders_of
+from sparsify.pruning.patterns import INPUTS, Sparsity
 from sparsify.pruning.speeds import Speeds
+from sparsify.reporting.patterns import pattern_of
 
 
 class Branches(nn.Module):
@@ -25,11 +28,13 @@ class Branches(nn.Module):
 class MadeUpSpeeds:
     """100 us for each layer, and a sparse kernel that draws level at 70%. `free` never gains."""
 
+    feeders = ()
+
     def __init__(self, *_):
         pass
 
     def savings(self, probes):
-        return [self._savings(masks) for masks in probes]
+        return [self._savings({w: w.largest(own) for w, own in p.items()}) for p in probes]
 
     def _savings(self, masks):
         gains = {w: 100 - 100 * float(mask.float().mean()) / 0.3 for w, mask in masks.items()}
@@ -102,9 +107,84 @@ def test_calibration_times_every_kind_of_weight():
     model, x = Mixed(), torch.randn(1, 64, 8, 8)
     example = sparsify.options.check_example(x, None, None)
     weights = sparsify.pruning.prunable(model, None)
-    masks = {weight: weight.largest(Sparsity("unstructured", 0.9)) for weight in weights}
+    probe = dict.fromkeys(weights, Sparsity("unstructured", 0.9))
     with torch.no_grad():
         speeds = Speeds(model, example, sparsify.options.check_options(example))
-        assert set(speeds.savings([masks])[0]) == set(weights)
-        assert min(speeds.race(masks)) > 0
+        assert set(speeds.savings([probe])[0]) == set(weights)
+        assert min(speeds.race({w: w.largest(own) for w, own in probe.items()})) > 0
     assert model.training and model.conv.weight.all()
+
+
+class Bottleneck(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.widen = nn.Conv2d(4, 16, 1), nn.Conv2d(16, 64, 1)
+        self.mix, self.norm = nn.Conv2d(64, 64, 3, padding=1, groups=64), nn.BatchNorm2d(64)
+        self.narrow, self.head = nn.Conv2d(64, 16, 1), nn.Conv2d(16, 16, 1)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head(x + self.narrow(self.norm(self.mix(self.widen(x).relu())).relu()))
+
+
+def test_only_a_layer_that_alone_reads_its_channels_may_drop_them():
+    model, example = Bottleneck(), sparsify.options.check_example(torch.randn(1, 4, 8, 8), {}, None)
+    options = sparsify.options.check_options(example)
+    assert feeders_of(model, example, options) == {"narrow": {"widen", "mix"}}
+    (weight,) = sparsify.pruning.prunable(model, ["stem", "widen", "mix", "head"])
+    speeds = Speeds(model, example, options)
+    speeds._times = dict.fromkeys(speeds._times, 1e6)
+    (saved,) = speeds.savings([{weight: Sparsity(INPUTS, 0.5)}])
+    assert saved == {weight: pytest.approx(3e6, rel=0.01)}  # its own time, and its feeders'
+
+
+class NarrowingPays:
+    """Time follows the channels that layer 2 reads, and no other zeros gain."""
+
+    feeders = ("2",)
+
+    def __init__(self, *_):
+        pass
+
+    def savings(self, probes):
+        return [{w: 100 * k.amount * (k.pattern == INPUTS) for w, k in p.items()} for p in probes]
+
+    def race(self, masks):
+        return 100, 100 * min(float(mask.any(0).float().mean()) for mask in masks.values())
+
+
+def test_channels_that_repeat_others_go_and_the_report_shows_it(monkeypatch):
+    monkeypatch.setattr(sparsify.pruning, "Speeds", NarrowingPays)
+    model, x = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 8)), torch.randn(512, 16)
+    with torch.no_grad():
+        for tensor in model[0].parameters():
+            tensor[16:] = tensor[:16].repeat_interleave(3, 0)
+        expected = model.eval()(x)
+        fast = sparsify.compile(sparsify.prune(model, speedup=2, data=x), x, kernels=["csr"])
+        assert (fast(x) - expected).norm() < 0.1 * expected.norm()
+    first, last = (report := sparsify.report(fast)).layers
+    assert (first.pattern, first.removed_filters) == ("dense", 32)
+    assert (last.pattern, last.sparsity, last.removed_channels) == ("channel", 0.5, 32)
+    assert re.search(r"^2 .* channel", str(report), re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "names"),
+    [
+        ("cpu", None, {"unstructured"}),
+        ("cpu", torch.int8, {"unstructured", "block 1x4"}),
+        ("cuda", torch.float16, {"unstructured", "2:4", "block 64x64", "vector 64"}),
+    ],
+)
+def test_the_patterns_on_offer(device, dtype, names):
+    (weight,) = sparsify.pruning.prunable(nn.Linear(256, 256), None)
+    levels = budgeting.levels_for(torch.device(device), dtype)
+    assert {pattern_of(weight.largest(level)) for level in levels} == {"channel", *names}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "fitting", "judging"),
+    [([16] * 9, 5, [5]), ([4] * 30, 20, [20, 21, 22]), ([16] * 3, 2, [2]), ([500], 1, [0])],
+)
+def test_sensitivity_is_judged_on_samples_that_were_not_fitted(sizes, fitting, judging):
+    assert tuple(map(list, sensitivity._split(sizes))) == ([*range(fitting)], judging)

@@ -77,6 +77,7 @@ def describe_call(
         trials=tuple(trials),
         mask_picture=thumbnail(module.weight),
         precision=DTYPE_NAMES[module.dtype],
+        pattern=module.pattern,
     )
     if plan is None or time is None:
         return report

@@ -16,7 +16,6 @@ from sparsify.cli import options
 from sparsify.cli.inputs import Inputs, float_dtype
 from sparsify.cli.models import ModelRequest
 from sparsify.cli.output import Output, say
-from sparsify.cli.patterns import pattern_of
 from sparsify.cli.pruning import Movement
 from sparsify.cli.targets import HOPPER, offers
 from sparsify.ir.layer import Target
@@ -136,7 +135,7 @@ def _entry(call: Call, call_index: int, module: nn.Module | None, target: Target
         call.input_shape,
         tuple(weight.shape),
         called.sparsity,
-        pattern_of(weight),
+        called.pattern,
         called.removed_filters,
         called.removed_channels,
         kernels,

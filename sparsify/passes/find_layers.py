@@ -11,6 +11,7 @@ from sparsify.ir.phases import Transposition
 from sparsify.passes.aliasing import Aliasing
 from sparsify.passes.context import Context
 from sparsify.passes.nodes import TRANSPOSITION, arguments, constant, example, integers
+from sparsify.reporting.patterns import pattern_of
 from sparsify.runtime.convention import Convention
 from sparsify.runtime.functions import is_channels_last
 from sparsify.runtime.layers import PLAIN_FORMS, CompiledLayer, FusedLayer, PlainConvolution
@@ -59,6 +60,7 @@ def find_layers(part: TracedPart, context: Context) -> None:
         twin = twins.setdefault(key, layer)
         layer.set_weights(*((weight, bias) if twin is layer else (twin.weight, twin.bias)))
         layer.sparsity = 1 - int(torch.count_nonzero(weight)) / weight.numel()
+        layer.pattern = pattern_of(weight)
         target = free_name(name, lambda taken: hasattr(part, taken), context.source_names)
         part.add_module(target, layer)
         with part.graph.inserting_before(node):

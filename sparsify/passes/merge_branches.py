@@ -18,6 +18,7 @@ from sparsify.passes.nodes import (
     same_shape_and_dtype,
     same_strides,
 )
+from sparsify.reporting.patterns import pattern_of
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.operations import operation
 from sparsify.runtime.part import TracedPart
@@ -80,6 +81,7 @@ def _merge(
         return False
     layer.set_weights(weight, bias)
     layer.sparsity = 1 - int(torch.count_nonzero(weight)) / weight.numel()
+    layer.pattern = pattern_of(weight)
     note_fusion(layer, other, "branches")
     layer.fused_with += absorbed.fused_with if absorbed else []
     first = add.all_input_nodes[0].meta  # a sum is laid out like its first operand

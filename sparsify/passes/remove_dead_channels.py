@@ -53,11 +53,14 @@ def _remove_some(channels: Channels, context: Context) -> bool:
 
 def _rounded(needed: Tensor, context: Context) -> Tensor:
     """The needed channels, and enough dead ones to make a width that runs well."""
-    count = max(1, int(needed.sum()))
-    # Tensor cores work in tiles, so on a GPU a slightly narrower layer is only a more ragged one.
-    multiple = 8 if context.target.kind == "cpu" or count <= 32 else 32 if count <= 256 else 64
-    width = ceil_div(count, multiple) * multiple
+    width = good_width(int(needed.sum()), context.target.kind)
     return (~needed).int().argsort(stable=True)[:width].sort().values
+
+
+def good_width(count: int, device_kind: str) -> int:
+    # Tensor cores work in tiles, so on a GPU a slightly narrower layer is only a more ragged one.
+    multiple = 8 if device_kind == "cpu" or count <= 32 else 32 if count <= 256 else 64
+    return ceil_div(max(1, count), multiple) * multiple
 
 
 def _absorb(layer: FusedLayer, constants: Tensor) -> None:

@@ -24,7 +24,7 @@ from sparsify.runtime.part import TracedPart
 
 _INHERITED = (
     *("activation", "has_residual", "sparsity", "fused_with", "fused_operations"),
-    *("removed_channels", "removed_filters", "is_reordered"),
+    *("removed_channels", "removed_filters", "is_reordered", "pattern"),
 )
 
 

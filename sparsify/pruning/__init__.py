@@ -13,7 +13,7 @@ from sparsify.calibration.data import Batches
 from sparsify.capture.copying import unwrapped
 from sparsify.errors import SparsifyError
 from sparsify.options import check_example, check_options, check_weights
-from sparsify.pruning.budgeting import budget
+from sparsify.pruning.budgeting import budget, levels_for
 from sparsify.pruning.patterns import PATTERNS, Sparsity
 from sparsify.pruning.reconstructing import reconstruct
 from sparsify.pruning.speeds import Speeds
@@ -86,8 +86,8 @@ def prune(
         if speedup is not None:
             example = example or batches[0]
             options = check_options(example, dtype=dtype, cache=cache, progress=progress)
-            speeds = Speeds(inner, example, options)
-            plan = budget(inner, weights, speedup, speeds, batches, progress)
+            levels, speeds = levels_for(device, dtype), Speeds(inner, example, options)
+            plan = budget(inner, weights, levels, speedup, speeds, batches, progress)
         with without_autocast():
             masks, values = reconstruct(inner, plan, batches, progress)
     apply(inner, masks, values)

@@ -5,30 +5,24 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sparsify.calibration.data import Batches
-from sparsify.calibration.distance import distance, outputs_of
-from sparsify.calibration.progress import progress_bar
 from sparsify.errors import SparsifyError, SparsifyWarning
-from sparsify.pruning.patterns import Sparsity
-from sparsify.pruning.reconstructing import Walk
+from sparsify.passes.remove_dead_channels import good_width
+from sparsify.pruning.patterns import INPUTS, Sparsity
+from sparsify.pruning.sensitivity import sensitivities
 from sparsify.pruning.speeds import Speeds
 from sparsify.pruning.weights import Weight
 from sparsify.support.log import logger
 from sparsify.support.modes import without_autocast
-from sparsify.support.shelf import Shelf
 
-# The amounts that are measured. Those between them are interpolated.
-_ON_A_CPU = {"unstructured": (0.6, 0.8, 0.9, 0.96)}
-_ON_A_GPU = {"2:4": (0.5,), "unstructured": (0.9, 0.96), "block": (0.5, 0.75, 0.9)}
 _STEP = 0.01
-_FITTING_SAMPLES, _JUDGING_SAMPLES = 128, 32
-_EFFORT = 0.35  # of a full solution, which is enough to compare layers
-_LARGEST_ERROR = 1e6
+_LANES = 16  # kernels whose vectors run across filters gain nothing from a smaller step
 _BINS = 4096
 _ROUNDS = 4
 _CLOSE, _SHORT = 0.03, 0.1  # of the wanted speed
@@ -41,36 +35,58 @@ class Option:
     error: float = 0.0  # what it adds to the outputs' squared relative error
 
 
+def levels_for(device: torch.device, dtype: torch.dtype | None) -> list[Sparsity]:
+    """Those that are measured. The amounts between them are interpolated."""
+    narrower = [Sparsity(INPUTS, amount) for amount in (0.125, 0.375, 0.75)]
+    table: dict[tuple[str, object], tuple[float, ...]]
+    if device.type != "cpu":
+        table = {("2:4", None): (0.5,), ("unstructured", None): (0.9, 0.96)}
+        table |= {(pattern, None): (0.5, 0.75, 0.9) for pattern in ("block", "vector")}
+    else:
+        table = {("unstructured", None): (0.6, 0.8, 0.96)}
+        if dtype == torch.int8:  # its dot products take four channels at once
+            table["block", (1, 4)] = (0.4, 0.7, 0.92)
+    return narrower + [Sparsity.of(a, *kind) for kind, amounts in table.items() for a in amounts]
+
+
 def budget(
     model: nn.Module,
     weights: Sequence[Weight],
+    levels: Sequence[Sparsity],
     speedup: float,
     speeds: Speeds,
     batches: Batches,
     progress: bool | None,
 ) -> dict[Weight, Sparsity]:
-    measured = _measured(weights, speeds, batches.device.type == "cpu")
-    fastest = {w: max(options, key=lambda option: option.saved) for w, options in measured.items()}
-    before, after = speeds.race({w: w.largest(option.sparsity) for w, option in fastest.items()})
-    if not fastest or before / after < speedup:
+    savings = _savings(weights, levels, speeds)
+    fastest = {w: w.largest(max(own, key=own.__getitem__)) for w, own in savings.items()}
+    before, after = speeds.race(fastest) if fastest else (1, 1)
+    if before / after < speedup:
         raise SparsifyError(
             f"speedup={speedup:g} is out of reach: with every layer that gains at its fastest, the "
-            f"model runs at {before / after if fastest else 1:.2f}x; ask for less, skip fewer "
-            "layers, or time another batch size or dtype"
+            f"model runs at {before / after:.2f}x; ask for less, skip fewer layers, or time "
+            "another batch size or dtype"
         )
+    del fastest
     with without_autocast():
-        measured, scores = _with_errors(model, measured, batches, progress)
-    options = {weight: _interpolated(own) for weight, own in measured.items()}
+        errors, scores = sensitivities(
+            model, {weight: list(own) for weight, own in savings.items()}, batches, progress
+        )
+    if not errors:
+        raise SparsifyError("the data reaches no layer that gains from zeros; pass amount instead")
+    options = {
+        weight: _interpolated(weight, [Option(k, savings[weight][k], own[k]) for k in own])
+        for weight, own in errors.items()
+    }
 
     # Layers that are timed alone do not add up to the model, so each plan is tried as a whole.
-    wanted, most = 1 - 1 / speedup, sum(option.saved for option in fastest.values())
-    known = [(0.0, 0.0), (1 - after / before, most)]  # the share of the time saved, and predicted
+    wanted = 1 - 1 / speedup
+    known: list[tuple[float, float]] = []  # the share of the time saved, and what was predicted
     tried = []
     for _ in range(_ROUNDS):
-        below = max(point for point in known if point[0] < wanted)
-        above = min(point for point in known if point[0] >= wanted - 1e-9)
-        shares, predictions = np.array([below, above]).T
-        plan = cheapest(options, float(np.interp(wanted, shares, predictions)))
+        plan = cheapest(options, _next_aim(known, wanted) if known else wanted * before)
+        if any(plan == old for _, old in tried):
+            break
         masks = {w: w.from_filters(option.sparsity.kept(scores[w])) for w, option in plan.items()}
         before, after = speeds.race(masks)
         tried.append((before / after, plan))
@@ -121,76 +137,60 @@ def _rank(reached: float, plan: Mapping[Weight, Option], speedup: float) -> tupl
     return shortfall, sum(option.error for option in plan.values())
 
 
-def _measured(
-    weights: Sequence[Weight], speeds: Speeds, is_cpu: bool
-) -> dict[Weight, list[Option]]:
-    """Of the layers that gain at all."""
-    found: dict[Weight, list[Option]] = {weight: [] for weight in weights}
-    table = _ON_A_CPU if is_cpu else _ON_A_GPU
-    levels = [Sparsity.of(amount, pattern) for pattern in table for amount in table[pattern]]
-    levels = [level for level in levels if any(weight.takes(level) for weight in weights)]
-    probes = ({w: w.largest(level) for w in weights if w.takes(level)} for level in levels)
-    for level, savings in zip(levels, speeds.savings(probes), strict=True):
+def _next_aim(known: Sequence[tuple[float, float]], wanted: float) -> float:
+    below = max((point for point in known if point[0] < wanted), default=None)
+    above = min((point for point in known if point[0] >= wanted), default=None)
+    if below and above:
+        return float(np.interp(wanted, *np.array([below, above]).T))
+    share, predicted = known[-1]
+    return predicted * wanted / max(share, wanted / 3)
+
+
+def _savings(
+    weights: Sequence[Weight], levels: Sequence[Sparsity], speeds: Speeds
+) -> dict[Weight, dict[Sparsity, float]]:
+    """Of the layers and patterns that gain at all."""
+    probes = []
+    for level in levels:
+        takers = (w for w in weights if level.pattern != INPUTS or w.path in speeds.feeders)
+        own = {weight: _nearest(weight, level) for weight in takers if weight.takes(level)}
+        if probe := {weight: near for weight, near in own.items() if near.amount}:
+            probes.append(probe)
+    found: dict[Weight, dict[Sparsity, float]] = {weight: {} for weight in weights}
+    for probe, savings in zip(probes, speeds.savings(probes), strict=True):
         for weight, saved in savings.items():
-            found[weight].append(Option(level, saved))
-    return {w: own for w, own in found.items() if any(option.saved > 0 for option in own)}
+            found[weight][probe[weight]] = saved
+    for weight, measured in found.items():
+        gaining = {level.kind for level, saved in measured.items() if saved > 0}
+        found[weight] = {level: saved for level, saved in measured.items() if level.kind in gaining}
+    return {weight: measured for weight, measured in found.items() if measured}
 
 
-def _with_errors(
-    model: nn.Module,
-    measured: Mapping[Weight, list[Option]],
-    batches: Batches,
-    progress: bool | None,
-) -> tuple[dict[Weight, list[Option]], dict[Weight, Tensor]]:
-    """And a score for each weight, which gives masks much like the final ones.
-
-    Each layer is pruned alone to each amount. One run of the model then shows how much of the
-    layer's own error reaches the outputs.
-    """
-    fitting, judging = batches.some(_FITTING_SAMPLES, _JUDGING_SAMPLES)
-    calls = [batches[index] for index in judging]
-    found, scores = {}, {}
-    with Shelf() as shelf:
-        walk = Walk(model, measured, batches, fitting, shelf, progress)
-        expected = outputs_of(walk.twin, calls)
-        with progress_bar(progress, "Measuring sensitivity", len(walk.fitted)) as step:
-            for weight, fits in walk:
-                own = measured[weight]
-                solutions = [[f.problem.solve(o.sparsity, _EFFORT)[0] for f in fits] for o in own]
-                errors = [
-                    sum(fit.problem.error(w) for fit, w in zip(fits, solution, strict=True))
-                    for solution in solutions
-                ]
-                middle = sorted(range(len(own)), key=errors.__getitem__)[(len(own) - 1) // 2]
-                with walk.trying(fits, solutions[middle]):
-                    moved = distance(outputs_of(walk.twin, calls), expected).relative_error
-                reach = min(moved**2, _LARGEST_ERROR) / (errors[middle] or 1)
-                found[weight] = [
-                    replace(option, error=reach * error)
-                    for option, error in zip(own, errors, strict=True)
-                ]
-                scores[weight] = torch.cat([fit.problem.scores() for fit in fits])
-                step()
-    if not found:
-        raise SparsifyError("the data reaches no layer that gains from zeros; pass amount instead")
-    return found, scores
+def _nearest(weight: Weight, sparsity: Sparsity) -> Sparsity:
+    """With a width that runs well, which `compile` need not pad."""
+    if sparsity.pattern != INPUTS:
+        return sparsity
+    channels = weight.as_filters(weight.stored.detach()).shape[1]
+    wanted = math.ceil(round(channels * (1 - sparsity.amount)) / _LANES) * _LANES
+    width = good_width(wanted, weight.stored.device.type)
+    return replace(sparsity, amount=max(0.0, 1 - width / channels))
 
 
-def _interpolated(measured: Sequence[Option]) -> list[Option]:
+def _interpolated(weight: Weight, measured: Sequence[Option]) -> list[Option]:
     """Time follows the weights that remain, and the error a power of the odds of being pruned."""
-    options = list(measured)
+    options = {option.sparsity: option for option in measured}
     for low, high in itertools.pairwise(measured):
-        if low.sparsity.pattern != high.sparsity.pattern:
+        if low.sparsity.kind != high.sparsity.kind:
             continue
         ends = np.array([low.sparsity.amount, high.sparsity.amount])
         logs = np.log(np.maximum([low.error, high.error], 1e-30))
         for amount in np.arange(ends[0] + _STEP, ends[1] - _STEP / 2, _STEP).round(2):
-            saved = np.interp(amount, ends, [low.saved, high.saved])
-            error = np.exp(np.interp(_log_odds(amount), _log_odds(ends), logs))
-            sparsity = replace(low.sparsity, amount=float(amount))
-            options.append(Option(sparsity, float(saved), float(error)))
-    return [option for option in options if option.saved > 0]
+            sparsity = _nearest(weight, replace(low.sparsity, amount=float(amount)))
+            saved = np.interp(sparsity.amount, ends, [low.saved, high.saved])
+            error = np.exp(np.interp(_log_odds(sparsity.amount), _log_odds(ends), logs))
+            options.setdefault(sparsity, Option(sparsity, float(saved), float(error)))
+    return [option for option in options.values() if option.saved > 0]
 
 
-def _log_odds(share: np.ndarray) -> np.ndarray:
+def _log_odds(share: Any) -> Any:
     return np.log(share / (1 - share))

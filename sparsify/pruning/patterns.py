@@ -11,6 +11,8 @@ from torch import Tensor
 from sparsify.errors import SparsifyError
 
 PATTERNS = ("unstructured", "2:4", "block", "vector", "channel")
+# "channel" as the layer that reads the channels sees it, which alone knows what they are worth.
+INPUTS = "input channel"
 _DEFAULT_BLOCKS = {"block": (64, 64), "vector": (64, 1)}
 
 
@@ -34,6 +36,10 @@ class Sparsity:
             raise SparsifyError(f'pattern="2:4" zeroes at least half, got {amount=}; pass 0.5')
         return Sparsity(pattern, share, _block_shape(pattern, block))
 
+    @property
+    def kind(self) -> tuple[str, tuple[int, int]]:
+        return self.pattern, self.block
+
     def fits(self, shape: Sequence[int], groups: int) -> bool:
         """`shape` is (filters, channels, taps)."""
         filters, channels, taps = shape
@@ -52,6 +58,8 @@ class Sparsity:
         if self.pattern == "channel":
             sums = scores.sum((1, 2), keepdim=True)
             return _largest(sums, min(amount, 1 - 1 / len(scores))).expand_as(scores)
+        if self.pattern == INPUTS:
+            return _largest(scores.sum((0, 2), keepdim=True), amount).expand_as(scores)
         if self.pattern == "2:4":
             best = _best_two_of_four(scores)
             if amount < 0.5:

@@ -54,7 +54,7 @@ def working_copy(model: nn.Module) -> nn.Module:
 class Walk:
     """Goes through the layers of a copy of the model in the order in which they run.
 
-    `fitted` are the weights that it will stop at.
+    `fitted` are the weights that it will stop at. `effort` scales how many places are sampled.
     """
 
     def __init__(
@@ -65,6 +65,7 @@ class Walk:
         indices: Sequence[int],
         shelf: Shelf,
         progress: bool | None,
+        effort: float = 1.0,
     ) -> None:
         self.twin = working_copy(model)
         self.own = {weight: weight.within(self.twin) for weight in weights}
@@ -88,7 +89,7 @@ class Walk:
             unfaithful = self._played_wrongly(record(indices[0], _CHECKED_SHARE))
             candidates = {key: own for key, own in candidates.items() if own not in unfaithful}
             for index in indices:
-                self._recordings.append(record(index, batches.sizes[index] / total))
+                self._recordings.append(record(index, effort * batches.sizes[index] / total))
                 step()
         self._survey()
 

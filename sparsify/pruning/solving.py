@@ -1,5 +1,7 @@
 """Finds the sparse filters whose outputs come nearest to a layer's targets, by ADMM."""
 
+import copy
+
 import torch
 from torch import Tensor
 
@@ -54,6 +56,16 @@ class Problem:
         sparse = self._polished(sparse, support, pull, round(_POLISHING_STEPS * effort))
         return (self._rescaled(sparse) / self._scale).reshape(self._shape), kept
 
+    def first(self, count: int) -> "Problem":
+        """The same problem for only so many filters."""
+        self._inverted()
+        part = copy.copy(self)
+        if len(self._dense) == 1:
+            rows = self._dense, self._cross, self._gains, self._energy
+            part._dense, part._cross, part._gains, part._energy = (t[:, :count] for t in rows)
+            part._shape = torch.Size((part._dense.shape[1], *self._shape[1:]))
+        return part
+
     def shift(self, filters: Tensor) -> Tensor:
         """What each filter's bias must gain, for its mean to be the target's."""
         x, y = self._means
@@ -67,13 +79,13 @@ class Problem:
 
     def scores(self) -> Tensor:
         """What each dense weight adds to the output."""
-        return (self._dense * self._gains).abs().reshape(self._shape)
+        return (self._dense * self._gains).square().reshape(self._shape)
 
     def _kept(self, weights: Tensor, sparsity: Sparsity, progress: float) -> Tensor:
         if sparsity.pattern == "channel":  # a filter is worth what its output varies
             is_alive = (self._dense != 0).any(2, keepdim=True)
             weights, progress = (self._energy.sqrt() * is_alive).expand_as(weights), 1.0
-        return sparsity.kept((weights * self._gains).abs().reshape(self._shape), progress)
+        return sparsity.kept((weights * self._gains).square().reshape(self._shape), progress)
 
     def _inverted(self) -> Tensor:
         while self._inverse is None:

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 from torch import Tensor, nn
 
@@ -11,6 +11,8 @@ from sparsify.checking.pairing import WARM_CALLS
 from sparsify.kernels import SPARSE_KERNEL_NAMES
 from sparsify.options import Options
 from sparsify.pipeline import build
+from sparsify.pruning.feeders import feeders_of
+from sparsify.pruning.patterns import INPUTS, Sparsity
 from sparsify.pruning.reconstructing import working_copy
 from sparsify.pruning.weights import Weight
 from sparsify.reports import report
@@ -23,20 +25,38 @@ _SAMPLE_MICROSECONDS = 20_000
 class Speeds:
     def __init__(self, model: nn.Module, example: Example, options: Options) -> None:
         self._model, self._example, self._options = model, example, options
-        self._dense_times: dict[str, float] = {}
         self._dense = self._compiled({})
+        self._times = _times(self._dense, lambda _: True)
+        self.feeders = feeders_of(model, example, options)
 
-    def savings(self, probes: Iterable[Mapping[Weight, Tensor]]) -> list[dict[Weight, float]]:
-        """For each set of masks, the microseconds that each layer's best sparse kernel saves."""
-        timed = [(list(masks), _times(self._compiled(masks), is_sparse=True)) for masks in probes]
-        return [self._shared_out(weights, times) for weights, times in timed]
+    def savings(self, probes: Iterable[Mapping[Weight, Sparsity]]) -> list[dict[Weight, float]]:
+        """For each set of layers with one pattern, the microseconds that each of them saves."""
+        timed = [(probe, self._probed(probe)) for probe in probes]
+        return [self._shared_out(probe, times) for probe, times in timed]
 
-    def _shared_out(self, weights: list[Weight], times: dict[str, float]) -> dict[Weight, float]:
-        found: dict[Weight, float] = {}
-        for name in times.keys() & self._dense_times.keys():
-            saved, own = self._dense_times[name] - times[name], _weights_of(name, weights, times)
-            total = sum(weight.stored.numel() for weight in own)
-            found |= {weight: saved * weight.stored.numel() / total for weight in own}
+    def _probed(self, probe: Mapping[Weight, Sparsity]) -> dict[str, float]:
+        fast = self._compiled({weight: weight.largest(own) for weight, own in probe.items()})
+        dense = _times(fast, lambda kernel: kernel not in SPARSE_KERNEL_NAMES)
+        # Every compile times the dense kernels again, and a busy machine only ever adds time.
+        narrowed = {k.name for k in report(fast).layers if k.removed_filters or k.removed_channels}
+        for name in dense.keys() & self._times.keys() - narrowed:
+            self._times[name] = min(dense[name], self._times[name])
+        if any(own.pattern == INPUTS for own in probe.values()):
+            return {name: time for name, time in dense.items() if name in narrowed}
+        return _times(fast, SPARSE_KERNEL_NAMES.__contains__)
+
+    def _shared_out(
+        self, probe: Mapping[Weight, Sparsity], times: dict[str, float]
+    ) -> dict[Weight, float]:
+        found: dict[Weight, float] = collections.defaultdict(float)
+        narrowing = [weight for weight, own in probe.items() if own.pattern == INPUTS]
+        for name in times.keys() & self._times.keys():
+            # The report may give all of an attention's projections its name.
+            paths = {name} | {f"{name}.out_proj".lstrip(".")} - times.keys()
+            shares = {w: 1 if narrowing else w.stored.numel() for w in probe if w.path in paths}
+            shares |= {weight: 1 for weight in narrowing if name in self.feeders[weight.path]}
+            for weight, share in shares.items():
+                found[weight] += (self._times[name] - times[name]) * share / sum(shares.values())
         return found
 
     def race(self, masks: Mapping[Weight, Tensor]) -> tuple[float, float]:
@@ -58,25 +78,13 @@ class Speeds:
         for weight, mask in masks.items():
             own = weight.within(twin)
             setattr(own.module, own.name, nn.Parameter(own.stored * mask, requires_grad=False))
-        fast = build(twin, self._example, self._options)
-        # Every compile times the dense kernels again, and a busy machine only ever adds time.
-        narrowed = {k.name for k in report(fast).layers if k.removed_filters or k.removed_channels}
-        for name, time in _times(fast, is_sparse=False).items():
-            if not (masks and name in narrowed):
-                self._dense_times[name] = min(time, self._dense_times.get(name, time))
-        return fast
+        return build(twin, self._example, self._options)
 
 
-def _times(fast: nn.Module, is_sparse: bool) -> dict[str, float]:
-    """By the best kernel of that kind, over all calls, for the layers that it always takes."""
+def _times(fast: nn.Module, counts: Callable[[str], bool]) -> dict[str, float]:
+    """By the best kernel that `counts`, over all calls, for the layers that it always takes."""
     found: dict[str, float] = collections.defaultdict(float)
     for layer in report(fast).layers:
-        trials = (t for t in layer.trials if (t.kernel in SPARSE_KERNEL_NAMES) == is_sparse)
-        found[layer.name] += min((t.microseconds or math.inf for t in trials), default=math.inf)
+        times = (t.microseconds or math.inf for t in layer.trials if counts(t.kernel))
+        found[layer.name] += min(times, default=math.inf)
     return {name: time for name, time in found.items() if time < math.inf}
-
-
-def _weights_of(name: str, weights: Sequence[Weight], names: Mapping[str, float]) -> list[Weight]:
-    """The report may give all of an attention's projections its name."""
-    inner = f"{name}.out_proj".lstrip(".")
-    return [w for w in weights if w.path == name or (w.path == inner and inner not in names)]

@@ -131,7 +131,11 @@ def _facts(layer: LayerReport) -> list[tuple[str, str]]:
     removed = ((layer.removed_filters, "filters"), (layer.removed_channels, "input channels"))
     facts = {
         "Input": [_shape(layer.input_shape)],
-        "Weight": [_shape(layer.weight_shape), f"{percent(layer.sparsity)} zeros in the source"],
+        "Weight": [
+            _shape(layer.weight_shape),
+            f"{percent(layer.sparsity)} zeros in the source",
+            layer.pattern,
+        ],
         "Runs inside it": [name.replace("_", " ") for name in layer.fused_operations],
         "Modules absorbed": list(layer.fused_with),
         "Removed as dead": [f"{count:,} {what}" for count, what in removed if count],

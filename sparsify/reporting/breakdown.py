@@ -100,8 +100,8 @@ def _action(advice: Advice, causes: dict[str, str]) -> str:
             )
     amount = "" if advice.amount is None else f"{advice.amount:g}, "
     return (
-        f'prune with sparsify.prune(model, {amount}pattern="{advice.pattern}") and fine-tune, '
-        f"which should speed up {layers}"
+        f'prune with sparsify.prune(model, {amount}pattern="{advice.pattern}", data=loader) and '
+        f"fine-tune what that loses, which should speed up {layers}"
     )
 
 

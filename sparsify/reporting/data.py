@@ -87,6 +87,7 @@ class LayerReport:
     empty_tile_share: float | None = None
     waves: float | None = None
     fusion: str | None = None  # the kernel that runs it together with other layers, or why none
+    pattern: str = ""  # of the source's zeros
     mask_picture: str = ""  # from `masks.thumbnail`
     groups: tuple[GroupTrial, ...] = ()
     fusion_remarks: tuple[str, ...] = ()

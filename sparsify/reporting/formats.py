@@ -10,7 +10,7 @@ from sparsify.reporting import breakdown, summary
 from sparsify.reporting.data import Findings, LayerReport, ModelTime, StepReport
 from sparsify.reporting.text import page, printable, table, wrapped
 
-_WORDS = {"layer", "input", "weight", "fused", "choice", "limit"}
+_WORDS = {"layer", "input", "weight", "fused", "choice", "limit", "pattern"}
 _WORDS |= {"time in", "steps", "slowest steps", "work"}
 
 

@@ -13,6 +13,7 @@ from sparsify.reporting.text import call_name, figure, listing, shape
 _MOST_STEPS = 15
 # Each is shown if some layer has a value for it.
 _LIMITS: dict[str, Callable[[LayerReport], str]] = {
+    "pattern": lambda layer: "-" if layer.pattern in ("", "dense") else layer.pattern,
     "floor us": lambda layer: figure(layer.floor_microseconds),
     "limit": lambda layer: layer.floor_limit or "-",
     "of peak": lambda layer: figure(layer.floor_share, ".0%"),

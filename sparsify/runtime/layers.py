@@ -46,6 +46,7 @@ class CompiledLayer(nn.Module):
         self.dtype = dtype
         self.phases: Phases | None = None  # with these, it calls the transposed form instead
         self.sparsity = 0.0
+        self.pattern = ""
         self.fused_with: list[str] = []
         self.fused_operations: list[str] = []
         self.removed_channels = 0
