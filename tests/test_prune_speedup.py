@@ -103,13 +103,16 @@ class Mixed(nn.Module):
         return self.attention(x, x, x, need_weights=False)[0]
 
 
-def test_calibration_times_every_kind_of_weight():
+@pytest.mark.parametrize("dtype", [None, torch.int8])
+def test_calibration_times_every_kind_of_weight(dtype):
     model, x = Mixed(), torch.randn(1, 64, 8, 8)
     example = sparsify.options.check_example(x, None, None)
     weights = sparsify.pruning.prunable(model, None)
     probe = dict.fromkeys(weights, Sparsity("unstructured", 0.9))
     with torch.no_grad():
-        speeds = Speeds(model, example, sparsify.options.check_options(example))
+        speeds = Speeds(
+            model, example, sparsify.options.check_options(example, dtype=dtype), example
+        )
         assert set(speeds.savings([probe])[0]) == set(weights)
         assert min(speeds.race({w: w.largest(own) for w, own in probe.items()})) > 0
     assert model.training and model.conv.weight.all()

@@ -86,7 +86,7 @@ def prune(
         if speedup is not None:
             example = example or batches[0]
             options = check_options(example, dtype=dtype, cache=cache, progress=progress)
-            levels, speeds = levels_for(device, dtype), Speeds(inner, example, options)
+            levels, speeds = levels_for(device, dtype), Speeds(inner, example, options, batches[0])
             plan = budget(inner, weights, levels, speedup, speeds, batches, progress)
         with without_autocast():
             masks, values = reconstruct(inner, plan, batches, progress)

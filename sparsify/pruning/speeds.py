@@ -23,9 +23,14 @@ _SAMPLE_MICROSECONDS = 20_000
 
 
 class Speeds:
-    def __init__(self, model: nn.Module, example: Example, options: Options) -> None:
+    """In 8 bits the dense copy takes its ranges from `sample`, and lends them to the others."""
+
+    def __init__(
+        self, model: nn.Module, example: Example, options: Options, sample: Example | None = None
+    ) -> None:
         self._model, self._example, self._options = model, example, options
-        self._dense = self._compiled({})
+        data = [sample.args or sample.kwargs] if sample and options.is_int8 else None
+        self._dense = build(working_copy(model), example, options, data=data)
         self._times = _times(self._dense, lambda _: True)
         self.feeders = feeders_of(model, example, options)
 
@@ -78,7 +83,7 @@ class Speeds:
         for weight, mask in masks.items():
             own = weight.within(twin)
             setattr(own.module, own.name, nn.Parameter(own.stored * mask, requires_grad=False))
-        return build(twin, self._example, self._options)
+        return build(twin, self._example, self._options, earlier=self._dense._root)
 
 
 def _times(fast: nn.Module, counts: Callable[[str], bool]) -> dict[str, float]:
