@@ -82,7 +82,7 @@ def budget(
     # Layers that are timed alone do not add up to the model, so each plan is tried as a whole.
     wanted = 1 - 1 / speedup
     known: list[tuple[float, float]] = []  # the share of the time saved, and what was predicted
-    tried = []
+    tried: list[tuple[float, dict[Weight, Option]]] = []
     for _ in range(_ROUNDS):
         plan = cheapest(options, _next_aim(known, wanted) if known else wanted * before)
         if any(plan == old for _, old in tried):
