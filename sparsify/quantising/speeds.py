@@ -69,7 +69,7 @@ class Speeds:
                     for draft in drafts.values()
                     for node in draft.formats
                     if _is_at_an_edge(node, draft.placement)
-                    or any(c.kernel.name == "dense" for _, c in narrow.get(node, ()))
+                    or any(self._may_lose(node, c) for _, c in narrow.get(node, ()))
                 }
             )
             wholes = collections.Counter[int]()
@@ -80,6 +80,12 @@ class Speeds:
             if len(reasons) == before:
                 break
         return reasons
+
+    def _may_lose(self, node: fx.Node, fastest: Candidate) -> bool:
+        """Without VNNI, a CPU's dense products gain less from 8 bits than from Winograd."""
+        geometry = self._calls[node][0][1].layer.geometry
+        has_winograd = (geometry.kernel_size, geometry.stride) == ((3, 3), (1, 1))
+        return fastest.kernel.name == "dense" or (fastest.kernel.name == "panel" and has_winograd)
 
     def _drop(
         self,
