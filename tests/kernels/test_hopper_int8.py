@@ -1,6 +1,8 @@
 """`patch` and `two_four` in 8 bits, bit for bit, on a Hopper GPU or the emulator."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,9 +15,10 @@ from sparsify.ir.epilogues import Epilogue, Step
 from sparsify.ir.layer import Geometry
 from sparsify.ir.quantisation import Formats, Quantisation, dtype_of
 from sparsify.ir.regions import Constants, ConvChain, ConvEpilogue, LoneLayer, TensorType
-from sparsify.kernels.cuda import nvrtc
-from sparsify.kernels.cuda.sm90 import patch, two_four
+from sparsify.kernels.cuda import launch, nvrtc
+from sparsify.kernels.cuda.sm90 import patch, pipeline, stem, two_four
 from sparsify.kernels.layouts import NHWC
+from sparsify.support import private
 from tests.kernels import harness
 from tests.kernels.harness import GPU_OR_INTERPRETER, HAS_HOPPER, HOPPER
 from tests.kernels.hopper_cases import make_problem, max_pool, same
@@ -260,6 +263,31 @@ def test_formats_that_it_cannot_run_are_refused(forms, reason):
     layer, constants = make_layer(patch, same(64, 64), (1, 8, 8), forms)
     with pytest.raises(Refusal, match=reason):
         tiles_of(patch.KERNEL, LoneLayer.of(layer), constants)
+
+
+@pytest.mark.parametrize("channels", [3, 64])
+def test_a_launch_is_encoded_in_bytes(channels, monkeypatch):
+    """The host's half, which the emulator skips, down to the driver's two calls."""
+    pytest.importorskip("cuda.bindings")
+    maps, calls = [], []
+    monkeypatch.setattr(launch, "_encode_tiled", lambda: lambda *given: maps.append(given))
+    monkeypatch.setattr(launch, "call", lambda name, *_: calls.append(name))
+    monkeypatch.setattr(private, "current_raw_stream", lambda device: 0)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: Mock(multi_processor_count=2)
+    )
+    for module in (pipeline, stem):
+        monkeypatch.setattr(module, "Context", nullcontext)
+        monkeypatch.setattr(module, "load", lambda *_: None)
+        monkeypatch.setattr(module, "_encode", module._encode.__wrapped__)
+    layer, constants = make_layer(patch, same(channels, 80), (1, 8, 8), Formats(SIGNED, UNSIGNED))
+    region = with_epilogue(layer, Epilogue(torch.uint8, (), max_pool(2), False))
+    kernel = patch.CONV_EPILOGUE
+    packed = kernel.pack(region, tiles_of(kernel, region, constants)[0], constants)
+    kernel.run(packed, inputs_of(region, DEVICE))
+    assert calls == ["cuLaunchKernelEx"]
+    _, element, _, _, sizes, strides, box, _, _, swizzle, *_ = maps[-1]
+    assert (element, sizes[0], strides[1], box[0], swizzle) == (0, 80, 80, 64, 2)
 
 
 @needs_hopper

@@ -81,13 +81,14 @@ def load_function(cubin: bytes, name: str, shared_bytes: int, capability: int, c
 def tensor_map(address: int, boxes: Boxes) -> Any:
     driver, (_, _, width, height) = bindings(), boxes.sizes
     pixel = boxes.itemsize * boxes.pixel_stride
+    element = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * boxes.itemsize}"
     spans = [count * step for count, step in zip(boxes.box, boxes.steps, strict=True)]
     room = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
     aligned = -ctypes.addressof(room) % _TENSOR_MAP_BYTES
     encoded = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(room, aligned)
     status = _encode_tiled()(
         encoded,
-        int(driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * boxes.itemsize}"]),
+        int(getattr(driver.CUtensorMapDataType, element)),
         4,
         ctypes.c_void_p(address),
         (ctypes.c_uint64 * 4)(*boxes.sizes),
@@ -95,7 +96,7 @@ def tensor_map(address: int, boxes: Boxes) -> Any:
         (ctypes.c_uint32 * 4)(*spans),
         (ctypes.c_uint32 * 4)(*boxes.steps),
         int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{boxes.pixel_bytes}B"]),
+        int(getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{boxes.pixel_bytes}B")),
         int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
         int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )
