@@ -83,7 +83,7 @@ class Layout:
         batch, own_channels, height, width = x.shape
         top, bottom, left, right = border
         out = self.empty((batch, channels, top + height + bottom, left + width + right), x, dtype)
-        if launch.can_run_on(x):
+        if launch.can_run_on(x) and self.name in LAYOUTS:
             copy_padded(x, out, top, left, self.name, numbers_for(form))
             return out
         if out.shape != x.shape:
