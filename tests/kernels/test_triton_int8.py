@@ -194,7 +194,7 @@ def test_the_greatest_sums_are_exact_when_split(x):
     assert_exact(case.region, case.constants, inputs, case.run(tiled.KERNEL, config, inputs))
 
 
-@pytest.mark.parametrize(("groups", "x"), [(1, UNSIGNED), (4, SHIFTED)])
+@pytest.mark.parametrize(("groups", "x"), [(1, UNSIGNED), (4, SHIFTED_SIGNED)])
 def test_bands(groups, x):
     geometry = Geometry(32, 32, (3, 3), padding=PADDED, groups=groups)
     case = lone(geometry, (2, 6, 5), Formats(x, SIGNED, SHIFTED))
@@ -286,4 +286,5 @@ def test_layers_of_other_scales_share_a_program():
         for x in (UNSIGNED, Quantisation(0.37, 11, torch.uint8)):
             case = lone(Geometry(32, 16), (1, 8, 8), Formats(x, x, x))
             case.run(tiled.KERNEL, case.configs(tiled.KERNEL)[0], inputs_of(case.region, DEVICE))
-    assert len(programs) == 2 and len(set(programs)) == 1
+    first, second = (program for program in programs if program.function.endswith("convolve"))
+    assert first == second

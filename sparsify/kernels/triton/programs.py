@@ -86,6 +86,17 @@ def encoded(x: tl.tensor, out: tl.tensor, numbers: tl.tuple, PLACE: tl.constexpr
 
 
 @triton.jit
+def load_or(pointers: tl.tensor, real: tl.tensor, FILL: tl.constexpr) -> tl.tensor:
+    """Triton extends the sign of an 8-bit `other` over the neighbouring bytes."""
+    if pointers.dtype.element_ty.is_int() and FILL != 0:
+        x = tl.load(pointers, real, 0)
+        x |= tl.where(real, 0, FILL).to(x.dtype)
+    else:
+        x = tl.load(pointers, real, FILL)
+    return x
+
+
+@triton.jit
 def no_sums(M: tl.constexpr, N: tl.constexpr, L: tl.constexpr) -> tl.tensor:
     return tl.zeros((M, N), tl.int32 if L.is_int8 else tl.float32)
 

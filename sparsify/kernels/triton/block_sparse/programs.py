@@ -12,6 +12,7 @@ from sparsify.kernels.triton.programs import (
     block_index,
     decoded,
     encoded,
+    load_or,
     load_terms,
     multiply,
     no_sums,
@@ -113,7 +114,7 @@ def convolve(
             offsets = shift * x_pitch + channels
             if L.channels % BLOCK_K != 0:
                 inside &= (channels < L.channels)[None, :]
-        a = tl.load(corners[:, None] + offsets[None, :], inside, L.fill)
+        a = load_or(corners[:, None] + offsets[None, :], inside, L.fill)
         total = multiply(a, tl.load(weights), total, L.tf32)
         weights += BLOCK_N * BLOCK_K
 

@@ -11,6 +11,7 @@ from sparsify.kernels.triton.programs import (
     encoded,
     finished,
     from_bytes,
+    load_or,
     load_terms,
     locate,
 )
@@ -36,7 +37,7 @@ def add_rows(
         h = first_h + DOWN.offsets[i]
         in_height, line = ((h >= 0) & (h < height))[:, None], corners + steps[0] * DOWN.offsets[i]
         for j in tl.static_range(ACROSS.count):
-            value = tl.load(line + steps[1] * ACROSS.offsets[j], in_height & in_width[j], L.fill)
+            value = load_or(line + steps[1] * ACROSS.offsets[j], in_height & in_width[j], L.fill)
             # Sums of so few bytes are exact in fp32.
             values += (from_bytes(value, 0.0) if L.is_int8 else value.to(tl.float32),)
     for r in tl.static_range(DOWN.taps):

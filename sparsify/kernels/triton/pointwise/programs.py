@@ -9,6 +9,7 @@ from sparsify.kernels.triton.programs import (
     await_inputs,
     block_index,
     encoded,
+    load_or,
     locate,
     take_steps,
 )
@@ -61,7 +62,7 @@ def sweep(
             real = inside & ((h >= 0) & (h < height) & (w >= 0) & (w < width))[:, None]
             tap = corner + r * W.dilation[0] * width + s * W.dilation[1]
             sources = locate(x, tap, x_pitch, c, CHANNELS)
-            value = tl.load(sources, real, LEAST).to(TYPE)
+            value = load_or(sources, real, LEAST).to(TYPE)
             if gates is not None:
                 own = (row // out_height * CHANNELS)[:, None] + c[None, :]
                 value *= tl.load(gates + own, inside).to(tl.float32)

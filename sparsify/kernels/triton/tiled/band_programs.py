@@ -6,6 +6,7 @@ import triton.language as tl
 from sparsify.kernels.triton.programs import (
     await_inputs,
     block_index,
+    load_or,
     load_terms,
     locate,
     multiply,
@@ -67,7 +68,7 @@ def convolve_band(
             real = (exists & (w >= 0) & (w < width) & (h >= 0) & (h < height))[:, None]
             source = (image * height + h) * width + w
             patch = locate(x, source, x_pitch, channels, L.groups * L.channels)
-            patches += (tl.load(patch, real & (k < L.channels)[None, :], L.fill),)
+            patches += (load_or(patch, real & (k < L.channels)[None, :], L.fill),)
         for r in tl.static_range(L.rows):
             total = zeros if r == 0 else opened[r - 1]
             for s in tl.static_range(L.columns):

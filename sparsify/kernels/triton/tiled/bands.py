@@ -21,6 +21,7 @@ from sparsify.kernels.triton.tiled.space import Tile
 _WIDEST = 32  # channels and filters of a tile; the sums of several rows share the registers
 _MOST_TAPS = 9
 _MOST_RESIDENT = 6  # blocks on one multiprocessor
+_MOST_RESIDENT_IN_8_BITS = 4  # registers run out first
 _SHORTEST_BAND = 4  # each loads the rows around it too
 # For tiles of 16 and of 32 channels and filters: the columns and the stages.
 _SHAPES = {16: ((128, 4), (64, 4)), 32: ((64, 4), (64, 3))}
@@ -83,7 +84,8 @@ def configs(layer: Layer) -> list[Band]:
         rows, columns = geometry.kernel_size
         held = (columns * k * (rows * n + stages * m) + m * n) * layer.dtype.itemsize
         # As many blocks as the GPU holds at once.
-        room = min(_MOST_RESIDENT, layer.target.shared_memory // held) * layer.target.processors
+        most = _MOST_RESIDENT_IN_8_BITS if layer.formats else _MOST_RESIDENT
+        room = min(most, layer.target.shared_memory // held) * layer.target.processors
         bands = max(1, room // tile.blocks(layer, batch, height, width))
         tile = replace(tile, band=max(_SHORTEST_BAND, ceil_div(height, bands)))
         if tile.blocks(layer, batch, height, width) >= layer.target.processors:

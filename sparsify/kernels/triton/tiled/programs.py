@@ -11,6 +11,7 @@ from sparsify.kernels.triton.programs import (
     block_index,
     encoded,
     finished,
+    load_or,
     load_terms,
     locate,
     multiply,
@@ -86,7 +87,7 @@ def accumulate(
             real = real & (k < L.depth)[None, :]
             b = tl.load(weights + k[:, None], (k < L.depth)[:, None], 0.0)
         offsets = channel * strides[0] + down * strides[1] + across * strides[2]
-        a = tl.load(patches + offsets[None, :], real, L.fill if HAS_BYTES else 0.0)
+        a = load_or(patches + offsets[None, :], real, L.fill if HAS_BYTES else 0.0)
         if a.dtype != b.dtype and not L.is_int8:
             a = a.to(tl.float32).to(b.dtype)
         if gates is not None:
