@@ -83,5 +83,6 @@ SUBSTITUTES: dict[Any, Any] = {
     functions.reaches: _reaches,
     functions.max_pool: F.max_pool2d,
     functions.restore: _restore,
+    functions.with_nans_: functions.with_nans,
     len: _length,
 }
