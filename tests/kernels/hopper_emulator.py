@@ -104,55 +104,133 @@ def finished(recipe, numbers, vectors, sums, residual):
 
 
 def emulate_chain(packed, inputs, results):
-    plan, program, pixels = packed.plan, packed.program, packed.plan.tile.pixels
+    plan, program = packed.plan, packed.program
     sizes = [(len(t), *t.shape[2:]) for t in (inputs[0], inputs[-1])]
     a, boxes = describe_launch(
         plan, *sizes, list(map(pitch_of, (inputs[0], results[0], inputs[-1])))
     )
-    assert plan.shared_bytes(plan.slots) <= SHARED_BYTES and pixels <= 64 * program.warpgroups
-    links, filters = chain.describe_chain(plan), results[-1].shape[1]
+    assert plan.shared_bytes(plan.slots) <= SHARED_BYTES
+    assert a.stores < 2 or a.store_bytes % 128 == 0
+    links, filters = chain.describe_chain(plan, packed.finishes), results[-1].shape[1]
     tail_boxes = replace(boxes[1], sizes=(filters, *boxes[1].sizes[1:]), pixel_stride=filters)
-    f, c = torch.meshgrid(torch.arange(64), torch.arange(64), indexing="ij")
-    all_panels = packed.panels.cpu().view(-1, 4096)[
-        :, f // 8 * 512 + c // 8 * 64 + f % 8 * 8 + c % 8
-    ]
-    f = torch.arange(64)
-    all_biases = packed.biases.cpu().view(-1, 64)[
-        :, f // 16 * 16 + f % 8 // 2 * 4 + f % 16 // 8 * 2 + f % 2
-    ]
+    products = (_SparseProducts if program.is_sparse else _DenseProducts)(packed, a, links)
 
-    def finish(sums, biases, layer):
-        return program.activations[layer](sums + next(biases)).to(packed.panels.dtype).float()
+    def finish(sums, layer, block, residual=None):
+        first = (0, program["HEAD_BLOCKS"], program["HEAD_BLOCKS"] + links.body_blocks)[layer]
+        vectors = torch.zeros(6, 64)
+        vectors[2] = vectors[1] = 1
+        own = packed.weights.vectors[first + block].cpu()
+        vectors[: len(own)] = own[:, products.vector_order]
+        x = finished(program.recipes[layer], links.numbers[layer], vectors, sums, residual)
+        return x.to(results[-1 if layer == 2 else 0].dtype).float() if len(own) == 1 else x
 
     def store(values, tensor, boxes, block, corner):
-        buffer = torch.full((a.result_block_bytes // 128, 64), torch.nan)
-        buffer[:pixels] = values
+        buffer = torch.full((a.result_block_bytes // boxes.pixel_bytes, 64), torch.nan)
+        buffer[: len(values)] = values
         _store_tile(a, buffer, tensor, boxes, block, corner)
 
     for corner in _corners(a):
         patches = list(_patches(a, boxes, inputs[0], inputs[-1], corner, 0, 1))
-        panels, biases = iter(all_panels.float().mT), iter(all_biases)
-        head = torch.zeros(program.head_blocks, pixels, 64)
-        for offset in links.tap_offsets[: links.taps] * a.chunks * bool(program.head_blocks):
-            ends_patch, offset = divmod(offset, 2**31)
-            for sums in head:
-                sums += patches[0][offset // 8 :][:pixels] @ next(panels)
-            del patches[:ends_patch]
-        assert len(patches) == program.held_patches
-        operands = [finish(sums, biases, 0) for sums in head] + [p[:pixels] for p in patches]
-        tail = torch.zeros(program.tail_blocks, pixels, 64)
+        read = len(patches) - program["HELD_PATCHES"]
+        head = products.head(patches[:read])
+        operands = [finish(sums[None], 0, block) for block, sums in enumerate(head)]
+        for patch in patches[read:]:
+            operands += patch[: plan.tile.pixels].split(64, 1)
+        tail = torch.zeros(program["TAIL_BLOCKS"], plan.tile.pixels, 64, dtype=torch.float64)
+        waiting = []
         for block in range(links.body_blocks):
-            sums = sum(operand @ next(panels) for operand in operands)
-            if program.has_residual:
-                residual = _load(inputs[-1], boxes[2], (64 * block, *corner))[:pixels]
-                sums[: len(residual)] += residual
-            body = finish(sums, biases, 1)
+            residual = torch.full((plan.tile.pixels, 64), torch.nan)
+            if program.recipes[1].residual != "none":
+                loaded = _load(inputs[-1], boxes[2], (64 * block, *corner))[: len(residual)]
+                residual[: len(loaded)] = loaded
+            body = finish(products.body(block, operands), 1, block, residual)
             store(body, results[0], boxes[1], block, corner)
-            for sums in tail:
-                sums += body @ next(panels)
+            waiting.append(body)
+            while len(waiting) > plan.tile.lags * (block + 1 < links.body_blocks):
+                for sums, more in zip(tail, products.tail(waiting.pop(0)), strict=True):
+                    sums += more
         for block, sums in enumerate(tail):
-            store(finish(sums, biases, 2), results[-1], tail_boxes, block, corner)
-        assert next(panels, None) is None
+            store(finish(sums[None], 2, block), results[-1], tail_boxes, block, corner)
+        assert all(next(stream, None) is None for stream in products.streams)
+
+
+class _DenseProducts:
+    """Of dense.cu. `head` starts a tile."""
+
+    def __init__(self, packed, a, links):
+        self.program, stages = packed.program, packed.weights.stages.cpu()
+        assert packed.plan.tile.pixels <= 64 * self.program["WARPGROUPS"]
+        self.pixels, self.pixel_bytes = packed.plan.tile.pixels, packed.plan.pixel_bytes
+        self.offsets = links.tap_offsets[: links.taps] * a.chunks
+        # Thread t sums columns 2t, 2t + 1, 2t + 8 and 2t + 9 of 16, and has their constants.
+        column, unit = torch.arange(64), 16 // stages.itemsize
+        place = column // 16 * 16 + column % 8 // 2 * 4 + column % 16 // 8 * 2 + column % 2
+        # It stores those columns as they are, or as bytes in the order of its constants.
+        f, self.vector_order = (place.argsort(), column) if unit == 16 else (column, place)
+        f, c = torch.meshgrid(f, torch.arange(64), indexing="ij")
+        order = f // 8 * 512 + c // unit * 8 * unit + f % 8 * unit + c % unit
+        self.panels = stages.view(-1, 4096)[:, order].double().mT
+
+    def times_panel(self, x):
+        return x.double() @ next(self.streams[0])
+
+    def head(self, patches):
+        self.streams = [iter(self.panels)]
+        head = torch.zeros(self.program["HEAD_BLOCKS"], self.pixels, 64, dtype=torch.float64)
+        for offset in self.offsets * bool(patches):
+            ends_patch, offset = divmod(offset, 2**31)
+            window = patches[0][16 * offset // self.pixel_bytes :][: self.pixels]
+            for channels, sums in itertools.product(window.split(64, 1), head):
+                sums += self.times_panel(channels)
+            del patches[:ends_patch]
+        assert not patches
+        return head
+
+    def body(self, block, operands):
+        sums = torch.stack([self.times_panel(x) for x in operands])
+        apart = self.program["SHORTCUT_PATCHES"] * self.program["CHUNK_BLOCKS"]
+        own = len(sums) - apart * self.program["INTEGERS"]
+        return [part.sum(0) for part in sums.split(own)[:1] + (sums[own:],) if len(part)]
+
+    def tail(self, body):
+        return [self.times_panel(body) for _ in range(self.program["TAIL_BLOCKS"])]
+
+
+class _SparseProducts:
+    """Of sparse.cu."""
+
+    vector_order = torch.arange(64)
+
+    def __init__(self, packed, a, links):
+        self.program, self.runs = packed.program, []
+        for stages, counts in zip(*(t.cpu() for t in packed.weights[:2]), strict=True):
+            runs = [[]]  # the steps that read each patch
+            for stage in stages[: counts.count_nonzero()]:
+                flags, steps = _decode_stage(stage, packed.plan, packed.region.body.dtype)
+                runs[-1] += [(0, 0, *step) for step in steps]
+                runs += [[]] * (flags & ENDS_PATCH)
+            assert counts.tolist() == [*stages[:, 0].tolist(), 0] and not runs.pop()
+            self.runs.append(runs)
+
+    def run(self, stream, x):
+        return _multiply(next(stream), [x], self.program["PIXELS"])[0]
+
+    def end(self, blocks, patches):
+        ends = self.streams[self.program["BODY_GROUPS"] :]
+        streams = ends * -(-blocks // len(ends))
+        sums = [torch.stack([self.run(own, x) for own in streams]) for x in patches * bool(blocks)]
+        return sum(sums)[:blocks] if blocks else []
+
+    def head(self, patches):
+        self.streams = [iter(runs) for runs in self.runs]
+        return self.end(self.program["HEAD_BLOCKS"], patches)
+
+    def body(self, block, operands):
+        stream = self.streams[block % self.program["BODY_GROUPS"]]
+        return [sum(self.run(stream, x) for x in operands)]
+
+    def tail(self, body):
+        return self.end(self.program["TAIL_BLOCKS"], [body])
 
 
 def _corners(a):
@@ -203,31 +281,39 @@ def _multiply(steps, patches, pixels):
     return sums
 
 
-def _decode(stages, plan, dtype):
-    """Each step's sums, patch, window, kept weights and, unless it keeps all, their channels."""
+def _decode_stage(stage, plan, dtype):
+    """Its flags, and each step's window, kept weights and, unless it keeps all, their channels."""
     tile, size = plan.tile, dtype.itemsize
     width, unit = tile.step_bytes // 64 // size, 16 // size
     filters, kept = torch.meshgrid(torch.arange(64), torch.arange(width), indexing="ij")
     order = filters // 8 * 8 * width + kept // unit * 8 * unit + filters % 8 * unit + kept % unit
+    count, flags, *offsets = stage[:128].view(torch.uint16).tolist()
+    assert 1 <= count <= tile.stage_steps
+    values = stage[plan.values_start :].view(dtype).view(tile.stage_steps, -1)
+    steps = []
+    for step in range(count):
+        channels = None
+        if tile.is_sparse:
+            words = stage[128 : plan.values_start].view(torch.int32).view(-1, 128)
+            if size == 2:
+                places = words[step // 2][_THREAD + 2 * (step % 2)] >> _BIT & 3
+            else:
+                thread = filters // 16 * 32 + filters % 8 * 4 + filters % 16 // 8
+                places = words[step][thread + kept // 16 * 2] >> kept % 16 * 2 & 3
+            assert (places[:, 0::2] < places[:, 1::2]).all()
+            channels = kept // 2 * 4 + places
+        pixel, start = divmod(16 * offsets[step], plan.pixel_bytes)
+        window = pixel, start // size, 64 // size
+        steps.append((window, values[step][order].double(), channels))
+    return flags, steps
+
+
+def _decode(stages, plan, dtype):
+    """The steps, each after its sums and its patch."""
     steps, layer, patch = [], 0, 0
     for number, stage in enumerate(stages, 1):
-        count, flags, *offsets = stage[:128].view(torch.uint16).tolist()
-        assert 1 <= count <= tile.stage_steps
-        values = stage[plan.values_start :].view(dtype).view(tile.stage_steps, -1)
-        for step in range(count):
-            channels = None
-            if tile.is_sparse:
-                words = stage[128 : plan.values_start].view(torch.int32).view(-1, 128)
-                if size == 2:
-                    places = words[step // 2][_THREAD + 2 * (step % 2)] >> _BIT & 3
-                else:
-                    thread = filters // 16 * 32 + filters % 8 * 4 + filters % 16 // 8
-                    places = words[step][thread + kept // 16 * 2] >> kept % 16 * 2 & 3
-                assert (places[:, 0::2] < places[:, 1::2]).all()
-                channels = kept // 2 * 4 + places
-            pixel, start = divmod(16 * offsets[step], plan.pixel_bytes)
-            window = pixel, start // size, 64 // size
-            steps.append((layer, patch, window, values[step][order].double(), channels))
+        flags, own = _decode_stage(stage, plan, dtype)
+        steps += [(layer, patch, *step) for step in own]
         patch += bool(flags & ENDS_PATCH)
         layer += bool(flags & ENDS_SUMS)
         if flags & ENDS_TILE:

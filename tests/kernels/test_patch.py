@@ -193,9 +193,6 @@ def test_fusions_that_it_cannot_run_are_refused():
     for options in ({"pool": max_pool(3)}, {"pool": max_pool(2), "steps": [Step("scale")]}, {}):
         with pytest.raises(Refusal, match="2x2 max-pool"):
             finished(problem, **options).configs(patch.CONV_EPILOGUE)
-    pointwise = make_problem(Geometry(64, 64), (1, 8, 8))
-    with pytest.raises(Refusal, match="no other layer"):
-        stacked(pointwise, tail=pointwise).configs(two_four.CONV_CHAIN)
 
 
 def test_tiling_counts_tiles_and_empty_cells():
@@ -222,9 +219,8 @@ def test_tiling_counts_tiles_and_empty_cells():
             finished(make_problem(same(3, 64, 2, taps=7), (1, 9, 9)), pool=max_pool(3, 1)).region,
             120,
         ),
-        chain.Variant("chain", "f16", 2, 2, 2, 0, 2, True, (RELU,) * 3),
     ],
-    ids=["teams", "splits", "sparse", "bytes", "two-sums", "stem", "chain"],
+    ids=["teams", "splits", "sparse", "bytes", "two-sums", "stem"],
 )
 def test_the_largest_programs_neither_spill_nor_serialise_their_products(variant):
     _, log = nvrtc.compile_cubin(variant.source(), [*variant.options, "--ptxas-options=-v"])

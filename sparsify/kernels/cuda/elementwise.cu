@@ -109,7 +109,7 @@ DEVICE u32 round_bytes(Type type, float low, float high, u32 above = 0) {
 // a true conversion runs at an eighth of the rate.
 DEVICE float widen_byte(Type type, u32 word, int index, float zero) {
   if (type == Type::s8) word ^= 0x80808080;
-  return __uint_as_float(__byte_perm(word, 0x4b000000, 0x7440 + index)) - zero;
+  return __uint_as_float(__byte_perm(word, __float_as_uint(zero), 0x7650 + index)) - zero;
 }
 
 // Of two words of elements.

@@ -127,6 +127,8 @@ DEVICE void load_box(u32 buffer, const TensorMap& map, u32 channel, Corner at, u
       "r"(at.column), "r"(at.row), "r"(barrier) : "memory");
 }
 
+// `BLANKS` slots, handed over as they are, come between the input's patches and the shortcut's.
+template <int BLANKS = 0>
 DEVICE void load_patches(const Arguments& a, const TensorMap& input, const TensorMap& shortcut,
                          Ring patches) {
   const u32 step = a.chunk_channels;
@@ -151,6 +153,8 @@ DEVICE void load_patches(const Arguments& a, const TensorMap& input, const Tenso
           load(input, channel,
                {corner.image, left + a.patch_lefts[across], top + a.patch_tops[down]},
                a.patch_bytes);
+    for (int blank = 0; blank < BLANKS; blank++, patches.advance())
+      patches.await_vacant(), arrive_if(true, patches.filled());
     corner.column *= a.shortcut_stride_w, corner.row *= a.shortcut_stride_h;
 #pragma unroll 1
     for (u32 channel = first(a.shortcut_chunks); channel < end(a.shortcut_chunks); channel += step)
@@ -158,12 +162,16 @@ DEVICE void load_patches(const Arguments& a, const TensorMap& input, const Tenso
   }
 }
 
+DEVICE void load_bytes(u32 buffer, const void* source, u32 bytes, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      ::"r"(buffer), "l"(source), "r"(bytes), "r"(barrier) : "memory");
+}
+
 DEVICE void load_stage(const Ring& weights, const char* stage, u32 bytes) {
   weights.await_vacant();
   expect_bytes(weights.filled(), bytes);
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-      ::"r"(weights.buffer()), "l"(stage), "r"(bytes), "r"(weights.filled()) : "memory");
+  load_bytes(weights.buffer(), stage, bytes, weights.filled());
 }
 
 // ---- For the warps that compute

@@ -1,20 +1,27 @@
 """Which stacks of layers chain.cu takes, and which tiles are worth timing for them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from sparsify.errors import Refusal
+from sparsify.ir.quantisation import EIGHT_BITS
 from sparsify.ir.regions import ConvChain
+from sparsify.kernels.cuda.cells import accepted_steps
 from sparsify.kernels.cuda.sm90.chain.arguments import MAX_TAPS
 from sparsify.kernels.cuda.sm90.chain.tiling import (
     GROUP_PIXELS,
     REGISTERS,
     ChainPlan,
     ChainTile,
+    DensePlan,
     Links,
+    SparseChainTile,
+    SparsePlan,
+    finishes_of,
 )
 from sparsify.kernels.cuda.sm90.family import require_wide_layer
 from sparsify.kernels.cuda.sm90.shapes import sharings, tile_shapes
@@ -22,42 +29,66 @@ from sparsify.kernels.cuda.sm90.tiling import Tile
 from sparsify.kernels.cuda.work import BLOCK
 from sparsify.kernels.triton.launch import ceil_div
 
-_HEAD_FILTERS = (BLOCK, 2 * BLOCK)
+Size = tuple[int, int, int]
 
 
-def configs(region: ConvChain, masks: Sequence[Tensor]) -> list[Tile]:
-    _require_support(region)
-    size = region.layers[0].input_size
-    if tiles := _best_tiles(Links.of(region), size, region.target.processors):
-        return list(tiles)
-    raise Refusal("patch cannot keep a tile of all these layers on chip")
+def configs(is_sparse: bool, region: ConvChain, masks: Sequence[Tensor]) -> list[Tile]:
+    _require_support(is_sparse, region)
+    where = Links.of(region), region.layers[0].input_size, region.target.processors
+    if is_sparse:
+        tiles = _sparse_tiles(*where, bool(accepted_steps(masks).max() > 1))
+    else:
+        tiles = _dense_tiles(*where)
+    if not tiles:
+        raise Refusal(f"{_name(is_sparse)} cannot keep a tile of all these layers on chip")
+    return list(tiles)
 
 
-def validate(region: ConvChain, saved: Any) -> Tile:
-    _require_support(region)
-    links = Links.of(region)
-    tile = ChainTile.validated(links.work, saved, max(REGISTERS))
-    if tile.stage_steps != links.stage_panels or not ChainPlan.of_links(links, tile).fits():
-        raise Refusal(f"patch cannot keep a tile of {tile} on chip for these layers")
-    return tile
+def validate(is_sparse: bool, region: ConvChain, saved: Any) -> Tile:
+    _require_support(is_sparse, region)
+    kind = SparseChainTile if is_sparse else ChainTile
+    return plan_of(region, kind.validated(Links.of(region).work, saved, max(REGISTERS))).tile
 
 
-def _require_support(region: ConvChain) -> None:
+def plan_of(region: ConvChain, tile: ChainTile) -> ChainPlan:
+    plan = (SparsePlan if tile.is_sparse else DensePlan).of_links(Links.of(region), tile)
+    if not plan.fits():
+        name = _name(tile.is_sparse)
+        raise Refusal(f"{name} cannot keep a tile of {tile} on chip for these layers")
+    return plan
+
+
+def _name(is_sparse: bool) -> str:
+    return "two_four" if is_sparse else "patch"
+
+
+def _require_support(is_sparse: bool, region: ConvChain) -> None:
+    name = _name(is_sparse)
     for layer in region.layers:
-        require_wide_layer("patch", layer)
-    # A filter of padding would turn an infinite input into a NaN, which the next layer would read.
+        require_wide_layer(name, layer)
+    _require_one_width(is_sparse, region)
     if head := region.head:
-        filters, _, rows, columns = head.geometry.weight_shape
-        if filters not in _HEAD_FILTERS:
-            raise Refusal(f"patch keeps 64 or 128 filters in registers, got {filters}")
+        rows, columns = head.geometry.kernel_size
         if head.has_residual or rows * columns > MAX_TAPS:
-            raise Refusal(f"patch starts a stack with at most {MAX_TAPS} taps and no residual")
-    if region.tail and (filters := region.body.geometry.out_channels) % BLOCK:
-        raise Refusal(f"patch passes on filters in multiples of {BLOCK}, got {filters}")
+            raise Refusal(f"{name} starts a stack with at most {MAX_TAPS} taps and no residual")
+    # A filter of padding would turn an infinite input into a NaN, which the next layer would read.
+    for inner in (region.head, region.tail and region.body):
+        if inner and (filters := inner.geometry.out_channels) % BLOCK:
+            raise Refusal(f"{name} passes on filters in multiples of {BLOCK}, got {filters}")
+
+
+def _require_one_width(is_sparse: bool, region: ConvChain) -> None:
+    finishes = finishes_of(region)
+    dtypes = {dtype for finish in finishes for dtype in finish.dtypes}
+    if is_sparse and region.has_int8:
+        raise Refusal("two_four runs layers back to back in fp16 or bf16, got 8-bit values")
+    if len(dtypes) > 1 and not dtypes <= set(EIGHT_BITS):
+        found = " and ".join(sorted(map(str, dtypes)))
+        raise Refusal(f"{_name(is_sparse)} needs all of a stack in 8 bits or none, got {found}")
 
 
 @functools.lru_cache(maxsize=256)
-def _best_tiles(links: Links, size: tuple[int, int, int], processors: int) -> tuple[Tile, ...]:
+def _dense_tiles(links: Links, size: Size, processors: int) -> tuple[Tile, ...]:
     """For each number of warpgroups that is of use, the tile that wastes the fewest pixels."""
     best: dict[int, ChainPlan] = {}
 
@@ -71,7 +102,7 @@ def _best_tiles(links: Links, size: tuple[int, int, int], processors: int) -> tu
             if groups not in REGISTERS:
                 continue
             tile = ChainTile(*shape, groups, links.stage_panels, shares_rows, shares_columns)
-            plan = ChainPlan(links.work, tile, down, across, links)
+            plan = DensePlan(links.work, tile, down, across, links)
             if plan.fits() and (groups not in best or cost(plan) < cost(best[groups])):
                 best[groups] = plan
     # A lone warpgroup cannot hide its epilogues, but spreads a small layer over more blocks.
@@ -79,4 +110,38 @@ def _best_tiles(links: Links, size: tuple[int, int, int], processors: int) -> tu
         best = {1: best[1]}
     elif 2 in best:
         best.pop(1, None)
-    return tuple(best[groups].tile for groups in sorted(best))
+    plans = [best[groups] for groups in sorted(best)]
+    plans += [replace(plan, tile=replace(plan.tile, lags=True)) for plan in plans]
+    return tuple(plan.tile for plan in plans if plan.fits())
+
+
+@functools.lru_cache(maxsize=256)
+def _sparse_tiles(
+    links: Links, size: Size, processors: int, has_conflicts: bool
+) -> tuple[Tile, ...]:
+    """The likeliest tile with one warpgroup for the body, and with two."""
+    plans = sorted(
+        _sparse_plans(links, size, has_conflicts), key=lambda plan: _cycles(plan, size, processors)
+    )
+    return tuple({plan.tile.warpgroups: plan.tile for plan in reversed(plans)}.values())
+
+
+def _sparse_plans(links: Links, size: Size, has_conflicts: bool) -> Iterator[SparsePlan]:
+    steps = 4 if has_conflicts or links.head_blocks else 2
+    for shares, down, across in sharings(links.work):
+        for shape in tile_shapes(links.work, size, across):
+            for bodies in (1, 2):
+                tile = SparseChainTile(*shape, bodies, steps, *shares)
+                if (plan := SparsePlan(links.work, tile, down, across, links)).fits():
+                    yield plan
+
+
+def _cycles(plan: SparsePlan, size: Size, processors: int) -> float:
+    """A rough time, only to rank tiles by: that of passing every byte through shared memory."""
+    links, tile = plan.links, plan.tile
+    head_cells = links.head_blocks * 2 * plan.work.chunks * len(plan.taps())
+    cells = head_cells + 2 * links.body_blocks * (links.body_panels + links.tail_blocks)
+    blocks = 2 * (links.body_blocks * (1 + plan.work.has_residual) + links.tail_blocks)
+    loaded = plan.block_patches * plan.patch_bytes / plan.pixel_bytes
+    each = cells * (tile.pixels / 2 + 18 + 16 * plan.parts) + blocks * tile.pixels + loaded
+    return ceil_div(plan.tiles(size), processors) * (each + 1000)

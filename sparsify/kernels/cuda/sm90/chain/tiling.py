@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 from torch import Tensor
 
 from sparsify.ir.layer import Layer
 from sparsify.ir.regions import ConvChain
+from sparsify.kernels.contract import optional
+from sparsify.kernels.cuda.family import describe
+from sparsify.kernels.cuda.finishing import Finish
 from sparsify.kernels.cuda.sm90.tiling import (
-    BARRIER_BYTES,
     MAX_SLOTS,
-    PIXEL_BYTES,
     SHARED_BYTES,
     Plan,
     Slots,
@@ -19,20 +21,17 @@ from sparsify.kernels.cuda.sm90.tiling import (
 from sparsify.kernels.cuda.work import BLOCK, Work, round_up
 from sparsify.kernels.triton.launch import ceil_div
 
-PANEL_BYTES = BLOCK * PIXEL_BYTES
 GROUP_PIXELS = 64  # of a warpgroup
 REGISTERS = {1: 255, 2: 240, 3: 160}  # of a thread that computes, by the number of warpgroups
-BLOCK_REGISTERS = 16  # that hold 64 rounded channels; sums take twice as many
-
-
-def chain_registers(head_blocks: int, tail_blocks: int) -> int:
-    """The fewest that a thread needs."""
-    return BLOCK_REGISTERS * (head_blocks + 2 * tail_blocks) + 80
+COPY_REGISTERS = 24
+_RING_BARRIER_BYTES = 16 * MAX_SLOTS
 
 
 @dataclass(frozen=True)
 class ChainTile(Tile):
-    """Here the warpgroups share out the pixels, and a step is a panel of weights."""
+    """Dense: the warpgroups share out the pixels, and a step is a panel of weights."""
+
+    lags: bool = optional(False)  # the tail follows a block behind the body
 
     is_sparse = False
 
@@ -41,10 +40,28 @@ class ChainTile(Tile):
 
     def tiling(self, layer: Layer, mask: Tensor) -> tuple[int, float]:
         batch, _, height, width = layer.output_shape
+        skipped = super().tiling(layer, mask)[1]
         if self.rows == self.images == 1 and layer.geometry.is_pointwise:
-            return ceil_div(layer.output_pixels, self.columns), 0.0
+            return ceil_div(layer.output_pixels, self.columns), skipped
         bands = ceil_div(batch, self.images) * ceil_div(height, self.rows)
-        return bands * ceil_div(width, self.columns), 0.0
+        return bands * ceil_div(width, self.columns), skipped
+
+
+@dataclass(frozen=True)
+class SparseChainTile(ChainTile):
+    """`warpgroups` counts those that take the body's blocks of filters in turns."""
+
+    is_sparse = True
+
+    def __str__(self) -> str:
+        return super().__str__() + ", in turns" * (self.warpgroups > 1)
+
+
+def finishes_of(region: ConvChain) -> tuple[Finish, ...]:
+    """Of head, body and tail. The body's stands in for one that is absent."""
+    body = Finish.of(region.body, region.shortcut)
+    head, tail = (Finish.of(end) if end else body for end in (region.head, region.tail))
+    return head, body, tail
 
 
 @dataclass(frozen=True)
@@ -54,17 +71,20 @@ class Links:
     work: Work  # from the first layer's input to the body's output
     head_blocks: int
     tail_blocks: int
+    vector_rows: int  # how many of finishing.ROWS are read
 
     @staticmethod
     def of(region: ConvChain) -> "Links":
-        body, shortcut = region.body, region.shortcut
+        finishes, body = finishes_of(region), region.body
         geometry = replace(region.layers[0].geometry, out_channels=body.geometry.out_channels)
-        has_residual = body.has_residual and not shortcut
-        work = Work(geometry, has_residual, shortcut.geometry if shortcut else None)
-        ends = (region.head, region.tail)
-        return Links(
-            work, *[ceil_div(end.geometry.out_channels, BLOCK) if end else 0 for end in ends]
+        work = replace(describe(finishes[1], body, region.shortcut), geometry=geometry)
+        head, tail = (
+            ceil_div(end.geometry.out_channels, BLOCK) if end else 0
+            for end in (region.head, region.tail)
         )
+        has_offsets = any(finish.recipe.has_offsets for finish in finishes)
+        rows = 3 + 2 * work.sums_twice + has_offsets if body.formats else 1
+        return Links(work, head, tail, rows)
 
     @property
     def body_blocks(self) -> int:
@@ -76,57 +96,71 @@ class Links:
         return self.work.shortcut_chunks + (0 if self.head_blocks else self.work.chunks)
 
     @property
+    def chunk_blocks(self) -> int:
+        return self.work.chunk_channels // BLOCK
+
+    @property
+    def body_panels(self) -> int:
+        """Of 64 channels, for each block of the body."""
+        return self.head_blocks + self.held_patches * self.chunk_blocks
+
+    @property
     def stage_panels(self) -> int:
-        return min(2, max(self.head_blocks + self.held_patches, self.tail_blocks))
+        most = max(self.head_blocks * self.chunk_blocks, self.body_panels, self.tail_blocks)
+        return min(4 // self.work.in_itemsize, most)
 
 
 @dataclass(frozen=True, eq=False)
 class ChainPlan(Plan):
+    """What the dense and the sparse form share."""
+
+    tile: ChainTile
     links: Links
 
-    @staticmethod
-    def of_links(links: Links, tile: Tile) -> "ChainPlan":
+    @classmethod
+    def of_links(cls, links: Links, tile: ChainTile) -> Self:
         plan = Plan.of(links.work, tile)
-        return ChainPlan(links.work, tile, plan.down, plan.across, links)
+        return cls(links.work, tile, plan.down, plan.across, links)
 
     @property
     def filter_tiles(self) -> int:
         return 1
 
-    @cached_property
-    def result_block_bytes(self) -> int:
-        written = self.tile.warpgroups * GROUP_PIXELS * PIXEL_BYTES
-        return round_up(max(self.tile.rows * self.row_bytes, written), 1024)
+    @property
+    def weight_rings(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def weight_slot_bytes(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def blank_patches(self) -> int:
+        """Slots of the ring of patches that each tile takes for the head's results."""
+        return 0
 
     def shared_bytes(self, slots: Slots) -> int:
         """Products read past a patch's slot, for pixels that are dropped: the results follow it."""
-        patches, results = (
-            slots.patches * self.patch_slot_bytes,
-            slots.results * self.result_block_bytes,
-        )
         return (
-            patches + results + slots.weights * self.tile.stage_steps * PANEL_BYTES + BARRIER_BYTES
+            slots.patches * self.patch_slot_bytes
+            + slots.results * self.result_block_bytes
+            + slots.weights * self.weight_rings * self.weight_slot_bytes
+            + (3 + self.weight_rings) * _RING_BARRIER_BYTES
         )
 
     @property
-    def smallest_slots(self) -> Slots:
-        return Slots(self.links.held_patches + 1 + (self.links.held_patches == 0), 3, 2)
+    def _holds_its_sums(self) -> bool:
+        return True
 
     def fits(self) -> bool:
-        return (
-            super().fits()
-            and self.tile.pixels <= GROUP_PIXELS * self.tile.warpgroups
-            and chain_registers(self.links.head_blocks, self.links.tail_blocks)
-            <= REGISTERS[self.tile.warpgroups]
-            and self.smallest_slots.patches <= MAX_SLOTS
-        )
+        return super().fits() and self.smallest_slots.patches <= MAX_SLOTS
 
     @cached_property
     def slots(self) -> Slots:
         """Spends the spare memory on whichever ring is furthest from what it could use."""
-        patches = min(
-            MAX_SLOTS, 2 * self.block_patches, self.links.held_patches * 2 + 2 * self.patches
-        )
+        held = self.links.held_patches + self.blank_patches
+        tile_patches = self.block_patches + self.blank_patches
+        patches = min(MAX_SLOTS, 2 * tile_patches, 2 * held + 2 * self.patches)
         wanted = {"patches": patches, "weights": MAX_SLOTS, "results": MAX_SLOTS}
         slots = self.smallest_slots
         while wanted:
@@ -137,3 +171,101 @@ class ChainPlan(Plan):
             else:
                 slots = deeper
         return slots
+
+
+class DensePlan(ChainPlan):
+    @property
+    def weight_rings(self) -> int:
+        return 1
+
+    @property
+    def weight_slot_bytes(self) -> int:
+        return self.tile.stage_steps * BLOCK * BLOCK * self.work.in_itemsize
+
+    @cached_property
+    def result_block_bytes(self) -> int:
+        pixels = max(self.tile.rows * self.row_pixels, self.tile.warpgroups * GROUP_PIXELS)
+        return round_up(pixels * BLOCK * self.work.out_itemsize, 1024)
+
+    def shared_bytes(self, slots: Slots) -> int:
+        links = self.links
+        filters = BLOCK * (links.head_blocks + links.body_blocks + links.tail_blocks)
+        vectors = 4 * links.vector_rows * filters if self.work.has_bytes else 0
+        return super().shared_bytes(slots) + vectors
+
+    @property
+    def smallest_slots(self) -> Slots:
+        return Slots(self.links.held_patches + 1 + (self.links.held_patches == 0), 3, 2)
+
+    @property
+    def spare_blocks(self) -> int:
+        """How many more blocks of 64 rounded channels a thread's registers could hold."""
+        sums = 32 * (self.links.tail_blocks + self.work.sums_twice)
+        spare = REGISTERS[self.tile.warpgroups] - sums - 80
+        return spare // (8 * self.work.in_itemsize) - self.links.head_blocks - self.tile.lags
+
+    def fits(self) -> bool:
+        return (
+            super().fits()
+            and self.tile.pixels <= GROUP_PIXELS * self.tile.warpgroups
+            and self.tile.stage_steps == self.links.stage_panels
+            and self.spare_blocks >= 0
+            and 32 * self.links.head_blocks + 80 <= REGISTERS[self.tile.warpgroups]
+            and (self.links.tail_blocks > 0 or not self.tile.lags)
+        )
+
+
+class SparsePlan(ChainPlan):
+    @property
+    def end_groups(self) -> int:
+        """The warpgroups that share out the head's filters, and the tail's."""
+        return min(2, max(self.links.head_blocks, self.links.tail_blocks))
+
+    @property
+    def weight_rings(self) -> int:
+        return self.tile.warpgroups + self.end_groups
+
+    @property
+    def weight_slot_bytes(self) -> int:
+        return self.stage_bytes
+
+    @property
+    def blank_patches(self) -> int:
+        return self.links.head_blocks
+
+    @property
+    def smallest_slots(self) -> Slots:
+        return Slots(max(2, self.links.body_panels), 2, 2)
+
+    @property
+    def _launch_registers(self) -> int:
+        """Of every thread, those of two warpgroups that copy included."""
+        return 512 // (2 + self.weight_rings) // 8 * 8
+
+    @property
+    def parts(self) -> int:
+        """Products to a step. The assembler wants each to fit the registers of the launch."""
+        return 1 if self.tile.pixels // 2 + 27 <= self._launch_registers else 2
+
+    @property
+    def registers(self) -> tuple[int, int] | None:
+        """Of a thread of the body and of one of the ends, if there are enough for their sums."""
+        bodies, ends, sums = self.tile.warpgroups, self.end_groups, self.tile.pixels // 2
+        total = self._launch_registers * (2 + bodies + ends) - 2 * COPY_REGISTERS
+        blocks = ceil_div(max(self.links.head_blocks, self.links.tail_blocks), ends)
+        body, end = round_up(sums + 40, 8), round_up(blocks * sums + 32, 8)
+        spare = (total - bodies * body - ends * end) // (bodies + ends) // 8 * 8
+        return (body + spare, end + spare) if spare >= 0 and end + spare < 256 else None
+
+    def fits(self) -> bool:
+        # The zeros that follow a patch must outlast the head's results.
+        keeps_slack = self.pixels * self.pixel_bytes <= self.patch_bytes or not self.across.halo
+        return (
+            super().fits()
+            and keeps_slack
+            and self.tile.stage_steps <= 4
+            and not self.tile.lags
+            and self.tile.pixels % (8 * self.parts) == 0
+            and self.tile.warpgroups <= min(2, self.links.body_blocks)
+            and self.registers is not None
+        )

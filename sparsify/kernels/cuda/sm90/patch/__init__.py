@@ -1,8 +1,9 @@
 """`patch`: dense convolution on Hopper that loads each patch of the input once for all taps."""
 
-from sparsify.ir.regions import ConvChain, ConvEpilogue
+from sparsify.ir.regions import ConvEpilogue
 from sparsify.kernels.cuda.family import either
 from sparsify.kernels.cuda.sm90 import chain, stem
+from sparsify.kernels.cuda.sm90.chain.packing import pack_panels
 from sparsify.kernels.cuda.sm90.family import HopperFamily
 from sparsify.kernels.cuda.sm90.patch.packing import pack_stream
 from sparsify.kernels.cuda.sm90.patch.space import choose_tiles
@@ -15,11 +16,7 @@ def _is_stem(region: ConvEpilogue) -> bool:
     return region.layer is not None and region.layer.geometry.in_channels <= stem.MAX_CHANNELS
 
 
-def _is_chain(region: ConvChain) -> bool:
-    return bool(region.head or region.tail)
-
-
 _FAMILY = HopperFamily("patch", DenseTile, choose_tiles=choose_tiles, pack_stream=pack_stream)
 KERNEL = _FAMILY.kernel()
 CONV_EPILOGUE = either(_FAMILY.finished(), stem.CONV_EPILOGUE, _is_stem)
-CONV_CHAIN = either(_FAMILY.stacked(), chain.CONV_CHAIN, _is_chain)
+CONV_CHAIN = either(_FAMILY.stacked(), chain.kernel("patch", False, pack_panels), chain.takes)
