@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import accuracy, chart, deployment, layers, sparsity, workloads
+from benchmarks import accuracy, accuracy_int8, chart, deployment, layers, sparsity, workloads
 from benchmarks.models import percent_zero
 from benchmarks.networks import table
 from benchmarks.networks.cases import cases_for
@@ -36,8 +36,12 @@ def main() -> None:
         "layers": lambda: layers.main(masks),
         "sparsity": lambda: sparsity.main(masks, device),
         "chart": lambda: chart.main(arguments.chart),
-        "accuracy": lambda: accuracy.main(
-            arguments.images, arguments.trained, arguments.methods, device, arguments.weights
+        "accuracy": lambda: (
+            accuracy_int8.main(arguments.images, arguments.trained, device)
+            if arguments.dtype
+            else accuracy.main(
+                arguments.images, arguments.trained, arguments.methods, device, arguments.weights
+            )
         ),
     }
     if False in [runs[name]() for name in arguments.only]:

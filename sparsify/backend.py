@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from sparsify.dynamo.data import DATA, check_data
 from sparsify.dynamo.roles import is_training, roles_of
 from sparsify.dynamo.segments import COMPARE_WEIGHTS, MaskedWeights, Segment
 from sparsify.dynamo.splitting import is_layer, split
@@ -42,10 +43,10 @@ def _checked(options: Mapping[str, Any], mode: str | None) -> Mapping[str, Any]:
             f"mode={mode!r} is Inductor's, and sparsify always tunes; leave it out, or pass "
             'options={"cuda_graphs": False} to do without CUDA graphs'
         )
-    if unknown := [name for name in options if name not in (*names, COMPARE_WEIGHTS)]:
-        raise SparsifyError(
-            f"there is no option {unknown[0]!r}; choose from {', '.join(names)}, {COMPARE_WEIGHTS}"
-        )
+    known = [*names, DATA, COMPARE_WEIGHTS]
+    if unknown := [name for name in options if name not in known]:
+        raise SparsifyError(f"there is no option {unknown[0]!r}; choose from {', '.join(known)}")
     given = {name: options[name] for name in names if name in options}
-    check_options(Example((), {}, torch.device("cpu")), **given)
+    is_int8 = check_options(Example((), {}, torch.device("cpu")), **given).is_int8
+    check_data(options.get(DATA), is_int8)
     return dict(options)

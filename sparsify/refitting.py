@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from torch import fx, nn
 
 from sparsify.calibration.identity import Architecture, architecture_of
 from sparsify.capture.copying import baked_copy, has_any_hooks
+from sparsify.capture.quantisers import is_fake_quantised
 from sparsify.errors import Fault, Refusal, SparsifyError, one_line
-from sparsify.options import check_example, check_model
+from sparsify.options import check_data, check_example, check_model
 from sparsify.pipeline import build
 from sparsify.runtime.rehearsal import Rehearsal
 from sparsify.runtime.stand_in import compiled
@@ -29,6 +30,7 @@ def refit(
     example_input: Any = None,
     *,
     example_kwargs: Mapping[str, Any] | None = None,
+    data: Any = None,
 ) -> fx.GraphModule:
     """Returns a module like `fast` with the weights of `model`, and changes neither.
 
@@ -41,6 +43,7 @@ def refit(
         example_input: By default, the one that `fast` was compiled with. A file keeps only its
             shapes and range, so pass it if a loaded model needs meaningful values.
         example_kwargs: The example's keyword arguments.
+        data: For an 8-bit model, samples to find its ranges again. By default it keeps them.
     """
     old = compiled(fast, "refit")
     recipe, device = old.recipe, old.device
@@ -69,12 +72,17 @@ def refit(
             _require_same(architecture, architecture_of(twin))
         example = _check_example(recipe, twin, example_input, example_kwargs, device)
         del twin
+        keeps_ranges = data is None and recipe.options.is_int8 and not is_fake_quantised(model)
+        if not keeps_ranges:
+            check_data(data, model, recipe.options)
+        given = {"data": data, "earlier": old if keeps_ranges else None}
         if not recipe.is_from_a_file:
-            return build(model, example, recipe.options, recipe.measurements)
+            return build(model, example, recipe.options, recipe.measurements, **given)
+        given["data"] = list(data) if isinstance(data, Iterator) else data  # it may be read twice
         with contextlib.suppress(Refusal, Fault, AssertionError, *SIGNS_OF_DAMAGE):
-            return build(model, example, recipe.options, recipe.measurements, is_trusted=False)
+            return build(model, example, recipe.options, recipe.measurements, False, **given)
         # Whatever the file's measurements did not cause happens again, and is raised.
-        return build(model, example, recipe.options)
+        return build(model, example, recipe.options, **given)
 
 
 def _check_example(

@@ -415,3 +415,13 @@ def test_a_folder_of_images_is_read_as_its_library_would(cli, model, monkeypatch
 def test_mistakes_in_pruning(cli, options, status, message):
     np.save("x.npy", np.ones((8, 6, 6)))
     assert message in cli(f"compile {SMALL} {options}", status)
+
+
+def test_compile_quantises_from_data(cli, tmp_path):
+    torch.save(torch.randn(40, 8, 6, 6), tmp_path / "data.pt")
+    command = f"compile {SMALL} --device cpu --kernels csr --dtype int8"
+    report = cli(f"{command} --data data.pt -o model --json")
+    assert [layer["precision"] for layer in report["layers"]] == ["int8", "int8"]
+    assert 0 < report["quantisation"]["relative_error"] < 0.05
+    assert "In 8 bits" in cli("verify model nets.py:small")
+    assert "int8 needs --data" in cli(command, status=2)

@@ -43,7 +43,7 @@ class Batches:
         self._dtype = weights[0].dtype if weights else torch.float32
         self._shelf, self._likes = shelf, like.tensors if like else []
         self._structures: list[Structure] = []
-        batches = _iterable(data)
+        batches = as_batches(data)
         # A loader draws its seed and its crops from the global generators.
         with Rehearsal(None)(), progress_bar(progress, "Reading data", _length(batches)) as step:
             for index, batch in enumerate(batches):
@@ -127,7 +127,7 @@ class Batches:
         self.sizes.append(call.batch_size)
 
 
-def _iterable(data: Any) -> Iterable[Any]:
+def as_batches(data: Any) -> Iterable[Any]:
     if isinstance(data, Tensor) and data.dim():
         return data.split(BATCH_SIZE)
     if isinstance(data, torch.utils.data.Dataset) and not isinstance(data, Iterable):
@@ -145,26 +145,33 @@ def _as_call(batch: Any, model: nn.Module, like: Example | None, index: int) -> 
     """Without the labels."""
     parameters = inspect.signature(model.forward).parameters.values()
     device = torch.device("cpu")
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    takes_a_mapping = like and like.args and isinstance(like.args[0], Mapping)
     if isinstance(batch, tuple | list) and batch and isinstance(batch[0], Mapping):
-        has_keywords = not like.args if like else any(p.name in batch[0] for p in parameters)
+        has_keywords = not takes_a_mapping if like else any(p.name in batch[0] for p in parameters)
         batch = batch[0] if has_keywords else batch
-    if isinstance(batch, Mapping) and not (like and like.args):
+    if isinstance(batch, Mapping) and not takes_a_mapping:
+        first = [p.name for p in positional[: len(like.args)]] if like else []
         names = like.kwargs if like else [p.name for p in parameters if p.name not in _LABELS]
-        if not (kwargs := {name: batch[name] for name in names if name in batch}):
+        kwargs = {name: batch[name] for name in names if name in batch}
+        if not (kwargs or first) or any(name not in batch for name in first):
             raise SparsifyError(
                 f"batch {index} of data has the keys {list(batch)}, and the model takes "
-                f"{list(names)}; rename them, or give each batch as a tuple of arguments"
+                f"{[*first, *names]}; rename them, or give each batch as a tuple of arguments"
             )
-        return Example((), _settings_of(like) | kwargs, device)
-    positional = (p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-    count = sum(p.default is p.empty for p in positional)
-    if like:  # a label must not take the place of a setting
-        count = max(
-            (n for n, arg in enumerate(like.args, 1) if tensors_in(arg)), default=len(like.args)
-        )
-    args = tuple(batch[: max(count, 1)]) if isinstance(batch, tuple | list) else (batch,)
-    rest = like.args[len(args) :] if like else ()
-    return Example(args if tensors_in(rest) else args + rest, _settings_of(like), device)
+        return Example(tuple(batch[name] for name in first), _settings_of(like) | kwargs, device)
+    items = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+    if like is None:
+        return Example(items[: max(1, sum(p.default is p.empty for p in positional))], {}, device)
+    # A label must not take the place of a setting.
+    count = max(
+        (n for n, arg in enumerate(like.args, 1) if tensors_in(arg)), default=len(like.args)
+    )
+    args = items[:count] + (like.args[count:] if len(items) >= count else ())
+    named = zip(
+        (name for name, arg in like.kwargs.items() if tensors_in(arg)), items[count:], strict=False
+    )
+    return Example(args, _settings_of(like) | dict(named), device)
 
 
 def _settings_of(like: Example | None) -> dict[str, Any]:

@@ -29,6 +29,7 @@ _KINDS = {
     **dict.fromkeys((*ACTIVATIONS, "relu6"), "activation"),
 }
 _PERMUTES = ("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis")
+_QUANTISERS = ("fake_quantize_per_tensor_affine", "quantize_per_tensor", "dequantize_per_tensor")
 _MOST_STEPS = 16
 
 
@@ -98,7 +99,7 @@ class _Follower(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        operation = getattr(func, "__name__", "").strip("_")
+        operation = getattr(func, "__name__", "").partition(".")[0].strip("_")
         if isinstance(result, Tensor) and (operation in LAYER_OPERATIONS or operation in _KINDS):
             self._note(operation, Step(func, tuple(args), kwargs or {}, result))
         elif func is F.multi_head_attention_forward:
@@ -106,6 +107,9 @@ class _Follower(TorchFunctionMode):
                 self._note("linear", step, weight)
         elif operation in JOINS and args and isinstance(args[0], list | tuple):
             self._join(args[0], Step(func, tuple(args), kwargs or {}, result))
+        elif operation in _QUANTISERS and (trails := self._trails.get(id(args[0]))):
+            step = Step(func, tuple(args), kwargs or {}, result)
+            self._trails[id(result)] = [replace(t, steps=(*t.steps, step)) for t in trails]
         elif operation in _PERMUTES and args and (trails := self._trails.get(id(args[0]))):
             step = Step(func, tuple(args), kwargs or {}, result)
             self._trails[id(result)] = [trail.permuted(step) for trail in trails]

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from sparsify import options as checks
 from sparsify.capture.copying import baked_copy
+from sparsify.capture.quantisers import freeze_quantisers
 from sparsify.checking.following import Value, following, stage_of
 from sparsify.checking.ranges import layers_of
 from sparsify.errors import SparsifyError
+from sparsify.ir.quantisation import Quantisation, decoded, encoded
 from sparsify.runtime.layers import CompiledLayer, FusedLayer, nearest
 from sparsify.runtime.part import Observer, TracedPart
 from sparsify.runtime.rehearsal import Rehearsal
@@ -90,6 +92,8 @@ class Pair:
         source = None
         if model is not None:
             twin = baked_copy(model)
+            if root.quantisation:
+                freeze_quantisers(twin)
             source = Side(twin, twin, example)
             with source.rehearsing():
                 example.try_on(twin)
@@ -116,12 +120,19 @@ class Pair:
         counts: collections.Counter[str] = collections.Counter()
 
         def on_region(module: CompiledLayer, args: tuple[Tensor, ...], result: Tensor) -> None:
-            found = _take(calls[module.name], module, result, is_reordered, close_enough)
+            formats = module.formats if isinstance(module, FusedLayer) else None
+            form = formats.output if formats else result.dtype
+            values = decoded(result, form, torch.float32) if formats else result
+            found = _take(calls[module.name], module, values, is_reordered, close_enough)
+            if found is not None and isinstance(form, Quantisation):
+                # What saturates here counts against the layers that read it.
+                ends = (form.scale * (limit - form.zero_point) for limit in form.limits)
+                found = replace(found, expected=found.expected.clamp(*ends))
             autocast = autocast_dtype(self.root.device)
-            visit(LayerCall(module, counts[module.name], args, result, found, autocast))
+            visit(LayerCall(module, counts[module.name], args, values, found, autocast))
             counts[module.name] += 1
-            if found is not None:
-                result.copy_(found.expected)  # so that no layer inherits another's error
+            if found is not None:  # so that no layer inherits another's error
+                result.copy_(encoded(found.expected, form))
 
         with contextlib.ExitStack() as stack, self.fast.rehearsing():
             for module in layers:

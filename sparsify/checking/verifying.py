@@ -22,6 +22,8 @@ from sparsify.support.structure import tensors_in
 
 _LAYER_SHARE = 1 / 4  # of the tolerance: a layer inherits no error from those before it
 _DRIFT = 1e-5  # a computed weight, as under weight norm, may round otherwise on another device
+_LEAST_INT8_TOLERANCE = 0.1  # of a layer, whose input has just been rounded too
+_IN_RANGE = "; an 8-bit model is right only for inputs like its data, so pass a real sample"
 _FIX = "if the weights have changed since compiling, refit or compile again"
 
 
@@ -41,7 +43,8 @@ def verify(
         example_input: A tensor, or a tuple of positional arguments.
         example_kwargs: The example's keyword arguments.
         tolerance: The relative RMS error allowed, in the result and in each layer. One element
-            may be off by ten times as much. By default it follows from the dtype.
+            may be off by ten times as much. By default it follows from the dtype, and in
+            8 bits from the errors in the report.
     """
     root = check_models(model, fast, "verify")
     is_number = isinstance(tolerance, numbers.Real) and not isinstance(tolerance, bool)
@@ -61,6 +64,10 @@ def _compare(pair: Pair, tolerance: float | None) -> Verification:
     model, expected = pair.source.model, pair.source.outcome()
     whole = _usual_tolerance(pair.root, model) if tolerance is None else float(tolerance)
     each = whole * _LAYER_SHARE if tolerance is None else whole
+    if tolerance is None and pair.root.quantisation and pair.root.report:
+        own = [k.int8_error or 0.0 for k in pair.root.report.layers if k.precision == "int8"]
+        whole = max(whole, pair.root.quantisation.tolerance)
+        each = max(each, _LEAST_INT8_TOLERANCE, 3 * max(own, default=0.0))
     # A NaN in the input may spread less far in the compiled model. One from a weight may not.
     is_clean = all(_is_finite(tensor) for tensor in pair.example.tensors)
 
@@ -86,13 +93,16 @@ def _compare(pair: Pair, tolerance: float | None) -> Verification:
     notes = pair.note_on(layers)
     if _differs_from_saved_weights(pair.root, model):
         notes.append("The model's weights and buffers are not exactly those that were compiled.")
+    notes += [str(pair.root.quantisation)] if pair.root.quantisation else []
+    changed = _changed_weights(pair.root, model)
+    problem = _problem(pair.root, layers, changed, difference)
     return Verification(
         max((largest for largest, _ in figures), default=None),
         max((rms for _, rms in figures), default=None),
         whole,
         each,
         layers,
-        _problem(pair.root, layers, _changed_weights(pair.root, model), difference),
+        problem + _IN_RANGE if problem and pair.root.quantisation and not changed else problem,
         notes,
     )
 

@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
+import torch
+
 import sparsify
+from sparsify.capture.quantisers import is_fake_quantised
 from sparsify.cli import options
 from sparsify.cli.inputs import Inputs, float_dtype
 from sparsify.cli.models import ModelRequest
@@ -35,7 +38,7 @@ def compile_model(
     skip: options.Skip = None,
     data: Annotated[
         Path | None,
-        option("--data", metavar="PATH", help="Prune from these: images, or a file of tensors."),
+        option("--data", metavar="PATH", help="Prune or quantise from these: images, or tensors."),
     ] = None,
     speedup: Annotated[
         float | None,
@@ -50,7 +53,12 @@ def compile_model(
     batch_sizes: Annotated[
         str | None, option("--batch-sizes", metavar="1,32", help="By default, the input's.")
     ] = None,
-    dtype: options.Dtype = None,
+    dtype: Annotated[
+        str | None,
+        option(
+            "--dtype", metavar="DTYPE", help="Compute in fp16, bf16, fp32 or, with --data, int8."
+        ),
+    ] = None,
     device: options.Device = None,
     kernels: options.Kernels = None,
     every_branch: Annotated[
@@ -71,13 +79,15 @@ def compile_model(
     )
     if speedup is not None and data is None:
         raise options.misused("--speedup", "it needs --data")
-    if request.pruning is None and (data or save_pruned):
-        raise options.misused(
-            "--data" if data else "--save-pruned", "it needs --prune or --speedup"
-        )
+    compute_dtype = options.dtype(dtype, "--dtype", "int8")
+    is_int8 = compute_dtype == torch.int8
+    if request.pruning is None and save_pruned:
+        raise options.misused("--save-pruned", "it needs --prune or --speedup")
+    if request.pruning is None and data and not is_int8:
+        raise options.misused("--data", "it needs --prune or --speedup, or --dtype int8")
     example = Inputs(inputs).required()
     sizes = None if batch_sizes is None else options.sizes(batch_sizes, "--batch-sizes", "1,32")
-    compute_dtype, place = options.dtype(dtype), options.device(device)
+    place = options.device(device)
     check_kernels(options.names(kernels))
     sources = [*request.files, *example.files, data]
     save_pruned = save_pruned and options.destination(save_pruned, *sources)
@@ -88,17 +98,21 @@ def compile_model(
         format_of(path)
 
     folder = False if no_cache else cache or True
+    batches = None
     if data is None:
         source, dense = request.build(place)
         args, kwargs = example.call(place, float_dtype(source))
         moved = None if dense is None else Movement.on(source, dense, [(args, kwargs)])
+        if is_int8 and not is_fake_quantised(source):
+            raise options.misused("--dtype", "int8 needs --data, with real samples")
     else:
         samples, source = Data(data), request.load().to(place)
         args, kwargs = example.call(place, float_dtype(source))
         timing = {} if speedup is None else {"dtype": compute_dtype, "cache": folder}
         preprocessing = request.preprocessing(source) if samples.is_of_images else None
         like, wanted = Example(args, kwargs, place), (request.pruning or {}) | timing
-        moved = samples.prune(source, like, preprocessing, wanted)
+        moved = samples.prune(source, like, preprocessing, wanted) if request.pruning else None
+        batches = samples.whole(preprocessing) if is_int8 else None
     if save_pruned:
         write_checkpoint(source, save_pruned)
     fast = sparsify.compile(
@@ -107,6 +121,7 @@ def compile_model(
         example_kwargs=kwargs,
         batch_sizes=sizes,
         dtype=compute_dtype,
+        data=batches,
         kernels=options.names(kernels),
         every_branch=every_branch,
         cuda_graphs=not no_cuda_graphs,

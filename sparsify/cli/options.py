@@ -119,10 +119,10 @@ def any_dtype(text: str) -> torch.dtype | None:
     return found if isinstance(found, torch.dtype) else None
 
 
-def dtype(text: str | None, name: str = "--dtype") -> torch.dtype | None:
-    found = None if text is None else any_dtype(text)
-    if text is not None and found not in [_DTYPES[known] for known in COMPUTE_DTYPES]:
-        raise misused(name, f"choose from {', '.join(COMPUTE_DTYPES)}, got {text!r}")
+def dtype(text: str | None, name: str = "--dtype", *others: str) -> torch.dtype | None:
+    found, known = None if text is None else any_dtype(text), (*COMPUTE_DTYPES, *others)
+    if text is not None and found not in map(any_dtype, known):
+        raise misused(name, f"choose from {', '.join(known)}, got {text!r}")
     return found
 
 

@@ -106,6 +106,13 @@ class Data:
             )
             return _movement(model, dense, list(judged), is_held_out=True)
 
+    def whole(self, preprocessing: Preprocessing | None) -> Iterable[Any]:
+        """For `compile`, which holds some out by itself."""
+        rows = sorted(self._fitted + self._held_out)
+        if preprocessing is None:
+            return self._batches(rows)
+        return Images([self._files[row] for row in rows], preprocessing)
+
     def _batches(self, rows: list[int]) -> list[Any]:
         content = self._content
         if isinstance(content, Mapping) and len(content) == 1:

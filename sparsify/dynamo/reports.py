@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from sparsify.capture.copying import unwrapped
+from sparsify.dynamo.data import DATA
 from sparsify.errors import SparsifyError
 from sparsify.reporting.data import (
     Advice,
@@ -68,7 +69,7 @@ def report_of(wrapper: object) -> Report | None:
     names, options = _Names(unwrapped(wrapper)), _options_of(wrapper)
     latest: dict[object, tuple[Report, ModelTime]] = {}
     for entry in list(_entries.values()):
-        if names.owns(entry) and options in (None, entry.options):
+        if names.owns(entry) and (options is None or _are_same(options, entry.options)):
             report = names.rename(entry)
             places = [entry.origins[layer.name].place for layer in entry.report.layers[:1]]
             called = frozenset(layer.name for layer in report.layers)
@@ -80,6 +81,12 @@ def report_of(wrapper: object) -> Report | None:
             'weights; pass backend="sparsify", and call the model in eval mode first'
         )
     return _merged(list(latest.values())) if latest else None
+
+
+def _are_same(given: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
+    """Tensors of samples have no plain equality."""
+    is_same_data = given.get(DATA) is own.get(DATA)
+    return is_same_data and {**given, DATA: None} == {**own, DATA: None}
 
 
 def _options_of(wrapper: nn.Module) -> Mapping[str, Any] | None:
@@ -213,7 +220,9 @@ def _merged(pieces: list[tuple[Report, ModelTime]]) -> Report:
             advice += by_gain(one for r, _ in own for one in r.advice if one.batch_size == size)
     parts = list(dict.fromkeys(part for report, _ in pieces for part in report.python_parts))
     last = pieces[-1][0]
-    return Report(last.device, last.torch_version, layers, times, parts, steps, advice)
+    distances = filter(None, (report.quantisation for report, _ in pieces))
+    worst = max(distances, key=lambda own: own.relative_error, default=None)
+    return Report(last.device, last.torch_version, layers, times, parts, steps, advice, worst)
 
 
 def _with_one_overhead(steps: list[StepReport]) -> list[StepReport]:

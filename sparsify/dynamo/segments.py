@@ -17,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsify.dynamo import reports
+from sparsify.dynamo.data import DATA, PieceData
 from sparsify.dynamo.gradients import Recomputed
 from sparsify.dynamo.pieces import Piece, child_name, constants_behind
 from sparsify.dynamo.roles import Role, value_of
@@ -62,6 +63,7 @@ class Segment:
         self._variants: dict[tuple[int, ...], _Variant] = {}
         self._seen = WeakIdKeyDictionary()
         self._measurements: Entries = {}
+        self._data = PieceData(options.get(DATA), piece.has_dynamic_batch)
         self._hasty_refits = 0
         self._lock = threading.RLock()
 
@@ -111,6 +113,8 @@ class Segment:
         return self._dense(*operands)
 
     def _compiled_for(self, weights: Sequence[Tensor], inputs: Any) -> TracedPart | None:
+        if self._data.is_gathering(_setting_of(weights, inputs), inputs):
+            return None
         key = tuple(map(id, weights))
         variant = self._variants.get(key)
         if variant is None or not variant.watch.holds(weights):
@@ -142,12 +146,16 @@ class Segment:
         pairs = zip(variant.watch.copies, weights, strict=True)
         with torch.inference_mode(False):
             model = self._piece.as_model([copy.to(weight.device) for copy, weight in pairs])
-        named = {key: value for key, value in self._options.items() if key != COMPARE_WEIGHTS}
+        named = {
+            key: value for key, value in self._options.items() if key not in (COMPARE_WEIGHTS, DATA)
+        }
         if not self._piece.has_dynamic_batch:
             named.pop("batch_sizes", None)  # the graph holds for this batch alone
         try:
             example = Example(tuple(inputs), {}, check_model(model) or weights[0].device)
-            fast = build(model, example, check_options(example, **named), self._measurements)._root
+            data = self._data.batches(_setting_of(weights, inputs), inputs, example)
+            options = check_options(example, **named)
+            fast = build(model, example, options, self._measurements, data=data)._root
         except SparsifyError as error:
             self._dense(*weights, *cloned(inputs))  # a bad input raises here, and is forgotten
             message = f"a part of the model runs as it is, because {error}"

@@ -38,7 +38,9 @@ def difference(root: TracedPart, program: nn.Module, example: Example, expected:
     with Rehearsal(None)():
         actual = _outcome(program, example)
     dtypes = [layer.dtype for part in root.parts for _, layer in part.layers()]
-    return mismatch(actual, expected, model_tolerance(dtypes, root.device.type == "cuda"))
+    tolerance = model_tolerance(dtypes, root.device.type == "cuda")
+    rounding = root.quantisation.tolerance if root.quantisation else 0.0
+    return mismatch(actual, expected, max(tolerance, rounding))
 
 
 def _outcome(model: Callable[..., Any], example: Example) -> Any:

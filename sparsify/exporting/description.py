@@ -21,7 +21,7 @@ from sparsify.storage.container import are_whole, require
 from sparsify.storage.tensors import TensorWriter, held_at
 from sparsify.support.storages import axis_order
 
-VERSION = 2
+VERSION = 3
 
 
 class FlatWriter(TensorWriter):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sparsify.errors import SparsifyWarning
+from sparsify.errors import SparsifyError, SparsifyWarning
 from sparsify.exporting.description import read_description, strides_of, tensors_of
 from sparsify.exporting.packing import run_packed
 from sparsify.exporting.registering import SUBJECT, register_over_lists
@@ -125,7 +125,7 @@ def _interpret(
 def _fake(inputs: list[Tensor], constants: list[Tensor], text: str) -> list[Tensor]:
     def outline(layer: FusedLayer, x: Tensor, residual: Tensor | None = None) -> Tensor:
         shape = layer_shape(layer.name, layer.form, layer.geometry, x, residual)
-        return x.new_empty(shape, dtype=layer.dtype)
+        return x.new_empty(shape, dtype=layer.out_dtype)
 
     pairs = zip(
         _interpret(outline, inputs, constants, text),
@@ -137,9 +137,9 @@ def _fake(inputs: list[Tensor], constants: list[Tensor], text: str) -> list[Tens
 
 def _plain(inputs: list[Tensor], constants: list[Tensor], text: str) -> list[Tensor]:
     def plain(layer: FusedLayer, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return layer._plain(
-            x.to(layer.dtype), residual if residual is None else residual.to(layer.dtype)
-        )
+        if layer.formats:
+            raise SparsifyError("no gradient passes through 8 bits; take it from the source model")
+        return layer.by_torch(x, residual)
 
     return _interpret(plain, inputs, constants, text)
 

@@ -56,6 +56,14 @@ def _restore(x: Tensor, channels_last: list[bool], dtype: torch.dtype | None) ->
     return torch.ops.aten.contiguous.default(x, memory_format=layout)  # type: ignore[no-any-return]
 
 
+def _max_pool(x: Tensor, *window: Any) -> Tensor:
+    return (
+        F.max_pool2d(x, *window)
+        if x.is_floating_point()
+        else _max_pool(x.float(), *window).to(x.dtype)
+    )
+
+
 def _assume(condition: Any, expected: bool, place: str) -> None:
     """Asserted in the program itself: tracing takes for granted that no batch is 0 or 1."""
     if isinstance(condition, torch.SymInt | torch.SymFloat):
@@ -81,7 +89,7 @@ SUBSTITUTES: dict[Any, Any] = {
     functions.assume: _assume,
     functions.is_channels_last: _is_channels_last,
     functions.reaches: _reaches,
-    functions.max_pool: F.max_pool2d,
+    functions.max_pool: _max_pool,
     functions.restore: _restore,
     functions.with_nans_: functions.with_nans,
     len: _length,

@@ -1,5 +1,6 @@
 """What the bytes of an 8-bit tensor mean."""
 
+import math
 import operator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
@@ -17,6 +18,13 @@ class Quantisation:
     scale: float
     zero_point: int
     dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        """A file's numbers reach the kernels this way."""
+        is_scale = isinstance(self.scale, int | float) and 0 < self.scale < math.inf
+        is_byte = self.dtype in EIGHT_BITS and type(self.zero_point) is int
+        if not (is_scale and is_byte and self.limits[0] <= self.zero_point <= self.limits[1]):
+            raise ValueError(f"no 8-bit tensor has {str(self)[:200]}")
 
     @property
     def limits(self) -> tuple[int, int]:

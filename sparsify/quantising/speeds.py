@@ -112,7 +112,7 @@ class Speeds:
             if _WORTH_IT * share(wide[node]) + without < share(narrow[node]) + cost:
                 (batch, fast), (_, slow) = wide[node][-1], narrow[node][-1]
                 reasons[node] = (
-                    f"it takes {fast.microseconds:,.1f} us so at batch {batch}, and in 8 bits "
+                    f"it takes {fast.microseconds:,.1f} us at batch {batch}, and in 8 bits "
                     f"{slow.microseconds:,.1f}{' and its conversions' if without < cost else ''}"
                 )
                 layers, cost = others, without

@@ -82,6 +82,8 @@ def _whole_model(report: Findings, time: ModelTime) -> dict[str, object]:
         "model_source_microseconds": time.source_microseconds,
         "model_compiled_microseconds": time.compiled_microseconds,
         **{f"model_{kind}_microseconds": own if steps else None for kind, own in sums.items()},
+        "model_int8_error": report.quantisation and report.quantisation.relative_error,
+        "model_int8_agreement": report.quantisation and report.quantisation.agreement,
         "model_next_step": next(iter(breakdown.next_steps(report, time)), None),
     }
 

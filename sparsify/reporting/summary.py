@@ -14,6 +14,7 @@ _MOST_STEPS = 15
 # Each is shown if some layer has a value for it.
 _LIMITS: dict[str, Callable[[LayerReport], str]] = {
     "pattern": lambda layer: "-" if layer.pattern in ("", "dense") else layer.pattern,
+    "int8 error": lambda layer: figure(layer.int8_error, ".1%"),
     "floor us": lambda layer: figure(layer.floor_microseconds),
     "limit": lambda layer: layer.floor_limit or "-",
     "of peak": lambda layer: figure(layer.floor_share, ".0%"),
@@ -65,15 +66,20 @@ def _section(report: Findings, time: ModelTime, layers: list[LayerReport]) -> Se
     rows = [_row(layer, timed) for layer in layers]
     fusions = [(display_name(layer), layer.fusion) for layer in layers]
     refusals = [(display_name(k), trial.rejected) for k in layers for trial in k.trials]
-    notes = grouped(dict.fromkeys(fusions + refusals), len(layers))
+    floating = [(display_name(layer), why_floating(layer)) for layer in layers]
+    notes = grouped(dict.fromkeys(floating + fusions + refusals), len(layers))
     steps = breakdown.steps_at(report, time)
     tables = [
         _shares("time in", "steps", breakdown.totals(steps), time.compiled_microseconds),
         _shares("slowest steps", "work", breakdown.slowest(steps, _MOST_STEPS), None),
         (header, rows),
-        _limits(layers),
+        _limits(layers, report.quantisation is not None),
     ]
-    sentences = [*breakdown.next_steps(report, time), _whole_model(time), *findings(time, layers)]
+    sentences = [
+        *breakdown.next_steps(report, time),
+        _whole_model(time),
+        *findings(report, time, layers),
+    ]
     return Section(sentences, [table for table in tables if table[1]], notes)
 
 
@@ -88,9 +94,10 @@ def _shares(subject: str, detail: str, rows: list[breakdown.Row], total: float |
     return [subject, detail, "us", "share", "floor us"][:columns], [own[:columns] for own in cells]
 
 
-def _limits(layers: list[LayerReport]) -> Table:
+def _limits(layers: list[LayerReport], is_int8: bool) -> Table:
     """A table of its own, since the first is as wide as a terminal already."""
     columns = {name: [cell(layer) for layer in layers] for name, cell in _LIMITS.items()}
+    columns = ({"precision": [k.precision or "-" for k in layers]} if is_int8 else {}) | columns
     known = {name: cells for name, cells in columns.items() if set(cells) != {"-"}}
     if not (known or any(layer.fusion for layer in layers)):
         return [], []
@@ -101,10 +108,15 @@ def _limits(layers: list[LayerReport]) -> Table:
     return ["layer", "runs in us", *known], rows
 
 
-def findings(time: ModelTime, layers: list[LayerReport]) -> list[str]:
+def findings(report: Findings, time: ModelTime, layers: list[LayerReport]) -> list[str]:
     if time.note:
         return []
-    return list(filter(None, (_narrowing(layers), _sparsity(layers), _patterns(layers))))
+    return list(
+        filter(
+            None,
+            (_precision(report, layers), _narrowing(layers), _sparsity(layers), _patterns(layers)),
+        )
+    )
 
 
 def grouped(remarks: Iterable[tuple[str, str | None]], layer_count: int) -> list[str]:
@@ -147,6 +159,16 @@ def _whole_model(time: ModelTime) -> str:
         f"Batch {time.batch_size}: {before:,.0f} us before, {after:,.0f} us after, "
         f"{before / after:.2f}x the speed."
     )
+
+
+def _precision(report: Findings, layers: list[LayerReport]) -> str | None:
+    count = sum(layer.precision == "int8" for layer in layers)
+    found = report.quantisation
+    return found and f"{count} of {len(layers)} layers run in 8 bits. {found}"
+
+
+def why_floating(layer: LayerReport) -> str | None:
+    return layer.why_floating and f"stays in {layer.precision}, because {layer.why_floating}"
 
 
 def _sparsity(layers: list[LayerReport]) -> str:

@@ -247,7 +247,7 @@ class StandIn(fx.GraphModule):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         root = self._root
-        dtypes = {layer.dtype for part in root.parts for _, layer in part.layers()}
+        dtypes = {layer.out_dtype for part in root.parts for _, layer in part.layers()}
         if not dtypes and (source := self._exposed_source()) is not None:
             source._apply(fn)  # there is nothing packed, and the guards see the rest
             return self

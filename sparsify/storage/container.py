@@ -15,7 +15,7 @@ from torch import Tensor
 from sparsify.errors import SparsifyError, one_line
 from sparsify.support.files import write_for_user
 
-VERSION = 3
+VERSION = 4
 MOST_HEADER_BYTES = 48 << 20
 MOST_NESTING = 64
 MOST_VALUES = 4_000_000

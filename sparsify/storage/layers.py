@@ -9,8 +9,9 @@ from torch import Tensor
 from sparsify.calibration.bench import Bench
 from sparsify.errors import why_failed
 from sparsify.ir.activations import ACTIVATIONS, Activation
-from sparsify.ir.layer import FLOATING_DTYPES, Geometry, mask_digest
+from sparsify.ir.layer import DTYPE_NAMES, FLOATING_DTYPES, Geometry, mask_digest
 from sparsify.ir.phases import Phases
+from sparsify.ir.quantisation import Format, Formats, Quantisation
 from sparsify.ir.regions import LoneLayer
 from sparsify.kernels import find_kernel
 from sparsify.runtime.layers import PLAIN_FORMS, CompiledLayer, FusedLayer, PlainConvolution, Size
@@ -20,6 +21,7 @@ from sparsify.storage.tensors import TensorWriter, held_at
 from sparsify.storage.values import read_value, write_value
 
 _LARGEST_CHECKED_IMAGE = 64
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 def write_layer(layer: CompiledLayer, tensors: TensorWriter) -> dict[str, Any]:
@@ -35,6 +37,8 @@ def write_layer(layer: CompiledLayer, tensors: TensorWriter) -> dict[str, Any]:
         entry["options"] = {key: write_value(v, device) for key, v in layer.options.items()}
     if isinstance(layer, FusedLayer):
         entry.update(describe_layer(layer), border=tensors.add(layer.border))
+        if layer.formats:
+            entry.update(scales=tensors.add(layer.scales), formats=_write_formats(layer.formats))
     if layer.phases:
         entry["phases"] = asdict(layer.phases)
     return entry
@@ -80,7 +84,8 @@ def read_unpacked(
     """The layer with no plans, which torch's own operations run."""
     name, form, weight = str(entry["name"]), entry["form"], held_at(tensors, entry["weight"])
     bias = None if entry["bias"] is None else held_at(tensors, entry["bias"])
-    require(weight.dtype in FLOATING_DTYPES and weight.numel(), f"{name!r} has no usable weight")
+    dtypes = (torch.int8,) if "formats" in entry and form not in PLAIN_FORMS else FLOATING_DTYPES
+    require(weight.dtype in dtypes and weight.numel(), f"{name!r} has no usable weight")
     is_usable = bias is None or (bias.dtype in FLOATING_DTYPES and bias.device == weight.device)
     require(is_usable, f"{name!r} has no usable bias")
     layer: CompiledLayer
@@ -110,9 +115,38 @@ def read_unpacked(
             require(
                 fits and is_usable and geometry.groups == 1, f"{name!r}'s border does not fit it"
             )
+        if "formats" in entry:
+            _read_int8(layer, entry, held_at(tensors, entry["scales"]), weight)
     layer.fused_operations = [str(operation) for operation in entry["fused_operations"]]
     layer.set_weights(weight, bias)
     return layer
+
+
+def _write_formats(formats: Formats) -> dict[str, Any]:
+    def write(form: Format | None) -> Any:
+        if isinstance(form, Quantisation):
+            return [form.scale, form.zero_point, DTYPE_NAMES[form.dtype]]
+        return form and DTYPE_NAMES[form]
+
+    return {role: write(form) for role, form in vars(formats).items()}
+
+
+def _read_int8(layer: FusedLayer, entry: dict[str, Any], scales: Tensor, weight: Tensor) -> None:
+    def read(form: Any) -> Any:
+        if isinstance(form, list):
+            scale, zero_point, dtype = form
+            return Quantisation(scale, zero_point, _DTYPES[dtype])
+        require(form is None or _DTYPES[form] in FLOATING_DTYPES, "a format lacks its scale")
+        return form and _DTYPES[form]
+
+    formats = Formats(**{role: read(form) for role, form in entry["formats"].items()})
+    has_border, is_quantised = layer.border is not None, isinstance(formats.residual, Quantisation)
+    fits = (formats.residual is not None) == (layer.has_residual or has_border)
+    fits &= isinstance(formats.input, Quantisation) and formats.output is not None
+    require(fits and not (has_border and is_quantised), f"{layer.name!r}'s formats do not fit it")
+    fits = (scales.shape, scales.dtype) == (weight.shape[:1], torch.float32)
+    require(fits and scales.device == weight.device, f"{layer.name!r}'s scales do not fit it")
+    layer.formats, layer.scales = formats, scales.contiguous()
 
 
 def read_geometry(entry: dict[str, Any], name: str) -> Geometry:

@@ -82,7 +82,7 @@ def _read_options(data: Any) -> Options:
     require(bool(sizes) and all(type(n) is int and n > 0 for n in sizes), "a bad batch size")
     return Options(
         tuple(sorted(set(sizes))),
-        _DTYPES[data["dtype"]],
+        torch.int8 if data["dtype"] == str(torch.int8) else _DTYPES[data["dtype"]],
         tuple(name for name in KERNEL_NAMES if name in list(data["kernels"])) or ("dense",),
         is_forced=bool(data["is_forced"]),
         cuda_graphs=bool(data["cuda_graphs"]),
