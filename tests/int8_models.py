@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from sparsify.kernels import KERNEL_NAMES
 from sparsify.runtime.operations import operation
 from sparsify.support.structure import flatten
 from tests.cases import Net, block, bn, conv, thin
@@ -60,8 +61,14 @@ def quantised(model, x, **options):
     """With every layer in 8 bits that may be, however slow."""
     if "data" not in options:
         options["data"] = torch.randn(48, *x.shape[1:]).to(x)
-    options.setdefault("kernels", ["tiled", "depthwise"] if x.is_cuda else ["csr", "depthwise"])
+    # A GPU's own kernels take seconds to build, so tests ask for them.
+    options.setdefault("kernels", "dense" if x.is_cuda else ["csr", "depthwise"])
     return compile_checked(model, x, dtype=torch.int8, **options)
+
+
+def fast_kernels(device):
+    """All of them, by name, so that no layer stays floating for its speed."""
+    return [name for name in KERNEL_NAMES if name != "dense"] if device.type == "cuda" else ["csr"]
 
 
 def precisions(fast):

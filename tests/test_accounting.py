@@ -107,7 +107,7 @@ def advice_for(device, dtype, layer, cuda_graphs=True):
     part = SimpleNamespace(layers=lambda: [(None, SimpleNamespace(name="stem", dtype=dtype))])
     root = SimpleNamespace(device=torch.device(device), parts=[part])
     steps = [StepReport(1, "layer", 90.0, "stem", 0, ("stem",)), StepReport(1, "overhead", 10.0)]
-    options = SimpleNamespace(cuda_graphs=cuda_graphs)
+    options = SimpleNamespace(cuda_graphs=cuda_graphs, is_int8=False)
     found = advise(root, nn.Identity(), [layer], steps, ModelTime(1, 200, 100), {}, options)
     return [(one.kind, one.pattern, one.amount, round(one.saved_microseconds)) for one in found]
 

@@ -127,6 +127,8 @@ EXCESSES = {
 
 @pytest.mark.parametrize("message", EXCESSES)
 def test_a_file_past_the_limits_is_refused_before_any_work(file, tmp_path, monkeypatch, message):
+    if "stride" in message:  # there, torch runs the transposed layer
+        file = container.read(FIXTURES / "version_3.sparsify")
     EXCESSES[message](file[0])
     monkeypatch.setattr("sparsify.storage.assembling.read_tensors", None)
     wanted = f"past the format's limits: .*{message.partition('|')[0]}"

@@ -15,7 +15,7 @@ from sparsify.calibration.measuring import Measurer
 from sparsify.storage import container
 from tests.cases import conv
 from tests.helpers import compiled_layer, module_of, only_kernels
-from tests.int8_models import assert_near, images, neck, precisions, quantised, residual
+from tests.int8_models import assert_near, fast_kernels, images, neck, precisions, quantised, residual
 from tests.test_foreign_files import layer, nodes, write
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -32,7 +32,7 @@ def without_gradients():
 @pytest.mark.parametrize("build", [residual, neck])
 def test_files_copies_and_programs_answer_alike(build, device, tmp_path):
     model, x = build().to(device), images(3, device)
-    fast = quantised(model, x[:2])
+    fast = quantised(model, x[:2], kernels=fast_kernels(device))
     sparsify.save(fast, tmp_path / "model")
     sparsify.export(fast, tmp_path / "model.pt2")
     torch.save(fast, pickled := io.BytesIO())

@@ -44,7 +44,7 @@ def advise(
     size, is_gpu = steps[0].batch_size, root.device.type == "cuda"
     layers = [layer for layer in layers if layer.batch_size == size]
     found = [*_pruning(layers, times, is_gpu), *_tracing(model, steps, python_parts)]
-    if is_gpu and options.dtype != torch.int8:
+    if is_gpu and not options.is_int8:
         wide = {k.name for p in root.parts for _, k in p.layers() if k.dtype == torch.float32}
         spent = sum(times[name] for name in wide)
         found.append(Advice(size, "dtype", spent * (1 - 1 / _GAIN_OF_FP16), layers=len(wide)))

@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import itertools
 import operator
-import random
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -83,17 +82,6 @@ class Batches:
                 f"the model fails on batch {index} of data ({given}) with {one_line(error)}; each "
                 "batch must be what the model takes, with a batch axis, and then any labels"
             ) from error
-
-    def some(self, *counts: int) -> list[list[int]]:
-        """For each count, batches with that many samples, by index. They overlap if need be."""
-        order = random.Random(0).sample(range(len(self)), len(self))
-        endless, found = itertools.cycle(order), []
-        for count in counts:
-            own: list[int] = []
-            while len(own) < len(self) and sum(self.sizes[index] for index in own) < count:
-                own.append(next(endless))
-            found.append(own)
-        return found
 
     def _add(self, call: Example, like: Example | None, index: int) -> None:
         structure, tensors = flatten((call.args, call.kwargs), strict=False)

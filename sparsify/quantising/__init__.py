@@ -3,12 +3,12 @@
 import collections
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from sparsify.calibration.distance import distance, outputs_of
 from sparsify.calibration.survey import Call
@@ -23,12 +23,12 @@ from sparsify.ir.layer import mask_digest
 from sparsify.ir.quantisation import Quantisation
 from sparsify.options import Options
 from sparsify.quantising.drafting import Drafter
-from sparsify.quantising.losses import Losses
+from sparsify.quantising.losses import MOST_LAYER_ERROR, Losses, culprits
 from sparsify.quantising.nans import MixingProbe, carry_nans
-from sparsify.quantising.observing import Statistics, Watch, run_watched
+from sparsify.quantising.observing import Statistics, Watch, watching
 from sparsify.quantising.placing import Placer
 from sparsify.quantising.rewriting import convert_values
-from sparsify.quantising.samples import Samples
+from sparsify.quantising.samples import Piece, Samples
 from sparsify.quantising.speeds import Speeds
 from sparsify.reporting.data import LayerReport, QuantisationReport
 from sparsify.runtime.layers import FusedLayer
@@ -37,7 +37,6 @@ from sparsify.runtime.rehearsal import Rehearsal
 from sparsify.support.cache import Cache
 from sparsify.support.example import Example
 
-MOST_LAYER_ERROR = 0.08
 _WORRYING_ERROR = 0.3  # of the whole model
 _SAMPLES_FOR_ERRORS = 32
 _LONGEST_FILTER = 2**31 // (255 * 128)
@@ -73,7 +72,7 @@ class Quantiser:
         }
         placements = {placer: placer.place(own, own) for placer, own in layers.items()}
         self._statistics = Statistics(placements, root.device)
-        self._watch("Finding ranges", self._statistics)
+        self._watch(self._statistics, samples.seen, "Finding ranges")
         lent = _ranges_of(earlier, root) if earlier else {}
         self._layers = {
             Drafter(placer, self._statistics, lent, samples.has_data): own
@@ -97,16 +96,9 @@ class Quantiser:
     ) -> None:
         """Leaves out the layers that lose too much, or gain nothing."""
         if self._samples.has_data:
-            losses = Losses(
-                {drafter: drafter.draft(own) for drafter, own in self._chosen().items()}
-            )
-            self._watch("Measuring errors", losses, _SAMPLES_FOR_ERRORS)
-            self._errors = losses.errors
+            self._leave_out_losers()
         for drafter, own in self._chosen().items():
             for node in own:
-                error = self._errors.get(node, 0.0)
-                if error > MOST_LAYER_ERROR and not drafter.is_known(node.all_input_nodes[0]):
-                    self._reasons[node] = f"8 bits would change its result by {error:.0%}"
                 name = cache.mask_names.get(mask_digest(drafter.placer.layer(node).weight))
                 if name is not None:  # rounding adds a few zeros
                     cache.mask_names.setdefault(mask_digest(drafter.weights(node).weight), name)
@@ -119,7 +111,7 @@ class Quantiser:
         probe = MixingProbe()
         if not has_own_code(self._root):
             with contextlib.suppress(Exception):  # it may insist on finite values
-                self._watch("Following NaN", probe, 1)
+                self._watch(probe, self._samples.few)
         for drafter, own in self._chosen().items():
             draft, part = drafter.draft(own), drafter.placer.part
             convert_values(drafter.placer, draft.placement, draft.ranges, self._statistics.dtypes)
@@ -131,21 +123,20 @@ class Quantiser:
 
     def judge(self) -> QuantisationReport:
         """Before the layers have kernels: torch's operations give the same bytes."""
-        root, samples, ours, theirs = self._root, self._samples, [], []
-
-        def run(batch: Example) -> None:
-            with all_source(root):
-                theirs.extend(outputs_of(root, [batch], self._rehearse))
-            with unforgiving(root):
-                ours.extend(outputs_of(root, [batch], self._rehearse))
-
-        samples.held_out(root, run)
-        found = distance(ours, theirs)
+        root, samples = self._root, self._samples
+        with all_source(root):
+            expected = self._outputs(samples.judged)
+        with unforgiving(root):
+            found = distance(self._outputs(samples.judged), expected)
+        counts = (
+            samples.count(samples.seen) if samples.has_data else 0,
+            samples.count(samples.judged),
+        )
         judged_on: Any = (
             "held out" if samples.are_held_out else "data" if samples.has_data else "example"
         )
         report = QuantisationReport(
-            min(found.relative_error, 1e9), found.agreement, *samples.counts, judged_on
+            min(found.relative_error, 1e9), found.agreement, *counts, judged_on
         )
         if self._reasons and not any(self._chosen().values()):
             node, reason = next(iter(self._reasons.items()))
@@ -154,7 +145,7 @@ class Quantiser:
         elif found.relative_error > _WORRYING_ERROR and not self._is_borrowed:
             _warn(
                 f"in 8 bits the model's results differ from the source's by "
-                f"{found.relative_error:.0%}; check the data's preprocessing, or leave out dtype="
+                f"{report.relative_error:.0%}; check the data's preprocessing, or leave out dtype="
             )
         return report
 
@@ -171,12 +162,45 @@ class Quantiser:
     def _chosen(self) -> dict[Drafter, list[fx.Node]]:
         return {d: [n for n in own if n not in self._reasons] for d, own in self._layers.items()}
 
-    def _watch(self, title: str, watch: Watch, most: int = 0) -> None:
+    def _leave_out_losers(self) -> None:
+        """A range that the model was trained with is not questioned."""
+        samples, chosen = self._samples, self._chosen()
+        losses = Losses({drafter: drafter.draft(own) for drafter, own in chosen.items()})
+        self._watch(losses, samples.first(_SAMPLES_FOR_ERRORS), "Measuring errors")
+        self._errors = losses.errors
+        tried = [
+            n for d, own in chosen.items() for n in own if not d.is_known(n.all_input_nodes[0])
+        ]
+        for node in tried:
+            if (error := self._errors.get(node, 0.0)) > MOST_LAYER_ERROR:
+                self._reasons[node] = f"8 bits would change its result by {error:.0%}"
+
+        def error_with(layers: Sequence[fx.Node]) -> float:
+            with watching(self._root, losses.rounding(set(layers))):
+                return distance(self._outputs(samples.few), expected).relative_error
+
+        expected = self._outputs(samples.few)
+        for node, error in culprits(
+            [n for n in tried if n not in self._reasons], error_with
+        ).items():
+            self._reasons[node] = (
+                f"8 bits in it alone would change the model's results by {error:.0%}"
+            )
+
+    def _watch(self, watch: Watch, pieces: list[Piece], title: str = "") -> None:
         def run(batch: Example) -> None:
             with self._rehearse():
-                run_watched(self._root, batch, watch)
+                batch.run(self._root)
 
-        self._samples.calibrate(self._root, title, run, most)
+        with watching(self._root, watch):
+            self._samples.visit(self._root, pieces, run, title)
+
+    def _outputs(self, pieces: list[Piece]) -> list[list[Tensor]]:
+        root, found = self._root, []
+        self._samples.visit(
+            root, pieces, lambda x: found.extend(outputs_of(root, [x], self._rehearse))
+        )
+        return found
 
 
 def _unfit(drafter: Drafter, node: fx.Node) -> str | None:

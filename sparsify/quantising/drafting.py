@@ -15,6 +15,8 @@ from sparsify.quantising.ranges import best_quantisation, quantised_weight
 from sparsify.quantising.rewriting import quantisation_of
 from sparsify.runtime.operations import operation
 
+_ANY = Quantisation(1.0, 0, torch.int8)
+
 
 class Weights(NamedTuple):
     weight: Tensor
@@ -95,7 +97,8 @@ class Drafter:
                 is_padded |= is_input and any(self.placer.layer(user).geometry.padding)
                 is_moved = user in placement.made and user not in placement.layers
                 ends += [value] if not is_moved and self._is_usable(value) else []
-        return self._best(tuple(dict.fromkeys(ends)), not is_padded)
+        # With none, the values are all zero or nothing reads them.
+        return self._best(tuple(dict.fromkeys(ends)), not is_padded) if ends else _ANY
 
     def _is_usable(self, value: fx.Node) -> bool:
         return value in self._statistics.histograms and self._statistics.histograms[value].is_usable

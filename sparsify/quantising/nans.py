@@ -10,7 +10,7 @@ from sparsify.kernels.triton.launch import can_launch_on
 from sparsify.passes.nodes import example, layer_of
 from sparsify.quantising.rewriting import add_call
 from sparsify.runtime import functions
-from sparsify.runtime.operations import VIEWS, is_in_place, operation
+from sparsify.runtime.operations import ELEMENTWISE, IGNORE_VALUES, VIEWS, is_in_place, operation
 from sparsify.runtime.part import TracedPart
 
 _LARGE = 2**21  # elements. Less is not worth a write, which keeps branches from running together.
@@ -27,7 +27,8 @@ def carry_nans(part: TracedPart, mixed: Container[fx.Node]) -> None:
     hidden: dict[fx.Node, set[fx.Node]] = {}  # those that it depends on through 8 bits
     exits: list[fx.Node] = []
     for node in part.graph.nodes:
-        inputs = [] if node.meta.get("from_shapes") else node.all_input_nodes
+        ignores_values = node.meta.get("from_shapes") or operation(node) in IGNORE_VALUES
+        inputs = [] if ignores_values else node.all_input_nodes
         sources[node] = set().union(*map(sources.__getitem__, inputs))
         hidden[node] = set().union(*map(hidden.__getitem__, inputs))
         layer = layer_of(part, node)
@@ -36,7 +37,8 @@ def carry_nans(part: TracedPart, mixed: Container[fx.Node]) -> None:
             exits += inputs
             hidden[node] = set()
         elif inputs and (is_in_place(node) or node.meta.get("writes_all")):
-            exits += [value for value in inputs[1:] if hidden[value] - hidden[inputs[0]]]
+            kept = hidden[inputs[0]] if operation(node) in ELEMENTWISE else set()
+            exits += [value for value in inputs[1:] if hidden[value] - kept]
         is_filtered = operation(node) in _FILTERS and not hidden[node] and _is_data(node)
         if node.op == "placeholder" or is_python or is_filtered:
             sources[node] = {node} if _is_data(node) else set()
@@ -100,7 +102,8 @@ def _is_large_result(part: TracedPart, node: fx.Node, readers: list[fx.Node]) ->
 
 def _flags_of(part: TracedPart, entry: fx.Node) -> fx.Node:
     """Infinity counts too, unless the model may mean it, as in a mask."""
-    is_read = any(layer_of(part, u) or operation(u) == "quantise" for u in entry.users)
+    readers = (user for user in entry.users if user.args[:1] == (entry,))
+    is_read = any(layer_of(part, user) or operation(user) == "quantise" for user in readers)
     last = part.graph.find_nodes(op="placeholder")[-1] if entry.op == "placeholder" else entry
     x = entry.meta["example"]
     return add_call(functions.nans_in, (entry, is_read), last.next, x.new_empty(x.shape[:1]))

@@ -1,6 +1,7 @@
 """Runs the floating graphs on data, and watches their values."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +12,6 @@ from sparsify.passes.any_layout import FREE
 from sparsify.quantising.placing import Placement, Placer, readers_of
 from sparsify.quantising.ranges import Histogram
 from sparsify.runtime.part import TracedPart
-from sparsify.support.example import Example
 
 # fp16 is safe with room for eight times the data's peak, and with that peak far above its least.
 _PEAKS_FOR_FP16 = 2.0**-8, 2.0**13
@@ -19,10 +19,9 @@ _PEAKS_FOR_FP16 = 2.0**-8, 2.0**13
 Watch = Callable[[fx.Node, Any, Mapping[fx.Node, Any]], Any]
 
 
-def run_watched(root: TracedPart, batch: Example, watch: Watch) -> None:
-    """`watch(node, value, earlier values)` gives what the node's readers get."""
-    with root.run_by(lambda part, *tensors: _Watched(part, watch).run(*tensors)):
-        batch.run(root)
+def watching(root: TracedPart, watch: Watch) -> contextlib.AbstractContextManager[None]:
+    """Inside, `watch(node, value, earlier values)` gives what the node's readers get."""
+    return root.run_by(lambda part, *tensors: _Watched(part, watch).run(*tensors))
 
 
 class _Watched(fx.Interpreter):

@@ -1,6 +1,6 @@
 """Decides which values have 8 bits, given the layers that do."""
 
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -87,11 +87,8 @@ class Placer:
 
     def groups(self, placement: Placement) -> list[list[fx.Node]]:
         """Values that are moved into each other, and so share what their bytes mean."""
-        groups = {node: {node} for node in placement.made | placement.converted}
-        for node in placement.made:
-            group = groups[node].union(*(groups[value] for value in self.moves.get(node, ())))
-            groups |= dict.fromkeys(group, group)
-        return sorted(map(sorted, {id(group): group for group in groups.values()}.values()))
+        moved = ({node, *self.moves.get(node, ())} for node in placement.made)
+        return connected([*moved, *({node} for node in placement.converted)])
 
     def takes_bytes(self, user: fx.Node, value: fx.Node, layers: Container[fx.Node]) -> bool:
         """A border is added to the residual, which is then a floating one."""
@@ -131,6 +128,15 @@ class Placer:
         is_floating = dtypes == {given[0].dtype} and given[0].is_floating_point()
         is_here = all(value.meta["on_device"] for value in operands)
         return operands if is_floating and is_here and _only_moves(node) else []
+
+
+def connected(links: Iterable[set[fx.Node]]) -> list[list[fx.Node]]:
+    """The unions of those that overlap, in the graph's order."""
+    groups: dict[fx.Node, set[fx.Node]] = {}
+    for link in links:
+        group = link.union(*(groups.get(node, ()) for node in link))
+        groups |= dict.fromkeys(group, group)
+    return sorted(map(sorted, {id(group): group for group in groups.values()}.values()))
 
 
 def readers_of(node: fx.Node) -> Iterator[fx.Node]:

@@ -11,6 +11,7 @@ from sparsify.support.storages import axis_order
 _BINS = 2**16
 _AT_ONCE = 2**24  # elements
 _CLIPPINGS = 2 ** -torch.linspace(0, 4, 49, dtype=torch.float64, device="cpu")
+_BEYOND = 1.25
 _WORTH_A_ZERO_POINT = 2.0  # it must cut the squared error by this, since it may cost speed
 _LEAST_SCALE = 2.0**-60  # the product of two is still a normal number in fp32
 _WEIGHTS_TRIED = 48  # of each filter
@@ -38,14 +39,17 @@ class Histogram:
 def best_quantisation(histograms: Sequence[Histogram], may_shift: bool) -> Quantisation:
     """With the least squared error. Unless it `may_shift`, its zero point is 0."""
     values, counts = _filled(histograms)
-    least, most = min(0.0, float(values.min())), max(0.0, float(values.max()))
+    # Later samples will pass the ends. One value more at each gives room where there are few.
+    least, most = _BEYOND * min(0.0, float(values.min())), _BEYOND * max(0.0, float(values.max()))
+    values = torch.cat([values, values.new_tensor([least, most])])
+    counts = torch.cat([counts, counts.new_ones(2)])
     zeros = torch.zeros_like(_CLIPPINGS)
     if not least:
         return _best(values, counts, most * _CLIPPINGS / 255, zeros, torch.uint8)[1]
     error, signed = _best(values, counts, max(most, -least) * _CLIPPINGS / 127, zeros, torch.int8)
     if not may_shift:
         return signed
-    lows, highs = torch.cartesian_prod(least * _CLIPPINGS[::8], most * _CLIPPINGS[::2]).T
+    lows, highs = torch.cartesian_prod(least * _CLIPPINGS[::2], most * _CLIPPINGS[::2]).T
     scales = (highs - lows) / 255
     own, shifted = _best(values, counts, scales, (-lows / scales).round(), torch.uint8)
     return shifted if own * _WORTH_A_ZERO_POINT < error else signed

@@ -1,6 +1,7 @@
 """The calls that ranges are taken from, and those that the result is judged on."""
 
 import contextlib
+import random
 from collections.abc import Callable, Iterator
 
 from sparsify.calibration.data import Batches
@@ -10,9 +11,12 @@ from sparsify.runtime.part import TracedPart
 from sparsify.support.example import Example
 from sparsify.support.structure import map_tensors
 
-_HELD_OUT_SHARE = 1 / 8
-_MOST_HELD_OUT = 64  # samples
-_FEWEST_TO_DIVIDE = 4  # in a lone batch
+_ONE_IN = 8  # samples is held out
+_MOST_HELD_OUT = 64
+_FEW = 4
+_WHOLE = slice(None)
+
+Piece = tuple[int, slice]  # a batch's index, and some of its rows
 
 
 class Samples:
@@ -31,49 +35,56 @@ class Samples:
         self._batches, self._example, self._progress = batches, example, progress
         self.has_data, self.earlier = batches is not None, None if batches else earlier
         self._sizes = batches.sizes if batches else [example.batch_size]
-        total, whole = sum(self._sizes), slice(None)
-        order = batches.some(total)[0] if batches else [0]
-        held = (
-            batches.some(min(_MOST_HELD_OUT, max(1, int(total * _HELD_OUT_SHARE))))[0]
-            if batches
-            else []
-        )
-        held = held[: len(order) - 1]
-        self._seen = [(index, whole) for index in order[len(held) :]]
-        self._held = [(index, whole) for index in held]
-        if batches and not held and total >= _FEWEST_TO_DIVIDE and _has_rows(batches[0]):
-            cut = max(1, int(total * _HELD_OUT_SHARE))
-            self._seen, self._held = [(0, slice(cut, None))], [(0, slice(cut))]
-        self.are_held_out = bool(self._held)
-        self._held = self._held or self._seen
+        order = random.Random(0).sample(range(len(self._sizes)), len(self._sizes))
+        self.seen: list[Piece] = [(index, _WHOLE) for index in order]
+        wanted = min(_MOST_HELD_OUT, max(1, sum(self._sizes) // _ONE_IN))
+        held = self.first(wanted)[: len(order) - 1]
+        del self.seen[: len(held)]
+        if not held and self._may_divide(0):
+            self.seen, held = [(0, slice(wanted, None))], [(0, slice(wanted))]
+        self.are_held_out, self.judged = bool(held), held or self.seen
+
+    def first(self, count: int) -> list[Piece]:
+        """The fewest of the seen that have so many samples."""
+        chosen: list[Piece] = []
+        for piece in self.seen:
+            if self.count(chosen) >= count:
+                break
+            chosen.append(piece)
+        return chosen
 
     @property
-    def counts(self) -> tuple[int, int]:
-        """Of the samples that calibrate, and of those that judge."""
-        return self._count(self._seen) if self.has_data else 0, self._count(self._held)
+    def few(self) -> list[Piece]:
+        """For what has to be run many times."""
+        index, rows = self.seen[0]
+        start = rows.start or 0
+        return [(index, slice(start, start + _FEW) if self._may_divide(index) else rows)]
 
-    def calibrate(
-        self, root: TracedPart, title: str, run: Callable[[Example], object], most: int = 0
+    def count(self, pieces: list[Piece]) -> int:
+        return sum(len(range(self._sizes[index])[rows]) for index, rows in pieces)
+
+    def visit(
+        self,
+        root: TracedPart,
+        pieces: list[Piece],
+        run: Callable[[Example], object],
+        title: str = "",
     ) -> None:
-        """With `most`, stops after about so many samples."""
-        chosen = list(self._seen)
-        while most and self._count(chosen[:-1]) >= most:
-            chosen.pop()
-        with progress_bar(self._progress if self.has_data else False, title, len(chosen)) as step:
-            for index, rows in chosen:
+        """With a title, it shows its progress."""
+        wanted = self._progress if title and self.has_data else False
+        with progress_bar(wanted, title, len(pieces)) as step:
+            for index, rows in pieces:
                 with self._batch(index, rows) as batch:
                     _require_fit(root, batch, index)
                     run(batch)
                 step()
 
-    def held_out(self, root: TracedPart, run: Callable[[Example], object]) -> None:
-        for index, rows in self._held:
-            with self._batch(index, rows) as batch:
-                _require_fit(root, batch, index)
-                run(batch)
-
-    def _count(self, pieces: list[tuple[int, slice]]) -> int:
-        return sum(len(range(self._sizes[index])[rows]) for index, rows in pieces)
+    def _may_divide(self, index: int) -> bool:
+        """Whether the first axis is seen to vary, and is likely to be every tensor's batch."""
+        size = self._sizes[index]
+        if self._batches is None or size < _FEW or size == self._example.batch_size:
+            return False
+        return all(x.dim() > 1 and len(x) == size for x in self._batches[index].tensors)
 
     @contextlib.contextmanager
     def _batch(self, index: int, rows: slice) -> Iterator[Example]:
@@ -82,13 +93,8 @@ class Samples:
             return
         with self._batches.blaming(index) as batch:
             call = batch.args, batch.kwargs
-            args, kwargs = call if rows == slice(None) else map_tensors(call, lambda x: x[rows])
+            args, kwargs = call if rows == _WHOLE else map_tensors(call, lambda x: x[rows])
             yield Example(args, kwargs, batch.device)
-
-
-def _has_rows(batch: Example) -> bool:
-    """Whether every tensor's first axis is likely to be the batch."""
-    return all(x.dim() > 1 and len(x) == batch.batch_size for x in batch.tensors)
 
 
 def _require_fit(root: TracedPart, batch: Example, index: int) -> None:

@@ -17,7 +17,7 @@ from sparsify.kernels.vendor import portable
 from sparsify.options import Options
 from sparsify.passes.nodes import example
 from sparsify.quantising.drafting import Drafter
-from sparsify.quantising.placing import Placement, Placer, readers_of
+from sparsify.quantising.placing import Placement, Placer, connected, readers_of
 from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.operations import FRESH, operation
 from sparsify.runtime.spellings import is_spelt
@@ -83,7 +83,9 @@ class Speeds:
 
     def _may_lose(self, node: fx.Node, fastest: Candidate) -> bool:
         """Without VNNI, a CPU's dense products gain less from 8 bits than from Winograd."""
-        geometry = self._calls[node][0][1].layer.geometry
+        layer = self._calls[node][0][1].layer
+        assert isinstance(layer, FusedLayer)
+        geometry = layer.geometry
         has_winograd = (geometry.kernel_size, geometry.stride) == ((3, 3), (1, 1))
         return fastest.kernel.name == "dense" or (fastest.kernel.name == "panel" and has_winograd)
 
@@ -102,21 +104,23 @@ class Speeds:
             sizes = _converted_bytes(drafter.placer, drafter.place(kept))
             return sum(self._pass(size, b) / whole for size in sizes for b, whole in wholes.items())
 
-        reasons, cost = {}, conversions(layers)
-        waiting = [node for node in layers if node in wide]
-        for node in waiting:  # dropping a layer may make it pay to drop one that came before
-            others = [other for other in layers if other is not node]
-            if node in reasons:
+        reasons, cost = dict[fx.Node, str](), conversions(layers)
+        alone = [[node] for node in layers]
+        # Dropping a layer may make it pay to drop those on either side of it.
+        for nodes in (*alone, *alone[::-1], *_islands(drafter.placer, drafter.place(layers))):
+            if not (own := [n for n in nodes if n not in reasons]) or not all(
+                n in wide for n in own
+            ):
                 continue
-            without = conversions(others)
-            if _WORTH_IT * share(wide[node]) + without < share(narrow[node]) + cost:
-                (batch, fast), (_, slow) = wide[node][-1], narrow[node][-1]
-                reasons[node] = (
-                    f"it takes {fast.microseconds:,.1f} us at batch {batch}, and in 8 bits "
-                    f"{slow.microseconds:,.1f}{' and its conversions' if without < cost else ''}"
-                )
+            without = conversions(others := [node for node in layers if node not in own])
+            if sum(_WORTH_IT * share(wide[n]) - share(narrow[n]) for n in own) < cost - without:
+                for node in own:
+                    (batch, fast), (_, slow) = wide[node][-1], narrow[node][-1]
+                    reasons[node] = (
+                        f"it takes {fast.microseconds:,.1f} us at batch {batch}, and in 8 bits "
+                        f"{slow.microseconds:,.1f}{' plus conversions' if without < cost else ''}"
+                    )
                 layers, cost = others, without
-                waiting += [other for other in others if other in wide and other < node][-2:]
         return reasons
 
     def _pass(self, size: int, batch: int) -> float:
@@ -158,6 +162,15 @@ _UNMEASURED = Candidate(portable.KERNEL, portable.Call("convolution"), UNAFFORDA
 
 def _is_at_an_edge(node: fx.Node, placement: Placement) -> bool:
     return node not in placement.made or node.args[0] not in placement.made
+
+
+def _islands(placer: Placer, placement: Placement) -> list[list[fx.Node]]:
+    """Layers that 8-bit values connect, and which so share their conversions."""
+    links = (
+        {node for value in group for node in (value, *value.users) if node in placement.layers}
+        for group in placer.groups(placement)
+    )
+    return [island for island in connected(links) if len(island) > 1]
 
 
 def _converted_bytes(placer: Placer, placement: Placement) -> list[int]:

@@ -164,7 +164,7 @@ def _whole_model(time: ModelTime) -> str:
 def _precision(report: Findings, layers: list[LayerReport]) -> str | None:
     count = sum(layer.precision == "int8" for layer in layers)
     found = report.quantisation
-    return found and f"{count} of {len(layers)} layers run in 8 bits. {found}"
+    return None if found is None else f"{count} of {len(layers)} layers run in 8 bits. {found}"
 
 
 def why_floating(layer: LayerReport) -> str | None:
