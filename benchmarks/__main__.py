@@ -12,16 +12,23 @@ from benchmarks.models import percent_zero
 from benchmarks.networks import table
 from benchmarks.networks.cases import cases_for
 from benchmarks.networks.measuring import Settings
-from sparsify.ir.layer import Target
+from sparsify.ir.hardware import FEATURES, can_stand_in, held_to
+from sparsify.ir.layer import Target, own_capability
 
 TABLES = {
     "cuda": ("networks", "deployment", "workloads", "layers", "sparsity", "chart", "accuracy"),
     "cpu": ("networks", "deployment", "sparsity", "accuracy"),
 }
+_HELD_TABLES = ("layers", "sparsity")
 
 
 def main() -> None:
     arguments = _parsed()
+    with held_to(arguments.capability):
+        _print_tables(arguments)
+
+
+def _print_tables(arguments: argparse.Namespace) -> None:
     device = arguments.device
     masks = {percent_zero(path): path for path in arguments.masks}
     print(f"{Target.of(torch.device(device)).name}, torch {torch.__version__}")
@@ -73,6 +80,12 @@ def _parsed() -> argparse.Namespace:
     )
     parser.add_argument("--batch-sizes", type=int, nargs="+", help="of networks and deployment")
     parser.add_argument("--dtype", choices=["int8"], help="for networks and accuracy")
+    parser.add_argument(
+        "--capability",
+        type=int,
+        choices=FEATURES,
+        help="for layers and sparsity: hold a newer GPU to that card's instructions and memory",
+    )
     parser.add_argument("--chart", type=Path, default=Path("patterns.svg"), help="where it goes")
     group = parser.add_argument_group("the table of networks")
     group.add_argument(
@@ -107,6 +120,13 @@ def _parsed() -> argparse.Namespace:
     usual = [name for name in TABLES[arguments.device] if name != "accuracy" or arguments.images]
     if arguments.dtype:
         usual = [name for name in usual if name in ("networks", "accuracy")]
+    if arguments.capability:
+        usual = list(_HELD_TABLES)
+        if not set(arguments.only or ()) <= set(usual):
+            parser.error("--capability is for the tables layers and sparsity")
+        own = own_capability(torch.device(arguments.device)) if torch.cuda.is_available() else 0
+        if not can_stand_in(own, arguments.capability):
+            parser.error(f"nothing here runs the kernels of sm_{arguments.capability}")
     arguments.only = arguments.only or usual
     arguments.networks = arguments.networks or ["main", *([] if arguments.dtype else ["others"])]
     if "accuracy" in arguments.only and not (arguments.images and arguments.images.is_dir()):

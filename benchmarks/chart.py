@@ -7,10 +7,13 @@ import torch
 
 from benchmarks.layers import patterned, reordered
 from benchmarks.racing import Entry, race_all
+from sparsify.ir.hardware import held_to
+from sparsify.ir.layer import Target
 
 SPARSITIES = (0.5, 0.75, 0.9, 0.95, 0.98)
 SHAPES = ((128, 28), (256, 14), (512, 7))
 BATCH = 32
+HELD = ", sm_80*"
 LINES = {
     "unstructured, two_four": ("unstructured", "two_four"),
     "unstructured, csr": ("unstructured", "csr"),
@@ -22,15 +25,25 @@ LINES = {
 
 
 def main(path: Path) -> None:
+    lines = measure(LINES)
+    if Target.of(torch.device("cuda")).features.has_wgmma:
+        with held_to(80):
+            held = measure({line: own for line, own in LINES.items() if "two_four" in own})
+        lines |= {line + HELD: points for line, points in held.items()}
+    print(lines, end="\n\n")
+    draw(lines, Target.of(torch.device("cuda")).name, path)
+
+
+def measure(wanted: dict[str, tuple[str, str]]) -> dict[str, dict[float, float]]:
     entries = {
         (line, sparsity, channels): _entry(pattern, kernel, sparsity, channels, side)
-        for line, (pattern, kernel) in LINES.items()
+        for line, (pattern, kernel) in wanted.items()
         for sparsity in SPARSITIES
         for channels, side in SHAPES
     }
     results = dict(zip(entries, race_all(list(entries.values())), strict=True))
-    lines: dict[str, dict[float, float]] = {line: {} for line in LINES}
-    for line, (pattern, _) in LINES.items():
+    lines: dict[str, dict[float, float]] = {line: {} for line in wanted}
+    for line, (pattern, _) in wanted.items():
         for sparsity in SPARSITIES:
             gains = []
             for channels, _ in SHAPES:
@@ -39,13 +52,12 @@ def main(path: Path) -> None:
                     results["2:4, two_four", 0.5, channels],
                 )
                 if result and whole and pattern == "channel":
-                    gains.append(whole.cudnn / min(result.cudnn, result.nhwc))
+                    gains.append(whole.dense / min(result.dense, result.nhwc))
                 elif result:
-                    gains.append(result.cudnn / result.nhwc)
+                    gains.append(result.dense / result.nhwc)
             if len(gains) == len(SHAPES):
                 lines[line][sparsity] = round(statistics.geometric_mean(gains), 2)
-    print(lines, end="\n\n")
-    draw(lines, torch.cuda.get_device_name(), path)
+    return lines
 
 
 def _entry(pattern: str, kernel: str, sparsity: float, channels: int, side: int) -> Entry:
@@ -64,10 +76,13 @@ def draw(lines: dict[str, dict[float, float]], card: str, path: Path) -> None:
 
     figure = Figure(figsize=(8.5, 4.5), layout="constrained")
     axes = figure.subplots()
-    for (line, points), marker in zip(lines.items(), "osD^v*", strict=True):
-        axes.plot(
-            [SPARSITIES.index(s) for s in points], list(points.values()), marker=marker, label=line
-        )
+    for line, points in lines.items():
+        number = list(LINES).index(line.removesuffix(HELD))
+        style = f"C{number}{'osD^v*'[number]}{'--' if line.endswith(HELD) else '-'}"
+        axes.plot([SPARSITIES.index(s) for s in points], list(points.values()), style, label=line)
+    if any(line.endswith(HELD) for line in lines):
+        note = "* Held to sm_80's instructions, against the fastest dense kernel that is held too."
+        figure.supxlabel(note, fontsize=9)
     axes.axhline(1, color="black", linewidth=1, label="cuDNN, dense")
     axes.set_yscale("log", base=2)
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}x")

@@ -1,4 +1,4 @@
-"""The sparse kernels on ResNet-50's sixteen 3x3 layers, against cuDNN."""
+"""The sparse kernels on ResNet-50's sixteen 3x3 layers, against the dense ones."""
 
 import statistics
 from collections.abc import Callable
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 import sparsify
 from benchmarks.models import pruned_resnet50
-from benchmarks.racing import LAYERS, Entry, race_all
+from benchmarks.racing import HELD_DENSE, LAYERS, Entry, race_all
 from benchmarks.timing import print_table
+from sparsify.ir.layer import Target
 from sparsify.kernels.cuda.ordering import channel_order
 
 Masks = Callable[[str, int], Tensor]  # from a layer's name and channels
@@ -49,6 +50,8 @@ def main(masks: dict[int, Path]) -> None:
             [32, 256],
         ),
     ]
+    if Target.of(torch.device("cuda")).chip:  # the others' rows say nothing new
+        rows = [rows[2], ("90% unstructured", "two_four", reordered(real), torch.float16, [32])]
     # Layers of one shape are timed once, and counted as often as they occur.
     shapes = {shape[1:]: shape[0] for shape in LAYERS}
     entries = {
@@ -64,12 +67,17 @@ def main(masks: dict[int, Path]) -> None:
     for row, (title, kernel, _, _, batches) in enumerate(rows):
         for batch in batches:
             own = [result for _, *shape in LAYERS if (result := results[row, batch, *shape])]
-            gains = [result.cudnn / result.own_layout for result in own]
-            in_nhwc = statistics.geometric_mean(result.cudnn / result.nhwc for result in own)
+            gains = [result.dense / result.own_layout for result in own]
+            in_nhwc = statistics.geometric_mean(result.dense / result.nhwc for result in own)
             cells = [statistics.geometric_mean(gains), min(gains), in_nhwc]
             table.append(
                 [title, f"`{kernel}`", str(batch), str(len(own)), *(f"{c:.2f}x" for c in cells)]
             )
+            if len(own[0].rivals) > 1:
+                table[-1] += [
+                    f"{statistics.geometric_mean(r.rivals[name] / r.own_layout for r in own):.2f}x"
+                    for name in HELD_DENSE
+                ]
     header = [
         "Mask",
         "Kernel",
@@ -79,4 +87,5 @@ def main(masks: dict[int, Path]) -> None:
         "Worst",
         "Mean, from and to NHWC",
     ]
-    print_table(header, table)
+    header += [f"Against `{name}`" for name in HELD_DENSE]
+    print_table(header[: len(table[0])], table)

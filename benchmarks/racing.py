@@ -1,6 +1,10 @@
-"""One layer on one of sparsify's kernels, beside the best that cuDNN does."""
+"""One layer on one of sparsify's kernels, beside the best that cuDNN does.
+
+cuDNN cannot be held to an older card's instructions, so there the rivals are our own dense kernels.
+"""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +19,7 @@ from sparsify.ir.layer import Geometry, Layer, Target
 from sparsify.ir.regions import LoneLayer
 from sparsify.kernels import find_kernel
 from sparsify.kernels.building import build_all
+from sparsify.kernels.contract import Choice
 from sparsify.kernels.layouts import NCHW, NHWC
 
 # ResNet-50's 3x3 layers: name, channels, the input's side, stride.
@@ -24,6 +29,7 @@ LAYERS = [
     for block in range(blocks)
     for stride in [2 if stage and not block else 1]
 ]
+HELD_DENSE = ("patch", "tiled")
 
 
 class Entry:
@@ -39,20 +45,29 @@ class Entry:
         target = Target.of(weight.device)
         self.layer = Layer(geometry, size, dtype, target, Activation("relu"), has_bias=True)
         self.operands = (weight, torch.randn(len(mask), device="cuda"))
-        self.kernel = find_kernel(kernel, "cuda")
+        self.kernel = kernel
+        self.rivals = HELD_DENSE if target.chip else ()
+        self.choices = {name: self._choices(name) for name in (kernel, *self.rivals)}
+
+    def _choices(self, name: str) -> list[Choice]:
+        kernel, mask = find_kernel(name, "cuda"), self.operands[0] != 0
         try:
-            self.configs = self.kernel.configs(LoneLayer.of(self.layer), [weight != 0])
+            return [Choice(kernel, own) for own in kernel.configs(LoneLayer.of(self.layer), [mask])]
         except Refusal:
-            self.configs = []
+            return []
 
 
 @dataclass(frozen=True)
 class Result:
     """Microseconds."""
 
-    cudnn: float
+    rivals: dict[str, float]
     own_layout: float  # the input arrives, and the output stays, in the kernel's layout
     nhwc: float  # with the conversions from and to NHWC, if it needs any
+
+    @property
+    def dense(self) -> float:
+        return min(self.rivals.values())
 
 
 def race_all(entries: Sequence[Entry]) -> list[Result | None]:
@@ -61,14 +76,14 @@ def race_all(entries: Sequence[Entry]) -> list[Result | None]:
         {
             program
             for entry in entries
-            for config in entry.configs
-            for program in Bench.of(entry.layer, *entry.operands).programs(entry.kernel, config)
+            for choice in itertools.chain(*entry.choices.values())
+            for program in Bench.of(entry.layer, *entry.operands).programs(*choice)
         }
     )
     timer = Timer(torch.device("cuda", torch.cuda.current_device()), replayed=True)
     timer.warm_up()
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-        return [_race(entry, timer) if entry.configs else None for entry in entries]
+        return [_race(entry, timer) if entry.choices[entry.kernel] else None for entry in entries]
 
 
 def _race(entry: Entry, timer: Timer) -> Result:
@@ -79,9 +94,21 @@ def _race(entry: Entry, timer: Timer) -> Result:
     layer, (weight, bias) = entry.layer, entry.operands
     bench = Bench.of(layer, weight, bias)
     x = NHWC.empty(layer.input_shape, weight).normal_()
-    packs = [entry.kernel.pack(bench.region, config, bench.constants) for config in entry.configs]
-    converted = [lambda p=p: NHWC.convert(entry.kernel.run(p, [x])[0]) for p in packs]
-    # cuDNN may leave out the bias and ReLU that our kernels compute.
+    own = entry.choices[entry.kernel]
+    packs = [(kernel, kernel.pack(bench.region, config, bench.constants)) for kernel, config in own]
+    converted = [lambda k=k, p=p: NHWC.convert(k.run(p, [x])[0]) for k, p in packs]
+    checked = {name: [bench.checked(*c) for c in own] for name, own in entry.choices.items()}
+    rivals = {name: checked[name] for name in entry.rivals} or {
+        "cuDNN": _cudnn(layer, x, weight, bias)
+    }
+    sides = [checked[entry.kernel], converted, *rivals.values()]
+    samplers = [timer.sampler(fastest(side)) for side in sides]
+    own_layout, nhwc, *others = timer.interleaved(samplers, rounds=9, seconds=1)
+    return Result(dict(zip(rivals, others, strict=True)), own_layout, nhwc)
+
+
+def _cudnn(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor) -> list[Callable[[], Tensor]]:
+    """It may leave out the bias and ReLU that our kernels compute."""
     vendor: list[Callable[[], Tensor]] = []
     for layout in (NHWC, NCHW) if layer.dtype == torch.float32 else (NHWC,):
         operands = layout.convert(x), layout.convert(weight)
@@ -90,6 +117,4 @@ def _race(entry: Entry, timer: Timer) -> Result:
         vendor.append(
             functools.partial(torch.cudnn_convolution_relu, *operands, bias.to(x), *window)
         )
-    sides = [vendor, [bench.checked(entry.kernel, c) for c in entry.configs], converted]
-    samplers = [timer.sampler(fastest(side)) for side in sides]
-    return Result(*timer.interleaved(samplers, rounds=9, seconds=1))
+    return vendor

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import tempfile
 
@@ -6,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from sparsify.calibration import timer
+from sparsify.ir.hardware import held_to
 from tests import interpreter
 
 if not torch.cuda.is_available():
@@ -24,11 +26,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--capability", type=int, help="hold a newer GPU to this card, such as 80")
+
+
 def pytest_configure(config):
     """A cache of its own, before collecting builds the engine that child processes need too."""
     folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     os.environ["XDG_CACHE_HOME"] = folder.name
     config.add_cleanup(folder.cleanup)
+    stack = contextlib.ExitStack()
+    stack.enter_context(held_to(config.getoption("--capability")))
+    config.add_cleanup(stack.close)
 
 
 def pytest_runtest_setup(item):

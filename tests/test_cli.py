@@ -16,9 +16,9 @@ from torch import nn
 import sparsify
 from sparsify.cli import main
 from sparsify.cli.racing import Race
-from sparsify.cli.targets import HOPPER
 from sparsify.ir.layer import Geometry, Layer, Target
 from sparsify.kernels import KERNEL_NAMES
+from sparsify.kernels.cuda import nvrtc
 from sparsify.kernels.triton import tiled
 from sparsify.kernels.triton.tiled.space import Tile
 from sparsify.kernels.vendor import portable
@@ -279,7 +279,7 @@ def test_layer_fails_on_a_wrong_kernel(cli, monkeypatch):
 def test_fp32_output_is_unrounded(device):
     if device.type == "cpu" and torch.cuda.is_available():
         pytest.skip("needs Triton's interpreter")
-    target = Target.of(device) if device.type == "cuda" else HOPPER
+    target = Target.of(device) if device.type == "cuda" else Target.example(90)
     layer = Layer(Geometry(16, 16, (3, 3)), (1, 6, 6), torch.float16, target)
     weight = torch.randn(16, 16, 3, 3, device=device).half()
     narrow, wide = (
@@ -303,6 +303,25 @@ def test_layer_on_a_gpu_with_a_tile_fp32_output_and_ptx(cli):
 def test_bench_with_nvtx(cli):
     cli(f"compile {SMALL} --kernels dense -o m.sp")
     assert "Batch 2 on" in cli("bench m.sp --nvtx")
+
+
+@pytest.mark.skipif(nvrtc.version() is None, reason="needs torch's CUDA wheels")
+def test_layer_and_inspect_answer_for_a_card_that_is_not_here(cli):
+    command = "layer -N 4 -C 64 -H 7 -K 64 -R 3 --pattern 2:4 --kernels two_four --device cpu"
+    data = cli(f"{command} --capability 8.6 --json")
+    assert data["device"] == "an A10 (sm_86)" and data["dtype"] == "fp16"
+    assert [(r["kernel"], r["microseconds"], r["rejected"]) for r in data["results"]] == [
+        ("two_four", None, None)
+    ]
+    text = cli(f"{command} --capability sm_89 --ptx")
+    assert text.startswith("// two_four") and ".target sm_89" in text and "mma.sp" in text
+    command = f"inspect {SMALL} --pattern 2:4 --dtype fp16 --device cpu --kernels two_four"
+    data = cli(f"{command} --capability 80 --ptx --json")
+    assert [entry["kernels"] for entry in data["layers"]] == [[], ["two_four"]]
+    ((title, text),) = data["ptx"].items()
+    assert title.startswith("3: two_four") and ".target sm_80" in text
+    assert "one of 80, 86" in cli(f"{command} --capability 75", 2)
+    assert "--capability 80" in cli(f"{command} --ptx", 2)
 
 
 def test_python_m_prints_ptx_without_a_gpu(tmp_path):

@@ -2,6 +2,7 @@
 
 import collections
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from sparsify import options as checks
+from sparsify.calibration.bench import Bench
 from sparsify.calibration.survey import Call, survey
 from sparsify.capture.chain import capture
 from sparsify.capture.copying import baked_copy
@@ -17,9 +19,9 @@ from sparsify.cli.inputs import Inputs, float_dtype
 from sparsify.cli.models import ModelRequest
 from sparsify.cli.output import Output, say
 from sparsify.cli.pruning import Movement
-from sparsify.cli.targets import HOPPER, offers
-from sparsify.ir.layer import Target
-from sparsify.kernels import KERNEL_NAMES
+from sparsify.cli.ptx import as_assembly, listings_of
+from sparsify.cli.targets import offers, target_for
+from sparsify.ir.layer import Layer, Target
 from sparsify.passes import Context, rewrite
 from sparsify.reporting import summary
 from sparsify.reporting.data import PythonPartReport, percent, plain
@@ -28,6 +30,8 @@ from sparsify.runtime.layers import FusedLayer
 from sparsify.support.cache import Cache
 from sparsify.support.example import Example
 from sparsify.support.modes import working_on
+
+Names = tuple[str, ...]  # of kernels
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,11 @@ def inspect(
     skip: options.Skip = None,
     dtype: options.Dtype = None,
     device: options.Device = None,
-    hopper: Annotated[
-        bool, options.option("--hopper", help="Answer for an H100, with or without one.")
+    capability: options.Capability = None,
+    hopper: Annotated[bool, options.option("--hopper", help="Means --capability 90.")] = False,
+    kernels: options.Kernels = None,
+    ptx: Annotated[
+        bool, options.option("--ptx", help="Print the PTX of each kernel's first config too.")
     ] = False,
     why: Annotated[bool, options.option("--why", help="List why kernels refuse layers.")] = False,
     as_json: options.Json = False,
@@ -67,13 +74,20 @@ def inspect(
     request = ModelRequest.of(model, arguments, weights, weights_key, (prune, pattern, block), skip)
     given, compute_dtype = Inputs(inputs).required(), options.dtype(dtype)
     place = options.device(device)
+    card, names = options.capability(capability), checks.check_kernels(options.names(kernels))[0]
+    if hopper and card not in (None, 90):
+        raise options.misused("--hopper", f"it means --capability 90, and that is {card}")
+    target = target_for(place, 90 if hopper else card)
+    if ptx and target.kind != "cuda":
+        raise options.misused("--ptx", "there is no GPU here, so name one, as in --capability 80")
     source, dense = request.build(place)
     example = checks.check_example(*given.call(place, float_dtype(source)), place)
     if dense is not None:
         say("note", str(Movement.on(source, dense, [(example.args, example.kwargs)])))
-    target = HOPPER if hopper else Target.of(place)
     with working_on(place):
-        entries, python_parts = _entries(source, example, compute_dtype, target)
+        calls, modules, python_parts = _calls(source, example, compute_dtype, target, names)
+        entries = list(_entries(calls, modules, target, names))
+        listings = _listings(calls, target, names) if ptx else {}
     weights_by_name = {entry.name: entry for entry in entries}.values()
     total = sum(math.prod(entry.weight_shape) for entry in weights_by_name)
     zeros = sum(math.prod(e.weight_shape) * e.sparsity for e in weights_by_name) / max(1, total)
@@ -83,6 +97,7 @@ def inspect(
         "sparsity": zeros,
         "layers": [asdict(entry) for entry in entries],
         "python_parts": [asdict(part) for part in python_parts],
+        **({"ptx": listings} if ptx else {}),
     }
     heading = (
         f"{len(entries)} layers with {total:,} weights, {percent(zeros)} of them zero. "
@@ -91,37 +106,63 @@ def inspect(
     refusals = [(call_name(e.name, e.call_index), r) for e in entries for r in e.refusals.values()]
     notes = summary.grouped(refusals, len(entries)) if why else []
     notes += map(summary.python_note, python_parts)
-    return Output(page(wrapped([heading]), _table(entries), wrapped(notes)), plain(data), as_json)
+    text = page(wrapped([heading]), _table(entries), wrapped(notes), *as_assembly(listings))
+    return Output(text, plain(data), as_json)
 
 
-def _entries(
-    source: nn.Module, example: Example, dtype: torch.dtype | None, target: Target
-) -> tuple[list[Entry], list[PythonPartReport]]:
+def _calls(
+    source: nn.Module, example: Example, dtype: torch.dtype | None, target: Target, names: Names
+) -> tuple[list[Call], dict[str, nn.Module], list[PythonPartReport]]:
     """`compile`'s first steps, so that kernels see each layer as they would in calibration."""
     twin = baked_copy(source)
     captured = capture(twin, example, source)
-    wishes = checks.Options((example.batch_size,), dtype, KERNEL_NAMES, False, False, None, False)
+    wishes = checks.Options((example.batch_size,), dtype, names, False, False, None, False)
     context = replace(
         Context.of(twin, example.device, wishes, Cache(None, example.device)), target=target
     )
     for part in captured.root.parts:
         rewrite(part, context)
-    modules = dict(twin.named_modules())
-    entries, seen = [], collections.Counter[str]()
-    for call in survey(captured.root, example)[0]:
+    python_parts = [PythonPartReport(*part) for part in captured.python_parts.items()]
+    return list(survey(captured.root, example)[0]), dict(twin.named_modules()), python_parts
+
+
+def _entries(
+    calls: list[Call], modules: dict[str, nn.Module], target: Target, names: Names
+) -> Iterator[Entry]:
+    seen = collections.Counter[str]()
+    for call in calls:
         name = call.layer.name
-        entries.append(_entry(call, seen[name], modules.get(name), target))
+        yield _entry(call, seen[name], modules.get(name), target, names)
         seen[name] += 1
-    return entries, [PythonPartReport(*part) for part in captured.python_parts.items()]
 
 
-def _entry(call: Call, call_index: int, module: nn.Module | None, target: Target) -> Entry:
+def _described(call: Call, target: Target) -> Layer | None:
+    """None for a layer that only torch runs."""
+    if isinstance(call.layer, FusedLayer) and call.size:
+        return replace(call.layer.describe(call.size), target=target)
+    return None
+
+
+def _listings(calls: list[Call], target: Target, names: Names) -> dict[str, str]:
+    """Code that several layers share is listed once, under the first of them."""
+    titles: dict[str, str] = {}
+    for call in calls:
+        if isinstance(called := call.layer, FusedLayer) and (layer := _described(call, target)):
+            found, _ = offers(layer, called.weight, names)
+            bench = Bench.of(layer, *called.constants.weights[0])
+            for title, text in listings_of(bench, found, layer.dtype)[0].items():
+                titles.setdefault(text, f"{called.name}: {title}")
+    return {title: text for text, title in titles.items()}
+
+
+def _entry(
+    call: Call, call_index: int, module: nn.Module | None, target: Target, names: Names
+) -> Entry:
     called = call.layer
     kernels = ["dense"]
     refusals: dict[str, str] = {}
-    if isinstance(called, FusedLayer) and call.size:
-        layer = replace(called.describe(call.size), target=target)
-        found, refusals = offers(layer, called.weight, KERNEL_NAMES)
+    if layer := _described(call, target):
+        found, refusals = offers(layer, called.weight, names)
         kernels = [kernel.name for kernel in found]
     # The called's own weight may be narrowed and reordered by now.
     is_standard = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear)

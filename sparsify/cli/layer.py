@@ -12,10 +12,11 @@ from sparsify.cli import options
 from sparsify.cli.layer_results import as_data, as_text, best_of_each, refused
 from sparsify.cli.options import misused, option
 from sparsify.cli.output import Output, say
-from sparsify.cli.ptx import ptx_of
-from sparsify.cli.racing import Race
-from sparsify.cli.targets import HOPPER, Offers, offers
-from sparsify.errors import Refusal, SparsifyError
+from sparsify.cli.ptx import as_assembly, listings_of
+from sparsify.cli.racing import Race, Result
+from sparsify.cli.targets import Offers, offers, target_for
+from sparsify.errors import SparsifyError
+from sparsify.ir.hardware import held_to
 from sparsify.ir.layer import DTYPE_NAMES, Geometry, Layer, Target, mask_digest, tf32_allowed
 from sparsify.kernels.triton import tiled
 from sparsify.kernels.triton.tiled.space import Tile
@@ -27,6 +28,7 @@ from sparsify.support.modes import working_on
 
 _TILE_SIDES = (16, 32, 64, 128, 256)
 _MOST_STAGES = 4
+_HOPPER = 90
 
 
 def _size(*names: str, help: str, least: int = 1) -> Any:
@@ -65,11 +67,12 @@ def layer(
     ] = None,
     kernels: options.Kernels = None,
     device: options.Device = None,
+    capability: options.Capability = None,
     every_config: Annotated[
         bool, option("--all", help="List every config, and not only each kernel's best.")
     ] = False,
     ptx: Annotated[
-        bool, option("--ptx", help="Print the generated PTX; without a GPU, for sm_90.")
+        bool, option("--ptx", help="Print the generated PTX; without a GPU, by default for sm_90.")
     ] = False,
     as_json: options.Json = False,
 ) -> Output:
@@ -78,8 +81,11 @@ def layer(
     With H, W, R and S left at 1, it is the product of an NxC and a CxK matrix.
     """
     place = options.device(device)
-    has_gpu = place.type == "cuda"
-    element = options.dtype(dtype) or (torch.float16 if has_gpu or ptx else torch.float32)
+    card = options.capability(capability) or (_HOPPER if ptx and place.type != "cuda" else None)
+    with held_to(card):
+        target = target_for(place, card)
+        can_run = target == Target.of(place)
+    element = options.dtype(dtype) or (torch.float16 if target.kind == "cuda" else torch.float32)
     result_dtype = options.dtype(out_dtype, "--out-dtype") or element
     if result_dtype not in (element, torch.float32):
         raise misused("--out-dtype", f"it must be fp32 or the inputs' {DTYPE_NAMES[element]}")
@@ -89,40 +95,42 @@ def layer(
     down, across = (dilation * (taps - 1) // 2 if padding is None else padding for taps in window)
     sides = (down, down, across, across)
     geometry = Geometry(channels, filters, window, (stride,) * 2, sides, (dilation,) * 2, groups)
-    wanted = _describe(geometry, size, element, Target.of(place))
-    on_gpu = wanted if has_gpu else _describe(geometry, size, element, HOPPER)
+    wanted = _describe(geometry, size, element, target)
+    on_gpu = wanted if target.kind == "cuda" else replace(wanted, target=Target.example(_HOPPER))
     own_tile = None if tile is None else _tile(tile, on_gpu, names)
-    if own_tile and not (has_gpu or ptx):
+    if own_tile and target.kind != "cuda":
         raise SparsifyError(
             "--tile is for the tiled kernel, which needs a CUDA GPU, and this runs on the CPU; "
             "add --ptx to see the code that it would run"
         )
 
-    with working_on(place):
+    with held_to(card), working_on(place):
         weight = _weight(geometry, pruning).to(place, element)
         weight = weight.contiguous(memory_format=torch.channels_last)
         wanted = replace(wanted, mask_digest=mask_digest(weight))
         found, refusals = _offers(wanted, weight, names, own_tile)
-        # Without a GPU nothing that has PTX can run, and the CPU's times were not asked for.
-        results = Race(wanted, weight, result_dtype).run(found) if has_gpu or not ptx else []
-        listings = {}
+        if can_run:
+            results = Race(wanted, weight, result_dtype).run(found)
+        else:
+            say("note", f"nothing here runs the kernels of {target.name}, so nothing is timed")
+            results = [Result(kernel, config) for kernel in found for config in found[kernel]]
+        if target.chip and any(kernel.name == "dense" for kernel in found):
+            say("note", "dense is NVIDIA's library, which still uses all that this GPU has")
+        listings: dict[str, str] = {}
         if ptx:
-            if not has_gpu:
-                say("note", f"with no GPU nothing is timed; this PTX is for {HOPPER.name}")
-                wanted = replace(on_gpu, mask_digest=wanted.mask_digest)
-                found, refusals = _offers(wanted, weight, names, own_tile)
             best = {r.kernel: [r.config] for r in best_of_each(results) if r.microseconds}
             bench = Bench.of(wanted, weight, None)
-            listings = _listings(bench, {**found, **best}, result_dtype, refusals)
+            listings, without = listings_of(bench, {**found, **best}, result_dtype)
+            if not can_run:  # otherwise their results say what became of them
+                results, refusals = [], refusals | without
     data = as_data(wanted, weight, result_dtype, results if every_config else best_of_each(results))
     data["results"] += [refused(name, why) for name, why in refusals.items()]
     faults = [result.rejected for result in results if result.is_faulty]
     failure = next(iter(faults), None)
-    if not failure and not (listings if ptx else any(r.microseconds for r in results)):
+    if not failure and not (listings if ptx else any(not r.rejected for r in results)):
         reasons = "; ".join(dict.fromkeys(entry["rejected"] or "" for entry in data["results"]))
         failure = f"no kernel {'has PTX for' if ptx else 'runs'} this layer: {reasons}"
-    assembly = [f"// {title}\n{text}" for title, text in listings.items()]
-    text = page(as_text(data) if results else "", *assembly)
+    text = page(as_text(data) if results else "", *as_assembly(listings))
     return Output(text, plain({**data, "ptx": listings}), as_json, failure)
 
 
@@ -182,18 +190,3 @@ def _offers(
     if tile is not None and tiled.KERNEL in found:
         found[tiled.KERNEL] = [tile]
     return found, refusals
-
-
-def _listings(
-    bench: Bench, found: Offers, out_dtype: torch.dtype, refusals: dict[str, str]
-) -> dict[str, str]:
-    listings = {}
-    for kernel, (config, *_) in found.items():
-        try:
-            listings[f"{kernel.name} {config}"] = ptx_of(bench, kernel, config, out_dtype)
-        except Refusal as refusal:
-            if not bench.constants.weights[0][
-                0
-            ].is_cuda:  # otherwise its result says what became of it
-                refusals[kernel.name] = str(refusal)
-    return listings

@@ -77,4 +77,7 @@ def as_text(data: dict[str, Any]) -> str:
         for entry in sorted(timed, key=lambda entry: entry["microseconds"])
     ]
     refusals = dict.fromkeys(f"{e['rejected']}." for e in data["results"] if e["rejected"])
+    if not timed:  # the card is not here
+        header = header[:2]
+        rows = [[e["kernel"], e["config"]] for e in data["results"] if not e["rejected"]]
     return page(wrapped(heading), table(header, rows, header[:2]), wrapped(refusals))

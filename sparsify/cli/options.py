@@ -11,6 +11,7 @@ import torch
 import typer
 
 from sparsify.errors import SparsifyError, one_line
+from sparsify.ir.hardware import FEATURES
 from sparsify.ir.layer import DTYPE_NAMES, FLOATING_DTYPES
 from sparsify.kernels import KERNEL_NAMES
 from sparsify.pruning.patterns import PATTERNS
@@ -33,6 +34,14 @@ Inputs = Annotated[
         metavar="SHAPE|FILE",
         help="One for each argument of the model: a shape such as 1x3x224x224 or 1x128:int64, "
         "or a .npy, .pt or .safetensors file. NAME=... passes it by keyword.",
+    ),
+]
+Capability = Annotated[
+    str | None,
+    option(
+        "--capability",
+        metavar="SM",
+        help=f"Answer for a card of that kind, here or not: {', '.join(map(str, FEATURES))}.",
     ),
 ]
 Weights = Annotated[Path | None, option("--weights", "-w", metavar="FILE", help="A checkpoint.")]
@@ -124,6 +133,16 @@ def dtype(text: str | None, name: str = "--dtype", *others: str) -> torch.dtype 
     if text is not None and found not in map(any_dtype, known):
         raise misused(name, f"choose from {', '.join(known)}, got {text!r}")
     return found
+
+
+def capability(text: str | None) -> int | None:
+    """As 86, 8.6 or sm_86."""
+    if text is None:
+        return None
+    known = {str(number): number for number in FEATURES}
+    if (digits := text.lower().removeprefix("sm_").replace(".", "")) not in known:
+        raise misused("--capability", f"it must be one of {', '.join(known)}, got {text}")
+    return known[digits]
 
 
 def device(text: str | None) -> torch.device:

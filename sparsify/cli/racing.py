@@ -112,7 +112,8 @@ def prepare(
     (layer,), ((weight, _),) = bench.region.layers, bench.constants.weights
     if out_dtype == layer.dtype:
         packed = kernel.pack(bench.region, config, bench.constants)
-        return lambda: kernel.run(packed, [x])[0]
+        addends = [NHWC.empty(other.shape, x) for other in bench.region.inputs[1:]]
+        return lambda: kernel.run(packed, [x, *addends])[0]
     if kernel is tiled.KERNEL:
         packed = kernel.pack(bench.region, config, bench.constants)
         return lambda: kernel.run(packed, [x], NHWC.empty(layer.output_shape, x, out_dtype))[0]

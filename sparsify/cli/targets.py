@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor
 
 from sparsify.errors import Refusal
@@ -10,8 +11,15 @@ from sparsify.ir.regions import LoneLayer
 from sparsify.kernels import find_kernel
 from sparsify.kernels.contract import Config, Kernel
 
-HOPPER = Target("cuda", "an H100 (sm_90)", 90, processors=132, shared_memory=232_448)
 Offers = dict[Kernel, Sequence[Config]]
+
+
+def target_for(place: torch.device, capability: int | None) -> Target:
+    """The device itself, unless another kind of card was asked for."""
+    here = Target.of(place)
+    return (
+        here if capability is None or capability == here.capability else Target.example(capability)
+    )
 
 
 def offers(layer: Layer, weight: Tensor, names: Iterable[str]) -> tuple[Offers, dict[str, str]]:

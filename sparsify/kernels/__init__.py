@@ -4,7 +4,7 @@ from sparsify.errors import Refusal
 from sparsify.ir.regions import LoneLayer, Region
 from sparsify.kernels.contract import Kernel
 from sparsify.kernels.cpu import kernels as cpu
-from sparsify.kernels.cuda.sm90 import patch, two_four
+from sparsify.kernels.cuda import kernels as cuda
 from sparsify.kernels.triton import block_sparse, depthwise, generated, tiled
 from sparsify.kernels.triton import csr as triton_csr
 from sparsify.kernels.triton.pointwise import global_pool, one_pass, squeeze_excite
@@ -19,10 +19,10 @@ KERNELS: tuple[Kernel, ...] = (
     tiled.KERNEL,
     triton_csr.KERNEL,
     *cpu.KERNELS,
-    two_four.KERNEL,
+    cuda.TWO_FOUR,
     block_sparse.KERNEL,
     depthwise.KERNEL,
-    patch.KERNEL,
+    cuda.PATCH,
     tiled_epilogue.KERNEL,
     shortcut.KERNEL,
     conv_chain.KERNEL,
@@ -32,10 +32,8 @@ KERNELS: tuple[Kernel, ...] = (
     generated.AROUND_A_LAYER,
     global_pool.KERNEL,
     squeeze_excite.KERNEL,
-    patch.CONV_EPILOGUE,
-    patch.CONV_CHAIN,
-    two_four.CONV_EPILOGUE,
-    two_four.CONV_CHAIN,
+    *cuda.FUSED_PATCH,
+    *cuda.FUSED_TWO_FOUR,
 )
 KERNEL_NAMES = tuple(dict.fromkeys(kernel.name for kernel in KERNELS if kernel.takes is LoneLayer))
 SPARSE_KERNEL_NAMES = frozenset(kernel.name for kernel in KERNELS if kernel.skips_zeros)

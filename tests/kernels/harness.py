@@ -25,7 +25,7 @@ HAS_GPU = torch.cuda.is_available()
 GPU_OR_INTERPRETER = torch.device("cuda" if HAS_GPU else "cpu")
 AMPERE = Target("cuda", "A100", 80, 108, 166912)
 HOPPER = Target("cuda", "H100", 90, 132, 232448)
-HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+HAS_HOPPER = Target.of(GPU_OR_INTERPRETER).features.has_wgmma
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from sparsify.kernels.triton import launch
 from tests.kernels import harness
 from tests.kernels.harness import (
     HAS_GPU,
-    HAS_HOPPER,
     LAYER_KERNELS,
     domain_of,
     in_layout,
@@ -30,8 +29,8 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 def kernel(request):
     if request.param is find_kernel("dense", "cuda") and not HAS_GPU:
         pytest.skip("cuDNN needs a GPU")
-    if request.param.name in ("two_four", "patch") and not HAS_HOPPER:
-        pytest.skip("it needs a Hopper GPU; its own tests emulate it")
+    if request.param.name in ("two_four", "patch") and not HAS_GPU:
+        pytest.skip("it needs a GPU; its own tests emulate it")
     if request.param.name == "depthwise":
         pytest.skip("it takes none of these layers; see test_depthwise.py")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

@@ -6,6 +6,7 @@ input, which holds the other two weights of every four. So a dense weight costs 
 dense tensor cores.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -33,6 +34,12 @@ _STEPS = np.array([(pattern.bit_count() + 1) // 2 for pattern in range(16)], np.
 def steps_per_cell(mask: Tensor, cell_channels: int = CELL_CHANNELS) -> np.ndarray:
     """0, 1 or 2 for each [filter block][64 channels][tap][cell of those channels]."""
     return steps_of(patterns_of(as_cells(mask.cpu(), BLOCK, cell_channels)))
+
+
+def empty_share(mask: Tensor, cell_channels: int) -> float:
+    filters, channels, *taps = mask.shape
+    cells = -(-filters // BLOCK) * -(-channels // cell_channels) * math.prod(taps)
+    return 1 - int((steps_per_cell(mask, cell_channels) > 0).sum()) / cells
 
 
 def as_cells(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsify.errors import Refusal
 from sparsify.ir.epilogues import Pool, Step, Window
-from sparsify.ir.layer import Layer
+from sparsify.ir.layer import Layer, Target
 from sparsify.ir.quantisation import EIGHT_BITS, Quantisation, dtype_of
 from sparsify.ir.regions import Constants, ConvChain, ConvEpilogue, LoneLayer, Region
 from sparsify.kernels.contract import Config, Kernel
@@ -65,7 +65,9 @@ class Family:
     def validated(self, layer: Layer, work: Work, saved: Any) -> Config:
         raise NotImplementedError
 
-    def pack(self, finish: Finish, work: Work, tile: Any, constants: Constants) -> Any:
+    def pack(
+        self, target: Target, finish: Finish, work: Work, tile: Any, constants: Constants
+    ) -> Any:
         raise NotImplementedError
 
     def run(
@@ -105,7 +107,7 @@ class Family:
             return self.validated(region.layers[0], work, saved)
 
         def pack(region: F, tile: Config, constants: Constants) -> Any:
-            return self.pack(*read(region), tile, constants)
+            return self.pack(region.target, *read(region), tile, constants)
 
         def run(packed: Any, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
             return self.run(packed, inputs[0], inputs[1] if len(inputs) > 1 else None, out)

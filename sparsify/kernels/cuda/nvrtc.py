@@ -25,6 +25,16 @@ def version() -> tuple[int, int] | None:
     return major.value, minor.value
 
 
+@functools.cache
+def capabilities() -> tuple[int, ...]:
+    """Those that it can compile for."""
+    if (library := _library()) is None:
+        return ()
+    library.nvrtcGetNumSupportedArchs(ctypes.byref(count := ctypes.c_int()))
+    library.nvrtcGetSupportedArchs(found := (ctypes.c_int * count.value)())
+    return tuple(found)
+
+
 def compile_cubin(source: str, options: Sequence[str]) -> tuple[bytes, str]:
     """The machine code and the compiler's log."""
     return _compile(source, options, "CUBIN")

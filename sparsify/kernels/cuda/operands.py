@@ -3,11 +3,13 @@
 One may be a range of a wider tensor's channels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsify.kernels.building import deferred
 from sparsify.kernels.cuda.work import round_up
 from sparsify.kernels.layouts import NHWC
 from sparsify.kernels.triton.epilogue import has_pitch, pitch_of
@@ -50,3 +52,21 @@ def await_packing(constants: Tensor) -> None:
     """A kernel reads its constants early, so the kernel before it must not be what writes them."""
     if constants.is_cuda:
         torch.cuda.current_stream(constants.device).synchronize()
+
+
+def run_with(
+    launch: Callable[..., None], packed: Any, x: Tensor, addend: Tensor | None, out: Tensor | None
+) -> list[Tensor]:
+    """`addend` is the residual or the shortcut's input. `out` is for the first result."""
+    work = packed.plan.work
+    shape = batch, filters, height, width = work.geometry.output_shape(len(x), *x.shape[2:])
+    pooled = batch, filters, height // 2, width // 2
+    shapes = [shape] * work.keeps_unpooled + [pooled] * work.pools
+    outs = list(zip(shapes, (out, None), strict=False))
+    in_dtype, out_dtype, addend_dtype = packed.finish.dtypes
+    results = [writable(shape, x, out_dtype, out) for shape, out in outs]
+    x = readable(x, in_dtype)
+    addend = None if addend is None else readable(addend, addend_dtype)
+    if not deferred(packed.program):
+        launch(packed, x, addend, results)
+    return [delivered(result, filters, out) for result, (_, out) in zip(results, outs, strict=True)]

@@ -50,8 +50,7 @@ class CudaProgram:
 
     @property
     def options(self) -> tuple[str, ...]:
-        suffix = "a" if features_of(self.gpu()[0]).has_wgmma else ""
-        return f"--gpu-architecture=sm_{max(self.gpu())}{suffix}", "--std=c++17"
+        return _options(max(self.gpu()), self.gpu()[0])
 
     def source(self) -> str:
         macros = {"ENTRY_POINT": self.entry_point, "ELEMENT": f'"{self.element}"', **self.macros()}
@@ -64,7 +63,12 @@ class CudaProgram:
         return remembered("cubins", key, lambda: nvrtc.compile_cubin(source, self.options)[0])
 
     def ptx(self) -> str:
-        return nvrtc.compile_ptx(self.source(), self.options)
+        return nvrtc.compile_ptx(self.source(), _options(self.gpu()[0], self.gpu()[0]))
+
+
+def _options(chip: int, capability: int) -> tuple[str, ...]:
+    suffix = "a" if features_of(capability).has_wgmma else ""
+    return f"--gpu-architecture=sm_{chip}{suffix}", "--std=c++17"
 
 
 def _literal(value: float) -> str:

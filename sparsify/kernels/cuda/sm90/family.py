@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from sparsify.errors import Refusal
-from sparsify.ir.layer import Layer
+from sparsify.ir.layer import Layer, Target
 from sparsify.ir.regions import Constants
 from sparsify.kernels.cuda.family import Family, require_channels, require_zero_fill
 from sparsify.kernels.cuda.finishing import Finish
@@ -61,7 +61,9 @@ class HopperFamily(Family):
             )
         return plan
 
-    def pack(self, finish: Finish, work: Work, tile: Tile, constants: Constants) -> Packed:
+    def pack(
+        self, target: Target, finish: Finish, work: Work, tile: Tile, constants: Constants
+    ) -> Packed:
         plan = self._plan(work, tile)
         stream = self.pack_stream(plan, [weight for weight, _ in constants.weights])
         return pipeline.assemble(self.name, finish, plan, stream, constants)

@@ -7,14 +7,11 @@ import torch
 from torch import Tensor
 
 from sparsify.ir.regions import Constants
-from sparsify.kernels.building import deferred
 from sparsify.kernels.cuda import launch
 from sparsify.kernels.cuda.finishing import BYTES, Finish
 from sparsify.kernels.cuda.operands import (
     await_packing,
-    delivered,
-    readable,
-    writable,
+    run_with,
 )
 from sparsify.kernels.cuda.program import load
 from sparsify.kernels.cuda.sm90.arguments import describe_launch
@@ -62,20 +59,7 @@ def assemble(name: str, finish: Finish, plan: Plan, stream: Stream, constants: C
 
 
 def run(packed: Packed, x: Tensor, addend: Tensor | None, out: Tensor | None) -> list[Tensor]:
-    """`addend` is the residual or the shortcut's input. `out` is for the first result."""
-    work = packed.plan.work
-    shape = batch, filters, height, width = work.geometry.output_shape(len(x), *x.shape[2:])
-    shapes = [shape] * work.keeps_unpooled + [
-        (batch, filters, height // 2, width // 2)
-    ] * work.pools
-    outs = list(zip(shapes, (out, None), strict=False))
-    in_dtype, out_dtype, addend_dtype = packed.finish.dtypes
-    results = [writable(shape, x, out_dtype, out) for shape, out in outs]
-    x = readable(x, in_dtype)
-    addend = None if addend is None else readable(addend, addend_dtype)
-    if not deferred(packed.program):
-        _launch(packed, x, addend, results)
-    return [delivered(result, filters, out) for result, (_, out) in zip(results, outs, strict=True)]
+    return run_with(_launch, packed, x, addend, out)
 
 
 def _launch(packed: Packed, x: Tensor, addend: Tensor | None, results: list[Tensor]) -> None:

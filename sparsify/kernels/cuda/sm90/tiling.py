@@ -5,7 +5,6 @@ that fall on the same phase of the stride share one patch: each is only an offse
 results have the patch's pitch, so the few columns past its width are computed and dropped.
 """
 
-import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -16,7 +15,7 @@ from sparsify.errors import Refusal
 from sparsify.ir.hardware import FEATURES
 from sparsify.ir.layer import Layer
 from sparsify.kernels.contract import Config, optional
-from sparsify.kernels.cuda.cells import steps_per_cell
+from sparsify.kernels.cuda.cells import empty_share
 from sparsify.kernels.cuda.work import BLOCK, CELL_BYTES, Axis, Work, round_up
 from sparsify.kernels.layouts import NHWC, Layout
 from sparsify.kernels.triton.launch import ceil_div
@@ -106,12 +105,8 @@ class Tile(Config):
     def tiling(self, layer: Layer, mask: Tensor) -> tuple[int, float]:
         """How many tiles are launched, and the share of the weight's cells that is skipped."""
         tiles = Plan.of(Work(layer.geometry), self).tiles(layer.input_size) * self.shares
-        if not self.is_sparse:
-            return tiles, 0.0
         width = CELL_BYTES // layer.dtype.itemsize
-        filters, channels, *taps = mask.shape
-        cells = ceil_div(filters, BLOCK) * ceil_div(channels, width) * math.prod(taps)
-        return tiles, 1 - int((steps_per_cell(mask, width) > 0).sum()) / cells
+        return tiles, empty_share(mask, width) if self.is_sparse else 0.0
 
 
 @dataclass(frozen=True)
