@@ -41,6 +41,9 @@ def packed_int8(rng, kernel, geometry, size, formats, target=None):
         activation=rng.choice(kinds),
         has_bias=rng.random() < 0.8,
     )
+    if rng.random() < 0.5:  # as trained ones are, mostly small
+        weight = constants.weights[0][0]
+        weight //= torch.randint_like(weight, 1, 9)
     in_runs = kernel is panel.KERNEL or rng.random() < 0.4
     tiling = ByteTiling(rng.randint(4, 12), rng.choice([1, 10, 100]), in_runs)
     config = depthwise.Rows() if kernel is depthwise.KERNEL else tiling
