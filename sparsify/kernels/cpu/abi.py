@@ -48,9 +48,8 @@ OFFSET_UNIT = 8
 SEGMENTS_AHEAD = 4
 BUNDLE_VECTORS = 2
 WINOGRAD_DEPTH = 32
-OPENS, CLOSES = 1, 2
+OPENS, CLOSES, FLAG_BITS = 1, 2, 2
 SEGMENT = np.dtype([("filter", np.uint16), ("flags", np.uint16), ("length", np.uint32)])
-SPILL = np.dtype([("offsets", np.uint16, FILTERS_AT_ONCE), ("values", np.uint32, FILTERS_AT_ONCE)])
 Function = str | activations.Activation | primitives.Quantise | primitives.Dequantise
 
 
@@ -115,7 +114,7 @@ class PatchShape(ctypes.Structure):
 
 class Weights(ctypes.Structure):
     _fields_ = [
-        *_fields(c_void_p, "starts segments offsets values bias spills first_spills"),
+        *_fields(c_void_p, "starts segments offsets values bias"),
         *_fields(c_int64, "groups group_filters group_channels"),
         *_fields(c_int64, "chunk_filters block_channels row_vectors parts in_runs"),
         ("patches", PatchShape),

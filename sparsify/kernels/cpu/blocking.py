@@ -165,6 +165,7 @@ class BlockedFilters(DirectFilters):
         values: np.ndarray,
         geometry: Geometry,
         blocking: Blocking,
+        doubles: np.ndarray | int = 0,
     ) -> "BlockedFilters":
         """The arrays come by filter and then by block."""
         block_count = lengths.shape[1]
@@ -174,7 +175,8 @@ class BlockedFilters(DirectFilters):
         visited[~visited.any(axis=1), 0] = True  # an empty filter still has an output
         visits = visited.cumsum(axis=1)
         filters, blocks = visited.nonzero()
-        flags = (abi.OPENS * (visits == 1) + abi.CLOSES * (visits == visits[:, -1:]))[visited]
+        flags = abi.OPENS * (visits == 1) + abi.CLOSES * (visits == visits[:, -1:])
+        flags = (flags + (doubles << abi.FLAG_BITS))[visited]
         lengths, first_weights = lengths[visited], first_weights[visited]
 
         group_filters = geometry.out_channels // geometry.groups

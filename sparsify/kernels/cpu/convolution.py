@@ -133,8 +133,13 @@ class Convolution:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must point at its own arrays."""
-        may_saturate = self.sums is not None and not library.load().pairs_saturate()
-        return _restored, (may_saturate, self.layer, self.filters, self.bias, self.sums)
+        return _restored, (
+            library.load().pairs_saturate(),
+            self.layer,
+            self.filters,
+            self.bias,
+            self.sums,
+        )
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         out_dtype, in_dtype, residual_dtype = self._dtypes
@@ -206,10 +211,10 @@ def _require_convertible(x: Tensor, dtype: torch.dtype) -> None:
         raise RuntimeError(f"this layer was packed to read {dtype}, got {x.dtype}")
 
 
-def _restored(may_saturate: bool, *arguments: Any) -> Convolution:
-    if may_saturate and library.load().pairs_saturate():
+def _restored(pairs_saturate: bool, layer: Layer, *rest: Any) -> Convolution:
+    if layer.formats and pairs_saturate != library.load().pairs_saturate():
         raise library.BuildError(_FOREIGN)
-    return Convolution(*arguments)
+    return Convolution(layer, *rest)
 
 
 def require_engine(kernel: str, layer: Layer) -> None:

@@ -34,7 +34,7 @@ def _byte_configs(layer: Layer, mask: Tensor) -> list[Config]:
         return anywhere
     runs = int(torch.count_nonzero(mask.unflatten(1, (-1, 4)).any(2)))
     has_runs = int(torch.count_nonzero(mask)) >= _FEWEST_IN_A_RUN * runs
-    return [ByteTiling(12, 100, True), *anywhere] if has_runs else anywhere
+    return [tiling.in_runs(), *anywhere] if has_runs else anywhere
 
 
 def configs(layer: Layer, mask: Tensor) -> list[Config]:

@@ -7,12 +7,11 @@ from torch import Tensor
 from sparsify.errors import Refusal
 from sparsify.ir.layer import Layer
 from sparsify.kernels.contract import Config, layer_kernel
-from sparsify.kernels.cpu import library
+from sparsify.kernels.cpu import byte_filters
 from sparsify.kernels.cpu.abi import FILTERS_AT_ONCE
 from sparsify.kernels.cpu.blocking import DenseFilters
-from sparsify.kernels.cpu.byte_filters import DenseWords
 from sparsify.kernels.cpu.convolution import Convolution, require_engine
-from sparsify.kernels.cpu.tiling import ByteTiling, Tiling, validate
+from sparsify.kernels.cpu.tiling import ByteTiling, Tiling, in_runs, validate
 
 _FEW_PIXELS = 256
 _SHORT_FILTER = 64  # its products are too few to hide the start of a narrow tile
@@ -22,7 +21,7 @@ def configs(layer: Layer, mask: Tensor) -> list[Config]:
     require_engine("panel", layer)
     filters = layer.geometry.out_channels // layer.geometry.groups
     if layer.formats:
-        return [ByteTiling(8 if library.load().pairs_saturate() else 12, 75, True)]
+        return [in_runs()]
     if layer.geometry.groups > 1 and filters < FILTERS_AT_ONCE:
         raise Refusal(f"panel needs {FILTERS_AT_ONCE} or more filters in a group, got {filters}")
     if layer.geometry.filter_length <= _SHORT_FILTER:
@@ -39,7 +38,7 @@ def pack(
     scales: Tensor | None = None,
 ) -> Convolution:
     if isinstance(tiling, ByteTiling):
-        return tiling.pack(DenseWords.of, layer, weight, bias, scales)
+        return tiling.pack(byte_filters.dense, layer, weight, bias, scales)
     blocking = tiling.blocking(layer)
     return Convolution(layer, DenseFilters.of(weight, layer.geometry, blocking), bias)
 

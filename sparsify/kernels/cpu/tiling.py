@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsify.ir.layer import Layer
 from sparsify.kernels.contract import Config
-from sparsify.kernels.cpu import abi, host
+from sparsify.kernels.cpu import abi, host, library
 from sparsify.kernels.cpu.blocking import Blocking
 from sparsify.kernels.cpu.convolution import Convolution, Filters, Sums, require_engine
 from sparsify.kernels.cpu.layout import CNHW
@@ -75,6 +75,11 @@ class ByteTiling(Config):
         blocking = Blocking.of(layer, host.instruction_set().lanes, self.vectors, panel_bytes)
         filters = order(weight, layer.geometry, replace(blocking, in_runs=self.in_runs))
         return Convolution(layer, filters, rest[0], Sums(rest[1], weight.sum((1, 2, 3))))
+
+
+def in_runs() -> ByteTiling:
+    """Products that are added in 16 bits take four more registers."""
+    return ByteTiling(8 if library.load().pairs_saturate() else abi.MOST_SUMS, 75, True)
 
 
 def validate(kernel: str, layer: Layer, saved: Any) -> Tiling | ByteTiling:

@@ -122,6 +122,18 @@ INLINE words dot(words sum, bytes x, words weights) {
     return sum;
 }
 
+/* For two words whose pairs may be added in 16 bits as well, which saves a multiplication. */
+#if PAIRS_SATURATE
+INLINE words double_dot(words sum, const bytes *x, words first, const bytes *y, words second) {
+    words pairs, others;
+    __asm__("vmovups %3, %1\n\tvmovups %5, %2\n\tvpmaddubsw %4, %1, %1\n\tvpmaddubsw %6, %2, %2\n\t"
+            "vpaddw %2, %1, %1\n\tvpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0"
+            : "+v"(sum), "=&v"(pairs), "=&v"(others)
+            : "m"(*x), "v"(first), "m"(*y), "v"(second), "v"((shorts){0} + 1));
+    return sum;
+}
+#endif
+
 /* Each of LANES bytes in a word of its own. */
 INLINE bits widened(const uint8_t *from) {
 #ifdef __AVX2__

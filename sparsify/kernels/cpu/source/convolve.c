@@ -14,8 +14,6 @@ typedef struct {
     const Segment *segments;
     const uint16_t *offsets;
     const void *values, *bias; /* floats; with 8 bits, words and where each filter's sums start */
-    const Spill *spills;
-    const int32_t *first_spills;
     int64_t groups, group_filters, group_channels;
     int64_t chunk_filters, block_channels, row_vectors, parts;
     int64_t in_runs; /* the panel is of words */
@@ -172,11 +170,9 @@ static void convolve_chunk(const Convolution *job, Bench *bench, int64_t task, i
         } else if (block) {
             MULTIPLY_BY_WIDTH[vectors](&tile, first, first + filters, w->offsets + block->weight,
                                        values + block->weight);
-        } else if (has_bytes) {
+        } else if (has_bytes && !PAIRS_SATURATE) {
             const int64_t before = (chunk * blocks + i) * w->chunk_filters, rows = word_rows(job);
-            multiply_dense_bytes(&tile, fours + before * rows, w->spills,
-                                 w->first_spills + before / FILTERS_AT_ONCE, filters, rows, flags,
-                                 vectors);
+            multiply_dense_bytes(&tile, fours + before * rows, filters, rows, flags, vectors);
         } else {
             int64_t columns_before = (chunk * w->group_channels + i * w->block_channels) * taps;
             bool ends_in_one = first_pixel + (vectors - 1) * LANES + 1 == job->pixels;

@@ -4,15 +4,7 @@
  */
 
 #define MOST_SUMS (4 * MOST_BYTE_VECTORS)
-#ifndef WORD_STRIP
-#define WORD_STRIP (PAIRS_SATURATE && LANES == 8 ? 2 : STRIP_VECTORS)
-#endif
-
-/* For each filter of a set, a word that its dense weights leave out, since a pair might saturate. */
-typedef struct {
-    uint16_t offsets[FILTERS_AT_ONCE];
-    uint32_t values[FILTERS_AT_ONCE];
-} Spill;
+#define FLAG_BITS 2 /* above them, a segment's flags count the doubles that it starts with */
 
 INLINE const bytes *row_at(const void *panel, uint16_t offset) {
     return (const bytes *)((const char *)panel + (size_t)offset * OFFSET_UNIT);
@@ -37,7 +29,16 @@ INLINE void multiply_words(const Tile *tile, const Segment *segment, const Segme
         if (flags & OPENS) EACH_OF(vectors) sum[i] = splat_word(tile->starts[filter]);
         else EACH_OF(vectors) sum[i] = saved[i];
 
-        for (const uint32_t *last = values + segment->length; values != last;) {
+        const uint32_t *last = values + segment->length;
+#if PAIRS_SATURATE
+        for (int n = in_runs ? segment->flags >> FLAG_BITS : 0; n; n--, offsets += 2, values += 2) {
+            const bytes *a = row_at(panel, offsets[0]), *b = row_at(panel, offsets[1]);
+            const words first = splat_word(values[0]), second = splat_word(values[1]);
+            __asm__("" : "+r"(a), "+r"(b)); /* or each vector's address would want a register */
+            EACH_OF(vectors) sum[i] = double_dot(sum[i], a + i, first, b + i, second);
+        }
+#endif
+        while (values != last) {
             const words weights = splat_word(*values++);
             if (in_runs) {
                 const bytes *row = row_at(panel, *offsets++);
@@ -70,60 +71,44 @@ NOINLINE void multiply_bytes(const Tile *tile, const Segment *segment, const Seg
 #undef CASE
 }
 
-/* The filters that are multiplied together. */
-typedef struct {
-    const uint32_t *values, *starts; /* no starts to continue from `saved` */
-    const Spill *spills, *spills_end;
-    int64_t word_rows;
-    words *saved, *to;
-    int64_t to_step;
-} WordSet;
-
-INLINE void multiply_word_strip(const Tile *tile, const WordSet *set, int64_t start,
-                                const int vectors) {
-    const int64_t row_vectors = tile->row_vectors;
-    const uint32_t *values = set->values, *end = values + set->word_rows * FILTERS_AT_ONCE;
-    const bytes *panel = (const bytes *)tile->panel + start;
-    words sum[FILTERS_AT_ONCE][WORD_STRIP];
+/* A set's sums start from `starts`, or without those from `saved`. */
+INLINE void multiply_word_strip(const uint32_t *values, int64_t rows, const bytes *row,
+                                int64_t row_vectors, const uint32_t *starts, const words *saved,
+                                words *to, int64_t to_step, const int vectors) {
+    words sum[FILTERS_AT_ONCE][STRIP_VECTORS];
 #define EACH_SUM UNROLLED for (int f = 0; f < FILTERS_AT_ONCE; f++) EACH_OF(vectors)
-    if (set->starts) EACH_SUM sum[f][i] = splat_word(set->starts[f]);
-    else EACH_SUM sum[f][i] = set->saved[f * row_vectors + start + i];
-    for (const bytes *row = panel; values != end; values += FILTERS_AT_ONCE, row += row_vectors) {
+    if (starts) EACH_SUM sum[f][i] = splat_word(starts[f]);
+    else EACH_SUM sum[f][i] = saved[f * row_vectors + i];
+    for (; rows--; values += FILTERS_AT_ONCE, row += row_vectors) {
         prefetch((uintptr_t)values + WEIGHTS_AHEAD, 1);
         EACH_SUM sum[f][i] = dot(sum[f][i], row[i], splat_word(values[f]));
     }
-    for (const Spill *spill = set->spills; PAIRS_SATURATE && spill != set->spills_end; spill++)
-        EACH_SUM sum[f][i] =
-            dot(sum[f][i], row_at(panel, spill->offsets[f])[i], splat_word(spill->values[f]));
-    words *to = set->to + start;
-    const int64_t to_step = set->to_step;
     EACH_SUM to[f * to_step + i] = sum[f][i];
 #undef EACH_SUM
 }
 
-/* `firsts` says where each set's spills start, and where the last one's end. */
-NOINLINE void multiply_dense_bytes(const Tile *tile, const uint32_t *values, const Spill *spills,
-                                   const int32_t *firsts, int64_t filters, int64_t word_rows,
-                                   int flags, int vectors) {
+/* Only where pairs do not saturate. */
+NOINLINE void multiply_dense_bytes(const Tile *tile, const uint32_t *values, int64_t filters,
+                                   int64_t rows, int flags, int vectors) {
     Forecast forecast = tile->forecast;
     Queue *queue = tile->queue;
-    for (int64_t first = 0; first < filters; first += FILTERS_AT_ONCE, firsts++) {
-        const int64_t end = least(first + FILTERS_AT_ONCE, filters);
-        words *saved = (words *)tile->sums + first * tile->row_vectors;
-        WordSet set = {values + first * word_rows, flags & OPENS ? tile->starts + first : NULL,
-                       spills + firsts[0], spills + firsts[1], word_rows, saved, saved,
-                       tile->row_vectors};
-        if (flags & CLOSES) set.to = (words *)queue->sums + queue->count * vectors, set.to_step = vectors;
-        for (int64_t f = first; f < end; f++) {
+    const int64_t row_vectors = tile->row_vectors, step = flags & CLOSES ? vectors : row_vectors;
+    for (int64_t first = 0; first < filters; first += FILTERS_AT_ONCE) {
+        words *saved = (words *)tile->sums + first * row_vectors;
+        words *to = flags & CLOSES ? (words *)queue->sums + queue->count * vectors : saved;
+        for (int64_t f = first; f < least(first + FILTERS_AT_ONCE, filters); f++) {
             prefetch_input(&forecast, vectors * LANES);
             if (!(flags & CLOSES)) continue;
             prefetch_sink(tile->sink, f, vectors * LANES);
             queue->filters[queue->count++] = f;
         }
-        for (int start = 0, width; start < vectors; start += width) {
-            width = least(vectors - start, WORD_STRIP);
-            UNROLLED for (int n = 1; n <= WORD_STRIP; n++)
-                if (width == n) multiply_word_strip(tile, &set, start, n);
+        const uint32_t *starts = flags & OPENS ? tile->starts + first : NULL;
+        for (int at = 0, width; at < vectors; at += width) {
+            width = strip_width(vectors - at);
+            UNROLLED for (int n = 1; n <= STRIP_VECTORS; n++)
+                if (width == n)
+                    multiply_word_strip(values + first * rows, rows, (const bytes *)tile->panel + at,
+                                        row_vectors, starts, saved + at, to + at, step, n);
         }
         if ((queue->count + FILTERS_AT_ONCE) * vectors > QUEUED_VECTORS) empty_queue(tile, vectors);
     }

@@ -46,11 +46,14 @@ INLINE void multiply_strip(const Tile *tile, const Set *set, int64_t start, cons
     }
 }
 
+/* Never leaves a single vector for last: its four sums cannot hide a product's latency. */
+INLINE int strip_width(int64_t left) {
+    return left == STRIP_VECTORS + 1 ? STRIP_VECTORS - 1 : least(left, STRIP_VECTORS);
+}
+
 NOINLINE void multiply_strips(const Tile *tile, const Set *set, int64_t start, int64_t end) {
     for (int width; start < end; start += width) {
-        /* Never leaves a single vector for last: its four sums cannot hide an FMA's latency. */
-        const int64_t left = end - start;
-        width = left == STRIP_VECTORS + 1 ? STRIP_VECTORS - 1 : least(left, STRIP_VECTORS);
+        width = strip_width(end - start);
         UNROLLED for (int n = 1; n <= STRIP_VECTORS; n++)
             if (width == n) multiply_strip(tile, set, start, n);
     }
