@@ -96,7 +96,11 @@ def test_the_wheels_build_is_exact():
 
 @pytest.mark.parametrize(
     ("compiler", "instructions"),
-    [("gcc", host.AVX512), ("clang", host.AVX2), ("aarch64-linux-gnu-gcc", host.BASELINE)],
+    [
+        ("gcc", host.with_dot_products(host.AVX512)),
+        ("clang", host.AVX2),
+        ("aarch64-linux-gnu-gcc", host.with_dot_products(host.BASELINE)),
+    ],
     ids=["AVX-512", "clang", "NEON"],
 )
 def test_the_source_builds_without_warnings(compiler, instructions, tmp_path):
@@ -121,6 +125,20 @@ def run_cases(cases, *flags, **environment):
 @needs_gcc
 def test_the_narrowest_vectors_are_exact():
     assert "4 lanes" in run_cases(60, ATEN_CPU_CAPABILITY="default")
+
+
+@pytest.mark.skipif(host.instruction_set() != host.AVX512, reason="needs AVX-512, to step down")
+def test_vectors_of_256_bits_are_exact():
+    assert "8 lanes" in run_cases(30, ATEN_CPU_CAPABILITY="avx2")
+
+
+def test_a_compiler_that_does_not_know_the_dot_products_builds_without(
+    forgotten_engine, monkeypatch
+):
+    best = host.instruction_sets()[0]
+    unknown = host.InstructionSet("new", best.lanes, ("-mno-such-feature",))
+    monkeypatch.setattr(host, "instruction_sets", lambda: [unknown, best])
+    assert library.why_unavailable() is None
 
 
 @needs_gcc

@@ -11,7 +11,7 @@ from sparsify.ir.activations import ACTIVATIONS, Activation
 from sparsify.ir.layer import Geometry, Target
 from sparsify.ir.quantisation import Formats, Quantisation
 from sparsify.ir.regions import Constants, LoneLayer
-from sparsify.kernels.cpu import csr, depthwise, library, panel
+from sparsify.kernels.cpu import csr, depthwise, host, library, panel
 from sparsify.kernels.cpu.tiling import ByteTiling
 from tests.kernels import cpu_cases
 from tests.kernels.int8_cases import SHIFTED, SIGNED, UNSIGNED, assert_exact, inputs_of, int8_layer
@@ -37,6 +37,11 @@ def case(form, formats, channels=12, taps=3, **fields):
 def run(form, region, constants, inputs):
     kernel, config = FORMS[form]
     return kernel.run(kernel.pack(region, config, constants), inputs)
+
+
+def test_the_engine_has_this_processors_dot_products():
+    is_plain_x86 = host.instruction_sets()[0] in (host.AVX2, host.AVX512)
+    assert library.load().pairs_saturate() == is_plain_x86
 
 
 @pytest.mark.parametrize("kernel", cpu_cases.INT8_KERNELS, ids=lambda kernel: kernel.name)

@@ -101,8 +101,8 @@ static void attention_block(const void *context, const Block *block, void *const
     const int64_t keys = plan->keys.rows;
     Strip *scores = memory, *channels = scores + keys + 3;
     read_strips(loop, block, operands[1], plan->keys.terms, plan->scale, channels);
-    multiply_factor(scores, (float *)operands[2] + block_offset(loop, block, &each[2]), plan->keys, channels,
-                    block->columns);
+    multiply_factor(scores, (float *)operands[2] + block_offset(loop, block, &each[2]), plan->keys,
+                    channels, block->columns);
     vec factors[QUERY_VECTORS];
     if (!plan->values.rows) {
         UNROLLED for (int v = 0; v < QUERY_VECTORS; v++) factors[v] = splat(1);

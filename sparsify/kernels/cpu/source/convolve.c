@@ -192,7 +192,8 @@ static void convolve_tasks(const void *context, Worker *worker) {
     const int64_t panel_vectors =
         format.is_byte ? word_rows(job) * w->row_vectors : w->block_channels * job->panel_step;
     const int64_t tap_step = format.is_byte ? w->block_channels * w->row_vectors / 4 : w->row_vectors;
-    const int64_t columns = w->starts || format.is_byte ? 0 : w->block_channels * sweep->y.taps * sweep->x.taps;
+    const int64_t columns =
+        w->starts || format.is_byte ? 0 : w->block_channels * sweep->y.taps * sweep->x.taps;
     Bench bench;
     bench.queue.count = 0;
     bench.panel = allocate(panel_vectors * sizeof(vec));

@@ -140,7 +140,8 @@ INLINE bool plan_straight(Route *route, const Sweep *sweep, int64_t first_pixel,
         return false;
     const int64_t from = banded(sweep->bands, first_pixel);
     for (int64_t v = 0; v < vectors; v++)
-        add_piece(route, v, (Piece){from + v * lanes, v}, bytes_between(0, (pixels - v * lanes) * size));
+        add_piece(route, v, (Piece){from + v * lanes, v},
+                  bytes_between(0, (pixels - v * lanes) * size));
     *route = (Route){route->pieces, route->masks, vectors, vectors, 1, from, from + vectors * lanes,
                      true};
     return true;

@@ -69,7 +69,8 @@ NOINLINE void interleave_panel(bytes *panel, int64_t word_rows, int64_t width) {
     UNROLLED for (int n = 1; n <= MOST_BYTE_VECTORS; n++)
         for (int64_t r = 0; width == n && r < word_rows; r++, panel += 4 * n) {
             bytes x[4 * MOST_BYTE_VECTORS];
-            EACH_OF(n) interleave(x + 4 * i, panel[i], panel[n + i], panel[2 * n + i], panel[3 * n + i]);
+            EACH_OF(n)
+                interleave(x + 4 * i, panel[i], panel[n + i], panel[2 * n + i], panel[3 * n + i]);
             EACH_OF(4 * n) panel[i] = x[i];
         }
 }

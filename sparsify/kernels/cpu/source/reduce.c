@@ -140,7 +140,8 @@ static void sum_rows(const void *context, const Block *block, void *const *opera
     const Reduction *plan = context;
     const Loop *loop = &plan->loop;
     const Operand *out = loop->operands, *in = out + 1;
-    const float *x = (float *)operands[1] + block_offset(loop, block, in), *end = (float *)operands[1] + in->extent;
+    const float *x = (float *)operands[1] + block_offset(loop, block, in);
+    const float *end = (float *)operands[1] + in->extent;
     float *to = (float *)operands[0] + block_offset(loop, block, out);
     const int64_t columns = block->columns, last = (columns - 1) & -LANES;
     const bits mask = first_lanes(columns - last);

@@ -39,6 +39,8 @@ typedef struct {
     const int64_t *filters;
 } Rows;
 
+INLINE int64_t filter_of(Rows rows, int64_t n) { return rows.filters ? rows.filters[n] : n; }
+
 static void plan_rounding(Sink *sink) {
     const Epilogue *e = &sink->epilogue;
     const bool adds_bytes = sink->residual && e->residual.is_byte;
@@ -85,7 +87,7 @@ INLINE vec load_steps(const void *from, int64_t count, Format format) {
 static void scale_rows(const Sink *sink, Rows rows) {
     const bool has_integers = sink->has_integers;
     for (int64_t n = 0; n < rows.count; n++, rows.sums += rows.step) {
-        const int64_t filter = rows.filters ? rows.filters[n] : n;
+        const int64_t filter = filter_of(rows, n);
         const vec scale = splat(sink->epilogue.scales[filter]);
         const vec shift = splat(sink->epilogue.shifts[filter]);
         _Pragma("GCC unroll 4") for (int64_t i = 0; i < rows.pixels; i += LANES)
@@ -97,7 +99,7 @@ static void add_rows(const Sink *sink, Rows rows) {
     const Format format = sink->epilogue.residual;
     const float scale = format.is_byte ? format.scale : 1;
     for (int64_t n = 0; n < rows.count; n++, rows.sums += rows.step) {
-        const uint8_t *from = sink->residual + (rows.filters ? rows.filters[n] : n) * sink->residual_pitch;
+        const uint8_t *from = sink->residual + filter_of(rows, n) * sink->residual_pitch;
         for (int64_t i = 0; i < rows.pixels; i += LANES) {
             const vec steps = load_steps(element(from, i, format), rows.pixels - i, format);
             store(rows.sums + i, load(rows.sums + i) + steps * scale);
@@ -127,7 +129,7 @@ INLINE void quantise_rows(const Sink *shared, Rows rows, const bool has_integers
     }
     const int64_t last = rows.pixels - BYTE_LANES;
     for (int64_t n = 0; n < rows.count; n++, rows.sums += rows.step) {
-        const int64_t filter = rows.filters ? rows.filters[n] : n;
+        const int64_t filter = filter_of(rows, n);
         const vec scale = splat(scales[filter & -r.scales]) * r.inverse;
         const vec shift = splat(shifts[filter & -r.scales]) * r.inverse + r.residual_shift;
         const uint8_t *residual = adds ? sink.residual + filter * sink.residual_pitch : NULL;
@@ -170,6 +172,6 @@ NOINLINE void finish_rows(const Sink *sink, Rows rows) {
     if (sink->residual && e->adds_last && !sink->rounding.adds) add_rows(sink, rows);
     if (e->output.is_byte) return write_bytes(sink, rows);
     for (int64_t n = 0; n < rows.count; n++, rows.sums += rows.step)
-        memcpy(sink->out + (rows.filters ? rows.filters[n] : n) * sink->out_pitch, rows.sums,
+        memcpy(sink->out + filter_of(rows, n) * sink->out_pitch, rows.sums,
                rows.pixels * sizeof(float));
 }
