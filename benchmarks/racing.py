@@ -3,9 +3,10 @@
 cuDNN cannot be held to an older card's instructions, so there the rivals are our own dense kernels.
 """
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -97,7 +98,7 @@ def _race(entry: Entry, timer: Timer) -> Result:
     own = entry.choices[entry.kernel]
     packs = [(kernel, kernel.pack(bench.region, config, bench.constants)) for kernel, config in own]
     converted = [lambda k=k, p=p: NHWC.convert(k.run(p, [x])[0]) for k, p in packs]
-    checked = {name: [bench.checked(*c) for c in own] for name, own in entry.choices.items()}
+    checked = {name: list(_runnable(bench, choices)) for name, choices in entry.choices.items()}
     rivals = {name: checked[name] for name in entry.rivals} or {
         "cuDNN": _cudnn(layer, x, weight, bias)
     }
@@ -105,6 +106,13 @@ def _race(entry: Entry, timer: Timer) -> Result:
     samplers = [timer.sampler(fastest(side)) for side in sides]
     own_layout, nhwc, *others = timer.interleaved(samplers, rounds=9, seconds=1)
     return Result(dict(zip(rivals, others, strict=True)), own_layout, nhwc)
+
+
+def _runnable(bench: Bench, choices: Sequence[Choice]) -> Iterator[Callable[[], Tensor]]:
+    """Only once it is built does a Triton tile know its shared memory."""
+    for choice in choices:
+        with contextlib.suppress(Refusal):
+            yield bench.checked(*choice)
 
 
 def _cudnn(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor) -> list[Callable[[], Tensor]]:

@@ -15,7 +15,15 @@ from sparsify.calibration.measuring import Measurer
 from sparsify.storage import container
 from tests.cases import conv
 from tests.helpers import compiled_layer, module_of, only_kernels
-from tests.int8_models import assert_near, fast_kernels, images, neck, precisions, quantised, residual
+from tests.int8_models import (
+    assert_near,
+    fast_kernels,
+    images,
+    neck,
+    precisions,
+    quantised,
+    residual,
+)
 from tests.test_foreign_files import layer, nodes, write
 
 FIXTURES = Path(__file__).with_name("fixtures")

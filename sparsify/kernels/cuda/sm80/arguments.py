@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sparsify.errors import SparsifyError
 from sparsify.kernels.cuda.finishing import Numbers
 from sparsify.kernels.cuda.launch import fields
 from sparsify.kernels.cuda.operands import padded_channels
 from sparsify.kernels.cuda.sm80.tiling import Grid, Pass, Plan
 from sparsify.kernels.triton.epilogue import pitch_of
+
+_MOST_PIXELS = 2**31 - 2**16  # which the kernel counts in 31 bits
 
 
 class Divisor(ctypes.Structure):
@@ -76,6 +79,8 @@ def describe_launch(
     x, addend, output, pooled = operands
     vectors, padding, *weights = constants
     work, grid = plan.work, plan.grid(x.size)
+    if grid.batch * grid.bands * grid.width * plan.tile.rows >= _MOST_PIXELS:
+        raise SparsifyError(f"an input of {x.size} has too many pixels; split the batch")
     sources = [
         _source(plan, own, grid, operands[number], *weights[2 * number :][:2], padding)
         for number, own in enumerate(plan.passes)
