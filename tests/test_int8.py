@@ -1,6 +1,7 @@
 """`compile(dtype=torch.int8)`: what has 8 bits, what it costs, and what the data may be."""
 
 import copy
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -89,21 +90,47 @@ def test_zeros_stay_zero_and_each_filter_has_its_own_scale():
 
 @pytest.mark.parametrize("may_shift", [False, True])
 @pytest.mark.parametrize("shape", [torch.relu, F.silu, torch.clone, lambda x: -x.abs()])
-def test_a_range_has_nearly_the_least_error(shape, may_shift):
-    x = shape(torch.distributions.Laplace(0, 1).sample((100_000,)))
+def test_a_range_has_nearly_the_least_error_on_other_samples(shape, may_shift):
+    seen, x = map(shape, torch.distributions.Laplace(0, 1).sample((2, 200_000)))
     histogram = Histogram(x.device)
-    for piece in x.chunk(3):
+    for piece in seen.chunk(3):
         histogram.add(piece)
     best = best_quantisation([histogram], may_shift)
 
     def error(factor):
-        form = type(best)(best.scale * factor, best.zero_point, best.dtype)
-        return (form.dequantise(form.quantise(x), x.dtype) - x).square().sum()
+        form = replace(best, scale=best.scale * factor)
+        return float((form.dequantise(form.quantise(x), x.dtype) - x).square().sum())
 
-    assert error(1) < 1.1 * min(map(error, torch.linspace(0.4, 2, 33).tolist()))
-    is_one_sided = shape in (F.silu,) or x.max() <= 0
+    assert error(1) < 1.25 * min(map(error, torch.linspace(0.4, 2, 17).tolist()))
+    is_one_sided = shape is F.silu or x.max() <= 0
     assert (best.zero_point != 0) == (may_shift and bool(is_one_sided))
     assert best.dtype == (torch.uint8 if shape is torch.relu or best.zero_point else torch.int8)
+
+
+@pytest.mark.parametrize(
+    ("x", "least", "most"),
+    [
+        (torch.cat([torch.rand(2**21), torch.tensor([3.0])]), 1.0, 2.2),  # an outlier is clipped
+        (torch.randn(50, generator=torch.Generator().manual_seed(0)).abs(), 2.5, 5.0),
+        (F.relu6(10 * torch.randn(1000)), 5.99, 6.01),
+    ],
+    ids=["many", "few", "bounded"],
+)
+def test_a_range_leaves_room_only_where_later_samples_need_it(x, least, most):
+    histogram = Histogram(x.device)
+    histogram.add(x)
+    assert least < 255 * best_quantisation([histogram], False).scale < most
+
+
+def test_removing_dead_channels_keeps_runs_of_four_whole():
+    model = nn.Sequential(block(3, 64), conv(64, 8, 1, keep=1)).eval()
+    model[0][0].weight[[1, 6, *range(9, 31)]] = 0
+    model[1].weight *= (torch.rand(8, 16, 1, 1) < 0.5).repeat_interleave(4, 1)
+    fast = quantised(model, x := images(2))
+    assert compiled_layer(fast, "1").geometry.in_channels == 48
+    runs = compiled_layer(fast, "1").weight.ne(0).view(8, -1, 4).sum(2)
+    assert runs[runs > 0].float().mean() > 3.8
+    assert_near(fast(x), model(x))
 
 
 def test_the_bias_makes_up_for_the_mean_that_rounding_moves():
@@ -173,7 +200,7 @@ def test_layers_that_gain_nothing_stay_floating(slow, conversion, expected, monk
                 if layer.geometry.out_channels == slow
                 else 50.0
             )
-            outcome.candidates = [speeds.replace(c, microseconds=time) for c in outcome.candidates]
+            outcome.candidates = [replace(c, microseconds=time) for c in outcome.candidates]
         return outcomes
 
     monkeypatch.setattr(Measurer, "measure", with_fixed_times)

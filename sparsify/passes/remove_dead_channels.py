@@ -17,6 +17,7 @@ from sparsify.runtime.layers import FusedLayer
 from sparsify.runtime.part import TracedPart
 
 _MOST_ROUNDS = 4  # removing a filter may leave a channel before it unread, or one after it constant
+_RUN = 4  # channels in one of a CPU's 8-bit dot products
 
 
 def remove_dead_channels(part: TracedPart, context: Context) -> None:
@@ -41,6 +42,10 @@ def _remove_some(channels: Channels, context: Context) -> bool:
         for space, at in channels.segments(x):
             if space in needed:
                 needed[space] |= is_needed[at]
+    for layer, x in readers if context.is_int8 and context.target.kind == "cpu" else ():
+        for space, at in channels.segments(x):
+            if space in needed and at.start % _RUN == 0 and _has_runs(layer.weight[:, at] != 0):
+                needed[space] = needed[space].view(-1, _RUN).any(1).repeat_interleave(_RUN)
     kept = {space: _rounded(flags, context) for space, flags in needed.items()}
     kept = {space: index for space, index in kept.items() if len(index) < space.width}
     for layer, x in readers:
@@ -51,9 +56,19 @@ def _remove_some(channels: Channels, context: Context) -> bool:
     return bool(kept)
 
 
+def _has_runs(mask: Tensor) -> bool:
+    """Whether its zeros come in runs of channels, which removing one channel would put askew."""
+    if mask.shape[1] % _RUN:
+        return False
+    runs = mask.unflatten(1, (-1, _RUN)).any(2)
+    return bool(runs.float().mean() < 0.9 and mask.sum() > 0.9 * _RUN * runs.sum())
+
+
 def _rounded(needed: Tensor, context: Context) -> Tensor:
     """The needed channels, and enough dead ones to make a width that runs well."""
     width = good_width(int(needed.sum()), context.target.kind)
+    if context.is_int8 and context.target.kind == "cuda":
+        width = ceil_div(width, 16) * 16  # a pixel's bytes are read 16 at a time
     return (~needed).int().argsort(stable=True)[:width].sort().values
 
 

@@ -11,7 +11,7 @@ from sparsify.support.storages import axis_order
 _BINS = 2**16
 _AT_ONCE = 2**24  # elements
 _CLIPPINGS = 2 ** -torch.linspace(0, 4, 49, dtype=torch.float64, device="cpu")
-_BEYOND = 1.25
+_TAIL = 16  # values
 _WORTH_A_ZERO_POINT = 2.0  # it must cut the squared error by this, since it may cost speed
 _LEAST_SCALE = 2.0**-60  # the product of two is still a normal number in fp32
 _WEIGHTS_TRIED = 48  # of each filter
@@ -40,7 +40,7 @@ def best_quantisation(histograms: Sequence[Histogram], may_shift: bool) -> Quant
     """With the least squared error. Unless it `may_shift`, its zero point is 0."""
     values, counts = _filled(histograms)
     # Later samples will pass the ends. One value more at each gives room where there are few.
-    least, most = _BEYOND * min(0.0, float(values.min())), _BEYOND * max(0.0, float(values.max()))
+    least, most = -_next_record(-values, counts), _next_record(values, counts)
     values = torch.cat([values, values.new_tensor([least, most])])
     counts = torch.cat([counts, counts.new_ones(2)])
     zeros = torch.zeros_like(_CLIPPINGS)
@@ -53,6 +53,14 @@ def best_quantisation(histograms: Sequence[Histogram], may_shift: bool) -> Quant
     scales = (highs - lows) / 255
     own, shifted = _best(values, counts, scales, (-lows / scales).round(), torch.uint8)
     return shifted if own * _WORTH_A_ZERO_POINT < error else signed
+
+
+def _next_record(values: Tensor, counts: Tensor) -> float:
+    """Where the next value past all of these is expected, if their tail is exponential; or 0."""
+    values, order = values.clamp(min=0).sort(descending=True)
+    taken = counts[order].cumsum(0).clamp(max=_TAIL)
+    shares = taken.diff(prepend=taken.new_zeros(1)) / taken[-1]
+    return float(values[0] + 2**0.5 * (shares @ values - values[shares > 0][-1]))
 
 
 def _filled(histograms: Sequence[Histogram]) -> tuple[Tensor, Tensor]:
