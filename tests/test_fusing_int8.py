@@ -14,8 +14,6 @@ from torchvision.ops import SqueezeExcitation
 import sparsify
 from sparsify import quantising
 from sparsify.calibration.bench import Bench
-from sparsify.quantising import nans
-from sparsify.runtime import functions
 from sparsify.runtime.flows import FlowGroup
 from sparsify.runtime.groups import Group
 from sparsify.runtime.operations import operation
@@ -135,14 +133,3 @@ def check_program(seed):
 @torch.no_grad()
 def test_random_programs_whatever_fuses():
     assert sum(map(check_program, range(2))) > 0
-
-
-def test_a_large_result_gets_its_nan_in_place(monkeypatch):
-    monkeypatch.setattr(nans, "_LARGE", 0)
-    model = module_of(lambda m, x: (y := m.a(x).relu(), m.b(y)), a=conv(16, 16), b=conv(16, 16))
-    x = images(3, 16, 2, 3, torch.float16).contiguous(memory_format=torch.channels_last)
-    fast = in_8_bits(model, x, lambda fusion: 0.0)
-    assert sum(node.target is functions.with_nans_ for node in fast.graph.nodes) == 2
-    clean, x[1, 3, 0, 0] = fast(x), torch.nan
-    for ours, theirs in zip(fast(x), clean, strict=True):
-        assert ours[1].isnan().all() and torch.equal(ours[::2], theirs[::2])

@@ -91,6 +91,5 @@ SUBSTITUTES: dict[Any, Any] = {
     functions.reaches: _reaches,
     functions.max_pool: _max_pool,
     functions.restore: _restore,
-    functions.with_nans_: functions.with_nans,
     len: _length,
 }

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparsify.ir.layer import mask_digest
 from sparsify.kernels.cuda import ordering
+from sparsify.kernels.cuda.work import CELL_BYTES, CELL_CHANNELS
 from sparsify.kernels.triton.block_sparse.packing import occupied
 from sparsify.passes.channels import Channels, Space
 from sparsify.passes.context import Context
@@ -56,12 +57,15 @@ def reorder_channels(part: TracedPart, context: Context) -> None:
 
 
 def _search(masks: dict[Space, list[Tensor]], context: Context) -> dict[Space, Tensor]:
+    cell = CELL_BYTES if context.is_int8 else CELL_CHANNELS
     subjects = {
-        space: ("order", [(tuple(mask.shape), mask_digest(mask)) for mask in own])
+        space: ("order", cell, [(tuple(mask.shape), mask_digest(mask)) for mask in own])
         for space, own in masks.items()
     }
     missing = [space for space in masks if context.cache.get(subjects[space]) is None]
-    jobs = [functools.partial(_order_of, [m.numpy() for m in masks[space]]) for space in missing]
+    jobs = [
+        functools.partial(_order_of, [m.numpy() for m in masks[space]], cell) for space in missing
+    ]
     with running(jobs) as replies:
         found = {reply.position: reply.result for reply in replies}
     for position, space in enumerate(missing):
@@ -69,8 +73,8 @@ def _search(masks: dict[Space, list[Tensor]], context: Context) -> dict[Space, T
     return {space: torch.tensor(context.cache.get(subjects[space])) for space in masks}
 
 
-def _order_of(masks: list[np.ndarray]) -> list[int]:
-    return ordering.channel_order(list(map(torch.from_numpy, masks))).tolist()
+def _order_of(masks: list[np.ndarray], cell_channels: int) -> list[int]:
+    return ordering.channel_order(list(map(torch.from_numpy, masks)), cell_channels).tolist()
 
 
 def _keeps_vectors(mask: Tensor, order: Tensor) -> bool:

@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sparsify.kernels.triton.launch import can_launch_on
 from sparsify.passes.nodes import example, layer_of
 from sparsify.quantising.rewriting import add_call
 from sparsify.runtime import functions
 from sparsify.runtime.operations import ELEMENTWISE, IGNORE_VALUES, VIEWS, is_in_place, operation
 from sparsify.runtime.part import TracedPart
 
-_LARGE = 2**21  # elements. Less is not worth a write, which keeps branches from running together.
 # A NaN that these take away must not count.
 _FILTERS = ("nan_to_num", "where", "masked_fill", "fmax", "fmin", "getitem", "select", "narrow")
 
@@ -63,10 +61,7 @@ def carry_nans(part: TracedPart, mixed: Container[fx.Node]) -> None:
             by_sample = (owner.args[0] if operation(owner) == "dequantise" else owner) not in mixed
             before = max(marked, flags[entry]).next
             args = marked, flags[entry], by_sample
-            if by_sample and _is_large_result(part, owner, readers):
-                marked = add_call(functions.with_nans_, args, readers[0], example(owner))
-            else:
-                marked = add_call(functions.with_nans, args, before, example(owner))
+            marked = add_call(functions.with_nans, args, before, example(owner))
         for reader in readers:
             reader.replace_input_with(owner, marked)
 
@@ -91,13 +86,6 @@ def _is_data(node: fx.Node) -> bool:
     x = example(node)
     is_here = node.meta.get("on_device") and node.meta.get("from_values", True)
     return x is not None and x.is_floating_point() and bool(is_here)
-
-
-def _is_large_result(part: TracedPart, node: fx.Node, readers: list[fx.Node]) -> bool:
-    """A layer's own, so that marking it in new memory would take a pass for that alone."""
-    made = node.args[0] if operation(node) == "restore" and node.args[2] is None else node
-    is_last = [reader.op for reader in readers] == ["output"] and layer_of(part, made) is not None
-    return is_last and can_launch_on(part.device) and node.meta["example"].numel() >= _LARGE
 
 
 def _flags_of(part: TracedPart, entry: fx.Node) -> fx.Node:

@@ -9,7 +9,6 @@ from torch import Tensor
 from sparsify.ir.quantisation import Quantisation
 from sparsify.kernels import max_pool as pooling
 from sparsify.kernels.layouts import NCHW, NHWC
-from sparsify.kernels.triton.nans import try_fill
 
 
 class AssumptionFailed(RuntimeError):
@@ -155,10 +154,3 @@ def with_nans(y: Tensor, nans: Tensor, by_sample: bool) -> Tensor:
     if by_sample and y.dim() and y.shape[:1] == nans.shape:
         return y + nans.to(y.dtype).view(-1, *[1] * (y.dim() - 1))
     return y + nans.sum().to(y.dtype)
-
-
-def with_nans_(y: Tensor, nans: Tensor, by_sample: bool) -> Tensor:
-    """On a GPU this costs a launch, and no pass."""
-    if y.requires_grad or nans.requires_grad:
-        return with_nans(y, nans, by_sample)
-    return y if by_sample and try_fill(y, nans) else y.copy_(with_nans(y, nans, by_sample))

@@ -44,10 +44,13 @@ class Work:
         return CELL_BYTES // self.in_itemsize
 
     @cached_property
+    def widest_input(self) -> int:
+        return max(part.in_channels for part in (self.geometry, self.shortcut) if part)
+
+    @property
     def chunk_channels(self) -> int:
         """Of a patch: 128 bytes of each pixel, or 64 if no input has more 8-bit channels."""
-        widest = max(part.in_channels for part in (self.geometry, self.shortcut) if part)
-        return BLOCK if widest <= BLOCK else 2 * self.cell_channels
+        return BLOCK if self.widest_input <= BLOCK else 2 * self.cell_channels
 
     @property
     def chunk_cells(self) -> int:

@@ -400,18 +400,6 @@ def copy_padded(
 
 
 @triton.jit
-def fill_nans(
-    y: tl.tensor, nans: tl.tensor, size: tl.tensor, WIDE: tl.constexpr, OVERLAP: tl.constexpr
-) -> None:
-    sample, offsets = block_index(WIDE), tl.arange(0, 1024)
-    await_inputs(OVERLAP)
-    mark = tl.load(nans + sample).to(tl.float32)
-    if mark != mark:
-        for start in range(0, size, 1024):
-            tl.store(y + sample * size + start + offsets, mark, start + offsets < size)
-
-
-@triton.jit
 def compare(
     copy: tl.tensor,
     blocks: tl.tensor,

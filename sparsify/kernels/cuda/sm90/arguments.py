@@ -10,6 +10,22 @@ from sparsify.kernels.cuda.sm90.tiling import MAX_PATCHES, Plan
 from sparsify.kernels.cuda.work import BLOCK, round_up
 from sparsify.kernels.triton.launch import ceil_div
 
+_DIVISORS = (
+    *("filter_tiles", "column_tiles", "row_tiles", "tile_images", "pitch", "tile_windows"),
+    *("patch_slots", "weight_slots"),
+)
+
+
+class Divider(ctypes.Structure):
+    """Mirrors `Divider` in rings.cu."""
+
+    _fields_ = fields(ctypes.c_uint32, "multiplier shift")
+
+    @staticmethod
+    def by(divisor: int) -> "Divider":
+        shift = (divisor - 1).bit_length()
+        return Divider(ceil_div(1 << 31 + shift, divisor), shift)
+
 
 class Arguments(ctypes.Structure):
     """Mirrors `Arguments` in rings.cu."""
@@ -22,11 +38,12 @@ class Arguments(ctypes.Structure):
             stages_per_block chunks chunk_channels tile_patches
             shortcut_chunks shortcut_stride_w shortcut_stride_h
             tiles filter_tiles column_tiles row_tiles
-            tile_columns tile_rows tile_images pitch stride_w stride_h
+            tile_columns tile_windows tile_rows tile_images pitch stride_w stride_h
             patch_slots patch_slot_bytes patch_bytes
             result_slots result_block_bytes residual_start residual_bytes stores store_bytes
             weight_slots keeps_weights""",
         ),
+        *[(f"by_{name}", Divider) for name in _DIVISORS],
         ("numbers", Numbers),
         *fields(ctypes.c_uint32, "patches_across patches_down"),
         *fields(ctypes.c_int32 * MAX_PATCHES, "patch_lefts patch_tops"),
@@ -69,6 +86,7 @@ def describe_launch(
         column_tiles=column_tiles,
         row_tiles=row_tiles,
         tile_columns=columns,
+        tile_windows=max(1, columns // 2),
         tile_rows=tile.rows,
         tile_images=tile.images,
         pitch=tile.pitch,
@@ -90,6 +108,8 @@ def describe_launch(
         patch_lefts=plan.across.starts,
         patch_tops=plan.down.starts,
     )
+    for name in _DIVISORS:
+        setattr(arguments, f"by_{name}", Divider.by(getattr(arguments, name)))
     channels = padded_channels(geometry.in_channels, work.in_itemsize)
     filters = padded_channels(geometry.out_channels, work.out_itemsize)
     addends = work.shortcut.in_channels if work.shortcut else geometry.out_channels

@@ -33,10 +33,10 @@ constexpr u32 ENDS_PATCH = 1, ENDS_TILE = 2, ENDS_SUMS = 4;
 constexpr u32 TURNS = 2, RESULTS_WRITTEN = 4;  // named barriers
 constexpr bool MOVES_REGISTERS = SUMS_TWICE && THREADS > 256;  // from the warps that copy
 
-// Neighbouring blocks share pixels. Filters rotate with each wave, since some take more steps.
+// Neighbouring blocks share pixels. Filters rotate about once a wave, since some take more steps.
 DEVICE u32 first_filter_block(const Arguments& a, u32 tile) {
-  const u32 wave = a.keeps_weights ? 0 : (tile - tile % a.filter_tiles) / gridDim.x;
-  return (tile + wave) % a.filter_tiles * WARPGROUPS;
+  const u32 turned = tile + (a.keeps_weights ? 0 : a.by_filter_tiles(tile) * a.filter_tiles / 128);
+  return (turned - a.by_filter_tiles(turned) * a.filter_tiles) * WARPGROUPS;
 }
 
 DEVICE const char* first_stage(const Arguments& a, u64 stream) {
@@ -132,8 +132,8 @@ struct Filters {
   }
 
   DEVICE float result(const Arguments& a, const Sums& sums, int i, float residual) const {
-    const float x = SUMS_TWICE ? scaled(RECIPE, shortcut[i / 2 % 2], sums[i], earlier[i * SUMS_TWICE])
-                               : biased(sums, i);
+    const float x = SUMS_TWICE
+        ? scaled(RECIPE, shortcut[i / 2 % 2], sums[i], earlier[i * SUMS_TWICE]) : biased(sums, i);
     return finished(RECIPE, a.numbers, x, residual, own[i / 2 % 2].factor);
   }
 };
@@ -225,12 +225,12 @@ DEVICE void write_results(const Arguments& a, const Sums& sums, const Filters& f
 DEVICE void pool_results(const Arguments& a, u32 block, u32 first_filter, Corner corner) {
   constexpr u32 UNITS = 4 * itemsize(OUTPUT);  // of 16 bytes, in a pixel
   const u32 unit = threadIdx.x % UNITS, filter = first_filter + 64 / UNITS * unit;
-  const u32 columns = a.tile_columns / 2, height = a.out_height / 2, width = a.out_width / 2;
+  const u32 columns = a.tile_windows, height = a.out_height / 2, width = a.out_width / 2;
   const u32 windows = a.tile_rows / 2 * columns * a.tile_images;
 #pragma unroll 1
   for (u32 window = threadIdx.x % 128 / UNITS; window < windows; window += 128 / UNITS) {
-    const u32 image = window % a.tile_images, place = window / a.tile_images;
-    const u32 column = place % columns, row = place / columns;
+    const u32 place = a.by_tile_images(window), image = window - place * a.tile_images;
+    const u32 row = a.by_tile_windows(place), column = place - row * columns;
     u32 best[4];
 #pragma unroll
     for (u32 tap = 0; tap < 4; tap++) {
@@ -269,14 +269,16 @@ struct SplitEpilogue {
 #pragma unroll
     for (u32 i = 0; i < 2 * OWN; i++) {
       const u32 pixel = (i / 2 * SHARES + own_share()) * 8 + threadIdx.x % 4 * 2 + i % 2;
-      const u32 place = pixel / a.tile_images, column = place % a.pitch, row = place / a.pitch;
-      const u32 n = corner.image + pixel % a.tile_images;
+      const u32 place = a.by_tile_images(pixel), row = a.by_pitch(place);
+      const u32 column = place - row * a.pitch, n = corner.image + pixel - place * a.tile_images;
       const u32 y = corner.row + row, x = corner.column + column;
       const bool exists = column < a.tile_columns && row < a.tile_rows && filter < a.filters &&
                           n < a.batch && y < a.out_height && x < a.out_width;
       const u64 index = ((u64)n * a.out_height + y) * a.out_width + x;
-      targets[i] = exists ? a.direct + (index * a.direct_stride + filter) * itemsize(OUTPUT) : nullptr;
-      sources[i] = a.residual + (exists ? index * a.residual_stride + filter : 0) * itemsize(RESIDUAL);
+      const u64 target = index * a.direct_stride + filter;
+      const u64 source = index * a.residual_stride + filter;
+      targets[i] = exists ? a.direct + target * itemsize(OUTPUT) : nullptr;
+      sources[i] = a.residual + (exists ? source * itemsize(RESIDUAL) : 0);
       asm volatile("" : "+l"(targets[i]));  // now, while the previous kernel runs
     }
   }
@@ -341,7 +343,7 @@ struct SplitEpilogue {
                : "l"(values_at(0)), "l"(patch_at(0)), "r"(positions), "r"(add), "n"(HALF))
 #else
 #define MULTIPLY(types)                                                                           \
-  _Pragma("unroll") for (int part = 0; part < 2; part++)                                          \
+  _Pragma("unroll") for (int part = 0; part < STEP_PARTS; part++)                                 \
     asm volatile("{.reg .pred add; setp.ne.u32 add, " OPERAND_2 ", 0;"                            \
                  "wgmma.mma_async.sync.aligned." SHAPE types " {" SUM_REGISTERS "}, " OPERAND_0   \
                  ", " OPERAND_1 ", add" PRODUCT_SCALES ";}"                                       \
@@ -359,22 +361,39 @@ DEVICE void multiply(Sums& sums, bool is_shortcut, u32 values, u32 pixels, u32 p
   commit_products();
 }
 
+// What a thread keeps of a stage in registers.
+struct Stage {
+  u32 header[HEADER_WORDS], positions[POSITION_WORDS] = {};
+
+  DEVICE Stage(const Ring& weights) {
+    weights.await_filled();
+#pragma unroll
+    for (int i = 0; i < HEADER_WORDS; i += 4)
+      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(header[i]), "=r"(header[i + 1]), "=r"(header[i + 2]), "=r"(header[i + 3])
+                   : "r"(weights.buffer() + 4 * i) : "memory");
+    const u32 own = weights.buffer() + HEADER_BYTES + threadIdx.x % 128 * 4;
+#pragma unroll
+    for (int word = 0; word < POSITION_WORDS * SPARSE; word++)
+      asm volatile("ld.shared.u32 %0, [%1];" : "=r"(positions[word])
+                   : "r"(own + word * POSITIONS_BYTES) : "memory");
+  }
+};
+
 // Teams take tiles in turns from the same rings, so that one multiplies while the other finishes.
 DEVICE void compute(const Arguments& a, u32 team, u32 warpgroup, Ring patches, Ring weights,
                     Ring results) {
-  const u32 thread = threadIdx.x % 128;
-  const bool leads_warp = thread % 32 == 0;
+  const bool leads_warp = threadIdx.x % 32 == 0;
   Sums sums;
   Filters filters;
   SplitEpilogue split;
   if (SPLITS) filters.load(a, first_filter_block(a, blockIdx.x)), split.locate(a), await_cluster();
   await_previous_kernel();
   if (SPLITS) split.fetch_residuals();
-  u32 lead = warpgroup == 0 ? STAGGER : 0;
-  if (STAGGER && warpgroup == 1) meet(TURNS, 256);
   for (u32 tile = blockIdx.x + team * gridDim.x; tile < a.tiles; tile += TEAMS * gridDim.x) {
     if (TEAMS > 1 && tile != blockIdx.x) {
-      patches.skip(a.tile_patches), weights.skip(stages_of(a, tile - gridDim.x)), results.advance();
+      patches.skip(a.tile_patches, a.by_patch_slots), results.advance();
+      weights.skip(stages_of(a, tile - gridDim.x), a.by_weight_slots);
       meet(TURNS + team, 256);
     }
     const u32 block = first_filter_block(a, tile) + warpgroup;
@@ -390,26 +409,20 @@ DEVICE void compute(const Arguments& a, u32 team, u32 warpgroup, Ring patches, R
       arrive_if(leads_warp && held_patch, held_patch);
     };
     const auto run_stage = [&](bool is_shortcut) {
-      u32 header[HEADER_WORDS], positions[POSITION_WORDS] = {};
       patches.await_filled();
-      weights.await_filled();
-      const u32 stage = weights.buffer();
-#pragma unroll
-      for (int i = 0; i < HEADER_WORDS; i += 4)
-        asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(header[i]), "=r"(header[i + 1]),
-                       "=r"(header[i + 2]), "=r"(header[i + 3])
-                     : "r"(stage + 4 * i) : "memory");
-#pragma unroll
-      for (int word = 0; word < POSITION_WORDS * SPARSE; word++)
-        asm volatile("ld.shared.u32 %0, [%1];" : "=r"(positions[word])
-                     : "r"(stage + HEADER_BYTES + word * POSITIONS_BYTES + thread * 4) : "memory");
-      const u32 summary = __shfl_sync(~0u, header[0], 0);
+      const Stage stage(weights);
+      const u32 summary = __shfl_sync(~0u, stage.header[0], 0);
       const u32 count = summary & 0xffff, flags = summary >> 16;
-      const u32 values = descriptor_address(stage + VALUES_START);
+      const u32 values = descriptor_address(weights.buffer() + VALUES_START);
       const u32 patch = descriptor_address(patches.buffer());
-      const u32 first = patch + (header[1] & 0xffff);
-      multiply<0>(sums, is_shortcut, values, first, positions[0], held_weights != 0);
+      const auto run_step = [&](int step, u32 add) {
+        const u32 own = values + step * VALUES_BYTES / 16;
+        const u32 word = stage.positions[step / WORD_STEPS];
+        const u32 pixels = patch + (stage.header[1 + step / 2] >> step % 2 * 16 & 0xffff);
+        if (step % WORD_STEPS) multiply<WORD_STEPS - 1>(sums, is_shortcut, own, pixels, word, add);
+        else multiply<0>(sums, is_shortcut, own, pixels, word, add);
+      };
+      run_step(0, held_weights != 0);
 
       // The first step hides the bookkeeping.
       await_commits<1>();
@@ -425,25 +438,21 @@ DEVICE void compute(const Arguments& a, u32 team, u32 warpgroup, Ring patches, R
 #pragma unroll
       for (int step = 1; step < STAGE_STEPS; step++) {
         if (step >= count) break;
-        const u32 own_values = values + step * VALUES_BYTES / 16, offsets = header[1 + step / 2];
-        const u32 pixels = patch + (step % 2 ? offsets >> 16 : offsets & 0xffff);
-        const u32 word = positions[step / WORD_STEPS];
-        if (step % WORD_STEPS) multiply<WORD_STEPS - 1>(sums, is_shortcut, own_values, pixels, word, 1);
-        else multiply<0>(sums, is_shortcut, own_values, pixels, word, 1);
+        run_step(step, 1);
       }
-      if (STAGGER && lead && --lead == 0) signal(TURNS, 256);
       return !(flags & ENDS_SUMS);
     };
-    // Written twice so that a stage's positions are not loaded over those still in flight.
-    while (run_stage(false) && run_stage(false)) {}
-    await_products(sums);
-    if (STAGGER && lead) lead = 0, signal(TURNS, 256);
+    const auto sum = [&](bool is_shortcut) {
+      // Written twice so that a stage's positions are not loaded over those still in flight.
+      while (run_stage(is_shortcut) && run_stage(is_shortcut)) {}
+      await_products(sums);
+    };
+    sum(false);
     if (SUMS_TWICE) {
       release();
       held_weights = held_patch = 0;
       filters.set_aside(sums);
-      while (run_stage(true) && run_stage(true)) {}
-      await_products(sums);
+      sum(true);
     }
     if (SPLITS) return split.finish(a, sums, filters, results);
     release();

@@ -50,6 +50,7 @@ def assemble(name: str, finish: Finish, plan: Plan, stream: Stream, constants: C
         work.pools,
         tuple(BYTES[dtype] for dtype in inputs if dtype in BYTES),
         work.chunk_cells,
+        plan.step_parts,
     )
     if stream.is_even:
         plan = replace(plan, stages=stream.stages.shape[1])

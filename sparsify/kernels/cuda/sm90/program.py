@@ -40,7 +40,7 @@ class Variant(HopperProgram):
     pools: bool = False
     byte_inputs: tuple[str, ...] = ()  # the types that 8-bit products read: then the shortcut's
     chunk_cells: int = 2
-    stagger: int = 0
+    step_parts: int = 2  # of a dense step's 64 bytes, the halves that can hold channels
 
     def macros(self) -> dict[str, object]:
         is_integer = bool(self.byte_inputs)
@@ -63,7 +63,7 @@ class Variant(HopperProgram):
             "STAGE_STEPS": self.stage_steps,
             "POOLS": int(self.pools),
             "RECIPE": self.recipe,
-            "STAGGER": self.stagger,
+            "STEP_PARTS": self.step_parts,
         }
 
     def template(self) -> str:

@@ -1,9 +1,10 @@
-"""The shapes that a tile of the output may take."""
+"""The shapes that a tile of the output may take, and which of them to time."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
-from sparsify.kernels.cuda.sm90.tiling import MAX_PIXELS
+from sparsify.kernels.cuda.sm90.tiling import MAX_PIXELS, Tile
 from sparsify.kernels.cuda.work import Axis, Work, round_up
 from sparsify.kernels.triton.launch import ceil_div
 
@@ -32,6 +33,18 @@ def tile_shapes(work: Work, size: tuple[int, int, int], across: Axis) -> Iterato
                     break
                 is_odd = work.out_itemsize == 1 and rows > 1 and pitch * images % 2 == 1
                 yield rows, columns, images, pitch + is_odd  # see `Plan.fits`
+
+
+def shortlist(ranked: Sequence[tuple[float, Tile]], most: int) -> list[Tile]:
+    """The best of each kind, which an estimate compares least well, and then other sizes."""
+    close = [tile for cycles, tile in ranked if cycles <= 1.35 * ranked[0][0]]
+    chosen: list[Tile] = []
+    for gap in (math.inf, 0.2):
+        for tile in close:
+            rivals = [other.pixels for other in chosen if other.kind == tile.kind]
+            if all(abs(tile.pixels - rival) > gap * rival for rival in rivals):
+                chosen.append(tile)
+    return chosen[:most]
 
 
 def _widths(work: Work, across: Axis, width: int, out_width: int) -> list[tuple[int, int]]:

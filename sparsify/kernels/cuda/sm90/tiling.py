@@ -32,7 +32,6 @@ MAX_STRIDE = 8
 SHARED_BYTES = FEATURES[90].shared_memory
 BARRIER_BYTES = 4 * 16 * MAX_SLOTS
 _MOST_KEPT_FILTER_TILES = 4  # the grid is then a multiple of them, which may leave processors idle
-EXTRA_RESULT = False
 
 
 @dataclass(frozen=True)
@@ -192,6 +191,12 @@ class Plan:
         return self.work.chunk_cells * CELL_BYTES
 
     @property
+    def step_parts(self) -> int:
+        """The products in a dense step. Narrow inputs fill only the first."""
+        is_narrow = self.work.widest_input <= self.work.cell_channels // 2
+        return 1 if is_narrow and not self.tile.is_sparse else 2
+
+    @property
     def row_pixels(self) -> int:
         return self.tile.pitch * self.tile.images
 
@@ -255,7 +260,7 @@ class Plan:
     def _useful_slots(self) -> Slots:
         """A block with one tile takes only what it fills, to leave room for the next kernel."""
         if not self.tile.splits:
-            return Slots(MAX_SLOTS, MAX_SLOTS, MAX_SLOTS)
+            return Slots(MAX_SLOTS, MAX_SLOTS, 3 + self.work.has_residual)
         patch_steps = self.work.chunk_cells * (self.down.halo + 1) * (self.across.halo + 1)
         stages = self.block_patches * ceil_div(patch_steps, self.tile.stage_steps)
         return Slots(min(self.block_patches, MAX_SLOTS), min(stages, MAX_SLOTS), 1)
@@ -290,6 +295,8 @@ class Plan:
         """Each block stays with its filters, and each slot with its stage, which loads once."""
         if not self.stages or self.tile.splits or self.filter_tiles > _MOST_KEPT_FILTER_TILES:
             return False
+        if self.work.geometry.is_pointwise and self.stages > 2:  # brief patches need the room
+            return False
         slots = self._kept_slots
         return slots.weights <= MAX_SLOTS and self.shared_bytes(slots) <= SHARED_BYTES
 
@@ -299,33 +306,37 @@ class Plan:
 
     @cached_property
     def slots(self) -> Slots:
-        """Spends the spare memory on whichever ring looks fewer steps ahead."""
-        taps = len(self.down.taps) * len(self.across.taps)
-        patch_steps = self.work.chunk_cells * taps / self.patches
-        stage_steps = min(self.tile.stage_steps, patch_steps)
-        slots = self._kept_slots if self.keeps_weights else self.smallest_slots
-        most_weights = slots.weights if self.keeps_weights else self._useful_slots.weights
-        if self.tile.teams > 1 or self.work.out_itemsize == 1:
-            deeper = replace(slots, results=slots.results + 1)
-            if EXTRA_RESULT and not self.tile.splits and self.shared_bytes(deeper) <= SHARED_BYTES:
+        """Spends the spare memory on whichever ring looks the fewest steps ahead."""
+        work, slots, most = self.work, self.smallest_slots, self._useful_slots
+        if self.keeps_weights:
+            slots, most = self._kept_slots, replace(most, weights=0)
+        patch_steps = work.chunk_cells * len(self.down.taps) * len(self.across.taps) / self.patches
+        # For each ring: the steps of a slot, and how many slots are always in use.
+        rings = {
+            "patches": (patch_steps, 1.0),
+            "weights": (min(self.tile.stage_steps, patch_steps), 1.0),
+            "results": (work.cells, 0.4 + work.has_residual),
+        }
+        while rings:
+            ring = min(rings, key=lambda r: (getattr(slots, r) - rings[r][1]) * rings[r][0])
+            deeper = replace(slots, **{ring: getattr(slots, ring) + 1})
+            is_useful = getattr(deeper, ring) <= getattr(most, ring)
+            if is_useful and self.shared_bytes(deeper) <= SHARED_BYTES:
                 slots = deeper
-        while True:
-            options = [
-                Slots(slots.patches + 1, slots.weights, slots.results),
-                Slots(slots.patches, slots.weights + 1, slots.results),
-            ]
-            if (slots.patches - 1) * patch_steps > (slots.weights - 1) * stage_steps:
-                options.reverse()
-            options = [
-                option
-                for option in options
-                if option.patches <= self._useful_slots.patches
-                and option.weights <= most_weights
-                and self.shared_bytes(option) <= SHARED_BYTES
-            ]
-            if not options:
-                return slots
-            slots = options[0]
+            else:
+                del rings[ring]
+        return slots
+
+    def storing_cycles(self, size: tuple[int, int, int]) -> float:
+        """A rough time for one thread to store a tile, and to fetch the next one's residual."""
+        work, tile = self.work, self.tile
+        _, height, width = work.tiled_size(*size)
+        out_width = work.geometry.output_size(height, width)[1]
+        boxes = 1 if self.columns_at(width, out_width) >= out_width else tile.rows
+        moving = self.pixels * work.out_itemsize * (1 + 0.75 * work.has_residual)
+        return 700 + tile.warpgroups * (
+            170 * (boxes * work.keeps_unpooled + work.has_residual) + moving
+        )
 
     def columns_at(self, width: int, out_width: int) -> int:
         """The output columns of one tile, for images of this width."""

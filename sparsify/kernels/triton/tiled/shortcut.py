@@ -26,8 +26,7 @@ def _shortcut(region: ConvChain) -> Layer:
 
 
 def validate(region: ConvChain, saved: Any) -> Tile:
-    for layer in (_shortcut(region), region.body):
-        require_triton_layer("tiled", layer)
+    require_triton_layer("tiled", _shortcut(region))
     return Tile.from_dict(saved, **space.ranges(region.body))
 
 

@@ -1,13 +1,12 @@
 """Which tiles are worth timing for `patch`."""
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from sparsify.ir.layer import Layer
-from sparsify.kernels.cuda.sm90.shapes import sharings, tile_shapes
+from sparsify.kernels.cuda.sm90.shapes import sharings, shortlist, tile_shapes
 from sparsify.kernels.cuda.sm90.tiling import SHARED_BYTES, SHORT_STAGE, DenseTile, Plan, Tile
 from sparsify.kernels.cuda.work import BLOCK, Work
 from sparsify.kernels.triton.launch import ceil_div
@@ -17,16 +16,7 @@ _MOST_SPLIT_PIXELS = 64  # that one block finishes from its registers
 
 
 def choose_tiles(layer: Layer, work: Work, masks: Sequence[Tensor]) -> list[Tile]:
-    """The best of each kind, which the estimate compares least well, and then other sizes."""
-    ranked = ranked_tiles(work, layer.input_size, layer.target.processors)
-    close = [tile for cycles, tile in ranked if cycles <= 1.3 * ranked[0][0]]
-    chosen: list[Tile] = []
-    for gap in (math.inf, 0.2):
-        for tile in close:
-            rivals = [other.pixels for other in chosen if other.kind == tile.kind]
-            if all(abs(tile.pixels - rival) > gap * rival for rival in rivals):
-                chosen.append(tile)
-    return chosen[:_MOST_CONFIGS]
+    return shortlist(ranked_tiles(work, layer.input_size, layer.target.processors), _MOST_CONFIGS)
 
 
 @functools.lru_cache(maxsize=256)
@@ -70,7 +60,7 @@ def _cycles(plan: Plan, size: tuple[int, int, int], processors: int) -> float:
     tile, work, patches = plan.tile, plan.work, plan.block_patches
     blocks, steps = plan.tiles(size) * tile.shares, work.cells / tile.shares
     stages = max(patches, steps / tile.stage_steps)
-    multiplying = steps * 0.95 * max(plan.pixels, 40 + plan.pixels / 2)
+    multiplying = steps * 0.475 * plan.step_parts * max(plan.pixels, 40 + plan.pixels / 2)
     products = max(multiplying * tile.warpgroups, 200 * stages + 0.7 * multiplying)
     loads = (patches * plan.patch_bytes + steps * tile.warpgroups * tile.step_bytes) / 70
     main = max(products, loads) + 0.2 * min(products, loads)
@@ -81,8 +71,7 @@ def _cycles(plan: Plan, size: tuple[int, int, int], processors: int) -> float:
         is_crowded = tile.splits >= 4 and blocks > 0.85 * processors
         is_alone = 2 * plan.shared_bytes(plan.slots) > SHARED_BYTES
         return cycles * (1.6 if is_alone else 1.1) if is_crowded else cycles
-    epilogue = 8.5 * tile.pixels * (1 + 1.3 * extras)
+    epilogue = 400 + 8.5 * tile.pixels * (1 + 1.3 * extras)
     computing = max(main + 200, epilogue) if tile.teams > 1 else main + 0.6 * epilogue
-    slot = (1800 + 2 * tile.pixels * tile.warpgroups) * (1 + 0.75 * extras)
-    waiting = slot / plan.smallest_slots.results
-    return 2800 + ceil_div(blocks, processors) * max(computing, waiting) + epilogue
+    storing = plan.storing_cycles(size)
+    return 2800 + ceil_div(blocks, processors) * max(computing, storing) + epilogue

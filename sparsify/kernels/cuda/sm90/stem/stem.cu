@@ -226,10 +226,12 @@ struct Epilogue {
   }
 
   // The maxima along a row, for windows that start at every other column from `column`.
+  template <bool MAY_OVERHANG>
   DEVICE void pool_across(const Arguments& a, const float (&sums)[PIXELS / 2], int row, int column,
                           Pair (&maxima)[OCTETS]) const {
     const int own_column = column + own_pixel();
-    const int room = u32(row) < a.sum_rows ? a.sum_columns - own_column : 0;
+    int room = PIXELS;
+    if (MAY_OVERHANG) room = u32(row) < a.sum_rows ? a.sum_columns - own_column : 0;
     Pair next = lowest();
 #pragma unroll
     for (int octet = OCTETS - 1; octet >= 0; octet--) {
@@ -342,7 +344,10 @@ ENTRY_POINT(const __grid_constant__ TensorMap output, const __grid_constant__ Ar
 
 #if POOL
       Pair maxima[OCTETS];
-      epilogue.pool_across(a, sums, at.row, at.column, maxima);
+      if (u32(at.row) >= a.sum_rows || 2 * a.out_columns - a.pool_left + POOL - 2 > a.sum_columns)
+        epilogue.pool_across<true>(a, sums, at.row, at.column, maxima);
+      else
+        epilogue.pool_across<false>(a, sums, at.row, at.column, maxima);
 #pragma unroll
       for (int i = 0; i < OCTETS; i++) window[i] = maximum(window[i], maxima[i]);
       if (round > 0 && round % 2 != POOL % 2) {

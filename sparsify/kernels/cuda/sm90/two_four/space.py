@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsify.ir.layer import Layer
 from sparsify.kernels.cuda.cells import accepted_steps
-from sparsify.kernels.cuda.sm90.shapes import sharings, tile_shapes
+from sparsify.kernels.cuda.sm90.shapes import sharings, shortlist, tile_shapes
 from sparsify.kernels.cuda.sm90.tiling import LONG_STAGE, SHORT_STAGE, Plan, Tile
 from sparsify.kernels.cuda.work import BLOCK, Work
 from sparsify.kernels.triton.launch import ceil_div
@@ -19,7 +19,7 @@ _MOST_CONFIGS = 4
 def choose_tiles(layer: Layer, work: Work, masks: Sequence[Tensor]) -> list[Tile]:
     has_conflicts = bool(accepted_steps(masks, work.cell_channels).max() > 1)
     ranked = ranked_tiles(work, layer.input_size, has_conflicts, layer.target.processors)
-    tiles = _shortlist(ranked)
+    tiles = shortlist(ranked, _MOST_CONFIGS)
     if tiles and work.geometry.is_pointwise:
         # Overlapping was up to 30% slower on some of these, and the choice needs no new program.
         tiles.append(replace(tiles[0], overlap=False))
@@ -34,18 +34,6 @@ def ranked_tiles(
     plans = [plan for plan in _plans(work, size, has_conflicts, processors) if plan.fits()]
     estimates = [(_cycles(plan, size, processors), plan.tile) for plan in plans]
     return tuple(sorted(estimates, key=lambda estimate: estimate[0]))
-
-
-def _shortlist(ranked: tuple[tuple[float, Tile], ...]) -> list[Tile]:
-    """The best few that differ by more than the estimate can tell apart."""
-    chosen: list[Tile] = []
-    for cycles, tile in ranked:
-        if len(chosen) == _MOST_CONFIGS or cycles > 1.3 * ranked[0][0]:
-            break
-        rivals = [other.pixels for other in chosen if other.kind == tile.kind]
-        if len(rivals) < 3 and all(abs(tile.pixels - rival) > 0.1 * rival for rival in rivals):
-            chosen.append(tile)
-    return chosen
 
 
 def _plans(
@@ -75,11 +63,11 @@ def _cycles(plan: Plan, size: tuple[int, int, int], processors: int) -> float:
     tile, tiles, patches, steps = plan.tile, plan.tiles(size), plan.block_patches, plan.work.cells
     stages = max(patches, steps / tile.stage_steps)
 
-    products = max(steps * tile.warpgroups * (plan.pixels / 2 + 16), 250 * stages + 16 * steps)
+    products = max(steps * tile.warpgroups * (plan.pixels / 2 + 32), 250 * stages + 16 * steps)
     loaded = patches * plan.patch_bytes + steps * tile.warpgroups * 1.125 * tile.step_bytes
     loads = loaded / min(56, 40 * processors / min(tiles, processors))
-    epilogue = 6 * tile.pixels * tile.warpgroups * (1 + plan.work.has_residual)
+    epilogue = 400 + 6 * tile.pixels * tile.warpgroups * (1 + plan.work.has_residual)
     overlapped = max(products, loads) + 0.1 * min(products, loads)
-    if tile.teams > 1:
-        return 3000 + ceil_div(tiles, processors) * max(overlapped + 200, epilogue) + epilogue
-    return 3000 + ceil_div(tiles, processors) * (overlapped + epilogue)
+    each = max(overlapped + 200, epilogue) if tile.teams > 1 else overlapped + epilogue
+    storing = plan.storing_cycles(size)
+    return 3000 + ceil_div(tiles, processors) * max(each, storing) + epilogue * (tile.teams > 1)
