@@ -40,7 +40,7 @@ def _emulate(packed, x, addend, results):
     addresses = [tensor.data_ptr() for tensor in packed.constants]
     arguments, grid = describe_launch(packed.plan, packed.finish.numbers, operands, addresses)
     storages = [tensor.untyped_storage() for tensor in (*inputs, *packed.constants)]
-    ends = [own.data_ptr() + end for own in storages if own.nbytes() for end in (0, own.nbytes())]
+    ends = [own.data_ptr() + end for own in storages for end in (0, own.nbytes())]
     shared_bytes = packed.plan.shared_bytes(packed.plan.stages)
     assert shared_bytes <= packed.plan.target.shared_memory
     memory = (ctypes.c_void_p * (len(ends) + 1))(*ends)

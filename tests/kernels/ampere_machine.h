@@ -159,9 +159,9 @@ inline int __float_as_int(float x) { return machine::cast<int>(x); }
 inline float __uint_as_float(word x) { return machine::cast<float>(x); }
 
 inline word __byte_perm(word low, word high, word choices) {
+  const unsigned long long all = (unsigned long long)high << 32 | low;
   word bytes = 0;
-  for (int i = 0; i < 4; i++)
-    bytes |= word(((unsigned long long)high << 32 | low) >> 8 * (choices >> 4 * i & 7) & 255) << 8 * i;
+  for (int i = 0; i < 4; i++) bytes |= (all >> 8 * (choices >> 4 * i & 7) & 255) << 8 * i;
   return bytes;
 }
 
@@ -183,7 +183,7 @@ word greater(word x, word y) {
 }
 
 inline word pack(int high, int low, word above, int least) {
-  const auto byte = [&](int x) { return word(x < least ? least : x > least + 255 ? least + 255 : x) & 255; };
+  const auto byte = [&](int x) { return int(fmin(fmax(x, least), least + 255)) & 255; };
   return above << 16 | byte(high) << 8 | byte(low);
 }
 
@@ -229,7 +229,8 @@ inline void ldmatrix_sync_aligned_m8n8_x4_shared_b16(word& x, word& y, word& z, 
 inline void cp_async_cg_shared_global_L2_128B(word to, const char* from, int, bool is_absent) {
   Thread& own = threads[threadIdx.x];
   memset(at(to, 16), 0xff, 16);
-  own.copies[own.last++ % 1024] = {to, own.groups, !is_absent && is_readable(from) ? from : nullptr};
+  if (is_absent || !is_readable(from)) from = nullptr;
+  own.copies[own.last++ % 1024] = {to, own.groups, from};
 }
 
 inline void cp_async_commit_group() { threads[threadIdx.x].groups++; }
@@ -258,7 +259,9 @@ inline void cp_async_wait_group(word pending) {
   PRODUCTS(m16n8k16, m16n8k32, f32_##E##_##E##_f32, float, E, E)                                  \
   inline void max_NaN_##E##x2(word& d, word x, word y) { d = greater<E>(x, y); }                  \
   inline void cvt_f32_##E(float& d, word x) { d = E::value(x); }                                  \
-  inline void cvt_rn_##E##x2_f32(word& d, float a, float b) { d = E::round(a) << 16 | E::round(b); } \
+  inline void cvt_rn_##E##x2_f32(word& d, float a, float b) {                                     \
+    d = E::round(a) << 16 | E::round(b);                                                          \
+  }                                                                                               \
   inline void cvt_rn_relu_##E##x2_f32(word& d, float a, float b) {                                \
     cvt_rn_##E##x2_f32(d, max_NaN(a, 0), max_NaN(b, 0));                                          \
   }

@@ -125,8 +125,8 @@ struct SecondSteps {
 
   DEVICE SecondSteps(const Source& s, Place place) {
     if (!HAS_CONFLICTS) return;
-    const uint4 own = __ldg(s.second_steps + (place.filter_tile * SPLITS + place.split) * FILTER_WARPS +
-                            place.filter_warp);  // start, bytes, and the first unit's banks
+    const u32 run = (place.filter_tile * SPLITS + place.split) * FILTER_WARPS + place.filter_warp;
+    const uint4 own = __ldg(s.second_steps + run);  // its line, its bytes, the first unit's banks
     next = (const char*)s.second_steps + own.x * 128ull;
 #pragma unroll 1
     for (u32 at = (place.pixel_warp * 32 + threadIdx.x % 32) * 128; at < own.y; at += STRIPS * 512)
@@ -176,7 +176,8 @@ DEVICE void accumulate(const Arguments& a, const Source& s, Place place, Sums& s
     const u32 at = from.weights_start() + (first_unit + number) * UNIT_BYTES;
     const u32 notes = from.weights_start() + SPLITS * FILTER_WARPS * Pass::UNITS * UNIT_BYTES;
     if (HAS_CONFLICTS || HAS_GAPS) unit.note = load_word(notes + 4 * (first_unit + number));
-    if (SPARSE) load_words(at + BANKS * VALUES_BYTES + lane * sizeof unit.positions, unit.positions);
+    if (SPARSE)
+      load_words(at + BANKS * VALUES_BYTES + lane * sizeof unit.positions, unit.positions);
 #pragma unroll
     for (int bank = 0; bank < BANKS; bank++)
       unit.values[bank] = load_vector(at + bank * VALUES_BYTES + lane * 16);
@@ -233,7 +234,8 @@ DEVICE void accumulate(const Arguments& a, const Source& s, Place place, Sums& s
     loader.copy_patch();
     if (LAST == 0) loader.copy_weights(0, 1);
 #pragma unroll
-    for (int number = 0; number < LAST; number++) take_second_steps(), take_first_steps(number, true);
+    for (int number = 0; number < LAST; number++)
+      take_second_steps(), take_first_steps(number, true);
     take_second_steps();
     loader.commit();
     from.advance();

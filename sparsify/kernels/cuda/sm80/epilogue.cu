@@ -121,7 +121,8 @@ struct Epilogue {
         best.words[j] =
             i % 4 ? maximum(RECIPE.output, best.words[j], results.words[j]) : results.words[j];
       if (POOLS && i % 4 == 3 && row < own.rows)
-        *(Results*)place_in(a.pooled, RECIPE.output, own.image, (own.y + row) / 2, own.x / 2) = best;
+        *(Results*)place_in(a.pooled, RECIPE.output, own.image, (own.y + row) / 2, own.x / 2) =
+            best;
     }
   }
 };

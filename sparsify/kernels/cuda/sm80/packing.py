@@ -24,13 +24,14 @@ _FEWEST_GAPS = 0.1  # of the units
 
 
 def pack_stages(plan: Plan, weights: Sequence[Tensor]) -> tuple[Plan, list[Tensor]]:
-    """The plan for these masks, and for each layer the bytes of its stages and second steps."""
+    """The plan for these masks, and for each layer the bytes of its stages and second steps.
+
+    Where the kernel reads no second steps, the stages stand in for them.
+    """
     cells = [_cells(own, weight.detach()) for own, weight in zip(plan.passes, weights, strict=True)]
     if not plan.tile.is_sparse:
         halves = (own.view(torch.uint8).unflatten(-1, (2, -1)).movedim(-2, 3) for own in cells)
-        return plan, [
-            part for own in map(_in_registers, halves) for part in (own, own.new_empty(0))
-        ]
+        return plan, [own for own in map(_in_registers, halves) for _ in range(2)]
     # The most weights in any four, for each bank.
     counts = [(own != 0).unflatten(-1, (-1, 4)).sum(-1).flatten(4).amax(-1) for own in cells]
     gaps = torch.cat([(own.amax(-1) == 0).flatten() for own in counts]).float().mean()
@@ -80,7 +81,7 @@ def _sparse(mask: Irregularity, own: Pass, cells: Tensor, counts: Tensor) -> tup
     words = positions.unflatten(3, (-1, own.itemsize)).permute(0, 1, 2, 5, 4, 6, 3, 7)
     stages = torch.cat([values.flatten(3), words.flatten(3)], -1).flatten(2)
     if not any(mask):
-        return stages, stages.new_empty(0)
+        return stages, stages
 
     def by_warp(x: Tensor) -> Tensor:
         """As [warp][each of its units in turn]."""
