@@ -23,7 +23,7 @@ class DenseWords(DirectFilters):
     values: np.ndarray  # by chunk, block, set of filters, row of words, and filter within the set
 
 
-def dense(weight: Tensor, geometry: Geometry, blocking: Blocking) -> DirectFilters:
+def dense(weight: Tensor, geometry: Geometry, blocking: Blocking) -> DenseWords | BlockedFilters:
     """Where pairs saturate, each filter needs its own order of words."""
     if library.load().pairs_saturate():
         return in_runs(weight, geometry, blocking)

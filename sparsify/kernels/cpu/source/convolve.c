@@ -25,9 +25,9 @@ typedef struct {
     const Prologue *prologue;
     const Weights *weights;
     const Sweep *sweep;
-    const void *x, *residual;
+    const void *x;
     int64_t residual_pitch;
-    void *out;
+    Sink sink;
     int64_t pixels, band_tiles, group_chunks;
     int64_t panel_step; /* vectors for each channel */
     bool streams;
@@ -100,13 +100,11 @@ INLINE Tile tile_for(const Convolution *job, Bench *bench, int64_t chunk, int64_
         .pixels = job->pixels - first_pixel,
     };
     const Bands bands = {sweep->out_bands.pixels, sweep->residual_gap};
-    const Sink sink = sink_for(&w->epilogue, w->epilogue.input.is_byte, filter, job->out,
-                               sweep->out_pitch, banded(sweep->out_bands, first_pixel), job->residual,
-                               job->residual_pitch, banded(bands, first_pixel));
-    if (job->residual) {
+    const Sink sink = sink_from(&job->sink, filter, sweep, first_pixel);
+    if (sink.residual) {
         const int64_t last_filter = w->groups * w->group_filters - 1;
         const int64_t last = last_filter * job->residual_pitch + banded(bands, job->pixels - 1);
-        tile.residual_end = element(job->residual, last + 1, w->epilogue.residual);
+        tile.residual_end = element(job->sink.residual, last + 1, w->epilogue.residual);
     }
     if (needs_sink(&w->epilogue)) {
         bench->sink = sink;
@@ -280,7 +278,9 @@ static bool convolve_after(const Prologue *prologue, const Weights *weights, con
     bool streams = floats >= STREAMED_OUTPUT && !needs_sink(&weights->epilogue) &&
                    weights->row_vectors * sizeof(vec) % CACHE_LINE == 0 && !patches.across;
     int64_t tasks = tiles * weights->groups * group_chunks;
-    Convolution job = {prologue, weights, sweep, x, residual, residual_pitch, out, pixels,
+    const Sink sink = sink_for(&weights->epilogue, weights->epilogue.input.is_byte, out,
+                               sweep->out_pitch, residual, residual_pitch);
+    Convolution job = {prologue, weights, sweep, x, residual_pitch, sink, pixels,
                        band_tiles, group_chunks, sweep->x.taps * column_vectors, streams, 1, tasks};
     if (weights->parts > 1 && threads > 1 && tasks < 2 * threads)
         return convolve_in_parts(&job, threads);

@@ -26,6 +26,7 @@ typedef struct {
     int64_t most_rows;                  /* of output, that are staged together */
     float padding;
     Slide slide;
+    Sink sink;
 } Depthwise;
 
 /* Of one image: `rows` of output from `top`, of which pixels `first` to `end` are wanted. */
@@ -157,8 +158,7 @@ NOINLINE void finish_stretch(const Depthwise *job, Stretch stretch, int64_t filt
         banded((Bands){sweep->out_bands.pixels, sweep->residual_gap}, stretch.first);
     sums += stretch.first - (stretch.image * sweep->y.out_size + stretch.top) * sweep->x.out_size;
     if (needs_sink(&epilogue)) {
-        const Sink sink = sink_for(&epilogue, false, filter, job->out, sweep->out_pitch, at,
-                                   job->residual, job->residual_pitch, residual_at);
+        const Sink sink = sink_from(&job->sink, filter, sweep, stretch.first);
         return finish_rows(&sink, (Rows){sums, job->slide.sums_step, count, pixels});
     }
     for (int64_t f = filter; f < filter + count; f++, sums += job->slide.sums_step) {
@@ -292,6 +292,7 @@ static void plan_slide(Depthwise *job, int64_t *columns, int64_t tasks_in_band) 
 EXPORT bool depthwise(const DepthwiseWeights *weights, const Sweep *sweep, const void *x,
                       const void *residual, int64_t residual_pitch, void *out, int64_t threads) {
     Depthwise job = {weights, sweep, x, residual, residual_pitch, out};
+    job.sink = sink_for(&weights->epilogue, false, out, sweep->out_pitch, residual, residual_pitch);
     job.pixels = sweep->batch * sweep->y.out_size * sweep->x.out_size;
     job.padding = weights->values ? 0 : -__builtin_inff();
     job.filters = sweep->channels * weights->multiplier;

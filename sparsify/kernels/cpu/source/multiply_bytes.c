@@ -20,11 +20,15 @@ INLINE void multiply_words(const Tile *tile, const Segment *segment, const Segme
     Forecast forecast = tile->forecast;
     const void *panel = tile->panel;
     const int heeded = tile->heeded;
+    const Sink sink = *tile->sink;
+    const bool rounds_here =
+        vectors % 4 == 0 && sink.rounding.is_plain && tile->pixels >= vectors * LANES;
     for (; segment < end; segment++) {
         const int64_t filter = segment->filter;
         const int flags = segment->flags & heeded;
         prefetch_input(&forecast, vectors * LANES);
-        if (flags & CLOSES) prefetch_sink(tile->sink, filter, vectors * LANES);
+        const Segment *coming = segment + SEGMENTS_AHEAD;
+        if (coming->flags & CLOSES) prefetch_sink(&sink, coming->filter, vectors * LANES);
         words sum[MOST_SUMS], *saved = (words *)tile->sums + filter * tile->row_vectors;
         if (flags & OPENS) EACH_OF(vectors) sum[i] = splat_word(tile->starts[filter]);
         else EACH_OF(vectors) sum[i] = saved[i];
@@ -54,7 +58,8 @@ INLINE void multiply_words(const Tile *tile, const Segment *segment, const Segme
                 EACH_OF(4) if (4 * v + i < vectors) sum[4 * v + i] = dot(sum[4 * v + i], x[i], weights);
             }
         }
-        if (flags & CLOSES) enqueue(tile, filter, (const vec *)sum, vectors);
+        if (flags & CLOSES && rounds_here) quantise_sums(&sink, filter, sum, vectors);
+        else if (flags & CLOSES) enqueue(tile, filter, (const vec *)sum, vectors);
         else EACH_OF(vectors) saved[i] = sum[i];
     }
 }

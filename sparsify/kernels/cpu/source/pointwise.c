@@ -170,8 +170,8 @@ static void scatter_bytes(const Operand *operand, uint8_t *to, Slot from, int64_
                           int64_t columns, Format format) {
     const int64_t step = operand->column_step;
     uint8_t near[BLOCK_FLOATS];
-    const Sink sink = sink_for(&(Epilogue){.output = format}, false, 0, step == 1 ? to : near,
-                               step == 1 ? operand->row_step : columns, 0, NULL, 0, 0);
+    const Sink sink = sink_for(&(Epilogue){.output = format}, false, step == 1 ? to : near,
+                               step == 1 ? operand->row_step : columns, NULL, 0);
     write_bytes(&sink, (Rows){(float *)from.start, from.row_step, rows, columns});
     for (int64_t r = 0; step != 1 && r < rows; r++)
         for (int64_t c = 0; c < columns; c++)

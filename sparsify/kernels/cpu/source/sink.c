@@ -58,18 +58,26 @@ static void plan_rounding(Sink *sink) {
                                 is_all && sink->has_integers, is_all && e->scales, adds, is_plain};
 }
 
-/* The two indices count elements from the start of a channel. */
-INLINE Sink sink_for(const Epilogue *epilogue, bool has_integers, int64_t filter, void *out,
-                     int64_t out_pitch, int64_t at, const void *residual, int64_t residual_pitch,
-                     int64_t residual_at) {
-    Sink sink = {*epilogue, has_integers,
-                 .out = element(out, filter * out_pitch + at, epilogue->output),
+/* The pitches count elements. */
+static Sink sink_for(const Epilogue *epilogue, bool has_integers, void *out, int64_t out_pitch,
+                     const void *residual, int64_t residual_pitch) {
+    Sink sink = {*epilogue, has_integers, .residual = residual, .out = out,
                  .residual_pitch = residual_pitch * size_of(epilogue->residual),
                  .out_pitch = out_pitch * size_of(epilogue->output)};
-    if (residual)
-        sink.residual = element(residual, filter * residual_pitch + residual_at, epilogue->residual);
-    if (epilogue->scales) sink.epilogue.scales += filter, sink.epilogue.shifts += filter;
     if (epilogue->output.is_byte) plan_rounding(&sink);
+    return sink;
+}
+
+/* From a filter and a pixel on. The residual's bands may have other gaps. */
+INLINE Sink sink_from(const Sink *whole, int64_t filter, const Sweep *sweep, int64_t pixel) {
+    Sink sink = *whole;
+    Epilogue *e = &sink.epilogue;
+    const Bands bands = {sweep->out_bands.pixels, sweep->residual_gap};
+    sink.out = element(sink.out + filter * sink.out_pitch, banded(sweep->out_bands, pixel), e->output);
+    if (sink.residual)
+        sink.residual =
+            element(sink.residual + filter * sink.residual_pitch, banded(bands, pixel), e->residual);
+    if (e->scales) e->scales += filter, e->shifts += filter;
     return sink;
 }
 
@@ -107,48 +115,72 @@ static void add_rows(const Sink *sink, Rows rows) {
     }
 }
 
-/* In one pass: any scale and shift, a residual of bytes, a clamp, and the rounding. */
+/* Of one filter, in steps of the output. */
+typedef struct {
+    vec scale, shift;
+} Scaling;
+
+INLINE Scaling scaling_for(const Sink *sink, int64_t filter, bool scales) {
+    const Rounding *r = &sink->rounding;
+    return (Scaling){splat(scales ? sink->epilogue.scales[filter] : 1) * r->inverse,
+                     splat(scales ? sink->epilogue.shifts[filter] : 0) * r->inverse + r->residual_shift};
+}
+
+/* Four vectors at once, an operation at a time: a scale and shift, a residual, a clamp, rounding. */
+INLINE bytes quantised(const Sink *sink, Scaling scaling, const unaligned_vec *sums,
+                       const uint8_t *residual, const bool has_integers, const bool adds,
+                       const bool is_plain) {
+    const Rounding *r = &sink->rounding;
+    const Format output = is_plain ? FLOATS : sink->epilogue.output;
+    const int32_t flip = is_plain ? 0 : sink->epilogue.residual.flip;
+    vec y[4], z[4];
+    EACH_OF(4) y[i] = opaque(load_sum((const float *)(sums + i), has_integers));
+    EACH_OF(4 * adds) z[i] = opaque(as_floats(widened(residual + i * LANES) ^ flip));
+    EACH_OF(4) y[i] = opaque(y[i] * scaling.scale + scaling.shift);
+    EACH_OF(4 * adds) y[i] = opaque(y[i] + z[i] * r->residual_scale);
+    EACH_OF(4 * !is_plain) y[i] = at_most(y[i], r->high);
+    return narrowed(y, output.zero, r->low, !is_plain) ^ (uint8_t)output.flip;
+}
+
 INLINE void quantise_rows(const Sink *shared, Rows rows, const bool has_integers, const bool adds,
                           const bool is_plain) {
-    static const float one = 1, none = 0;
     const Sink sink = *shared;
-    const Rounding r = sink.rounding;
-    const float *scales = r.scales ? sink.epilogue.scales : &one;
-    const float *shifts = r.scales ? sink.epilogue.shifts : &none;
-    const Format output = is_plain ? FLOATS : sink.epilogue.output;
-    const int32_t flip = is_plain ? 0 : sink.epilogue.residual.flip;
-#define QUANTISE(to, sums, addend)                                                               \
-    {                                                                                            \
-        vec y[4], z[4];                                                                          \
-        EACH_OF(4) y[i] = opaque(load_sum((sums) + i * LANES, has_integers));                    \
-        EACH_OF(4 * adds) z[i] = opaque(as_floats(widened((addend) + i * LANES) ^ flip));        \
-        EACH_OF(4) y[i] = opaque(y[i] * scale + shift);                                          \
-        EACH_OF(4 * adds) y[i] = opaque(y[i] + z[i] * r.residual_scale);                         \
-        EACH_OF(4 * !is_plain) y[i] = at_most(y[i], r.high);                                     \
-        *(unaligned_bytes *)(to) = narrowed(y, output.zero, r.low, !is_plain) ^ (uint8_t)output.flip; \
-    }
     const int64_t last = rows.pixels - BYTE_LANES;
     for (int64_t n = 0; n < rows.count; n++, rows.sums += rows.step) {
         const int64_t filter = filter_of(rows, n);
-        const vec scale = splat(scales[filter & -r.scales]) * r.inverse;
-        const vec shift = splat(shifts[filter & -r.scales]) * r.inverse + r.residual_shift;
+        const Scaling scaling = scaling_for(&sink, filter, is_plain || sink.rounding.scales);
         const uint8_t *residual = adds ? sink.residual + filter * sink.residual_pitch : NULL;
         uint8_t *out = sink.out + filter * sink.out_pitch;
         if (__builtin_expect(last >= 0, 1)) {
             for (int64_t next = 0; next < rows.pixels; next += BYTE_LANES) {
                 const int64_t at = least(next, last); /* the last overlaps the one before */
-                QUANTISE(out + at, rows.sums + at, residual + at)
+                *(unaligned_bytes *)(out + at) =
+                    quantised(&sink, scaling, (const unaligned_vec *)(rows.sums + at),
+                              adds ? residual + at : NULL, has_integers, adds, is_plain);
             }
             continue;
         }
         vec sums[4] = {0};
-        uint8_t spare[BYTE_LANES] = {0};
+        bytes spare = {0};
         EACH_OF(4) if (i * LANES < rows.pixels) sums[i] = load(rows.sums + i * LANES);
-        if (adds) copy_few(spare, residual, rows.pixels);
-        QUANTISE(spare, (const float *)sums, spare)
-        copy_few(out, spare, rows.pixels);
+        if (adds) copy_few((uint8_t *)&spare, residual, rows.pixels);
+        spare = quantised(&sink, scaling, sums, (uint8_t *)&spare, has_integers, adds, is_plain);
+        copy_few(out, (uint8_t *)&spare, rows.pixels);
     }
-#undef QUANTISE
+}
+
+/* For a plain rounding of sums that are still in their registers. */
+INLINE void quantise_sums(const Sink *sink, int64_t filter, const words *sums, const int vectors) {
+    const Scaling scaling = scaling_for(sink, filter, true);
+    unaligned_bytes *out = (unaligned_bytes *)(sink->out + filter * sink->out_pitch);
+    const unaligned_vec *from = (const unaligned_vec *)sums;
+    if (!sink->residual) {
+        EACH_OF(vectors / 4) out[i] = quantised(sink, scaling, from + 4 * i, NULL, true, false, true);
+        return;
+    }
+    const uint8_t *residual = sink->residual + filter * sink->residual_pitch;
+    EACH_OF(vectors / 4)
+        out[i] = quantised(sink, scaling, from + 4 * i, residual + i * BYTE_LANES, true, true, true);
 }
 
 NOINLINE void write_bytes(const Sink *sink, Rows rows) {
