@@ -1,35 +1,11 @@
 // Convolution on Hopper's tensor cores, dense or sparse: sums[filter, pixel] += weights * patch.
 //
-// The kernel knows no geometry. It follows a stream of steps, each of which multiplies 64 filters
-// by 64 bytes of channels at some offset in a patch of the input. stream.py lays the stream out.
+// The kernel knows no geometry. It follows a stream of steps through patches of the input.
 //
 // `Program` in program.py defines the capitalised names that are not defined here.
 
-#if INTEGERS
-typedef int Sum;
-DEVICE u32 bits_of(Sum sum) { return sum; }
-DEVICE Sum sum_from(u32 bits) { return bits; }
-#define PRODUCT_SCALES ""
-#else
-typedef float Sum;
-DEVICE u32 bits_of(Sum sum) { return __float_as_uint(sum); }
-DEVICE Sum sum_from(u32 bits) { return __uint_as_float(bits); }
-#define PRODUCT_SCALES ", 1, 1, 0, 0"
-#endif
-typedef Sum Sums[PIXELS / 2];
-
 constexpr Type OUTPUT = RECIPE.output, RESIDUAL = RECIPE.residual;
 constexpr bool HAS_RESIDUAL = RESIDUAL != Type::none;
-// A thread's two filters are neighbours, and not 8 apart: see `in_row_order` in stream.py.
-constexpr bool PAIRED = SPLITS || INTEGERS || is_byte(OUTPUT) || is_byte(RESIDUAL);
-constexpr u32 WORD_STEPS = INTEGERS ? 1 : 2;  // that share a thread's word of positions
-constexpr u32 POSITION_WORDS = (STAGE_STEPS + WORD_STEPS - 1) / WORD_STEPS;
-constexpr u32 HEADER_BYTES = 128;
-constexpr u32 POSITIONS_BYTES = SPARSE ? 512 : 0, VALUES_BYTES = SPARSE ? 2048 : 4096;
-constexpr u32 HEADER_WORDS = ((STAGE_STEPS + 1) / 2 + 4) / 4 * 4;  // those in use, in whole vectors
-constexpr u32 VALUES_START = HEADER_BYTES + POSITION_WORDS * POSITIONS_BYTES;
-constexpr u32 STAGE_BYTES = VALUES_START + STAGE_STEPS * VALUES_BYTES;
-constexpr u32 ENDS_PATCH = 1, ENDS_TILE = 2, ENDS_SUMS = 4;
 constexpr u32 TURNS = 2, RESULTS_WRITTEN = 4;  // named barriers
 constexpr bool MOVES_REGISTERS = SUMS_TWICE && THREADS > 256;  // from the warps that copy
 
@@ -37,10 +13,6 @@ constexpr bool MOVES_REGISTERS = SUMS_TWICE && THREADS > 256;  // from the warps
 DEVICE u32 first_filter_block(const Arguments& a, u32 tile) {
   const u32 turned = tile + (a.keeps_weights ? 0 : a.by_filter_tiles(tile) * a.filter_tiles / 128);
   return (turned - a.by_filter_tiles(turned) * a.filter_tiles) * WARPGROUPS;
-}
-
-DEVICE const char* first_stage(const Arguments& a, u64 stream) {
-  return a.stages + stream * a.stages_per_block * STAGE_BYTES;
 }
 
 // Of a tile that has one warpgroup.
@@ -56,17 +28,7 @@ DEVICE void load_weights(const Arguments& a, u32 warpgroup, Ring weights) {
   u32 loaded = 0;
   for (u32 tile = blockIdx.x; tile < a.tiles; tile += gridDim.x) {
     const u64 block = (first_filter_block(a, tile) + warpgroup) * SHARES + own_share();
-    const char* stage = first_stage(a, block);
-    const u8* counts = a.step_counts + block * (a.stages_per_block + 1);
-    for (u32 steps = __ldg(counts); steps; stage += STAGE_BYTES, weights.advance()) {
-      const u32 bytes = VALUES_START + steps * VALUES_BYTES;
-      steps = __ldg(++counts);
-      if (loaded++ == weights.slots) await_previous_kernel();
-      if (a.keeps_weights && loaded > weights.slots)
-        weights.await_vacant(), arrive_if(true, weights.filled());
-      else
-        load_stage(weights, stage, bytes);
-    }
+    load_stream(a, block, weights, loaded);
   }
 }
 
@@ -103,20 +65,15 @@ DEVICE void store_results(const Arguments& a, const TensorMap& output, const Ten
 
 // ---- Epilogues
 
-// A thread's two filters, with what their sums need. Sum `i` is of filter `i / 2 % 2`.
+// A thread's two filters, with what their sums need.
 struct Filters {
   Filter own[2], shortcut[2];
   float earlier[SUMS_TWICE ? PIXELS / 2 : 1];  // the layer's, while the shortcut is summed
 
-  static DEVICE u32 first(u32 block) {
-    const u32 thread = threadIdx.x % 128;
-    return block * 64 + (PAIRED ? thread / 4 * 2 : thread / 32 * 16 + thread / 4 % 8);
-  }
-
   DEVICE void load(const Arguments& a, u32 block) {
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-      const float* column = a.bias + first(block) + i * (PAIRED ? 1 : 8);
+      const float* column = a.bias + first_filter(block) + i * (PAIRED ? 1 : 8);
       own[i] = Filter::at(column, a.filter_tiles * WARPGROUPS * 64);
       shortcut[i] = Filter::at(column, a.filter_tiles * WARPGROUPS * 64, 1);
     }
@@ -138,93 +95,10 @@ struct Filters {
   }
 };
 
-// A warp's 16 filters in a block of shared memory, which is [pixel][64 filters] and swizzled. They
-// move 16 pixels at a time, in words that matrix instructions transpose 16 bits at a time:
-//   bytes:               a word is both filters of one pixel, then of the next;
-//   halves, if PAIRED:   both filters of one pixel, which needs no transposing;
-//   halves otherwise:    two pixels of one filter.
-template <Type TYPE>
-struct Columns {
-  static constexpr u32 BYTES = 64 * itemsize(TYPE);  // of a pixel
-  static constexpr bool IS_PLAIN = PAIRED && !is_byte(TYPE);
-  u32 places[2];
-
-  DEVICE Columns(u32 block) {
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x % 128 / 32;
-#pragma unroll
-    for (u32 i = 0; i < 2; i++)
-      places[i] = block + (is_byte(TYPE) ? swizzled(lane % 16, warp, BYTES)
-          : IS_PLAIN ? swizzled(lane % 4 * 2 + i, warp * 2 + lane / 16, BYTES) + lane / 4 % 4 * 4
-                     : swizzled(lane / 16 * 8 + lane % 8, warp * 2 + lane / 8 % 2, BYTES));
-  }
-
-  // Which of 8 sums the `n`th element of the words belongs to.
-  static DEVICE int sum_of(int n) { return PAIRED ? n / 4 * 4 + n % 2 * 2 + n / 2 % 2 : n; }
-  static DEVICE int words_at(int pixel) { return is_byte(TYPE) || pixel + 16 > PIXELS ? 2 : 4; }
-
-  DEVICE void read(int pixel, u32 (&words)[4]) const {
-    const u32 address = places[0] + pixel * BYTES;
-    if (IS_PLAIN)
-#pragma unroll
-      for (int i = 0; i < 4; i++)
-        asm volatile("ld.shared.u32 %0, [%1];" : "=r"(words[i])
-                     : "r"(places[i % 2] + (pixel + i / 2 * 8) * BYTES) : "memory");
-    else if (words_at(pixel) == 4)
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(address) : "memory");
-    else
-      asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
-                   : "=r"(words[0]), "=r"(words[1]) : "r"(address) : "memory");
-  }
-
-  DEVICE void write(int pixel, const u32 (&words)[4]) const {
-    const u32 address = places[0] + pixel * BYTES;
-    if (IS_PLAIN)
-#pragma unroll
-      for (int i = 0; i < 4; i++)
-        asm volatile("st.shared.u32 [%0], %1;"
-                     ::"r"(places[i % 2] + (pixel + i / 2 * 8) * BYTES), "r"(words[i]) : "memory");
-    else if (words_at(pixel) == 4)
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                   ::"r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                   : "memory");
-    else
-      asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
-                   ::"r"(address), "r"(words[0]), "r"(words[1]) : "memory");
-  }
-};
-
-DEVICE void write_results(const Arguments& a, const Sums& sums, const Filters& filters, u32 block) {
-  const Columns<RESIDUAL> residuals(block + a.residual_start);
-  const Columns<OUTPUT> results(block);
-  u32 read[3][4] = {};  // two rounds ahead, since no load may pass a store
-#pragma unroll
-  for (int pixel = -32; pixel < PIXELS; pixel += 16) {
-    if (HAS_RESIDUAL && pixel + 32 < PIXELS) residuals.read(pixel + 32, read[(pixel / 16 + 2) % 3]);
-    if (pixel < 0) continue;
-    float x[8] = {};
-#pragma unroll
-    for (int n = 0; n < 8 && pixel / 2 + n < PIXELS / 2; n++) {
-      const u32 word = read[pixel / 16 % 3][n * itemsize(RESIDUAL) / 4];
-      const float residual = is_byte(RESIDUAL)
-          ? widen_byte(RESIDUAL, word, n % 4, a.numbers.residual_zero) : widen(word >> n % 2 * 16);
-      x[n] = filters.result(a, sums, pixel / 2 + results.sum_of(n), residual);
-    }
-    u32 words[4];
-#pragma unroll
-    for (int i = 0; i < results.words_at(pixel); i++)
-      words[i] = is_byte(OUTPUT) ? round_bytes(OUTPUT, x[4 * i], x[4 * i + 1],
-                                               round_bytes(OUTPUT, x[4 * i + 2], x[4 * i + 3]))
-                                 : round_results(RECIPE, x[2 * i], x[2 * i + 1]);
-    results.write(pixel, words);
-  }
-}
-
 // Stores the maximum of each 2x2 pixels of `block`. The tile's corner is even.
-DEVICE void pool_results(const Arguments& a, u32 block, u32 first_filter, Corner corner) {
+DEVICE void pool_results(const Arguments& a, u32 block, u32 first, Corner corner) {
   constexpr u32 UNITS = 4 * itemsize(OUTPUT);  // of 16 bytes, in a pixel
-  const u32 unit = threadIdx.x % UNITS, filter = first_filter + 64 / UNITS * unit;
+  const u32 unit = threadIdx.x % UNITS, filter = first + 64 / UNITS * unit;
   const u32 columns = a.tile_windows, height = a.out_height / 2, width = a.out_width / 2;
   const u32 windows = a.tile_rows / 2 * columns * a.tile_images;
 #pragma unroll 1
@@ -250,6 +124,9 @@ DEVICE void pool_results(const Arguments& a, u32 block, u32 first_filter, Corner
   }
 }
 
+DEVICE u32 bits_of(Sum sum) { return INTEGERS ? (int)sum : __float_as_int(sum); }
+DEVICE Sum sum_from(u32 bits) { return INTEGERS ? Sum((int)bits) : Sum(__uint_as_float(bits)); }
+
 // The epilogue of a small launch, where latency is all. Each block of a cluster sums a share of the
 // channels, and then finishes a share of the pixels straight from its registers.
 struct SplitEpilogue {
@@ -265,7 +142,7 @@ struct SplitEpilogue {
 
   DEVICE void locate(const Arguments& a) {
     const Corner corner = corner_of(a, blockIdx.x);
-    const u32 filter = Filters::first(first_filter_block(a, blockIdx.x));
+    const u32 filter = first_filter(first_filter_block(a, blockIdx.x));
 #pragma unroll
     for (u32 i = 0; i < 2 * OWN; i++) {
       const u32 pixel = (i / 2 * SHARES + own_share()) * 8 + threadIdx.x % 4 * 2 + i % 2;
@@ -334,52 +211,6 @@ struct SplitEpilogue {
 
 // ---- The products
 
-#if SPARSE
-#define MULTIPLY(types)                                                                           \
-  asm volatile("{.reg .pred add; setp.ne.u32 add, " OPERAND_3 ", 0;"                              \
-               "wgmma.mma_async.sp.sync.aligned." SHAPE types " {" SUM_REGISTERS "}, " OPERAND_0  \
-               ", " OPERAND_1 ", " OPERAND_2 ", " OPERAND_4 ", add" PRODUCT_SCALES ";}"           \
-               : SUM_OPERANDS(sums)                                                               \
-               : "l"(values_at(0)), "l"(patch_at(0)), "r"(positions), "r"(add), "n"(HALF))
-#else
-#define MULTIPLY(types)                                                                           \
-  _Pragma("unroll") for (int part = 0; part < STEP_PARTS; part++)                                 \
-    asm volatile("{.reg .pred add; setp.ne.u32 add, " OPERAND_2 ", 0;"                            \
-                 "wgmma.mma_async.sync.aligned." SHAPE types " {" SUM_REGISTERS "}, " OPERAND_0   \
-                 ", " OPERAND_1 ", add" PRODUCT_SCALES ";}"                                       \
-                 : SUM_OPERANDS(sums) : "l"(values_at(part)), "l"(patch_at(part)), "r"(add | part))
-#endif
-
-// Starts one step. Addresses are in units of 16 bytes. `HALF` picks whose `positions` count.
-template <int HALF>
-DEVICE void multiply(Sums& sums, bool is_shortcut, u32 values, u32 pixels, u32 positions, u32 add) {
-  const auto values_at = [&](int part) { return weights_at(values + 16 * part, VALUES_BYTES / 8); };
-  const auto patch_at = [&](int part) { return pixels_at(pixels + 2 * part, 64 * CHUNK_CELLS); };
-  begin_products();
-  if (is_shortcut) MULTIPLY(SHORTCUT_TYPES);
-  else MULTIPLY(PRODUCT_TYPES);
-  commit_products();
-}
-
-// What a thread keeps of a stage in registers.
-struct Stage {
-  u32 header[HEADER_WORDS], positions[POSITION_WORDS] = {};
-
-  DEVICE Stage(const Ring& weights) {
-    weights.await_filled();
-#pragma unroll
-    for (int i = 0; i < HEADER_WORDS; i += 4)
-      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(header[i]), "=r"(header[i + 1]), "=r"(header[i + 2]), "=r"(header[i + 3])
-                   : "r"(weights.buffer() + 4 * i) : "memory");
-    const u32 own = weights.buffer() + HEADER_BYTES + threadIdx.x % 128 * 4;
-#pragma unroll
-    for (int word = 0; word < POSITION_WORDS * SPARSE; word++)
-      asm volatile("ld.shared.u32 %0, [%1];" : "=r"(positions[word])
-                   : "r"(own + word * POSITIONS_BYTES) : "memory");
-  }
-};
-
 // Teams take tiles in turns from the same rings, so that one multiplies while the other finishes.
 DEVICE void compute(const Arguments& a, u32 team, u32 warpgroup, Ring patches, Ring weights,
                     Ring results) {
@@ -408,58 +239,41 @@ DEVICE void compute(const Arguments& a, u32 team, u32 warpgroup, Ring patches, R
       arrive_if(leads_warp && held_weights, held_weights);
       arrive_if(leads_warp && held_patch, held_patch);
     };
-    const auto run_stage = [&](bool is_shortcut) {
+    const auto run_stage = [&](Type type) {
       patches.await_filled();
-      const Stage stage(weights);
-      const u32 summary = __shfl_sync(~0u, stage.header[0], 0);
-      const u32 count = summary & 0xffff, flags = summary >> 16;
-      const u32 values = descriptor_address(weights.buffer() + VALUES_START);
       const u32 patch = descriptor_address(patches.buffer());
-      const auto run_step = [&](int step, u32 add) {
-        const u32 own = values + step * VALUES_BYTES / 16;
-        const u32 word = stage.positions[step / WORD_STEPS];
-        const u32 pixels = patch + (stage.header[1 + step / 2] >> step % 2 * 16 & 0xffff);
-        if (step % WORD_STEPS) multiply<WORD_STEPS - 1>(sums, is_shortcut, own, pixels, word, add);
-        else multiply<0>(sums, is_shortcut, own, pixels, word, add);
-      };
-      run_step(0, held_weights != 0);
-
-      // The first step hides the bookkeeping.
-      await_commits<1>();
-      release();
-      held_weights = weights.drained();
-      held_patch = flags & ENDS_PATCH ? patches.drained() : 0;
-      weights.advance();
-      if (flags & ENDS_PATCH) patches.advance();
-      if (TEAMS > 1 && flags & ENDS_TILE && tile + gridDim.x < a.tiles) {
-        results.await_filled();  // a barrier tells only neighbouring phases apart
-        signal(TURNS + 1 - team, 256);
-      }
-#pragma unroll
-      for (int step = 1; step < STAGE_STEPS; step++) {
-        if (step >= count) break;
-        run_step(step, 1);
-      }
-      return !(flags & ENDS_SUMS);
+      const auto locate = [&](u32 at, int) { return pixels_at(patch + at, 64 * CHUNK_CELLS); };
+      return !(start_stage(sums, type, weights, held_weights != 0, locate, [&](u32 flags) {
+        release();
+        held_weights = weights.drained();
+        held_patch = flags & ENDS_PATCH ? patches.drained() : 0;
+        weights.advance();
+        if (flags & ENDS_PATCH) patches.advance();
+        if (TEAMS > 1 && flags & ENDS_TILE && tile + gridDim.x < a.tiles) {
+          results.await_filled();  // a barrier tells only neighbouring phases apart
+          signal(TURNS + 1 - team, 256);
+        }
+      }) & ENDS_SUMS);
     };
-    const auto sum = [&](bool is_shortcut) {
+    const auto sum = [&](Type type) {
       // Written twice so that a stage's positions are not loaded over those still in flight.
-      while (run_stage(is_shortcut) && run_stage(is_shortcut)) {}
+      while (run_stage(type) && run_stage(type)) {}
       await_products(sums);
     };
-    sum(false);
+    sum(INPUT);
     if (SUMS_TWICE) {
       release();
       held_weights = held_patch = 0;
       filters.set_aside(sums);
-      sum(true);
+      sum(SHORTCUT_INPUT);
     }
     if (SPLITS) return split.finish(a, sums, filters, results);
     release();
 
     const u32 buffer = results.buffer() + warpgroup * a.result_block_bytes;
     results.await_filled();
-    write_results(a, sums, filters, buffer);
+    const auto result = [&](int i, float residual) { return filters.result(a, sums, i, residual); };
+    write_results<RESIDUAL, OUTPUT>(RECIPE, a.numbers, buffer + a.residual_start, buffer, result);
     publish_to_async_units();
     if (POOLS) {
       meet(RESULTS_WRITTEN + team + warpgroup, 128);

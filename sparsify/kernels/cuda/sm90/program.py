@@ -44,13 +44,13 @@ class Variant(HopperProgram):
 
     def macros(self) -> dict[str, object]:
         is_integer = bool(self.byte_inputs)
-        types = [f'".s32.s8.{name}"' for name in self.byte_inputs] or [
-            '".f32." ELEMENT "." ELEMENT'
-        ]
+        types = self.byte_inputs or ("half",)
+        has_bytes = {self.recipe.residual, self.recipe.output, *types} & {"u8", "s8"}
         return {
             **product_macros(self.pixels, 16 << self.is_sparse + is_integer, "", is_integer),
-            "PRODUCT_TYPES": types[0],
-            "SHORTCUT_TYPES": types[-1],
+            "INPUT": f"Type::{types[0]}",
+            "SHORTCUT_INPUT": f"Type::{types[-1]}",
+            "PAIRED": int(bool(self.splits or has_bytes)),
             "INTEGERS": int(is_integer),
             "SUMS_TWICE": int(len(types) > 1),
             "CHUNK_CELLS": self.chunk_cells,
@@ -67,7 +67,7 @@ class Variant(HopperProgram):
         }
 
     def template(self) -> str:
-        own = [read_source(__package__, name) for name in ("rings.cu", "convolve.cu")]
+        own = [read_source(__package__, name) for name in ("rings.cu", "steps.cu", "convolve.cu")]
         return super().template() + "".join(own)
 
 

@@ -11,6 +11,12 @@ struct Divider {
   DEVICE u32 operator()(u32 n) const { return __umulhi(2 * n, multiplier) >> shift; }
 };
 
+#if INTEGERS
+typedef int Sum;
+#else
+typedef float Sum;
+#endif
+
 // Mirrors `Arguments` in arguments.py.
 struct Arguments {
   const char* stages;     // [filter block][share][stages_per_block][STAGE_BYTES]

@@ -49,12 +49,10 @@ DEVICE void load_weights(const Arguments& a, const Chain& chain, u32, Ring weigh
 // ---- The products, each over 64 channels
 
 #if INTEGERS
-typedef int Sum;
 #define OF_TYPE(PRODUCT, ...)                                                                      \
   if (type == Type::u8) PRODUCT(".s32.u8.s8", "", "", __VA_ARGS__);                                \
   else PRODUCT(".s32.s8.s8", "", "", __VA_ARGS__)
 #else
-typedef float Sum;
 #define OF_TYPE(PRODUCT, ...) PRODUCT(".f32." ELEMENT "." ELEMENT, ", 1, 1, 0", ", 0", __VA_ARGS__)
 #endif
 typedef Sum Sums[32];  // of 64 pixels by 64 filters
