@@ -110,6 +110,21 @@ def test_a_converted_pt2e_model_gives_the_same_bytes():
     assert_near(fast(x), model(x), 1e-3)
 
 
+@torch.no_grad()
+def test_a_prepared_pt2e_model_stops_counting_its_batches():
+    model = torch.export.export(block(3, 8).eval(), (x := images(2),)).module()
+    model.quantiser = ao.FakeQuantize(quant_min=-128, quant_max=127, dtype=torch.qint8)
+    model.quantiser(images(16))
+    graph, (layer,) = model.graph, (n for n in model.graph.nodes if "conv2d" in str(n.target))
+    with graph.inserting_before(layer):
+        graph.call_function(torch.ops.aten.add_.Tensor, (graph.get_attr("1.num_batches_tracked"), 1))
+        layer.update_arg(0, graph.call_module("quantiser", (layer.args[0],)))
+    model.recompile()
+    fast = quantised(model, x, data=None)
+    assert not python_parts(fast) and set(precisions(fast).values()) == {torch.int8}
+    assert_near(fast(x), model(x))
+
+
 def test_a_quantiser_that_has_seen_nothing_is_explained():
     with pytest.raises(sparsify.SparsifyError, match="has seen no data"):
         sparsify.compile(eager(True).eval(), images(2), dtype=torch.int8)

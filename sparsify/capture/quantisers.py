@@ -33,6 +33,8 @@ def freeze_quantisers(model: nn.Module) -> None:
                     "model on real samples first, or compile the model without quantisers"
                 )
             module.forward = functools.partial(_fake_quantise, module)
+        if isinstance(module, torch.fx.GraphModule) and any(map(_is_quantiser, module.children())):
+            _stop_counting(module)
         hooks = module._forward_hooks
         # It always comes first, so the user's hooks see what they did.
         if (
@@ -41,6 +43,14 @@ def freeze_quantisers(model: nn.Module) -> None:
         ):
             del hooks[key]
             module.forward = functools.partial(_with_quantiser, module, module.forward)
+
+
+def _stop_counting(module: torch.fx.GraphModule) -> None:
+    """Exported for training, its norms go on counting batches in eval mode, to no effect."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.add_.Tensor):
+        if str(node.args[0].target).endswith("num_batches_tracked") and not node.users:
+            module.graph.erase_node(node)
+    module.recompile()
 
 
 def _is_quantiser(module: nn.Module) -> bool:

@@ -18,7 +18,6 @@ _VIEWS = _SELECTIONS | frozenset(
     """view reshape flatten unflatten squeeze unsqueeze permute transpose swapaxes movedim
     contiguous restore fake_quantise""".split()  # noqa: SIM905
 )
-_EXACT = ("output", "call_module")
 _AVERAGES = ("avg_pool2d", "adaptive_avg_pool2d", "mean")
 
 
@@ -35,10 +34,7 @@ class Placement:
 
 
 class Placer:
-    """A value has 8 bits if an 8-bit layer wants that, and no reader needs more.
-
-    The model's outputs, Python code and floating layers need more.
-    """
+    """A value has 8 bits if an 8-bit layer wants that, and no floating layer reads it."""
 
     def __init__(self, part: TracedPart) -> None:
         self.part, self.nodes, aliasing = part, list(part.graph.nodes), Aliasing(part)
@@ -95,22 +91,21 @@ class Placer:
         return user in layers and (value not in user.args[1:] or self.layer(user).border is None)
 
     def _wishes(self, layers: Container[fx.Node]) -> tuple[set[fx.Node], set[fx.Node]]:
-        wanted, refused = set[fx.Node](), set[fx.Node]()
+        """The values that are wanted in 8 bits, and those that must not have them."""
+        wanted, exact, refused = set[fx.Node](), set[fx.Node](), set[fx.Node]()
         for node in reversed(self.nodes):
             if operation(node) == "fake_quantise" and node in self.moves:
                 wanted.add(node)
             for user in readers_of(node):
-                is_move = user in self.moves
-                if (user in layers and user.args[0] is node) or (
-                    is_move and user in wanted and user not in refused
-                ):
+                passes_on = user in self.moves and user in wanted and user not in refused
+                if passes_on or (user in layers and user.args[0] is node):
                     wanted.add(node)
-                if is_move and user in refused:
-                    refused.add(node)
-                elif self.takes_bytes(user, node, layers) or (is_move and user in wanted):
-                    continue
+                is_floating = user not in layers and layer_of(self.part, user) is not None
+                if is_floating or (user in self.moves and user in exact):
+                    exact.add(node)
                 # Unless it is free, a floating reader could tell that its strides have changed.
-                elif not node.meta.get(FREE) or (user.op in _EXACT and user not in layers):
+                is_taken = passes_on or self.takes_bytes(user, node, layers)
+                if node in exact or not (is_taken or node.meta.get(FREE)):
                     refused.add(node)
         return wanted, refused
 
