@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 def to_onnx(model: nn.Module, x: Tensor, path: Path) -> Path:
-    torch.onnx.export(model, (x,), path, input_names=["x"], verbose=False)
+    torch.onnx.export(model, (x,), path, input_names=["x"], external_data=False, verbose=False)
     return path
 
 
