@@ -117,7 +117,9 @@ def test_a_prepared_pt2e_model_stops_counting_its_batches():
     model.quantiser(images(16))
     graph, (layer,) = model.graph, (n for n in model.graph.nodes if "conv2d" in str(n.target))
     with graph.inserting_before(layer):
-        graph.call_function(torch.ops.aten.add_.Tensor, (graph.get_attr("1.num_batches_tracked"), 1))
+        graph.call_function(
+            torch.ops.aten.add_.Tensor, (graph.get_attr("1.num_batches_tracked"), 1)
+        )
         layer.update_arg(0, graph.call_module("quantiser", (layer.args[0],)))
     model.recompile()
     fast = quantised(model, x, data=None)

@@ -389,6 +389,15 @@ def test_bad_data_is_explained(options, message):
         sparsify.compile(conv(3, 8).eval(), images(2), **{"dtype": torch.int8, **options})
 
 
+def test_batches_that_the_source_answers_do_not_judge():
+    model = module_of(lambda m, x: m.a(x) if x.shape[-1] > 10 else m.a(x.relu()), a=conv(3, 8))
+    others = list(images(48, size=8).split(8))
+    fast = quantised(model, images(2), data=[*others, images(8), images(8)])
+    assert sparsify.report(fast).quantisation.relative_error > 0.003
+    with pytest.raises(SparsifyError, match=r"every batch of data runs the source.*another path"):
+        quantised(model, images(2), data=others)
+
+
 def test_data_of_zeros_gives_no_range():
     with pytest.warns(SparsifyWarning, match="no layer runs in 8 bits.*all zero"):
         quantised(conv(3, 8).eval(), images(2), data=torch.zeros(32, 3, 12, 12))

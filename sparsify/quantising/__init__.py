@@ -28,7 +28,7 @@ from sparsify.quantising.nans import MixingProbe, carry_nans
 from sparsify.quantising.observing import Statistics, Watch, watching
 from sparsify.quantising.placing import Placer
 from sparsify.quantising.rewriting import convert_values
-from sparsify.quantising.samples import Piece, Samples
+from sparsify.quantising.samples import SAMPLES_FOR_ERRORS, Piece, Samples
 from sparsify.quantising.speeds import Speeds
 from sparsify.reporting.data import LayerReport, QuantisationReport
 from sparsify.runtime.layers import FusedLayer
@@ -38,7 +38,6 @@ from sparsify.support.cache import Cache
 from sparsify.support.example import Example
 
 _WORRYING_ERROR = 0.3  # of the whole model
-_SAMPLES_FOR_ERRORS = 32
 _LONGEST_FILTER = 2**31 // (255 * 128)
 
 
@@ -71,6 +70,7 @@ class Quantiser:
             for part in root.parts
         }
         placements = {placer: placer.place(own, own) for placer, own in layers.items()}
+        samples.divide(root, self._run)
         self._statistics = Statistics(placements, root.device)
         self._watch(self._statistics, samples.seen, "Finding ranges")
         lent = _ranges_of(earlier, root) if earlier else {}
@@ -166,7 +166,7 @@ class Quantiser:
         """A range that the model was trained with is not questioned."""
         samples, chosen = self._samples, self._chosen()
         losses = Losses({drafter: drafter.draft(own) for drafter, own in chosen.items()})
-        self._watch(losses, samples.first(_SAMPLES_FOR_ERRORS), "Measuring errors")
+        self._watch(losses, samples.first(SAMPLES_FOR_ERRORS), "Measuring errors")
         self._errors = losses.errors
         tried = [
             n for d, own in chosen.items() for n in own if not d.is_known(n.all_input_nodes[0])
@@ -188,12 +188,12 @@ class Quantiser:
             )
 
     def _watch(self, watch: Watch, pieces: list[Piece], title: str = "") -> None:
-        def run(batch: Example) -> None:
-            with self._rehearse():
-                batch.run(self._root)
-
         with watching(self._root, watch):
-            self._samples.visit(self._root, pieces, run, title)
+            self._samples.visit(self._root, pieces, self._run, title)
+
+    def _run(self, batch: Example) -> None:
+        with self._rehearse():
+            batch.run(self._root)
 
     def _outputs(self, pieces: list[Piece]) -> list[list[Tensor]]:
         root, found = self._root, []

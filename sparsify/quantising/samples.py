@@ -13,6 +13,7 @@ from sparsify.support.structure import map_tensors
 
 _ONE_IN = 8  # samples is held out
 _MOST_HELD_OUT = 64
+SAMPLES_FOR_ERRORS = 32
 _FEW = 4
 _WHOLE = slice(None)
 
@@ -35,14 +36,43 @@ class Samples:
         self._batches, self._example, self._progress = batches, example, progress
         self.has_data, self.earlier = batches is not None, None if batches else earlier
         self._sizes = batches.sizes if batches else [example.batch_size]
+        self.seen: list[Piece] = []
+        self.judged: list[Piece] = []
+
+    def divide(self, root: TracedPart, run: Callable[[Example], object]) -> None:
+        """Holds some out. A batch for which source code answers would seem to lose nothing."""
         order = random.Random(0).sample(range(len(self._sizes)), len(self._sizes))
-        self.seen: list[Piece] = [(index, _WHOLE) for index in order]
         wanted = min(_MOST_HELD_OUT, max(1, sum(self._sizes) // _ONE_IN))
-        held = self.first(wanted)[: len(order) - 1]
+        may_fall_back = bool(root.nested or root.is_specialised)
+        self.seen, others = [], list[Piece]()
+        while order and self.count(self.seen) < wanted + SAMPLES_FOR_ERRORS:
+            piece = order.pop(0), _WHOLE
+            is_other = may_fall_back and self._falls_back(root, piece, run)
+            (others if is_other else self.seen).append(piece)
+        if not self.seen:
+            part = next(part for part in root.parts if part.last_fallback)
+            raise SparsifyError(
+                f"every batch of data runs the source of {part.path or 'the model'!r}, because "
+                f"{part.last_fallback}; compile with one of the batches as the example"
+            )
+        self.seen += [(index, _WHOLE) for index in order]
+        held = self.first(wanted)[: len(self.seen) - 1]
         del self.seen[: len(held)]
-        if not held and self._may_divide(0):
-            self.seen, held = [(0, slice(wanted, None))], [(0, slice(wanted))]
-        self.are_held_out, self.judged = bool(held), held or self.seen
+        if not held and self._may_divide(index := self.seen[0][0]):
+            cut = max(1, self._sizes[index] // _ONE_IN)
+            self.seen, held = [(index, slice(cut, None))], [(index, slice(cut))]
+        self.judged = held or self.seen[:1]
+        self.seen += others
+
+    @property
+    def are_held_out(self) -> bool:
+        return self.judged[0] not in self.seen
+
+    def _falls_back(self, root: TracedPart, piece: Piece, run: Callable[[Example], object]) -> bool:
+        for part in root.parts:
+            part.last_fallback = None
+        self.visit(root, [piece], run)
+        return any(part.last_fallback for part in root.parts)
 
     def first(self, count: int) -> list[Piece]:
         """The fewest of the seen that have so many samples."""

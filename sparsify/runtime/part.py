@@ -67,6 +67,7 @@ class TracedPart(fx.GraphModule):
     may_restart = False  # only its Python parts change anything, so it may be abandoned halfway
     is_edited = False
     is_compiling = False  # then nothing warns, and global hooks count for nothing
+    last_fallback: str | None = None  # why the source last answered a call, if it has
     forgives_errors = True  # the source answers a call on which the graph raises
     prefers_source: dict[tuple[int], bool]  # by the first input's leading size
     programs: dict[Size, Program]  # by `input_size`
@@ -330,6 +331,7 @@ class TracedPart(fx.GraphModule):
         if self.source is None or (any(self._hooks) and self._has_own_hooks()):
             raise SparsifyError(self._refusal(cause))
         self.source.whole.expose()
+        self.last_fallback = cause
         result = self.source.forward(*args, **kwargs)
         if not (self.has_warned or self.is_compiling or torch.compiler.is_dynamo_compiling()):
             self.has_warned.append(True)
