@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,11 +12,13 @@ from torch import fx, nn
 from sparsify.calibration.identity import Architecture, architecture_of
 from sparsify.capture.copying import baked_copy, has_any_hooks
 from sparsify.capture.quantisers import is_fake_quantised
-from sparsify.errors import Fault, Refusal, SparsifyError, one_line
+from sparsify.errors import Fault, Refusal, SparsifyError, SparsifyWarning, one_line
 from sparsify.options import check_data, check_example, check_model
 from sparsify.pipeline import build
+from sparsify.quantising import WORRYING_ERROR
+from sparsify.runtime.part import TracedPart
 from sparsify.runtime.rehearsal import Rehearsal
-from sparsify.runtime.stand_in import compiled
+from sparsify.runtime.stand_in import StandIn, compiled
 from sparsify.storage.recipe import SIGNS_OF_DAMAGE, Recipe
 from sparsify.storage.saved_example import MOST_ELEMENTS
 from sparsify.support.example import Example
@@ -75,14 +78,28 @@ def refit(
         keeps_ranges = data is None and recipe.options.is_int8 and not is_fake_quantised(model)
         if not keeps_ranges:
             check_data(data, model, recipe.options)
-        given = {"data": data, "earlier": old if keeps_ranges else None}
-        if not recipe.is_from_a_file:
-            return build(model, example, recipe.options, recipe.measurements, **given)
-        given["data"] = list(data) if isinstance(data, Iterator) else data  # it may be read twice
-        with contextlib.suppress(Refusal, Fault, AssertionError, *SIGNS_OF_DAMAGE):
-            return build(model, example, recipe.options, recipe.measurements, False, **given)
-        # Whatever the file's measurements did not cause happens again, and is raised.
-        return build(model, example, recipe.options, **given)
+        new = _built(recipe, model, example, data, old if keeps_ranges else None)
+    if keeps_ranges and (cost := new._root.quantisation) and cost.relative_error > WORRYING_ERROR:
+        warnings.warn(
+            f"with its old ranges the model's results differ from the source's by "
+            f"{cost.relative_error:.0%} on the example; pass data= to find them again",
+            SparsifyWarning,
+            stacklevel=2,
+        )
+    return new
+
+
+def _built(
+    recipe: Recipe, model: nn.Module, example: Example, data: Any, earlier: TracedPart | None
+) -> StandIn:
+    options, known = recipe.options, recipe.measurements
+    if not recipe.is_from_a_file:
+        return build(model, example, options, known, data=data, earlier=earlier)
+    data = list(data) if isinstance(data, Iterator) else data  # it may be read twice
+    with contextlib.suppress(Refusal, Fault, AssertionError, *SIGNS_OF_DAMAGE):
+        return build(model, example, options, known, is_trusted=False, data=data, earlier=earlier)
+    # Whatever the file's measurements did not cause happens again, and is raised.
+    return build(model, example, options, data=data, earlier=earlier)
 
 
 def _check_example(

@@ -12,7 +12,8 @@ import sparsify
 from sparsify import pipeline
 from sparsify.kernels.cuda import ordering
 from tests.cases import block, bn, conv, image
-from tests.helpers import assert_same, compile_checked, layer_named, module_of
+from tests.helpers import assert_same, compile_checked, compiled_layer, layer_named, module_of
+from tests.int8_models import assert_near, quantised
 from tests.kernels.harness import HOPPER
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
@@ -173,6 +174,17 @@ def test_reordering_loses_no_weight_and_lessens_the_work(pretend_hopper, device,
         assert ordering.relative_work(after != 0) < 0.8 * ordering.relative_work(before != 0)
     monkeypatch.setattr(ordering, "channel_order", None)  # the second time, the cache has it
     assert layer_named(sparsify.compile(model, x, kernels=["two_four"]), "2.conv2").is_reordered
+
+
+@torch.no_grad()
+def test_an_8_bit_model_is_reordered_too(pretend_hopper):
+    model = nn.Sequential(conv(32, 64, keep=1.0), nn.ReLU(), conv(64, 64, keep=0.06)).eval()
+    fast = quantised(model, x := image(), kernels=["two_four"])
+    before, after = model[2].weight, compiled_layer(fast, "2").weight
+    assert after.dtype == torch.int8
+    assert ordering.relative_work(after != 0) < 0.9 * ordering.relative_work(before != 0)
+    assert_near(fast(x), model(x))
+    sparsify.verify(model, fast, x)
 
 
 def test_reordering_spares_a_producer_pruned_in_vectors(pretend_hopper):

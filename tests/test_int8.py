@@ -311,13 +311,14 @@ def test_a_nan_fills_that_samples_results_and_no_others(build, poison, device):
         (lambda m, x: m.a(x)[:, 1:3].sigmoid_(), [True, False]),
         (lambda m, x: torch.zeros_like(m.a(x)).copy_(m.a(x)), [True, False]),
         (lambda m, x: m.hooked(m.a(x)), [True, False]),
+        (lambda m, x: m.mixing(x) if x.isfinite().any() else x, [True, True]),
     ],
-    ids=["removed", "mixed", "view", "written", "python"],
+    ids=["removed", "mixed", "view", "written", "python", "mixed in python"],
 )
 def test_a_nan_goes_where_the_source_takes_it(forward, expected):
-    hooked = nn.Identity()
+    hooked, mixing = nn.Identity(), module_of(lambda m, x: m.a(x).flip(0), a=conv(3, 8))
     hooked.register_forward_hook(lambda *_: None)
-    model = module_of(forward, a=conv(3, 8), hooked=hooked)
+    model = module_of(forward, a=conv(3, 8), hooked=hooked, mixing=mixing)
     fast = quantised(model, x := images(2))
     x[0, 0, 0, 0] = torch.nan
     assert fast(x).isnan().flatten(1).all(1).tolist() == expected
@@ -332,6 +333,15 @@ def test_minus_infinity_in_a_mask_is_no_nan():
     data = [(torch.randn(16, 8), mask) for _ in range(3)]
     fast = sparsify.compile(model, data[0], dtype=torch.int8, data=data, kernels="dense")
     assert_near(fast(*data[1]), model(*data[1]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, None])
+def test_the_model_keeps_its_own_dtype_or_autocasts(dtype, device):
+    model, x = neck().to(device, dtype), images(2, device).to(dtype)
+    with torch.autocast(device.type, torch.bfloat16, enabled=dtype is None):
+        fast = quantised(model, x)
+        assert set(precisions(fast).values()) == {torch.int8}
+        assert_near(fast(x), model(x))
 
 
 def test_gradients_come_from_the_source():

@@ -139,6 +139,8 @@ def test_refit_keeps_the_ranges_or_finds_them_again(is_loaded, device, tmp_path,
         assert compiled_layer(again, name).formats == compiled_layer(fast, name).formats
     assert sparsify.report(again).quantisation.judged_on == "example"
     model.stem[1].weight.mul_(8)
+    with pytest.warns(SparsifyWarning, match="old ranges.*pass data="):
+        sparsify.refit(fast, model)
     assert_near(sparsify.refit(fast, model, data=images(48))(x), model(x))
 
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ from sparsify.errors import is_out_of_memory, why_failed
 from sparsify.fusion import propose
 from sparsify.fusion.joins import find_joins
 from sparsify.fusion.safety import is_safe
+from sparsify.ir.quantisation import without_scales
 from sparsify.ir.regions import TensorType
 from sparsify.kernels.triton.launch import can_launch_on
 from sparsify.options import Options
@@ -41,6 +43,7 @@ _WORTH_IT = 1.01
 _SAMPLE_MICROSECONDS = 5000
 # In bytes. Larger values fill the GPU by themselves, and each stream would keep its own.
 _LARGEST_SIDE_BY_SIDE = 2**24
+_SCALES = re.compile(r"(?<=quantise\()\w+, [^,]+, -?\d+")  # in a graph's code
 
 Place = tuple[TracedPart, tuple[int, int]]
 Programs = dict[Place, Program]
@@ -181,14 +184,17 @@ def _outline(programs: Programs, runs: dict[Place, Run]) -> list[object]:
     """What the whole model's time depends on, without the weights' values."""
     return [
         (
-            part.code,
+            _SCALES.sub("", part.code),
             [value for value in runs[part, size].values.values() if isinstance(value, TensorType)],
             [
-                (plan.layer.without_mask(), plan.kernel.name, plan.config)
+                (without_scales(plan.layer.without_mask()), plan.kernel.name, plan.config)
                 for _, layer in part.layers()
                 for plan in getattr(layer, "plans", {}).values()
             ],
-            [(step.plan.region.without_mask(), step.plan.config) for step in program.fused],
+            [
+                (without_scales(step.plan.region.without_mask()), step.plan.config)
+                for step in program.fused
+            ],
             [(sorted(step.nodes), step.choice.config) for step in program.flows],
             (program.joins, program.side_by_side),
         )

@@ -54,7 +54,7 @@ def check_whole_model(
             source = _without_indices(_outcome(root, example))
         problem = mismatch(_without_indices(expected), source, math.inf)  # all but the values
     del expected
-    if not problem and not has_own_code(root):
+    if not problem and not _has_own_code(root):
         problem = _differs_on_other_values(root, example.with_other_values(), rehearse)
     with rehearse():
         sizes = _leading_sizes(root, example)
@@ -79,7 +79,7 @@ def check_whole_model(
     return ModelTime(example.batch_size, before, after, note, overruled)
 
 
-def has_own_code(root: TracedPart) -> bool:
+def _has_own_code(root: TracedPart) -> bool:
     """A user's code sees only the user's data. Capture has tried others without running it."""
     return root.calls_python or has_global_hooks()
 
@@ -99,7 +99,7 @@ def _differs(
             return _difference(lambda: outcome(example), expected, tolerance)
 
     tolerance = _tolerance(root)
-    if not (problem := problem_at(tolerance)) or has_own_code(root):
+    if not (problem := problem_at(tolerance)) or _has_own_code(root):
         return problem
     room: list[float] = []
     with rehearse(), _standard(root), contextlib.suppress(Exception):

@@ -1,7 +1,6 @@
 """Turns a floating model's graphs into 8-bit ones: watch, choose, rewrite, and judge."""
 
 import collections
-import contextlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +14,6 @@ from sparsify.calibration.survey import Call
 from sparsify.calibration.whole_model import (
     all_source,
     differs_from_source,
-    has_own_code,
     unforgiving,
 )
 from sparsify.errors import SparsifyWarning
@@ -37,7 +35,7 @@ from sparsify.runtime.rehearsal import Rehearsal
 from sparsify.support.cache import Cache
 from sparsify.support.example import Example
 
-_WORRYING_ERROR = 0.3  # of the whole model
+WORRYING_ERROR = 0.3  # of the whole model
 _LONGEST_FILTER = 2**31 // (255 * 128)
 
 
@@ -52,12 +50,14 @@ class Quantiser:
     def of(
         root: TracedPart, example: Example, samples: Samples, rehearse: Rehearsal, is_narrow: bool
     ) -> "Quantiser | None":
-        """None for graphs that are wrong already, which the whole model's check will report."""
+        """None for graphs that are wrong already."""
         quantiser = Quantiser(root, samples, rehearse)
-        is_wrong = not quantiser.is_trained and differs_from_source(root, example, rehearse)
-        if is_narrow and (is_wrong or not quantiser._statistics.fits_fp16):
+        problem = None if quantiser.is_trained else differs_from_source(root, example, rehearse)
+        if is_narrow and (problem or not quantiser._statistics.fits_fp16):
             raise TooNarrow
-        return None if is_wrong else quantiser
+        if problem:
+            _warn(f"the model is not quantised, because before any rounding its result {problem}")
+        return None if problem else quantiser
 
     def __init__(self, root: TracedPart, samples: Samples, rehearse: Rehearsal) -> None:
         self._root, self._samples, self._rehearse = root, samples, rehearse
@@ -109,9 +109,8 @@ class Quantiser:
 
     def rewrite(self) -> None:
         probe = MixingProbe()
-        if not has_own_code(self._root):
-            with contextlib.suppress(Exception):  # it may insist on finite values
-                self._watch(probe, self._samples.few)
+        with self._root.run_by(probe.run):
+            self._samples.visit(self._root, self._samples.few, self._run)
         for drafter, own in self._chosen().items():
             draft, part = drafter.draft(own), drafter.placer.part
             convert_values(drafter.placer, draft.placement, draft.ranges, self._statistics.dtypes)
@@ -142,7 +141,7 @@ class Quantiser:
             node, reason = next(iter(self._reasons.items()))
             name = next(k.name for p in root.parts for own, k in p.layers() if own is node)
             _warn(f"no layer runs in 8 bits: {name!r} stays floating, because {reason}")
-        elif found.relative_error > _WORRYING_ERROR and not self._is_borrowed:
+        elif found.relative_error > WORRYING_ERROR and not self._is_borrowed:
             _warn(
                 f"in 8 bits the model's results differ from the source's by "
                 f"{report.relative_error:.0%}; check the data's preprocessing, or leave out dtype="

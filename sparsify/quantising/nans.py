@@ -1,5 +1,6 @@
 """Carries NaN around the 8-bit part of a graph, in which no byte can stand for it."""
 
+import contextlib
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor, fx
 
 from sparsify.passes.nodes import example, layer_of
+from sparsify.quantising.observing import Watched
 from sparsify.quantising.rewriting import add_call
 from sparsify.runtime import functions
 from sparsify.runtime.operations import ELEMENTWISE, IGNORE_VALUES, VIEWS, is_in_place, operation
 from sparsify.runtime.part import TracedPart
+from sparsify.support.modes import has_global_hooks
 
 # A NaN that these take away must not count.
 _FILTERS = ("nan_to_num", "where", "masked_fill", "fmax", "fmin", "getitem", "select", "narrow")
@@ -67,15 +70,25 @@ def carry_nans(part: TracedPart, mixed: Container[fx.Node]) -> None:
 
 
 class MixingProbe:
-    """Watches a run in which the first sample of each input is NaN, to see where that spreads."""
+    """Runs each graph also with NaN in the first sample of its inputs, to see where that spreads.
+
+    A user's own code never sees those values.
+    """
 
     def __init__(self) -> None:
         self.mixed: set[fx.Node] = set()
 
-    def __call__(self, node: fx.Node, value: Any, earlier: Mapping[fx.Node, Any]) -> Any:
+    def run(self, part: TracedPart, *tensors: Tensor) -> Any:
+        if part.is_pure and not (part.calls_python or has_global_hooks()):
+            with contextlib.suppress(Exception):  # it may insist on finite values
+                Watched(part, self._watch).run(*tensors)
+        return part.run_graph(*tensors)
+
+    def _watch(self, node: fx.Node, value: Any, earlier: Mapping[fx.Node, Any]) -> Any:
         if not (isinstance(value, Tensor) and value.is_floating_point() and value.dim()):
             return value
         if node.op == "placeholder":
+            value = value.clone()
             value[:1] = torch.nan
         elif value[1:].isnan().any():
             self.mixed.add(node)

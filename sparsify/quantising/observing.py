@@ -21,10 +21,10 @@ Watch = Callable[[fx.Node, Any, Mapping[fx.Node, Any]], Any]
 
 def watching(root: TracedPart, watch: Watch) -> contextlib.AbstractContextManager[None]:
     """Inside, `watch(node, value, earlier values)` gives what the node's readers get."""
-    return root.run_by(lambda part, *tensors: _Watched(part, watch).run(*tensors))
+    return root.run_by(lambda part, *tensors: Watched(part, watch).run(*tensors))
 
 
-class _Watched(fx.Interpreter):
+class Watched(fx.Interpreter):
     def __init__(self, part: TracedPart, watch: Watch) -> None:
         super().__init__(part)
         self.extra_traceback = False
