@@ -16,7 +16,7 @@ _DENSEST_FOR_CSR = 0.02
 
 def how_many(kernel: str, rivals: set[str], region: Region, masks: Sequence[Tensor]) -> int | None:
     """Of a kernel's configs, likeliest first; None for all. Raises `Refusal` for none."""
-    if "patch" not in rivals or not region.target.features.has_wgmma:  # the rules are Hopper's
+    if "patch" not in rivals:
         return None
     layers = region.layers
     is_large = all(layer.output_pixels >= _MANY_PIXELS for layer in layers)
@@ -37,6 +37,8 @@ def how_many(kernel: str, rivals: set[str], region: Region, masks: Sequence[Tens
         # Other widths leave part of patch's tiles empty, which tells where the tiles are few.
         is_even = all(side.bit_count() == 1 for side in sides)
         if is_even or not is_product or layers[0].output_pixels >= _VERY_MANY_PIXELS:
+            if not region.target.features.has_wgmma:  # timed there only by holding a Hopper to it
+                return 2
             raise Refusal(f"{untimed}; force it with kernels=")
         return 3
     # Where `patch` reuses its input, `tiled` seldom wins.

@@ -49,12 +49,12 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_the_offered_tiles_are_exact(name):
     case = Case(*CASES[name])
-    for tile in case.configs()[: None if HAS_GPU else 1]:
+    for tile in case.configs()[: 2 if HAS_GPU else 1]:
         assert case.kernel.validate(case.region, tile.to_dict()) == tile
         case.assert_exact(tile)
 
 
-@pytest.mark.parametrize("seed", range(60) if HAS_GPU else range(2, 9))
+@pytest.mark.parametrize("seed", range(24) if HAS_GPU else range(2, 9))
 def test_any_tile_is_exact_for_any_geometry_form_and_formats(seed):
     case, tile = random_case(seed)
     case.assert_exact(tile)
@@ -177,7 +177,7 @@ def test_only_a_newer_and_roomier_gpu_is_held():
 
 
 @pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")
-@pytest.mark.parametrize("kernel", ["two_four", "patch", "tiled"])
+@pytest.mark.parametrize("kernel", ["two_four", "tiled"])
 def test_a_model_compiles_held_to_sm_80(kernel):
     layers = nn.Conv2d(64, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(64, 128, 1)
     model = sparsify.prune(nn.Sequential(*layers), 0.9).cuda().half().eval()

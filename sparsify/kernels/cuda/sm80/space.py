@@ -20,7 +20,6 @@ _ARRANGEMENTS = (
     (2, 2, 1), (1, 4, 1), (4, 1, 1), (2, 4, 1), (4, 2, 1),
     (1, 2, 2), (2, 1, 2), (2, 2, 2), (4, 1, 2), (1, 1, 4), (2, 1, 4), (1, 2, 1), (2, 1, 1),
 )  # fmt: skip
-K = [3500, 52, 4.9, 0.0, 0.15, 0.25, 3000, 33, 0.19, 52]
 
 
 def choose_tiles(
@@ -33,7 +32,7 @@ def choose_tiles(
     chosen: dict[object, WarpTile] = {}
     for cycles, tile in ranked:
         if len(chosen) < _MOST_CONFIGS and cycles <= _MOST_SLOWDOWN * ranked[0][0]:
-            chosen.setdefault((tile.filters, tile.strips * tile.rows, tile.warps), tile)
+            chosen.setdefault((tile.filters, tile.strips * tile.rows, tile.warps, tile.banks), tile)
     return list(chosen.values())
 
 
@@ -79,22 +78,18 @@ def _cycles(plan: Plan, size: tuple[int, int, int]) -> float:
     """A rough time, only to rank tiles by. The constants were fitted on an H100."""
     tile, tiles, processors = plan.tile, plan.grid(size).tiles, plan.target.processors
     sums = tile.banks * tile.rows
-    issued, loaded = K[9] * sums * (1 + plan.work.has_residual) / tile.splits, 0.0
+    issued, loaded = 65 * sums * (1 + plan.work.has_residual) / tile.splits, 0.0
     for own in plan.passes:
-        patches = own.patch_bytes * len(own.across.starts) / len(own.across.taps)
-        copied, reads = (
-            own.stage_bytes(plan.mask) + patches,
-            len(own.offsets) * tile.banks + sum(own.slides),
-        )
+        patches = len(own.across.starts) / len(own.across.taps)
+        copied = own.stage_bytes(plan.mask) + patches * own.patch_bytes
+        reads = len(own.offsets) * tile.banks + sum(own.slides)
         products = len(own.offsets) * sums * (8.1 if tile.is_sparse else 6.1)
-        issued += own.stage_count * (
-            products + K[1] + K[2] * reads + K[3] * copied / 512 / tile.warps
-        )
+        issued += own.stage_count * (70 + products + 3.3 * reads + copied / 55 / tile.warps)
         loaded += own.stage_count * copied
     blocks = ceil_div(tiles, processors)
     together = min(blocks, plan.resident_blocks)
-    stalls = 1 + K[4] * (together * tile.warps < 8) + K[5] * (plan.stages == 2) / together
+    stalls = 1 + 0.13 * (together * tile.warps < 8) + 0.24 * (plan.stages == 2) / together
     computing = issued * stalls * blocks * max(tile.warps / 4, 1 / together)
-    loading = loaded * max(blocks / 2, tiles / processors) / K[7]
-    latency = K[6] * ceil_div(blocks, together) / together
-    return K[0] + max(computing, loading) + K[8] * min(computing, loading) + latency
+    loading = loaded * max(blocks / 2, tiles / processors) / 30
+    latency = 900 + 3000 * ceil_div(blocks, together) / together
+    return latency + max(computing, loading) + 0.03 * min(computing, loading)
