@@ -180,7 +180,7 @@ def test_only_a_newer_and_roomier_gpu_is_held():
 @pytest.mark.parametrize("kernel", ["two_four", "tiled"])
 def test_a_model_compiles_held_to_sm_80(kernel):
     layers = nn.Conv2d(64, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(64, 128, 1)
-    model = sparsify.prune(nn.Sequential(*layers), 0.9).cuda().half().eval()
+    model = sparsify.prune(nn.Sequential(*layers).cuda().half().eval(), 0.9)
     x = int8_cases.draw((4, 64, 14, 14), torch.float16, "cuda")
     with held_to(80), torch.no_grad():
         fast = sparsify.compile(model, x, kernels=[kernel], cache=False)
