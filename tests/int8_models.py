@@ -1,14 +1,18 @@
 """Small models for the 8-bit tests, and what those tests share."""
 
+from unittest import mock
+
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from sparsify.kernels import KERNEL_NAMES
+from sparsify.calibration import measuring
 from sparsify.runtime.operations import operation
 from sparsify.support.structure import flatten
 from tests.cases import Net, block, bn, conv, thin
 from tests.helpers import compile_checked, compiled_layers
+from tests.kernels.harness import HAS_HOPPER
 
 WIDTH = 16
 
@@ -66,9 +70,19 @@ def quantised(model, x, **options):
     return compile_checked(model, x, dtype=torch.int8, **options)
 
 
-def fast_kernels(device):
-    """All of them, by name, so that no layer stays floating for its speed."""
-    return [name for name in KERNEL_NAMES if name != "dense"] if device.type == "cuda" else ["csr"]
+def with_fast_kernels(model, x):
+    """On a GPU, one config for each region: the kernels have their own tests."""
+    if not x.is_cuda:
+        return quantised(model, x)
+    offers = measuring.choices_for
+    kernels = ["patch"] if HAS_HOPPER and isinstance(model, Residual) else ["tiled"]
+    with mock.patch.object(measuring, "choices_for", lambda *args: offers(*args)[:1]):
+        return quantised(model, x, kernels=kernels)
+
+
+def spare_the_gpu(device, is_spared=True):
+    if is_spared and device.type == "cuda":
+        pytest.skip("each compile takes seconds there, and other cases cover it")
 
 
 def precisions(fast):

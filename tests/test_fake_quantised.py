@@ -13,7 +13,7 @@ from torch.ao.quantization.quantize_fx import prepare_qat_fx
 import sparsify
 from tests.cases import Net, block, bn, conv
 from tests.helpers import compiled_layer, compiled_layers, module_of, python_parts
-from tests.int8_models import assert_near, images, precisions, quantised, residual
+from tests.int8_models import assert_near, images, precisions, quantised, residual, spare_the_gpu
 
 pytestmark = [
     pytest.mark.usefixtures("strict_fp32"),
@@ -56,6 +56,7 @@ def trained(model):
     "build", [lambda: eager(True), lambda: eager(False, 0), by_fx], ids=["eager", "unfused", "fx"]
 )
 def test_it_needs_no_data_and_keeps_its_scales(build, device, tmp_path):
+    spare_the_gpu(device, build is not by_fx)
     model, x = trained(build()).to(device), images(4, device)
     state = copy.deepcopy(model.state_dict())
     fast = quantised(model, x, data=None)

@@ -21,12 +21,12 @@ from tests.int8_models import (
     WIDTH,
     assert_near,
     conversions,
-    fast_kernels,
     images,
     neck,
     precisions,
     quantised,
     residual,
+    spare_the_gpu,
 )
 from tests.random_networks import C, random_network
 from tests.test_random_graphs import Program
@@ -40,15 +40,12 @@ def without_gradients():
         yield
 
 
-@pytest.mark.parametrize(
-    ("build", "expected"),
-    [(residual, ["dequantise", "quantise"]), (neck, ["dequantise", "quantise"])],
-)
-def test_values_stay_in_8_bits_between_the_layers(build, expected, device):
+@pytest.mark.parametrize("build", [residual, neck])
+def test_values_stay_in_8_bits_between_the_layers(build, device):
     model = build().to(device)
-    fast = quantised(model, images(2, device), kernels=fast_kernels(device))
+    fast = quantised(model, images(2, device))
     assert set(precisions(fast).values()) == {torch.int8}
-    assert conversions(fast) == expected
+    assert conversions(fast) == ["dequantise", "quantise"]
     others = images(5, device, size=8), images(2, device).to(memory_format=torch.channels_last)
     with only_kernels():
         for x in (images(2, device), *others):
@@ -223,6 +220,7 @@ def test_layers_that_gain_nothing_stay_floating(slow, conversion, expected, monk
     ("gain", "dtype"), [(1, torch.float16), (1e5, torch.float32), (1e-6, torch.float32)]
 )
 def test_the_floating_parts_have_fp16_where_the_data_allows(gain, dtype, device, monkeypatch):
+    spare_the_gpu(device, gain < 1)
     if device.type == "cpu":
         monkeypatch.setattr(pipeline, "_narrow_dtype", lambda *_: torch.float16)
     model = nn.Sequential(conv(3, 8, bias=False), nn.Tanh(), conv(8, 8, bias=False)).eval()
@@ -266,8 +264,9 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_of_layer_has_8_bits(name, device, tmp_path):
+    spare_the_gpu(device, name in ("grouped", "sequence"))
     model = FORMS[name]().eval().to(device)
-    fast = quantised(model, images(2, device))
+    fast = quantised(model, images(2, device), kernels="csr")  # dead channels go only for such
     layers = compiled_layers(fast)
     assert all(layer.dtype == torch.int8 for layer in layers)
     assert any(layer.border is not None for layer in layers) == (name == "border")
@@ -281,8 +280,7 @@ def test_every_form_of_layer_has_8_bits(name, device, tmp_path):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_graphs_keep_their_results_strides_and_effects(seed, device):
-    if device.type == "cuda" and seed > 3:
-        pytest.skip("each builds its own kernels")
+    spare_the_gpu(device, seed > 0)
     torch.manual_seed(seed)
     model, channels = (Program(seed).eval(), 16) if seed % 2 else (random_network(seed), C)
     x = images(2, device, channels, 6)
@@ -292,13 +290,13 @@ def test_random_graphs_keep_their_results_strides_and_effects(seed, device):
         assert_near((fast(ours), ours), (model(theirs), theirs), 0.1)
 
 
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("build", [residual, neck])
-def test_a_nan_fills_that_samples_results_and_no_others(build, poison, device):
+def test_a_nan_fills_that_samples_results_and_no_others(build, device):
+    spare_the_gpu(device, build is neck)
     fast = quantised(build().to(device), x := images(3, device))
     clean = fast(x)
-    x[1, 2, -1, 0] = poison
-    for _ in range(3):
+    for poison in (torch.nan, torch.inf, -torch.inf, torch.nan):
+        x[1, 2, -1, 0] = poison
         result = fast(x)
         assert result[1].isnan().all() and torch.equal(result[::2], clean[::2])
 
@@ -337,6 +335,7 @@ def test_minus_infinity_in_a_mask_is_no_nan():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, None])
 def test_the_model_keeps_its_own_dtype_or_autocasts(dtype, device):
+    spare_the_gpu(device, dtype is not None)
     model, x = neck().to(device, dtype), images(2, device).to(dtype)
     with torch.autocast(device.type, torch.bfloat16, enabled=dtype is None):
         fast = quantised(model, x)

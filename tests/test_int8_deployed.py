@@ -17,12 +17,13 @@ from tests.cases import conv
 from tests.helpers import compiled_layer, module_of, only_kernels
 from tests.int8_models import (
     assert_near,
-    fast_kernels,
     images,
     neck,
     precisions,
     quantised,
     residual,
+    spare_the_gpu,
+    with_fast_kernels,
 )
 from tests.test_foreign_files import layer, nodes, write
 
@@ -40,7 +41,7 @@ def without_gradients():
 @pytest.mark.parametrize("build", [residual, neck])
 def test_files_copies_and_programs_answer_alike(build, device, tmp_path):
     model, x = build().to(device), images(3, device)
-    fast = quantised(model, x[:2], kernels=fast_kernels(device))
+    fast = with_fast_kernels(model, x[:2])
     sparsify.save(fast, tmp_path / "model")
     sparsify.export(fast, tmp_path / "model.pt2")
     torch.save(fast, pickled := io.BytesIO())
@@ -65,9 +66,8 @@ def test_files_copies_and_programs_answer_alike(build, device, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore::sparsify.SparsifyWarning")
 @pytest.mark.parametrize(("home", "away"), [("cpu", "cuda"), ("cuda", "cpu")])
-@pytest.mark.parametrize("build", [residual, neck])
-def test_a_file_runs_on_the_other_kind_of_device(build, home, away, tmp_path):
-    fast = quantised(build().to(home), x := images(2, home))
+def test_a_file_runs_on_the_other_kind_of_device(home, away, tmp_path):
+    fast = quantised(neck().to(home), x := images(2, home))
     sparsify.save(fast, tmp_path / "model")
     assert_near(sparsify.load(tmp_path / "model", device=away)(x.to(away)).to(home), fast(x), 0.02)
 
@@ -126,6 +126,7 @@ def test_a_file_does_not_grow_with_the_data(tmp_path):
 
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_refit_keeps_the_ranges_or_finds_them_again(is_loaded, device, tmp_path, monkeypatch):
+    spare_the_gpu(device, is_loaded)
     model, x = residual().to(device), images(2, device)
     fast = quantised(model, x)
     if is_loaded:

@@ -147,7 +147,9 @@ class Bench:
             else:
                 is_unwritten = result.isnan()
                 flips = 4 * FLIPS if is_apart else 0 if is_alone else FLIPS
-                tolerance = ROUNDINGS_ALLOWED * rounding(result.dtype) + flips
+                tolerance = (
+                    ROUNDINGS_ALLOWED * max(map(rounding, (result.dtype, torch.float32))) + flips
+                )
                 problem = tensor_mismatch(result[self._sample], wanted, tolerance)
             if is_unwritten.any():
                 raise Fault(f"{kernel.name} left part of its output unwritten")

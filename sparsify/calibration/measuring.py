@@ -135,7 +135,8 @@ class Measurer:
     def _remember(self, subject: Subject, choices: list[Choice], outcome: Outcome) -> None:
         found = outcome.candidates
         logger.debug("%s: %s", subject, list(map(str, found)))
-        outcome.excuse()
+        if not subject.region.has_int8:  # whose baseline may not have run
+            outcome.excuse()
         timed = {candidate.kernel.name for candidate in found}
         is_whole = outcome.is_repeatable or timed >= {kernel.name for kernel, _ in choices}
         if is_whole and not outcome.faults:

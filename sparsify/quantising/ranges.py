@@ -1,5 +1,6 @@
 """Chooses what the bytes of a tensor, and of a weight, stand for."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -29,9 +30,9 @@ class Histogram:
         for piece in flat.view(torch.int16).split(_AT_ONCE):
             self.counts += torch.bincount(piece.int() + _BINS // 2, minlength=_BINS)
 
-    @property
+    @functools.cached_property
     def is_usable(self) -> bool:
-        """All zeros say nothing of a range."""
+        """Once it is complete. All zeros say nothing of a range."""
         values, _ = _filled([self])
         return bool(values.isfinite().all() and values.any())
 

@@ -9,7 +9,7 @@ from torch import fx
 
 from sparsify.calibration.bench import Bench
 from sparsify.calibration.floors import Ceilings
-from sparsify.calibration.measuring import UNAFFORDABLE, Candidate, Subject
+from sparsify.calibration.measuring import UNAFFORDABLE, Candidate, Measurer, Subject
 from sparsify.calibration.planning import bench_of, digest_of, measurer_for
 from sparsify.calibration.survey import Call
 from sparsify.ir.quantisation import Formats
@@ -47,12 +47,11 @@ class Speeds:
         for batch, calls in surveys.items():
             for call in (call for call in calls if call.size):
                 self._calls[call.node].append((batch, call))
-        self._example_batch, self._batches = example_batch, list(surveys)
-        self._options, self._cache = options, cache
-        self._measurer, self._ceilings = (
-            measurer_for(device, options, cache),
-            Ceilings(device, cache),
-        )
+        self._example_batch, self._options = example_batch, options
+        self._ceilings = Ceilings(device, cache)
+        # A GPU's own floating kernels would take longer to build than the rest of the compile.
+        floating = options if device.type == "cpu" else replace(options, kernels=("dense",))
+        self._narrow, self._wide = (measurer_for(device, own, cache) for own in (options, floating))
 
     def slower(self, chosen: Mapping[Drafter, Collection[fx.Node]]) -> dict[fx.Node, str]:
         """Those of the `chosen` layers that should stay floating, and why."""
@@ -61,16 +60,18 @@ class Speeds:
             before = len(reasons)
             drafts = {d: d.draft([n for n in own if n not in reasons]) for d, own in chosen.items()}
             narrow = self._fastest(
-                {n: (d, own) for d, draft in drafts.items() for n, own in draft.formats.items()}
+                self._narrow,
+                {n: (d, own) for d, draft in drafts.items() for n, own in draft.formats.items()},
             )
             wide = self._fastest(
+                self._wide,
                 {
                     node: None
-                    for draft in drafts.values()
+                    for drafter, draft in drafts.items()
                     for node in draft.formats
-                    if _is_at_an_edge(node, draft.placement)
+                    if _is_at_an_edge(node, drafter.placer, draft.placement)
                     or any(self._may_lose(node, c) for _, c in narrow.get(node, ()))
-                }
+                },
             )
             wholes = collections.Counter[int]()
             for batch, candidate in (pair for own in narrow.values() for pair in own):
@@ -127,7 +128,7 @@ class Speeds:
         return _LAUNCH + (self._ceilings.moving(size * batch / self._example_batch) or 0.0)
 
     def _fastest(
-        self, layers: Mapping[fx.Node, tuple[Drafter, Formats] | None]
+        self, measurer: Measurer, layers: Mapping[fx.Node, tuple[Drafter, Formats] | None]
     ) -> dict[fx.Node, list[tuple[int, Candidate]]]:
         """For each call. A layer without formats is timed as it is."""
         benches = [
@@ -136,7 +137,7 @@ class Speeds:
             for batch, call in self._calls[node]
         ]
         subjects = {Subject(bench.region): bench for _, _, bench in benches}
-        outcomes = self._measurer.measure(subjects, "Comparing precisions")
+        outcomes = measurer.measure(subjects, "Comparing precisions")
         found = collections.defaultdict(list)
         for node, batch, bench in benches:
             candidates = outcomes[Subject(bench.region)].candidates or [_UNMEASURED]
@@ -160,8 +161,11 @@ class Speeds:
 _UNMEASURED = Candidate(portable.KERNEL, portable.Call("convolution"), UNAFFORDABLE)
 
 
-def _is_at_an_edge(node: fx.Node, placement: Placement) -> bool:
-    return node not in placement.made or node.args[0] not in placement.made
+def _is_at_an_edge(node: fx.Node, placer: Placer, placement: Placement) -> bool:
+    source = node.all_input_nodes[0]
+    while source in placement.made and len(placer.moves.get(source, ())) == 1:
+        (source,) = placer.moves[source]
+    return node not in placement.made or source not in placement.made
 
 
 def _islands(placer: Placer, placement: Placement) -> list[list[fx.Node]]:
