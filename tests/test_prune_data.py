@@ -12,7 +12,7 @@ from torch.nn.utils import prune as torch_prune
 from torch.utils.data import DataLoader, TensorDataset
 
 import sparsify
-from sparsify.pruning import moments, solving
+from sparsify.pruning import moments, reconstructing, solving
 from sparsify.support import shelf
 
 pytestmark = pytest.mark.usefixtures("strict_fp32")
@@ -253,3 +253,27 @@ def test_a_layer_after_work_that_torch_cannot_see_is_not_fitted_to_garbage():
         sparsify.prune(model, 0.5, data=samples(32))
     assert not torch.equal(model[0].weight_orig, before[0])
     assert torch.equal(model[2].weight_orig, before[1])
+
+
+def test_of_very_many_batches_only_so_many_are_recorded(monkeypatch):
+    monkeypatch.setattr(reconstructing, "_MOST_OPERATIONS", 8)
+    model, seen = nn.Linear(8, 8), []
+    model.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
+    sparsify.prune(model, 0.5, data=[samples(size) for size in range(1, 13)])
+    assert seen[1:] == [1, 4, 7, 10]
+
+
+def test_a_model_that_was_pruned_in_inference_mode_still_trains():
+    model, x = Net(), samples(8, 4, 4)
+    with torch.inference_mode():
+        sparsify.prune(model, 0.5, data=x)
+        sparsify.prune(Net(), 0.5, data=x)
+    model(x).sum().backward()
+    assert model.conv.weight_orig.grad.any()
+
+
+def test_a_block_must_divide_each_projection_of_an_attention():
+    data = [(samples(4, 5).mT, samples(4, 7).mT)]
+    assert not list(
+        sparsify.prune(Attending(), 0.5, pattern="vector", block=12, data=data).buffers()
+    )

@@ -20,10 +20,12 @@ from sparsify.pruning.recording import Operation, Recording, Site, Value, aten
 from sparsify.pruning.solving import Problem
 from sparsify.pruning.weights import Weight
 from sparsify.runtime.rehearsal import Rehearsal
+from sparsify.support.log import logger
 from sparsify.support.shelf import Shelf
 from sparsify.support.storages import address_of
 
 _MOST_TERMS = 16_384  # of one filter; their Gram matrix takes a gigabyte
+_MOST_OPERATIONS = 150_000  # of all batches' recordings, which stay in memory at 3 KB each
 _CHECKED_SHARE = 0.005  # of the places that are sampled
 _PLAYING_ERROR = 0.2  # well above bfloat16's rounding
 
@@ -79,15 +81,20 @@ class Walk:
                 candidates[address_of(own.stored)] = own
         self._rehearse = Rehearsal(None)
         self._recordings: list[Recording] = []
-        generator, total = torch.Generator().manual_seed(0), sum(batches.sizes[i] for i in indices)
+        generator = torch.Generator().manual_seed(0)
 
         def record(index: int, share: float) -> Recording:
             with self._rehearse(), torch.inference_mode(), batches.blaming(index) as batch:
                 return Recording(self.twin, batch, candidates, share, shelf, generator)
 
+        trial = record(indices[0], _CHECKED_SHARE)
+        unfaithful = self._played_wrongly(trial)
+        candidates = {key: own for key, own in candidates.items() if own not in unfaithful}
+        if (count := max(1, _MOST_OPERATIONS // (1 + len(trial.operations)))) < len(indices):
+            logger.info("fitting on %d of the %d batches, evenly spaced", count, len(indices))
+            indices = [indices[place * len(indices) // count] for place in range(count)]
+        total = sum(batches.sizes[index] for index in indices)
         with progress_bar(progress, "Running the dense model", len(indices)) as step:
-            unfaithful = self._played_wrongly(record(indices[0], _CHECKED_SHARE))
-            candidates = {key: own for key, own in candidates.items() if own not in unfaithful}
             for index in indices:
                 self._recordings.append(record(index, effort * batches.sizes[index] / total))
                 step()

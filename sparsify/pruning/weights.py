@@ -66,7 +66,9 @@ class Weight:
         return tensor.reshape(-1, *self.stored.shape[1:])
 
     def takes(self, sparsity: Sparsity) -> bool:
-        return sparsity.fits(self.as_filters(self.stored.detach()).shape, self.groups)
+        filters, *rest = self.as_filters(self.stored.detach()).shape
+        projections = 3 if self.name == "in_proj_weight" else 1  # which may run one by one
+        return sparsity.fits((filters // projections, *rest), self.groups)
 
     def largest(self, sparsity: Sparsity) -> Tensor:
         """The mask by magnitude."""
@@ -161,12 +163,15 @@ def apply(
 ) -> None:
     """Attaches the masks, and gives the model's tensors their new values."""
     attentions = [m for m in model.modules() if isinstance(m, nn.MultiheadAttention)]
+    grads = torch.is_grad_enabled()
     with _undone_on_error([*(weight.module for weight in masks), *attentions], values):
         for tensor, new in values.items():
             tensor.detach().copy_(new)
         for weight, mask in masks.items():
-            like = torch.empty_like(weight.stored).copy_(mask)
-            torch_prune.custom_from_mask(weight.module, weight.name, like)
+            # A mask from inference mode could not be trained through.
+            with torch.inference_mode(weight.stored.is_inference()), torch.set_grad_enabled(grads):
+                like = torch.empty_like(weight.stored).copy_(mask)
+                torch_prune.custom_from_mask(weight.module, weight.name, like)
         for module in attentions:
             if hooks_of(module.out_proj) and refresh_out_proj not in hooks_of(module):
                 module.register_forward_pre_hook(refresh_out_proj)
