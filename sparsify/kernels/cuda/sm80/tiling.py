@@ -258,14 +258,17 @@ class Plan:
     @cached_property
     def stages(self) -> int:
         """As many as leave room for the other blocks."""
-        room = 1024 * self.target.features.shared_kib // self.tile.blocks - RESERVED_SHARED_BYTES
         useful = min(_MOST_STAGES, 1 + max(own.stage_count for own in self.passes))
-        return next((n for n in range(useful, 2, -1) if self.shared_bytes(n) <= room), 2)
+        return next((n for n in range(useful, 2, -1) if self._room(n) >= self.tile.blocks), 2)
 
     @property
     def resident_blocks(self) -> int:
-        each = self.shared_bytes(self.stages) + RESERVED_SHARED_BYTES
-        return min(self.tile.blocks, 1024 * self.target.features.shared_kib // each)
+        return min(self.tile.blocks, self._room(self.stages))
+
+    def _room(self, stages: int) -> int:
+        """The blocks that a multiprocessor has shared memory for."""
+        whole = self.target.shared_memory + RESERVED_SHARED_BYTES
+        return whole // (self.shared_bytes(stages) + RESERVED_SHARED_BYTES)
 
     def fits(self) -> bool:
         """With any mask."""
