@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from sparsify.errors import Refusal
-from sparsify.ir.regions import LoneLayer, Region
+from sparsify.ir.regions import ConvChain, LoneLayer, Region
 
 # From timing the candidates on the layers of many networks: past these, a kernel hardly ever won.
 _MANY_PIXELS = 1024
 _VERY_MANY_PIXELS = 4096
 _WIDE = 64
+_WIDE_BODY = 512
 _DENSEST_FOR_CSR = 0.02
 
 
@@ -29,6 +30,11 @@ def how_many(kernel: str, rivals: set[str], region: Region, masks: Sequence[Tens
         raise Refusal(
             f"{untimed} with under {1 - _DENSEST_FOR_CSR:.0%} zeros; force it with kernels="
         )
+    if kernel == "two_four" and isinstance(region, ConvChain) and (region.head or region.tail):
+        # A narrow stack waits on its pixels, and a shortcut's leave no room for rings of weights.
+        if is_large and (region.shortcut or region.body.geometry.out_channels < _WIDE_BODY):
+            raise Refusal(f"{untimed}; force it with kernels=")
+        return 1
     if kernel != "tiled":
         return None
     sides = [side for k in layers for side in (k.geometry.in_channels, k.geometry.out_channels)]

@@ -57,7 +57,7 @@ def emulate_pipeline(packed, x, addend, results):
         assert max(map(len, patches)) <= a.tile_patches
         for block in range(len(streams) // shares):
             sums = sum(
-                _multiply(streams[block * shares + share], patches[share], pixels)
+                _multiply(streams[block * shares + share], patches[share], pixels, dtype.itemsize)
                 for share in range(shares)
             )
             buffer = torch.full((max(pixels, tile_pixels), 64), torch.nan)
@@ -135,7 +135,7 @@ def emulate_chain(packed, inputs, results):
         head = products.head(patches[:read])
         operands = [finish(sums[None], 0, block) for block, sums in enumerate(head)]
         for patch in patches[read:]:
-            operands += patch[: plan.tile.pixels].split(64, 1)
+            operands += patch[: plan.tile.pixels].split(products.operand_channels, 1)
         tail = torch.zeros(program["TAIL_BLOCKS"], plan.tile.pixels, 64, dtype=torch.float64)
         waiting = []
         for block in range(links.body_blocks):
@@ -146,9 +146,9 @@ def emulate_chain(packed, inputs, results):
             body = finish(products.body(block, operands), 1, block, residual)
             store(body, results[0], boxes[1], block, corner)
             waiting.append(body)
-            while len(waiting) > plan.tile.lags * (block + 1 < links.body_blocks):
-                for sums, more in zip(tail, products.tail(waiting.pop(0)), strict=True):
-                    sums += more
+            lag, count = products.lag * (block + 1 < links.body_blocks), products.tail_slots
+            while len(tail) and len(waiting) >= lag + count:
+                tail += products.tail([waiting.pop(0) for _ in range(count)])
         for block, sums in enumerate(tail):
             store(finish(sums[None], 2, block), results[-1], tail_boxes, block, corner)
         assert all(next(stream, None) is None for stream in products.streams)
@@ -157,11 +157,13 @@ def emulate_chain(packed, inputs, results):
 class _DenseProducts:
     """Of dense.cu. `head` starts a tile."""
 
+    operand_channels, tail_slots = 64, 1
+
     def __init__(self, packed, a, links):
         self.program, stages = packed.program, packed.weights.stages.cpu()
         assert packed.plan.tile.pixels <= 64 * self.program["WARPGROUPS"]
         self.pixels, self.pixel_bytes = packed.plan.tile.pixels, packed.plan.pixel_bytes
-        self.offsets = links.tap_offsets[: links.taps] * a.chunks
+        self.offsets, self.lag = links.tap_offsets[: links.taps] * a.chunks, self.program["LAGS"]
         # Thread t sums columns 2t, 2t + 1, 2t + 8 and 2t + 9 of 16, and has their constants.
         column, unit = torch.arange(64), 16 // stages.itemsize
         place = column // 16 * 16 + column % 8 // 2 * 4 + column % 16 // 8 * 2 + column % 2
@@ -192,45 +194,55 @@ class _DenseProducts:
         own = len(sums) - apart * self.program["INTEGERS"]
         return [part.sum(0) for part in sums.split(own)[:1] + (sums[own:],) if len(part)]
 
-    def tail(self, body):
-        return [self.times_panel(body) for _ in range(self.program["TAIL_BLOCKS"])]
+    def tail(self, blocks):
+        return torch.stack([self.times_panel(*blocks) for _ in range(self.program["TAIL_BLOCKS"])])
 
 
 class _SparseProducts:
     """Of sparse.cu."""
 
-    vector_order = torch.arange(64)
+    vector_order, operand_channels, lag = torch.arange(64), 128, 0
 
     def __init__(self, packed, a, links):
-        self.program, self.runs = packed.program, []
+        self.program, self.a, self.pixels = packed.program, a, packed.plan.tile.pixels
+        self.dtype, self.tail_slots = packed.region.body.dtype, self.program["TAIL_SLOTS"]
+        self.runs = []
         for stages, counts in zip(*(t.cpu() for t in packed.weights[:2]), strict=True):
             runs = [[]]  # the steps that read each patch
             for stage in stages[: counts.count_nonzero()]:
-                flags, steps = _decode_stage(stage, packed.plan, packed.region.body.dtype)
-                runs[-1] += [(0, 0, *step) for step in steps]
+                flags, steps = _decode_stage(stage, packed.plan, self.dtype)
+                runs[-1] += steps
                 runs += [[]] * (flags & ENDS_PATCH)
             assert counts.tolist() == [*stages[:, 0].tolist(), 0] and not runs.pop()
             self.runs.append(runs)
 
-    def run(self, stream, x):
-        return _multiply(next(stream), [x], self.program["PIXELS"])[0]
+    def run(self, stream, slots, slot_bytes):
+        width, size = slots[0].shape[1], self.dtype.itemsize
+        assert self.program["PIXELS"] * width * size <= slot_bytes
+        memory = torch.full((len(slots), slot_bytes // width // size, width), torch.nan)
+        memory[:, : len(slots[0])] = torch.stack(slots)
+        steps = [(0, 0, *step) for step in next(stream)]
+        sums = _multiply(steps, [memory.flatten(0, 1)], self.pixels, size)[0]
+        return sums[:, _ROW_OF_FILTER] if self.program["PAIRED"] else sums
 
-    def end(self, blocks, patches):
+    def end(self, blocks, *slots):
         ends = self.streams[self.program["BODY_GROUPS"] :]
-        streams = ends * -(-blocks // len(ends))
-        sums = [torch.stack([self.run(own, x) for own in streams]) for x in patches * bool(blocks)]
-        return sum(sums)[:blocks] if blocks else []
+        return torch.stack([self.run(own, *slots) for own in ends * -(-blocks // len(ends))])[
+            :blocks
+        ]
 
     def head(self, patches):
-        self.streams = [iter(runs) for runs in self.runs]
-        return self.end(self.program["HEAD_BLOCKS"], patches)
+        self.streams, blocks = [iter(runs) for runs in self.runs], self.program["HEAD_BLOCKS"]
+        return (
+            sum(self.end(blocks, [x], self.a.patch_slot_bytes) for x in patches) if blocks else []
+        )
 
     def body(self, block, operands):
         stream = self.streams[block % self.program["BODY_GROUPS"]]
-        return [sum(self.run(stream, x) for x in operands)]
+        return [self.run(stream, operands, self.a.patch_slot_bytes)]
 
-    def tail(self, body):
-        return self.end(self.program["TAIL_BLOCKS"], [body])
+    def tail(self, blocks):
+        return self.end(self.program["TAIL_BLOCKS"], blocks, self.a.result_block_bytes)
 
 
 def _corners(a):
@@ -267,10 +279,11 @@ def _patches(a, boxes, x, addend, corner, share, shares):
         yield torch.cat([patch, stale, slack])
 
 
-def _multiply(steps, patches, pixels):
+def _multiply(steps, patches, pixels, size):
     assert steps[-1][1] == len(patches) - 1
     sums = torch.zeros(2, pixels, 64, dtype=torch.float64)
-    for layer, patch, (pixel, first, width), values, channels in steps:
+    for layer, patch, offset, values, channels in steps:
+        (pixel, first), width = divmod(16 * offset // size, patches[patch].shape[1]), 64 // size
         window = patches[patch][pixel : pixel + pixels, first : first + width].double()
         if channels is None:
             sums[layer] += window @ values.T
@@ -282,7 +295,7 @@ def _multiply(steps, patches, pixels):
 
 
 def _decode_stage(stage, plan, dtype):
-    """Its flags, and each step's window, kept weights and, unless it keeps all, their channels."""
+    """Its flags, and each step's offset, kept weights and, unless it keeps all, their channels."""
     tile, size = plan.tile, dtype.itemsize
     width, unit = tile.step_bytes // 64 // size, 16 // size
     filters, kept = torch.meshgrid(torch.arange(64), torch.arange(width), indexing="ij")
@@ -302,9 +315,7 @@ def _decode_stage(stage, plan, dtype):
                 places = words[step][thread + kept // 16 * 2] >> kept % 16 * 2 & 3
             assert (places[:, 0::2] < places[:, 1::2]).all()
             channels = kept // 2 * 4 + places
-        pixel, start = divmod(16 * offsets[step], plan.pixel_bytes)
-        window = pixel, start // size, 64 // size
-        steps.append((window, values[step][order].double(), channels))
+        steps.append((offsets[step], values[step][order].double(), channels))
     return flags, steps
 
 

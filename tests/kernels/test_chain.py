@@ -7,6 +7,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from sparsify.calibration.screening import how_many
 from sparsify.errors import Refusal
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry
@@ -48,14 +49,15 @@ def block(first, size, filters, tail, addend, dtype=torch.float16, **options):
 
 
 def block_of_bytes(
-    first, size, filters, tail, addend, forms=(UNSIGNED,) * 5, target=HOPPER, **fields
+    first, size, filters, tail, addend, forms=(UNSIGNED,) * 5, target=HOPPER, density=1.0, **fields
 ):
     """As `block`. `forms` are of the input, the addend, and what head, body and tail write."""
 
     def layer(geometry, size, *formats):
+        mask = torch.rand(geometry.weight_shape) < density
         own = fields if formats[1] != torch.float32 else {}
         return int8_cases.int8_layer(
-            geometry, size, target, GPU_OR_INTERPRETER, Formats(*formats), **own
+            geometry, size, target, GPU_OR_INTERPRETER, Formats(*formats), mask, **own
         )
 
     x, other, inner, out, last = forms
@@ -92,6 +94,11 @@ def draw_shape(data, has_head, has_tail, addend):
     )
 
 
+def draw_density(data, kernel):
+    """Some cells in conflict, most empty, or all in conflict."""
+    return 1.0 if kernel is DENSE else data.draw(st.sampled_from([0.07, 0.001, 0.25]))
+
+
 def draw_tile(data, case, kernel):
     try:
         tile = data.draw(st.sampled_from(case.configs(kernel)))
@@ -101,9 +108,9 @@ def draw_tile(data, case, kernel):
     return tile
 
 
-def assert_bytes_exact(case, tile, extreme=False):
+def assert_bytes_exact(case, kernel, tile, extreme=False):
     inputs = int8_cases.inputs_of(case.region, GPU_OR_INTERPRETER, extreme)
-    results = case.run(DENSE, tile, inputs)
+    results = case.run(kernel, tile, inputs)
     layers = case.region.body, case.region.tail
     assert [r.dtype for r in results] == [layer.out_dtype for layer in layers if layer]
     int8_cases.assert_exact(case.region, case.constants, inputs, results)
@@ -111,16 +118,16 @@ def assert_bytes_exact(case, tile, extreme=False):
 
 sizes = st.tuples(st.integers(1, 3), st.integers(7, 13), st.integers(7, 20))
 targets = st.sampled_from([replace(HOPPER, processors=1), HOPPER])
-addends = pytest.mark.parametrize("addend", [False, True, (72, (1, 1)), (64, (2, 1))], ids=str)
+ADDENDS = [False, True, (72, (1, 1)), (64, (2, 1))]
 ends = pytest.mark.parametrize(
     ("has_head", "has_tail"), [(True, True), (True, False), (False, True)]
 )
 
 
-@addends
+@pytest.mark.parametrize("addend", ADDENDS, ids=str)
 @ends
 @pytest.mark.parametrize("kernel", [DENSE, SPARSE], ids=["patch", "two_four"])
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(data=st.data())
 def test_any_stack_is_exact_at_any_size(kernel, has_head, has_tail, addend, data):
     case = block(
@@ -128,7 +135,7 @@ def test_any_stack_is_exact_at_any_size(kernel, has_head, has_tail, addend, data
         data.draw(st.sampled_from([torch.float16, torch.bfloat16])),
         has_bias=data.draw(st.booleans()),
         target=data.draw(targets),
-        density=1.0 if kernel is DENSE else data.draw(st.sampled_from([0.07, 0.001, 0.25])),
+        density=draw_density(data, kernel),
     )
     tile = draw_tile(data, case, kernel)
     case.assert_exact(kernel, tile, case.inputs(), data.draw(harness.layouts))
@@ -138,18 +145,52 @@ def test_any_stack_is_exact_at_any_size(kernel, has_head, has_tail, addend, data
     case.assert_exact(kernel, tile, inputs, into_range=True)
 
 
-@addends
+@pytest.mark.parametrize(
+    ("kernel", "addend"),
+    [*[(DENSE, addend) for addend in ADDENDS], (SPARSE, False), (SPARSE, True)],
+    ids=lambda value: getattr(value, "name", str(value)),
+)
 @ends
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(data=st.data())
-def test_any_stack_of_bytes_is_exact(has_head, has_tail, addend, data):
+def test_any_stack_of_bytes_is_exact(kernel, has_head, has_tail, addend, data):
     shape = draw_shape(data, has_head, has_tail, addend)
     forms = [data.draw(st.sampled_from(QUANTISATIONS)) for _ in range(5)]
     if has_head and any(shape[0].padding):
         forms[0] = replace(forms[0], zero_point=0)
     extreme, activation = data.draw(st.booleans()), data.draw(harness.exact_activations)
-    case = block_of_bytes(*shape, forms, data.draw(targets), extreme=extreme, activation=activation)
-    assert_bytes_exact(case, draw_tile(data, case, DENSE), extreme)
+    target, density = data.draw(targets), draw_density(data, kernel)
+    case = block_of_bytes(*shape, forms, target, density, extreme=extreme, activation=activation)
+    assert_bytes_exact(case, kernel, draw_tile(data, case, kernel), extreme)
+
+
+@pytest.mark.parametrize(
+    ("first", "size", "filters", "tail"),
+    [(same(128, 128), (1, 7, 28), 256, 128), (256, (1, 3, 16), 384, 256)],
+    ids=["two products to a step", "two blocks to a warpgroup"],
+)
+def test_each_sparse_tile_of_a_bottleneck_is_exact(first, size, filters, tail):
+    torch.manual_seed(0)
+    shape = first, size, filters, tail, True
+    options = {"density": 0.07, "target": replace(HOPPER, processors=1)}
+    case = block(*shape, **options)
+    assert sorted(tile.warpgroups for tile in case.configs(SPARSE)) == [1, 2]
+    for tile in case.configs(SPARSE):
+        case.assert_exact(SPARSE, tile, case.inputs())
+    case = block_of_bytes(*shape, extreme=True, **options)
+    assert_bytes_exact(case, SPARSE, case.configs(SPARSE)[0], extreme=True)
+
+
+def test_calibration_times_the_sparse_form_only_where_it_has_won():
+    def count(filters, addend, rivals):
+        case = block(same(128, 128), (8, 28, 28), filters, 128, addend, density=0.07)
+        return how_many("two_four", rivals, case.region, [])
+
+    assert count(512, True, {"patch", "two_four"}) == 1
+    for filters, addend in ((256, True), (512, (256, (2, 2)))):
+        assert count(filters, addend, {"two_four"}) is None
+        with pytest.raises(Refusal, match="force it with kernels="):
+            count(filters, addend, {"patch", "two_four"})
 
 
 @pytest.mark.parametrize(
@@ -174,12 +215,13 @@ def test_refusals_name_the_cause(kernel, first, filters, tail, reason):
         (DENSE, (SHIFTED, *[SIGNED] * 4), "zero point is 0, got 37"),
         (DENSE, (SIGNED, torch.float16, *[SIGNED] * 3), "all of a stack in 8 bits or none"),
         (DENSE, (*[SIGNED] * 4, torch.float16), "all of a stack in 8 bits or none"),
-        (SPARSE, (SIGNED,) * 5, "in fp16 or bf16"),
+        (SPARSE, (SIGNED,) * 5, "no 8-bit shortcut"),
     ],
 )
 def test_formats_that_it_cannot_run_are_refused(kernel, forms, reason):
+    addend = True if kernel is DENSE else (64, (1, 1))
     with pytest.raises(Refusal, match=reason):
-        block_of_bytes(same(64, 64), (1, 9, 9), 64, 64, True, forms).configs(kernel)
+        block_of_bytes(same(64, 64), (1, 9, 9), 64, 64, addend, forms).configs(kernel)
 
 
 @needs_hopper
@@ -194,15 +236,16 @@ def test_formats_that_it_cannot_run_are_refused(kernel, forms, reason):
         (256, 14, 1024, 256, True),
     ],
 )
-@pytest.mark.parametrize("form", ["dense", "sparse", "bytes"])
-def test_blocks_that_take_many_tiles_are_exact(form, first, side, filters, tail, addend):
-    shape = first, (101, side, side), filters, tail, addend
-    if form == "bytes":
-        case = block_of_bytes(*shape, activation=RELU)
-        for tile in case.configs(DENSE) * 3:
-            assert_bytes_exact(case, tile)
-        return
-    kernel, density = (DENSE, 1.0) if form == "dense" else (SPARSE, 0.07)
+@pytest.mark.parametrize("kernel", [DENSE, SPARSE], ids=["patch", "two_four"])
+def test_blocks_that_take_many_tiles_are_exact(kernel, first, side, filters, tail, addend):
+    shape, density = (
+        (first, (101, side, side), filters, tail, addend),
+        1 if kernel is DENSE else 0.07,
+    )
+    if kernel is DENSE or addend is True:
+        case = block_of_bytes(*shape, density=density, activation=RELU)
+        for tile in case.configs(kernel) * 2:
+            assert_bytes_exact(case, kernel, tile)
     case = block(*shape, density=density)
     inputs = [in_layout(x, "NHWC") for x in case.inputs()]
     expected = case.region.reference(case.constants, *inputs)

@@ -47,16 +47,18 @@ DEVICE void await_commits() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
+// Keeps the compiler from reading sums before the wait that ends their products.
 template <int COUNT>
-DEVICE void await_products(float (&sums)[COUNT]) {
-  await_commits<0>();
+DEVICE void take_sums(float (&sums)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 template <int COUNT>
-DEVICE void await_products(int (&sums)[COUNT]) {
-  await_commits<0>();
+DEVICE void take_sums(int (&sums)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(sums[i])::"memory");
 }
+
+template <typename Sums>
+DEVICE void await_products(Sums& sums) { await_commits<0>(), take_sums(sums); }

@@ -28,7 +28,8 @@ from sparsify.kernels.cuda.sm90.chain.arguments import describe_chain
 from sparsify.kernels.cuda.sm90.chain.packing import Weights
 from sparsify.kernels.cuda.sm90.chain.program import Variant
 from sparsify.kernels.cuda.sm90.chain.space import configs, plan_of, validate
-from sparsify.kernels.cuda.sm90.chain.tiling import ChainPlan, ChainTile, finishes_of
+from sparsify.kernels.cuda.sm90.chain.tiling import ChainPlan, finishes_of
+from sparsify.kernels.cuda.sm90.tiling import Tile
 from sparsify.kernels.triton.epilogue import pitch_of
 from sparsify.support import private
 from sparsify.support.cuda_driver import Context
@@ -50,7 +51,7 @@ def takes(region: ConvChain) -> bool:
 def kernel(
     name: str, is_sparse: bool, lay_out: Callable[[ConvChain, Any, Constants], Weights]
 ) -> Kernel:
-    def pack(region: ConvChain, tile: ChainTile, constants: Constants) -> Packed:
+    def pack(region: ConvChain, tile: Tile, constants: Constants) -> Packed:
         plan = plan_of(region, tile)
         weights = lay_out(region, plan, constants)
         await_packing(weights.stages)
@@ -61,14 +62,14 @@ def kernel(
 
 
 def run(packed: Packed, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
-    region = packed.region
-    shapes = region.output_shapes(*[tuple(x.shape) for x in inputs])
+    shapes = packed.region.output_shapes(*[tuple(x.shape) for x in inputs])
     outs = list(zip(shapes, (out, None), strict=False))
     results = [
         writable(shape, inputs[0], finish.dtypes[1], out)
         for (shape, out), finish in zip(outs, packed.finishes[1:], strict=False)
     ]
-    inputs = [readable(x, operand.dtype) for x, operand in zip(inputs, region.inputs, strict=True)]
+    dtypes = packed.finishes[0].dtypes[0], packed.finishes[1].dtypes[2]
+    inputs = [readable(x, dtype) for x, dtype in zip(inputs, dtypes, strict=False)]
     if not deferred(packed.program):
         _launch(packed, inputs, results)
     return [delivered(r, shape[1], out) for r, (shape, out) in zip(results, outs, strict=True)]

@@ -5,6 +5,8 @@
 //
 // program.py defines the capitalised names that are not defined here.
 
+constexpr u32 BLOCK_BYTES = INTEGERS ? 64 : 128;  // of a pixel's 64 channels
+constexpr u32 CHUNK_BYTES = CHUNK_BLOCKS * BLOCK_BYTES;  // of a pixel in a patch
 constexpr u32 MAX_TAPS = 49;
 constexpr bool HAS_RESIDUAL = BODY_RECIPE.residual != Type::none;
 

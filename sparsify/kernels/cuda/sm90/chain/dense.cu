@@ -1,11 +1,10 @@
 // The dense products of chain.cu, in 16 or 8 bits.
 //
-// Each warpgroup takes 64 pixels of a tile through all the layers: sums[pixel, filter]. Rounded sums
-// have the layout that a product reads from registers, so no intermediate touches memory. For bytes
-// that takes an order of the filters, which packing.py gives them.
+// Each warpgroup takes 64 pixels of a tile through all the layers: sums[pixel, filter]. Rounded
+// sums have the layout that a product reads from registers, so no intermediate touches memory. For
+// bytes that takes an order of the filters, which packing.py gives them. With LAGS, the tail
+// follows a block behind the body.
 
-constexpr u32 BLOCK_BYTES = INTEGERS ? 64 : 128;  // of a pixel's 64 channels
-constexpr u32 CHUNK_BYTES = CHUNK_BLOCKS * BLOCK_BYTES;  // of a pixel in a patch
 constexpr u32 PANEL_BYTES = 64 * BLOCK_BYTES;  // weights of 64 filters by 64 channels
 constexpr int PARTS = BLOCK_BYTES / 32;  // products to a panel
 constexpr int TAP_PANELS = HEAD_BLOCKS * CHUNK_BLOCKS;
@@ -58,7 +57,7 @@ DEVICE void load_weights(const Arguments& a, const Chain& chain, u32, Ring weigh
 typedef Sum Sums[32];  // of 64 pixels by 64 filters
 typedef u32 Rounded[4 * PARTS];
 
-DEVICE u64 panel_part(u32 panel, int part) { return weights_at(panel + 16 * part, PANEL_BYTES / 8); }
+DEVICE u64 panel_part(u32 at, int part) { return weights_at(at + 16 * part, PANEL_BYTES / 8); }
 
 #define FROM_PATCH(types, flags, last_flag, shape, registers, operands, first, second, third)      \
   asm volatile("{.reg .pred add; setp.ne.u32 add, " third ", 0; wgmma.mma_async.sync.aligned."     \
@@ -92,15 +91,6 @@ DEVICE void multiply(Sum (&sums)[64], Type type, u32 pixels, u32 panel, u32 add)
 DEVICE void multiply(Sums& sums, Type type, const Rounded& pixels, u32 panel, u32 add) {
 #pragma unroll
   for (int part = 0; part < PARTS; part++) OF_TYPE(FROM_REGISTERS, (pixels + 4 * part));
-}
-
-DEVICE void settle(Sums& sums) {
-#pragma unroll
-#if INTEGERS
-  for (int i = 0; i < 32; i++) asm volatile("" : "+r"(sums[i])::"memory");
-#else
-  for (int i = 0; i < 32; i++) asm volatile("" : "+f"(sums[i])::"memory");
-#endif
 }
 
 // Hands out the stages of weights, and releases each once the products that read it have ended.
@@ -152,10 +142,11 @@ struct Vectors {
     float rows[4][4] = {{biases[quad].x, biases[quad].y, biases[quad].z, biases[quad].w}};
 #pragma unroll
     for (int row = 0; row < 4 * INTEGERS; row++) {
+      float* own = rows[row];
       const int number = row < 2 ? row : row + 2 * layer;
       if (number < VECTOR_ROWS)
         asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                     : "=f"(rows[row][0]), "=f"(rows[row][1]), "=f"(rows[row][2]), "=f"(rows[row][3])
+                     : "=f"(own[0]), "=f"(own[1]), "=f"(own[2]), "=f"(own[3])
                      : "r"(address + number * 256 + (row != 1) * quad * 64));
     }
 #pragma unroll
@@ -198,8 +189,8 @@ DEVICE void round_block(Rounded& rounded, Recipe recipe, const Numbers& n, const
 
 // The row that a lane gives to ldmatrix and stmatrix, for one product's channels in a slot.
 DEVICE u32 own_row(const Ring& ring, int part, u32 pixel_bytes) {
-  const u32 lane = threadIdx.x % 32, first = (threadIdx.x / 32 - 4) * 16;
-  return ring.buffer() + first * pixel_bytes + swizzled(lane % 16, 2 * part + lane / 16, pixel_bytes);
+  const u32 lane = threadIdx.x % 32, first = (threadIdx.x / 32 - 4) * 16 * pixel_bytes;
+  return ring.buffer() + first + swizzled(lane % 16, 2 * part + lane / 16, pixel_bytes);
 }
 
 DEVICE void read_block(Rounded& rounded, const Ring& ring, u32 pixel_bytes, int block = 0) {
@@ -298,16 +289,17 @@ DEVICE void compute(const Arguments& a, const Chain& chain, u32 warpgroup, Ring 
         if (i < OPERANDS) multiply(is_apart ? side : sums, type, operands[i], panel, add);
         else multiply(is_apart ? side : sums, type, addresses[i], panel, add);
       });
-      if (lags) {  // the last block's products run during this one's epilogue
+      if (lags) {  // the previous block's products run during this one's epilogue
+        // The assembler would drop a plain copy, and overwrite what those products still read.
 #pragma unroll
-        for (int i = 0; i < 4 * PARTS; i++)  // the assembler would drop a plain copy
+        for (int i = 0; i < 4 * PARTS; i++)
           asm volatile("xor.b32 %0, %1, %2;" : "=r"(lagging[i]) : "r"(body[i]), "r"(chain.zero));
         add_to_tail(lagging);
       }
       results.await_filled();
       if (!lags) await_commits<0>(), stages.release();
-      settle(sums);
-      if (SUMS_TWICE) settle(side);
+      take_sums(sums);
+      if (SUMS_TWICE) take_sums(side);
       if (block == 0) release_patches<LOADED_PATCHES>(patches);
       if (block + 1 == chain.body_blocks) release_patches<HELD_PATCHES - LOADED_PATCHES>(patches);
 

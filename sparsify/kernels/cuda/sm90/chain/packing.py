@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsify.ir.layer import Layer
+from sparsify.ir.layer import Geometry
 from sparsify.ir.regions import Constants, ConvChain
 from sparsify.kernels.cuda.sm90.chain.arguments import tap_order
 from sparsify.kernels.cuda.sm90.chain.tiling import ChainPlan, DensePlan, SparsePlan, finishes_of
 from sparsify.kernels.cuda.sm90.stream import ENDS_PATCH, Stream
-from sparsify.kernels.cuda.sm90.tiling import HEADER_BYTES, Plan
-from sparsify.kernels.cuda.work import BLOCK, Work, round_up
+from sparsify.kernels.cuda.sm90.tiling import HEADER_BYTES, Plan, Tile
+from sparsify.kernels.cuda.work import BLOCK, round_up
 
 
 class Weights(NamedTuple):
@@ -37,7 +37,7 @@ def pack_panels(region: ConvChain, plan: DensePlan, constants: Constants) -> Wei
     # For each block of the body: its panels, the shortcut's, and those of the tail that read it.
     blocks = list(torch.cat([panels.flatten(1) for panels in layers], 1))
     for block, panels in enumerate(tail[0].unbind(1) if tail else ()):
-        blocks.insert(2 * block + 1 + plan.tile.lags, panels.flatten())
+        blocks.insert(2 * block + 1 + plan.lags, panels.flatten())
     taps = [panels[:, :, :, tap_order(plan)].permute(1, 3, 2, 0, 4).flatten() for panels in head]
     stages = torch.cat(taps + blocks)
     vectors = _vectors(region, plan, constants)
@@ -48,12 +48,11 @@ def pack_panels(region: ConvChain, plan: DensePlan, constants: Constants) -> Wei
 
 def _panels(weight: Tensor, channel_multiple: int) -> Tensor:
     """As [64 filters][64 channels][tap], each in matrices of [8 filters][16 bytes of channels]."""
-    filters, channels, height, width = weight.shape
-    border = (0, 0, 0, -channels % channel_multiple, 0, -filters % BLOCK)
-    padded, unit = F.pad(weight.detach().flatten(2), border), 16 // weight.itemsize
+    padded = _padded(_padded(weight.detach().flatten(2), 1, channel_multiple), 0, BLOCK)
+    unit, taps = 16 // weight.itemsize, padded.shape[2]
     if weight.itemsize == 1:  # a thread's two pairs of columns round into one word
         padded = padded.unflatten(0, (-1, 4, 2, 2)).transpose(1, 2).flatten(0, 3)
-    matrices = padded.reshape(len(padded) // BLOCK, 8, 8, -1, BLOCK // unit, unit, height * width)
+    matrices = padded.reshape(len(padded) // BLOCK, 8, 8, -1, BLOCK // unit, unit, taps)
     return matrices.permute(0, 3, 6, 1, 4, 2, 5).flatten(3)
 
 
@@ -67,24 +66,44 @@ def pack_steps(
     weights = [weight.detach().cpu() for weight, _ in constants.weights]
     bodies, ends = plan.tile.warpgroups, plan.end_groups
 
-    def blocks(layer: Layer, *own: Tensor) -> list[np.ndarray]:
+    def blocks(geometry: Geometry, weight: Tensor, tile: Tile) -> list[np.ndarray]:
         """The stages of each block of filters."""
-        work = Work(layer.geometry, shortcut=plan.work.shortcut if len(own) > 1 else None)
-        groups = 1 if layer is region.body else ends  # blocks of zeros even their shares out
-        stream = pack_stream(Plan.of(work, replace(plan.tile, warpgroups=groups)), own)
+        work = replace(plan.work, geometry=geometry, shortcut=None)
+        stream = pack_stream(Plan.of(work, replace(tile, warpgroups=1)), [weight])
         lengths = stream.step_counts.count_nonzero(1)
         return [stages[:n].numpy() for stages, n in zip(stream.stages, lengths, strict=True)]
 
-    head = [blocks(region.head, weights.pop(0))] if region.head else []
-    tail = [blocks(region.tail, weights.pop())] if region.tail else []
-    body = blocks(region.body, *weights)
+    def over_slots(weight: Tensor, slot_bytes: int) -> list[np.ndarray]:
+        """For a weight of [filter][slot][channel]. Slots side by side are like a filter's taps."""
+        filters, slots, channels = weight.shape
+        dilation = 1, slot_bytes // (channels * weight.itemsize)
+        geometry = Geometry(channels, filters, (1, slots), dilation=dilation)
+        return blocks(geometry, weight.mT[:, :, None], Tile(1, 1, 1, 1, 1, plan.tile.stage_steps))
+
+    # Blocks of zeros even out the ends' shares.
+    head, tail = [], []
+    if region.head:
+        own = blocks(region.head.geometry, _padded(weights.pop(0), 0, ends * BLOCK), plan.tile)
+        head = [_by_patch(own[group::ends]) for group in range(ends)]
+    if region.tail:
+        weight = _padded(weights.pop(), 0, ends * BLOCK)
+        parts = weight.reshape(len(weight), -1, plan.tail_slots, BLOCK).transpose(0, 1)
+        tail = over_slots(parts.flatten(0, 1), plan.result_block_bytes)
+    width = BLOCK if region.head else plan.work.chunk_channels
+    weight = torch.cat([_padded(weight.flatten(1), 1, width) for weight in weights], 1)
+    body = over_slots(weight.unflatten(1, (-1, width)), plan.patch_slot_bytes)
     streams = [body[group::bodies] for group in range(bodies)]
-    streams += [[_by_patch(end[group::ends]) for end in head + tail] for group in range(ends)]
+    streams += [head[group::ends] + tail[group::ends] for group in range(ends)]
     joined = [torch.from_numpy(np.concatenate(stream)) for stream in streams]
     stages = torch.nn.utils.rnn.pad_sequence(joined, batch_first=True)
     vectors = _vectors(region, plan, constants)
     stream = Stream.of(_headers(stages.numpy()), stages.to(vectors.device))
     return Weights(stream.stages, stream.step_counts, vectors)
+
+
+def _padded(weight: Tensor, axis: int, multiple: int) -> Tensor:
+    later = [0, 0] * (weight.ndim - 1 - axis)
+    return F.pad(weight, [*later, 0, -weight.shape[axis] % multiple])
 
 
 def _headers(stages: np.ndarray) -> np.ndarray:

@@ -28,6 +28,9 @@ class Variant(HopperProgram):
     def of(region: ConvChain, plan: ChainPlan) -> "Variant":
         sizes = {
             "SPLITS": 0,
+            "INTEGERS": int(plan.work.has_bytes),
+            "VECTOR_ROWS": plan.links.vector_rows,
+            "CHUNK_BLOCKS": plan.links.chunk_blocks,
             "HEAD_BLOCKS": plan.links.head_blocks,
             "HELD_PATCHES": plan.links.held_patches,
             "TAIL_BLOCKS": plan.links.tail_blocks,
@@ -53,12 +56,15 @@ class Variant(HopperProgram):
         return dict(self.sizes)[name]
 
     def macros(self) -> dict[str, object]:
+        is_integer = bool(self["INTEGERS"])
+        widths = {"": BLOCK, "WIDE_": 2 * BLOCK}
         if self.is_sparse:
-            products = product_macros(self["PIXELS"] // self["PARTS"], 32)
-        else:
-            depth, is_integer = (32, True) if self["INTEGERS"] else (16, False)
-            products = product_macros(BLOCK, depth, "", is_integer)
-            products |= product_macros(2 * BLOCK, depth, "WIDE_", is_integer)
+            widths = {"": self["FIRST_PIXELS"], "REST_": self["PIXELS"] - self["FIRST_PIXELS"]}
+        products: dict[str, object] = {}
+        for prefix, width in widths.items():
+            if width:
+                depth = 16 << self.is_sparse + is_integer
+                products |= product_macros(width, depth, prefix, is_integer)
         recipes = zip(("HEAD", "BODY", "TAIL"), self.recipes, strict=True)
         inputs = zip(("HEAD", "BODY", "SHORTCUT"), self.inputs, strict=True)
         return {
@@ -69,16 +75,14 @@ class Variant(HopperProgram):
         }
 
     def template(self) -> str:
-        return (
-            super().template()
-            + read_source("sparsify.kernels.cuda.sm90", "rings.cu")
-            + read_source(__package__, "chain.cu")
-            + read_source(__package__, "sparse.cu" if self.is_sparse else "dense.cu")
-        )
+        shared = ["rings.cu", "steps.cu"] if self.is_sparse else ["rings.cu"]
+        own = ["chain/chain.cu", "chain/sparse.cu" if self.is_sparse else "chain/dense.cu"]
+        sources = [read_source("sparsify.kernels.cuda.sm90", name) for name in shared + own]
+        return super().template() + "".join(sources)
 
 
 def _dense_sizes(plan: DensePlan) -> dict[str, int]:
-    groups, links = plan.tile.warpgroups, plan.links
+    groups = plan.tile.warpgroups
     return {
         "THREADS": 128 * (1 + groups),
         "WARPGROUPS": groups,
@@ -88,12 +92,9 @@ def _dense_sizes(plan: DensePlan) -> dict[str, int]:
         "RESULT_READERS": 1,
         "RESULT_WRITERS": 128 * groups,
         "STAGE_PANELS": plan.tile.stage_steps,
-        "LAGS": int(plan.tile.lags),
-        "INTEGERS": int(plan.work.has_bytes),
-        "VECTOR_ROWS": links.vector_rows,
-        "CHUNK_BLOCKS": links.chunk_blocks,
+        "LAGS": int(plan.lags),
         "SHORTCUT_PATCHES": plan.work.shortcut_chunks,
-        "LOADED_PATCHES": min(links.held_patches, plan.spare_blocks // links.chunk_blocks),
+        "LOADED_PATCHES": plan.loaded_patches,
     }
 
 
@@ -110,7 +111,10 @@ def _sparse_sizes(plan: SparsePlan) -> dict[str, int]:
         "PATCH_READERS": 4 * (groups if plan.links.head_blocks else bodies),
         "RESULT_READERS": 4 * (groups if plan.links.tail_blocks else bodies) + 1,
         "RESULT_WRITERS": 128,
-        "PIXELS": plan.tile.pixels,
-        "PARTS": plan.parts,
+        "SPARSE": 1,
+        "PAIRED": int(plan.work.has_bytes),
+        "PIXELS": plan.pixels,
+        "FIRST_PIXELS": plan.first_pixels,
+        "TAIL_SLOTS": plan.tail_slots,
         "STAGE_STEPS": plan.tile.stage_steps,
     }

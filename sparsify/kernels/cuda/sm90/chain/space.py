@@ -1,7 +1,7 @@
 """Which stacks of layers chain.cu takes, and which tiles are worth timing for them."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +36,8 @@ def configs(is_sparse: bool, region: ConvChain, masks: Sequence[Tensor]) -> list
     _require_support(is_sparse, region)
     where = Links.of(region), region.layers[0].input_size, region.target.processors
     if is_sparse:
-        tiles = _sparse_tiles(*where, bool(accepted_steps(masks).max() > 1))
+        accepted_steps(masks, where[0].work.cell_channels)
+        tiles = _sparse_tiles(*where)
     else:
         tiles = _dense_tiles(*where)
     if not tiles:
@@ -50,7 +51,7 @@ def validate(is_sparse: bool, region: ConvChain, saved: Any) -> Tile:
     return plan_of(region, kind.validated(Links.of(region).work, saved, max(REGISTERS))).tile
 
 
-def plan_of(region: ConvChain, tile: ChainTile) -> ChainPlan:
+def plan_of(region: ConvChain, tile: Tile) -> ChainPlan:
     plan = (SparsePlan if tile.is_sparse else DensePlan).of_links(Links.of(region), tile)
     if not plan.fits():
         name = _name(tile.is_sparse)
@@ -80,8 +81,8 @@ def _require_support(is_sparse: bool, region: ConvChain) -> None:
 def _require_one_width(is_sparse: bool, region: ConvChain) -> None:
     finishes = finishes_of(region)
     dtypes = {dtype for finish in finishes for dtype in finish.dtypes}
-    if is_sparse and region.has_int8:
-        raise Refusal("two_four runs layers back to back in fp16 or bf16, got 8-bit values")
+    if is_sparse and region.has_int8 and region.shortcut:
+        raise Refusal("two_four takes no 8-bit shortcut among layers back to back")
     if len(dtypes) > 1 and not dtypes <= set(EIGHT_BITS):
         found = " and ".join(sorted(map(str, dtypes)))
         raise Refusal(f"{_name(is_sparse)} needs all of a stack in 8 bits or none, got {found}")
@@ -110,38 +111,41 @@ def _dense_tiles(links: Links, size: Size, processors: int) -> tuple[Tile, ...]:
         best = {1: best[1]}
     elif 2 in best:
         best.pop(1, None)
-    plans = [best[groups] for groups in sorted(best)]
-    plans += [replace(plan, tile=replace(plan.tile, lags=True)) for plan in plans]
-    return tuple(plan.tile for plan in plans if plan.fits())
+    return tuple(best[groups].tile for groups in sorted(best))
 
 
 @functools.lru_cache(maxsize=256)
-def _sparse_tiles(
-    links: Links, size: Size, processors: int, has_conflicts: bool
-) -> tuple[Tile, ...]:
-    """The likeliest tile with one warpgroup for the body, and with two."""
-    plans = sorted(
-        _sparse_plans(links, size, has_conflicts), key=lambda plan: _cycles(plan, size, processors)
-    )
-    return tuple({plan.tile.warpgroups: plan.tile for plan in reversed(plans)}.values())
+def _sparse_tiles(links: Links, size: Size, processors: int) -> tuple[Tile, ...]:
+    """The likeliest tile with one warpgroup for the body, and with two.
+
+    A head wants the larger tiles that leave room for only one.
+    """
+    tiles = []
+    for bodies in (1, 2) if links.head_blocks else (2, 1):
+        plans = [
+            SparsePlan(links.work, SparseChainTile(*shape, bodies, 4, *shares), down, across, links)
+            for shares, down, across in sharings(links.work)
+            for shape in tile_shapes(links.work, size, across)
+        ]
+        if plans := [plan for plan in plans if plan.fits()]:
+            best = min(plans, key=lambda plan: _cycles(plan, size, processors))
+            tiles.append(_with_deep_rings(best).tile)
+    return tuple(tiles)
 
 
-def _sparse_plans(links: Links, size: Size, has_conflicts: bool) -> Iterator[SparsePlan]:
-    steps = 4 if has_conflicts or links.head_blocks else 2
-    for shares, down, across in sharings(links.work):
-        for shape in tile_shapes(links.work, size, across):
-            for bodies in (1, 2):
-                tile = SparseChainTile(*shape, bodies, steps, *shares)
-                if (plan := SparsePlan(links.work, tile, down, across, links)).fits():
-                    yield plan
+def _with_deep_rings(plan: SparsePlan) -> SparsePlan:
+    """While the memory is busy, weights arrive late in a ring of under four stages."""
+    shorter = replace(plan, tile=replace(plan.tile, stage_steps=3))
+    return shorter if plan.slots.weights < 4 <= shorter.slots.weights else plan
 
 
 def _cycles(plan: SparsePlan, size: Size, processors: int) -> float:
     """A rough time, only to rank tiles by: that of passing every byte through shared memory."""
-    links, tile = plan.links, plan.tile
-    head_cells = links.head_blocks * 2 * plan.work.chunks * len(plan.taps())
-    cells = head_cells + 2 * links.body_blocks * (links.body_panels + links.tail_blocks)
-    blocks = 2 * (links.body_blocks * (1 + plan.work.has_residual) + links.tail_blocks)
-    loaded = plan.block_patches * plan.patch_bytes / plan.pixel_bytes
-    each = cells * (tile.pixels / 2 + 18 + 16 * plan.parts) + blocks * tile.pixels + loaded
+    links, pixels, itemsize = plan.links, plan.pixels, plan.work.in_itemsize
+    head_cells = links.head_blocks * plan.work.chunk_cells * plan.work.chunks * len(plan.taps())
+    cells = head_cells + itemsize * links.body_blocks * (links.body_panels + links.tail_blocks)
+    blocks = itemsize * (links.body_blocks * (1 + plan.work.has_residual) + links.tail_blocks)
+    loaded = plan.block_patches * plan.patch_bytes / 128
+    weights = 34 if plan.first_pixels == pixels else 50
+    each = cells * (pixels / 2 + weights) + blocks * pixels + loaded
     return ceil_div(plan.tiles(size), processors) * (each + 1000)

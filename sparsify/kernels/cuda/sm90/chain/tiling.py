@@ -8,12 +8,12 @@ from torch import Tensor
 
 from sparsify.ir.layer import Layer
 from sparsify.ir.regions import ConvChain
-from sparsify.kernels.contract import optional
 from sparsify.kernels.cuda.family import describe
 from sparsify.kernels.cuda.finishing import Finish
 from sparsify.kernels.cuda.sm90.tiling import (
     MAX_SLOTS,
     SHARED_BYTES,
+    SHORT_STAGE,
     Plan,
     Slots,
     Tile,
@@ -31,12 +31,11 @@ _RING_BARRIER_BYTES = 16 * MAX_SLOTS
 class ChainTile(Tile):
     """Dense: the warpgroups share out the pixels, and a step is a panel of weights."""
 
-    lags: bool = optional(False)  # the tail follows a block behind the body
-
     is_sparse = False
 
     def __str__(self) -> str:
-        return f"all filters x {self.images}x{self.rows}x{self.columns} pixels"
+        turns = ", in turns" if self.is_sparse and self.warpgroups > 1 else ""
+        return f"all filters x {self.images}x{self.rows}x{self.columns} pixels{turns}"
 
     def tiling(self, layer: Layer, mask: Tensor) -> tuple[int, float]:
         batch, _, height, width = layer.output_shape
@@ -52,9 +51,6 @@ class SparseChainTile(ChainTile):
     """`warpgroups` counts those that take the body's blocks of filters in turns."""
 
     is_sparse = True
-
-    def __str__(self) -> str:
-        return super().__str__() + ", in turns" * (self.warpgroups > 1)
 
 
 def finishes_of(region: ConvChain) -> tuple[Finish, ...]:
@@ -114,11 +110,10 @@ class Links:
 class ChainPlan(Plan):
     """What the dense and the sparse form share."""
 
-    tile: ChainTile
     links: Links
 
     @classmethod
-    def of_links(cls, links: Links, tile: ChainTile) -> Self:
+    def of_links(cls, links: Links, tile: Tile) -> Self:
         plan = Plan.of(links.work, tile)
         return cls(links.work, tile, plan.down, plan.across, links)
 
@@ -198,20 +193,31 @@ class DensePlan(ChainPlan):
         return Slots(self.links.held_patches + 1 + (self.links.held_patches == 0), 3, 2)
 
     @property
-    def spare_blocks(self) -> int:
+    def _spare_blocks(self) -> int:
         """How many more blocks of 64 rounded channels a thread's registers could hold."""
         sums = 32 * (self.links.tail_blocks + self.work.sums_twice)
         spare = REGISTERS[self.tile.warpgroups] - sums - 80
-        return spare // (8 * self.work.in_itemsize) - self.links.head_blocks - self.tile.lags
+        return spare // (8 * self.work.in_itemsize) - self.links.head_blocks
+
+    @property
+    def lags(self) -> bool:
+        """It hides epilogues where other warpgroups do not, but holds stages for longer."""
+        has_room = self._spare_blocks > 0 and self.slots.weights > 4
+        return has_room and self.links.tail_blocks > 0 and self.tile.warpgroups < 3
+
+    @property
+    def loaded_patches(self) -> int:
+        """Those of the held ones that move into registers."""
+        room = (self._spare_blocks - self.lags) // self.links.chunk_blocks
+        return min(self.links.held_patches, room)
 
     def fits(self) -> bool:
         return (
             super().fits()
             and self.tile.pixels <= GROUP_PIXELS * self.tile.warpgroups
             and self.tile.stage_steps == self.links.stage_panels
-            and self.spare_blocks >= 0
+            and self._spare_blocks >= 0
             and 32 * self.links.head_blocks + 80 <= REGISTERS[self.tile.warpgroups]
-            and (self.links.tail_blocks > 0 or not self.tile.lags)
         )
 
 
@@ -235,7 +241,14 @@ class SparsePlan(ChainPlan):
 
     @property
     def smallest_slots(self) -> Slots:
-        return Slots(max(2, self.links.body_panels), 2, 2)
+        held = self.blank_patches + self.links.held_patches
+        return Slots(max(2, held), 2, 2)
+
+    @property
+    def tail_slots(self) -> int:
+        """The blocks of the body that the tail reads at once, to fill its stages."""
+        fills = self.tile.stage_steps >= 2 * self.work.in_itemsize
+        return 2 if fills and self.slots.results >= 4 and self.links.body_blocks % 2 == 0 else 1
 
     @property
     def _launch_registers(self) -> int:
@@ -243,29 +256,29 @@ class SparsePlan(ChainPlan):
         return 512 // (2 + self.weight_rings) // 8 * 8
 
     @property
-    def parts(self) -> int:
-        """Products to a step. The assembler wants each to fit the registers of the launch."""
-        return 1 if self.tile.pixels // 2 + 27 <= self._launch_registers else 2
+    def first_pixels(self) -> int:
+        """A second product takes the rest, since each must fit the registers of the launch."""
+        is_whole = self.pixels // 2 + 27 <= self._launch_registers
+        return self.pixels if is_whole else round_up(self.pixels // 2, 16)
 
     @property
     def registers(self) -> tuple[int, int] | None:
         """Of a thread of the body and of one of the ends, if there are enough for their sums."""
-        bodies, ends, sums = self.tile.warpgroups, self.end_groups, self.tile.pixels // 2
+        bodies, ends, sums = self.tile.warpgroups, self.end_groups, round_up(self.pixels // 2, 8)
         total = self._launch_registers * (2 + bodies + ends) - 2 * COPY_REGISTERS
         blocks = ceil_div(max(self.links.head_blocks, self.links.tail_blocks), ends)
-        body, end = round_up(sums + 40, 8), round_up(blocks * sums + 32, 8)
+        others = 26 + 3 * max(2, self.position_words)
+        body, end = round_up(sums + max(40, others), 8), round_up(blocks * sums + others, 8)
         spare = (total - bodies * body - ends * end) // (bodies + ends) // 8 * 8
         return (body + spare, end + spare) if spare >= 0 and end + spare < 256 else None
 
     def fits(self) -> bool:
         # The zeros that follow a patch must outlast the head's results.
-        keeps_slack = self.pixels * self.pixel_bytes <= self.patch_bytes or not self.across.halo
+        written = self.pixels * BLOCK * self.work.in_itemsize
         return (
             super().fits()
-            and keeps_slack
-            and self.tile.stage_steps <= 4
-            and not self.tile.lags
-            and self.tile.pixels % (8 * self.parts) == 0
+            and (written <= self.patch_bytes or not self.across.halo)
             and self.tile.warpgroups <= min(2, self.links.body_blocks)
+            and self.tile.stage_steps <= SHORT_STAGE
             and self.registers is not None
         )
