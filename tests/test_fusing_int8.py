@@ -66,17 +66,20 @@ def fused(model, x):
     return fast
 
 
-def test_a_stem_its_pool_and_bottlenecks():
+def test_a_stem_its_pool_and_bottlenecks(tmp_path):
     def forward(m, x):
         return m.second(m.first(F.max_pool2d(m.stem(x).relu(), 3, 2, 1)))
 
     first = Bottleneck(16, 8, downsample=nn.Sequential(conv(16, 32), nn.BatchNorm2d(32)))
     model = module_of(forward, stem=conv(3, 16, 3), first=first, second=Bottleneck(32, 8))
-    fast = fused(model, images(channels=3))
+    fast = fused(model, x := images(channels=3))
     assert groups(fast)[:2] == [
         ("ConvEpilogue", "stem"),
         ("ConvChain", "first.conv2", "first.conv3", "first.downsample.0", "second.conv1"),
     ]
+    sparsify.save(fast, tmp_path / "model")
+    loaded = sparsify.load(tmp_path / "model")
+    assert groups(loaded) == groups(fast) and torch.equal(loaded(x), fast(x))
 
 
 def test_a_sum_after_the_activation_is_written_into_its_concatenation():
