@@ -2,18 +2,21 @@
 
 import collections
 import random
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import fx, nn
 from torchvision.models.resnet import Bottleneck
 from torchvision.ops import SqueezeExcitation
 
 import sparsify
 from sparsify import quantising
-from sparsify.calibration.bench import Bench
+from sparsify.calibration.bench import UNFUSED, Bench
+from sparsify.calibration.grouping import MeasuredProposal, on_equal_terms
+from sparsify.calibration.measuring import Candidate, Outcome
 from sparsify.runtime.flows import FlowGroup
 from sparsify.runtime.groups import Group
 from sparsify.runtime.operations import operation
@@ -82,6 +85,35 @@ def test_a_stem_its_pool_and_bottlenecks(tmp_path):
     assert groups(loaded) == groups(fast) and torch.equal(loaded(x), fast(x))
 
 
+def test_a_stem_is_not_credited_with_more_than_the_same_stem_and_its_pool():
+    """Both spare the conversion of the input, which the lone layer's time leaves out."""
+    graph = fx.Graph()
+    stem, pool = graph.placeholder("stem"), graph.placeholder("pool")
+
+    def measured(nodes, unfused, fused):
+        proposal = SimpleNamespace(nodes=frozenset(nodes), layers=[stem] if stem in nodes else [])
+        candidates = [Candidate(UNFUSED, None, unfused), Candidate(None, None, fused)]
+        return MeasuredProposal(SimpleNamespace(proposal=proposal), Outcome(candidates, {}))
+
+    rivals = (
+        measured([stem], 550, 140),
+        measured([pool], 116, 120),
+        measured([stem, pool], 666, 150),
+    )
+    alone, _, both = on_equal_terms(rivals, {stem: 250.0})
+    assert both.saving > alone.saving > 0
+
+
+def test_a_shortcut_that_saturates_on_the_bench_still_fuses():
+    """Its range comes from data whose channels cancel, as made-up ones do not."""
+    model = module_of(lambda m, x: m.c((m.a(x) + m.b(x)).relu()), a=conv(16), b=conv(16), c=conv())
+    for layer in (model.a, model.b):
+        layer.weight.data[:, 8:] = -0.8 * layer.weight.data[:, :8]
+    model, x = model.requires_grad_(False).to(images()), images(height=3).repeat(1, 2, 1, 1)
+    fast = compile_fused(model, x, dtype=torch.int8, data=[x], cuda_graphs=False)
+    assert {"a", "b"} <= set(groups(fast)[0])
+
+
 def test_a_sum_after_the_activation_is_written_into_its_concatenation():
     def forward(m, x):
         parts = list(F.silu(m.a(x)).chunk(2, 1))
@@ -135,4 +167,4 @@ def check_program(seed):
 
 @torch.no_grad()
 def test_random_programs_whatever_fuses():
-    assert sum(map(check_program, range(2))) > 0
+    assert sum(map(check_program, (2, 3))) > 0

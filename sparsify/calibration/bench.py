@@ -49,6 +49,7 @@ class Unfused:
     sources: Sequence[int]  # for each input, the first that is the same value
     overwrites: bool  # it may write to an input
     layouts: tuple[Layout, ...]  # in which it leaves the results, and their readers want them
+    region: Region | None = None  # what it computes, if it rounds where the fused region does not
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,9 @@ class Bench:
         is_apart = kernel is UNFUSED or isinstance(self.region, SqueezeExcite)
         is_alone = len(self.region.layers) < 2
         steps = (20, 2.0) if is_apart else (1, 0.3) if is_alone else (10, 0.3)
-        for result, other, wanted in zip(results, again, self._expected, strict=True):
+        own = self.unfused.region if self.unfused and kernel is UNFUSED else None
+        expected = self._results_of(own) if own else self._expected
+        for result, other, wanted in zip(results, again, expected, strict=True):
             if result.dtype != wanted.dtype:
                 raise Fault(f"{kernel.name} gave {result.dtype}, not {wanted.dtype}")
             if result.dtype in EIGHT_BITS:
@@ -217,9 +220,12 @@ class Bench:
 
     @functools.cached_property
     def _expected(self) -> list[Tensor]:
-        results = self.region.reference(self.constants, *(x[self._sample] for x in self._values))
-        dtypes = [self.region.out_dtype] * len(results)
-        for position, op in enumerate(self.region.outputs):
+        return self._results_of(self.region)
+
+    def _results_of(self, region: Region) -> list[Tensor]:
+        results = region.reference(self.constants, *(x[self._sample] for x in self._values))
+        dtypes = [region.out_dtype] * len(results)
+        for position, op in enumerate(region.outputs):
             if isinstance(op, Conv) and op.layer.formats:
                 dtypes[position] = op.layer.out_dtype
         return [x.to(dtype).to(self.device) for x, dtype in zip(results, dtypes, strict=True)]

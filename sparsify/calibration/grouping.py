@@ -12,7 +12,7 @@ from sparsify.calibration.measuring import Candidate, Outcome, Subject
 from sparsify.calibration.value_types import Run
 from sparsify.fusion.proposal import Proposal
 from sparsify.ir.quantisation import EIGHT_BITS
-from sparsify.ir.regions import Flow, ShapeMismatch, TensorType
+from sparsify.ir.regions import ConvChain, Flow, Region, ShapeMismatch, TensorType
 from sparsify.kernels.contract import Choice, Plan
 from sparsify.kernels.layouts import LAYOUTS
 from sparsify.passes.nodes import layer_of
@@ -101,9 +101,22 @@ def at_size(proposal: Proposal, run: Run) -> SizedProposal | None:
     steps = "; ".join(_doing(proposal, node, known) for node in sorted(proposal.nodes))
     sources = [proposal.inputs.index(node) for node in proposal.inputs]
     layouts = tuple(LAYOUTS[str(result.layout)] for result in results)
-    unfused = Unfused(run_nodes, sources, any(map(is_in_place, proposal.nodes)), layouts)
+    overwrites = any(map(is_in_place, proposal.nodes))
+    unfused = Unfused(run_nodes, sources, overwrites, layouts, _as_stored(region, proposal))
     subject = Subject(region, f"{steps} of {sources} into {[layout.name for layout in layouts]}")
     return SizedProposal(proposal, subject, Bench(region, constants, proposal.part.device, unfused))
+
+
+def _as_stored(region: Region, proposal: Proposal) -> Region | None:
+    """By itself, an 8-bit shortcut rounds its result, and made-up inputs often saturate it."""
+    if not (isinstance(region, ConvChain) and region.shortcut and region.has_int8):
+        return None
+    body, shortcut = proposal.layers[region.head is not None :][:2]
+    return replace(
+        region,
+        body=replace(region.body, formats=body.formats),
+        shortcut=replace(region.shortcut, formats=shortcut.formats),
+    )
 
 
 def _doing(proposal: Proposal, node: fx.Node, plans: dict[FusedLayer, Plan]) -> str:
@@ -119,12 +132,16 @@ def on_equal_terms(
     """Flows are timed at their real strides, and against a copy into their join. So a group of
     layers and a flow starts from the flow's own time apart, plus that of the layers `alone`."""
     flows = {v.sized.proposal.nodes: v.unfused for v in measured if not v.sized.proposal.layers}
+    times = dict(alone)
+    for fusion in measured:  # a stem's own time includes converting its input
+        if len(nodes := fusion.sized.proposal.nodes) == 1 and nodes <= times.keys():
+            times[min(nodes)] = fusion.unfused or times[min(nodes)]
 
     def adjusted(fusion: MeasuredProposal) -> MeasuredProposal:
         nodes = fusion.sized.proposal.nodes
         layers = nodes & alone.keys()
         rest = flows.get(nodes - layers) if layers else None
-        return replace(fusion, apart=rest + sum(map(alone.__getitem__, layers))) if rest else fusion
+        return replace(fusion, apart=rest + sum(map(times.__getitem__, layers))) if rest else fusion
 
     return list(map(adjusted, measured))
 

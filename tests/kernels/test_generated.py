@@ -64,6 +64,7 @@ def test_nan_reaches_what_it_reaches_in_torch(name):
         lambda x, y: F.group_norm(x, 2) + y,
         lambda x, y: F.instance_norm(x + y),
         lambda x, y: x.flatten(2).softmax(2),
+        lambda x, y: x.mean((1, 2, 3)) - y.amax((1, 2, 3)),
         lambda x, y: x * y.mean((2, 3), keepdim=True) - y.amax((0, 2, 3), keepdim=True),
     ],
 )

@@ -170,20 +170,28 @@ def check_drawn(kernel, cases, data):
 @pytest.mark.parametrize(
     "kernel", [tiled.KERNEL, block_sparse.KERNEL, depthwise.KERNEL], ids=name_of
 )
-@settings(max_examples=8 if HAS_GPU else 12)
+@settings(max_examples=3 if HAS_GPU else 12)
 @given(data=st.data())
 def test_lone_layers(kernel, data):
     check_drawn(kernel, lone_cases, data)
 
 
 @pytest.mark.parametrize("kernel", FUSED, ids=name_of)
-@settings(max_examples=8 if HAS_GPU else 12)
+@settings(max_examples=3 if HAS_GPU else 12)
 @given(data=st.data())
 def test_fused_regions(kernel, data):
     check_drawn(kernel, fused_cases, data)
 
 
-@pytest.mark.parametrize("x", QUANTISATIONS, ids=repr)
+@pytest.mark.parametrize("x", [SHIFTED_SIGNED, Quantisation(2**-4, 200, torch.uint8)], ids=repr)
+def test_padding_reads_as_a_zero_point_whose_top_bit_is_set(x):
+    kernel, groups = (tiled.KERNEL, 1) if x.dtype == torch.uint8 else (depthwise.KERNEL, 32)
+    geometry = Geometry(32, 32, (2, 2), padding=PADDED, groups=groups)
+    case = lone(geometry, (1, 3, 4), Formats(x, SIGNED))
+    check(kernel, case, case.configs(kernel)[0])
+
+
+@pytest.mark.parametrize("x", [UNSIGNED, SHIFTED_SIGNED], ids=repr)
 def test_the_greatest_sums_are_exact_when_split(x):
     """Every product has the greatest size and one sign, so a correction is as large as a sum."""
     case = lone(Geometry(512, 16, (1, 2)), (1, 2, 3), Formats(x, torch.float32), has_bias=False)

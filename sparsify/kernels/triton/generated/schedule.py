@@ -177,7 +177,7 @@ class Schedule:
             for name, (_, buffer) in zip(names, stores, strict=True):
                 source.store(buffer, position, name, counters)
 
-        source = drafted(write)
+        source = drafted(write, 8 if length else 8 * self._stretch)
         is_transposing = source.runs >= {"row"}
         if is_transposing and not length:
             width = min(width, 64)
@@ -202,7 +202,10 @@ class Schedule:
         width = channel_block(columns, 64)
         height, per_part = 2048 // width, images * ceil_div(columns, width)
         count = min(_MOST_PARTS, ceil_div(_BLOCKS_TO_FILL, per_part), ceil_div(rows, 2 * height))
-        shape = (count, *(1 if axis in looped else n for axis, n in enumerate(x.shape)))
+        # Where the columns are reduced too, each tile leaves one number.
+        is_whole = set(op.axes) >= set(axes)
+        shares, gone = (count * ceil_div(columns, width), op.axes) if is_whole else (count, looped)
+        shape = (shares, *(1 if axis in gone else n for axis, n in enumerate(x.shape)))
         buffer = self._allocate(shape, (0, *(axis + 1 for axis in order)), torch.float32)
         position = position_in(x.shape, row=looped, column=axes, image=kept)
         is_largest = op.function == "amax"
@@ -220,8 +223,12 @@ class Schedule:
                 largest = f"tl.maximum(so_far, {name}, tl.PropagateNan.ALL)"
                 more = largest if is_largest else f"so_far + {name}"
                 source.write(f"so_far = tl.where(row_inside, {more}, so_far)")
-            name = f"{'largest' if is_largest else 'total'}(so_far, column_inside, 0)"
-            place = (counter("part", count), *position_in(x.shape, column=axes, image=kept))
+            reduce = "largest" if is_largest else "total"
+            name, left = f"{reduce}(so_far, column_inside, 0)", () if is_whole else axes
+            if is_whole:
+                source.write("part = part * across + block_index(WIDE) % across")
+                name = f"{reduce}({name}, column_inside, 1)"
+            place = (counter("part", shares), *position_in(x.shape, column=left, image=kept))
             source.store(buffer, place, name, ["column"])
 
         tile = {"ROWS": height, "COLUMNS": width}

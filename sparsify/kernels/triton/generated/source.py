@@ -15,7 +15,6 @@ from sparsify.ir.activations import Activation
 from sparsify.ir.primitives import Shape
 from sparsify.kernels.triton.generated.indexing import Atom, Digit, Index, combine
 
-_WIDEST_VECTOR = 8
 _TILE = frozenset(
     ("row", "column", "depth", "down")
 )  # these counters run past the end in a last tile
@@ -70,8 +69,8 @@ class Source:
     access. Every mark makes the text suit fewer sizes.
     """
 
-    def __init__(self, runs: frozenset[str] = frozenset()) -> None:
-        self.runs = runs
+    def __init__(self, runs: frozenset[str] = frozenset(), vector: int = 8) -> None:
+        self.runs, self._vector = runs, vector
         self.found_runs: set[str] = set()
         self.addresses: list[Index] = []  # of the loads
         self.lines: list[str] = []
@@ -99,7 +98,7 @@ class Source:
     def size(self, value: int, roots: Iterable[str]) -> str:
         """An integer that meets values which depend on `roots`."""
         is_marked = not self.runs.isdisjoint(roots)
-        return self.integer(value, math.gcd(_WIDEST_VECTOR, value) if is_marked else 1)
+        return self.integer(value, math.gcd(self._vector, value) if is_marked else 1)
 
     def number(self, value: float) -> str:
         try:
@@ -173,7 +172,7 @@ class Source:
         run = [a for a, f in address.terms if f == 1 and getattr(a, "divisor", 1) == 1][:1]
         others = [factor for atom, factor in address.terms if atom not in run]
         self.found_runs.update(*(atom.roots for atom in run))
-        multiple = math.gcd(_WIDEST_VECTOR, address.offset, *others) if run else 1
+        multiple = math.gcd(self._vector, address.offset, *others) if run else 1
         roots = _TILE & address.roots.union(counters, *(bound.value.roots for bound in bounds))
         spread = [f"{root} * 0" for root in sorted(roots - address.roots)]
         tests = [*(f"{root}_inside" for root in sorted(roots - self.even)), self.holds(bounds)]

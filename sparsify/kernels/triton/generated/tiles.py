@@ -22,9 +22,10 @@ def begin(source: Source, columns: int, rows: int | None = None) -> None:
     source.write("await_inputs(OVERLAP)")
 
 
-def drafted(write: Callable[[Source], None]) -> Source:
+def drafted(write: Callable[[Source], None], vector: int = 8) -> Source:
+    """`vector` is the most elements of one access."""
     write(draft := Source())
-    write(source := Source(frozenset(draft.found_runs)))
+    write(source := Source(frozenset(draft.found_runs), vector))
     return source
 
 
