@@ -14,7 +14,7 @@ import torch
 from sparsify.ir.activations import Activation
 from sparsify.kernels.cuda.sm90 import chain, pipeline, stem
 from sparsify.kernels.cuda.sm90.arguments import describe_launch
-from sparsify.kernels.cuda.sm90.stream import ENDS_PATCH, ENDS_SUMS, ENDS_TILE
+from sparsify.kernels.cuda.sm90.stream import ENDS_PATCH, ENDS_SUMS, ENDS_TILE, IS_DENSE
 from sparsify.kernels.cuda.sm90.tiling import SHARED_BYTES
 from sparsify.kernels.triton.epilogue import pitch_of
 from tests.kernels.harness import HAS_HOPPER
@@ -40,7 +40,7 @@ def emulate_pipeline(packed, x, addend, results):
     plan, program, pixels = packed.plan, packed.program, packed.program.pixels
     tensors = x, results[0], results[0] if addend is None else addend
     sizes = [(len(t), *t.shape[2:]) for t in tensors[::2]]
-    a, boxes = describe_launch(plan, *sizes, list(map(pitch_of, tensors)))
+    a, boxes = describe_launch(plan, *sizes, list(map(pitch_of, tensors)), may_pace=True)
     assert plan.shared_bytes(plan.slots) <= SHARED_BYTES
     for tensor, b in zip(tensors, boxes, strict=True):
         assert all(n * step <= 256 for n, step in zip(b.box, b.steps, strict=True))
@@ -286,7 +286,7 @@ def _multiply(steps, patches, pixels, size):
         (pixel, first), width = divmod(16 * offset // size, patches[patch].shape[1]), 64 // size
         window = patches[patch][pixel : pixel + pixels, first : first + width].double()
         if channels is None:
-            sums[layer] += window @ values.T
+            sums[layer] += window[:, : values.shape[1]] @ values.T
         elif window.isfinite().all():
             sums[layer] += window @ values.new_zeros(64, width).scatter(1, channels, values).T
         else:
@@ -306,7 +306,9 @@ def _decode_stage(stage, plan, dtype):
     steps = []
     for step in range(count):
         channels = None
-        if tile.is_sparse:
+        if offsets[step] & IS_DENSE:
+            offsets[step] -= IS_DENSE
+        elif tile.is_sparse:
             words = stage[128 : plan.values_start].view(torch.int32).view(-1, 128)
             if size == 2:
                 places = words[step // 2][_THREAD + 2 * (step % 2)] >> _BIT & 3

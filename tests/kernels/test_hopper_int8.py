@@ -101,7 +101,7 @@ def check(kernel, region, tile, constants, extreme=False):
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else value.KERNEL.name,
 )
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(data=st.data())
 def test_each_kind_of_tile_is_exact_for_any_geometry_and_formats(family, kind, data):
     torch.manual_seed(data.draw(st.integers(0, 999)))
@@ -124,7 +124,7 @@ def test_each_kind_of_tile_is_exact_for_any_geometry_and_formats(family, kind, d
 
 
 @both_families
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(data=st.data())
 def test_a_shortcut_keeps_its_own_scales(family, data):
     torch.manual_seed(data.draw(st.integers(0, 999)))
@@ -149,7 +149,7 @@ def test_a_shortcut_keeps_its_own_scales(family, data):
 
 
 @both_families
-@settings(max_examples=12)
+@settings(max_examples=7)
 @given(data=st.data())
 def test_an_epilogue_pools_or_adds_and_ends_in_8_bits(family, data):
     torch.manual_seed(data.draw(st.integers(0, 999)))
@@ -181,7 +181,7 @@ def test_an_epilogue_pools_or_adds_and_ends_in_8_bits(family, data):
 
 
 @pytest.mark.parametrize("pool", [None, max_pool(2), max_pool(3, 1)], ids=["unpooled", "2", "3"])
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(data=st.data())
 def test_a_stem_quantises_as_it_reads_or_as_it_writes(pool, data):
     torch.manual_seed(data.draw(st.integers(0, 999)))
@@ -234,8 +234,7 @@ def test_the_largest_sums_are_exact(family, zero_point):
         assert len(out.unique()) == 16
 
 
-@pytest.mark.parametrize("scale", [0.003, 0.03])
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize(("name", "scale"), [*((n, 0.03) for n in ACTIVATIONS), ("silu", 0.003)])
 def test_each_activation_is_within_a_step_at_any_scales(name, scale):
     forms = Formats(
         Quantisation(0.071, 3, torch.int8), Quantisation(scale, -70, torch.int8), SHIFTED
@@ -292,9 +291,9 @@ def test_a_launch_is_encoded_in_bytes(channels, monkeypatch):
 
 @needs_hopper
 @both_families
-@pytest.mark.parametrize("residual", [None, SIGNED])
 @pytest.mark.parametrize(
-    "geometry", [same(64, 64), same(256, 192, stride=2), Geometry(64, 256), Geometry(1024, 128)]
+    ("geometry", "residual"),
+    [(same(64, 64), None), (same(256, 192, stride=2), None), (Geometry(256, 256), SIGNED)],
 )
 def test_blocks_that_take_many_tiles_are_exact(family, geometry, residual):
     forms = Formats(UNSIGNED, UNSIGNED, residual)

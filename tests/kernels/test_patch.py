@@ -195,6 +195,14 @@ def test_fusions_that_it_cannot_run_are_refused():
             finished(problem, **options).configs(patch.CONV_EPILOGUE)
 
 
+def test_long_tiles_go_out_row_by_row_where_others_follow():
+    problem = make_problem(same(64, 8), (1, 4, 6))
+    tile = DenseTile(2, 6, 1, 7, 1, 6)
+    plan = Plan.of(Work(problem.layer.geometry), tile)
+    assert plan.paces_stores((1, 270, 6)) and not plan.paces_stores((1, 4, 6))
+    assert_exact(problem, tile, (1, 270, 6))
+
+
 def test_tiling_counts_tiles_and_empty_cells():
     layer = make_problem(same(64, 128), (2, 8, 8)).layer
     mask = torch.zeros(128, 64, 3, 3, dtype=torch.bool)
@@ -208,7 +216,7 @@ def test_tiling_counts_tiles_and_empty_cells():
     [
         program.Variant("patch", "bf16", 256, False, 1, 6, ADDS, teams=2, pools=True),
         program.Variant("patch", "f16", 128, False, 1, 6, Recipe("silu", "half"), splits=2),
-        program.Variant("two_four", "bf16", 256, True, 2, 6, ADDS),
+        program.Variant("two_four", "bf16", 256, True, 2, 6, ADDS, has_dense_steps=True),
         program.Variant(
             "two_four", "f16", 256, True, 1, 6, Recipe("relu", "s8", "s8"), 2, byte_inputs=("u8",)
         ),

@@ -41,7 +41,7 @@ class Arguments(ctypes.Structure):
             tile_columns tile_windows tile_rows tile_images pitch stride_w stride_h
             patch_slots patch_slot_bytes patch_bytes
             result_slots result_block_bytes residual_start residual_bytes stores store_bytes
-            weight_slots keeps_weights""",
+            weight_slots keeps_weights paces_stores""",
         ),
         *[(f"by_{name}", Divider) for name in _DIVISORS],
         ("numbers", Numbers),
@@ -55,6 +55,7 @@ def describe_launch(
     size: tuple[int, int, int],
     addend_size: tuple[int, int, int],
     strides: Sequence[int],
+    may_pace: bool = False,
 ) -> tuple[Arguments, tuple[Boxes, ...]]:
     """All that follows from the sizes, and the boxes of input, output and addend.
 
@@ -66,8 +67,9 @@ def describe_launch(
     out_height, out_width = geometry.output_size(height, width)
     columns = plan.columns_at(width, out_width)
     column_tiles, row_tiles = ceil_div(out_width, columns), ceil_div(out_height, tile.rows)
+    is_paced = may_pace and plan.paces_stores(size)
     # The image's edge clips a lone tile's spare columns; tiles side by side go out row by row.
-    stored = (tile.pitch, tile.rows) if column_tiles == 1 else (columns, 1)
+    stored = (tile.pitch, tile.rows) if column_tiles == 1 and not is_paced else (columns, 1)
     addend_box = work.chunk_channels if work.shortcut else BLOCK
     arguments = Arguments(
         residual_stride=strides[2],
@@ -103,6 +105,7 @@ def describe_launch(
         store_bytes=plan.row_pixels * BLOCK * work.out_itemsize,
         weight_slots=slots.weights,
         keeps_weights=plan.keeps_weights,
+        paces_stores=is_paced,
         patches_across=len(plan.across.starts),
         patches_down=len(plan.down.starts),
         patch_lefts=plan.across.starts,

@@ -36,6 +36,9 @@ DEVICE void load_weights(const Arguments& a, u32 warpgroup, Ring weights) {
 // warpgroups have replaced that with the result.
 DEVICE void store_results(const Arguments& a, const TensorMap& output, const TensorMap& residual,
                           Ring results) {
+  const auto await_stores = [] {
+    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+  };
   const auto prepare_slot = [&](u32 tile) {
     if (tile >= a.tiles) return;
     if (!HAS_RESIDUAL) return arrive_if(true, results.filled());
@@ -55,10 +58,12 @@ DEVICE void store_results(const Arguments& a, const TensorMap& output, const Ten
     results.await_drained();
 #pragma unroll 1
     for (u32 store = 0; store < a.stores; store++, at.row++)
-      for (u32 group = 0; group < WARPGROUPS; group++)
+      for (u32 group = 0; group < WARPGROUPS; group++) {
         store_box(results.buffer() + group * a.result_block_bytes + store * a.store_bytes, output,
                   (block + group) * 64, at);
-    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+        if (a.paces_stores && tile + gridDim.x < a.tiles) await_stores();
+      }
+    await_stores();
     prepare_slot(tile + results.slots * gridDim.x);
   }
 }

@@ -51,6 +51,7 @@ def assemble(name: str, finish: Finish, plan: Plan, stream: Stream, constants: C
         tuple(BYTES[dtype] for dtype in inputs if dtype in BYTES),
         work.chunk_cells,
         plan.step_parts,
+        stream.has_dense_steps,
     )
     if stream.is_even:
         plan = replace(plan, stages=stream.stages.shape[1])
@@ -97,7 +98,7 @@ def _encode(
     device: int,
     stream: int,
 ) -> launch.Launch:
-    a, boxes = describe_launch(plan, size, addend_size, strides)
+    a, boxes = describe_launch(plan, size, addend_size, strides, may_pace=True)
     a.residual, a.direct, a.stages, a.step_counts, a.bias = addresses[2:]
     a.stages_per_block, a.direct_stride = stages_per_block, strides[3]
     a.numbers = finish.numbers

@@ -41,13 +41,17 @@ class Variant(HopperProgram):
     byte_inputs: tuple[str, ...] = ()  # the types that 8-bit products read: then the shortcut's
     chunk_cells: int = 2
     step_parts: int = 2  # of a dense step's 64 bytes, the halves that can hold channels
+    has_dense_steps: bool = False  # among the sparse ones
 
     def macros(self) -> dict[str, object]:
         is_integer = bool(self.byte_inputs)
         types = self.byte_inputs or ("half",)
         has_bytes = {self.recipe.residual, self.recipe.output, *types} & {"u8", "s8"}
+        products = product_macros(self.pixels, 32 << is_integer, "", is_integer)
+        if self.has_dense_steps or not self.is_sparse:
+            products["DENSE_SHAPE"] = product_macros(self.pixels, 16 << is_integer)["SHAPE"]
         return {
-            **product_macros(self.pixels, 16 << self.is_sparse + is_integer, "", is_integer),
+            **products,
             "INPUT": f"Type::{types[0]}",
             "SHORTCUT_INPUT": f"Type::{types[-1]}",
             "PAIRED": int(bool(self.splits or has_bytes)),

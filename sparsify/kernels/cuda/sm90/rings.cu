@@ -31,7 +31,7 @@ struct Arguments {
   u32 tile_columns, tile_windows, tile_rows, tile_images, pitch, stride_w, stride_h;
   u32 patch_slots, patch_slot_bytes, patch_bytes;
   u32 result_slots, result_block_bytes, residual_start, residual_bytes, stores, store_bytes;
-  u32 weight_slots, keeps_weights;
+  u32 weight_slots, keeps_weights, paces_stores;
   Divider by_filter_tiles, by_column_tiles, by_row_tiles, by_tile_images, by_pitch;
   Divider by_tile_windows, by_patch_slots, by_weight_slots;
   Numbers numbers;

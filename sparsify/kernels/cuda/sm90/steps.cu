@@ -14,6 +14,7 @@ constexpr u32 HEADER_WORDS = ((STAGE_STEPS + 1) / 2 + 4) / 4 * 4;  // those in u
 constexpr u32 VALUES_START = HEADER_BYTES + POSITION_WORDS * POSITIONS_BYTES;
 constexpr u32 STAGE_BYTES = VALUES_START + STAGE_STEPS * VALUES_BYTES;
 enum : u32 { ENDS_PATCH = 1, ENDS_TILE = 2, ENDS_SUMS = 4 };
+enum : u32 { IS_DENSE = 0x8000 };  // in a sparse stream's offset: a dense product over 32 bytes
 
 DEVICE const char* first_stage(const Arguments& a, u64 stream) {
   return a.stages + stream * a.stages_per_block * STAGE_BYTES;
@@ -37,41 +38,49 @@ DEVICE void load_stream(const Arguments& a, u64 stream, Ring& weights, u32& load
 // ---- The products
 
 #if INTEGERS
-#define MULTIPLY(...)                                                                             \
+#define MULTIPLY(PRODUCTS, ...)                                                                   \
   if (type == Type::u8) PRODUCTS(".s32.s8.u8", "", __VA_ARGS__);                                  \
   else PRODUCTS(".s32.s8.s8", "", __VA_ARGS__)
 #else
-#define MULTIPLY(...) PRODUCTS(".f32." ELEMENT "." ELEMENT, ", 1, 1, 0, 0", __VA_ARGS__)
+#define MULTIPLY(PRODUCTS, ...) PRODUCTS(".f32." ELEMENT "." ELEMENT, ", 1, 1, 0, 0", __VA_ARGS__)
 #endif
 
 // `P` prefixes the names of the operands, for the pixels from `first` on.
-#if SPARSE
-#define PRODUCTS(types, flags, P, first)                                                          \
+#define SPARSE_PRODUCT(types, flags, P, first)                                                    \
   asm volatile("{.reg .pred add; setp.ne.u32 add, " P##OPERAND_3 ", 0;"                           \
                "wgmma.mma_async.sp.sync.aligned." P##SHAPE types " {" P##SUM_REGISTERS "}, "      \
                P##OPERAND_0 ", " P##OPERAND_1 ", " P##OPERAND_2 ", " P##OPERAND_4 ", add" flags   \
                ";}" : P##SUM_OPERANDS((sums + first / 2))                                         \
                : "l"(values_at(0)), "l"(locate(offset, first)), "r"(positions), "r"(add), "n"(HALF))
-#else
-#define PRODUCTS(types, flags, P, first)                                                          \
-  _Pragma("unroll") for (int part = 0; part < STEP_PARTS; part++)                                 \
+
+#define DENSE_PRODUCTS(types, flags, parts)                                                       \
+  _Pragma("unroll") for (int part = 0; part < parts; part++)                                      \
     asm volatile("{.reg .pred add; setp.ne.u32 add, " OPERAND_2 ", 0;"                            \
-                 "wgmma.mma_async.sync.aligned." SHAPE types " {" SUM_REGISTERS "}, " OPERAND_0   \
-                 ", " OPERAND_1 ", add" flags ";}" : SUM_OPERANDS(sums)                           \
+                 "wgmma.mma_async.sync.aligned." DENSE_SHAPE types " {" SUM_REGISTERS "}, "       \
+                 OPERAND_0 ", " OPERAND_1 ", add" flags ";}" : SUM_OPERANDS(sums)                 \
                  : "l"(values_at(part)), "l"(locate(offset + 2 * part, 0)), "r"(add | part))
-#endif
 
 // Starts one step. Addresses are in units of 16 bytes. `HALF` picks whose `positions` count.
 template <int HALF, typename Locate>
 DEVICE void multiply(Sums& sums, Type type, u32 values, Locate locate, u32 offset, u32 positions,
                      u32 add) {
   const auto values_at = [&](int part) { return weights_at(values + 16 * part, VALUES_BYTES / 8); };
+#ifdef DENSE_SHAPE
+  if (!SPARSE || offset & IS_DENSE) {
+    if (SPARSE) offset -= IS_DENSE;
+    begin_products();
+    MULTIPLY(DENSE_PRODUCTS, (SPARSE ? 1 : STEP_PARTS));
+    return commit_products();
+  }
+#endif
+#if SPARSE
   begin_products();
-  MULTIPLY(, 0);
+  MULTIPLY(SPARSE_PRODUCT, , 0);
 #ifdef REST_SHAPE
-  MULTIPLY(REST_, FIRST_PIXELS);
+  MULTIPLY(SPARSE_PRODUCT, REST_, FIRST_PIXELS);
 #endif
   commit_products();
+#endif
 }
 
 // What a thread keeps of a stage in registers.

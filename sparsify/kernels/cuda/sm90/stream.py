@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsify.kernels.cuda.sm90.tiling import HEADER_BYTES, Plan
+from sparsify.kernels.cuda.sm90.tiling import HEADER_BYTES, LONG_STAGE, Plan
 from sparsify.kernels.cuda.work import BLOCK, CELL_BYTES
 
 ENDS_PATCH, ENDS_TILE, ENDS_SUMS = 1, 2, 4
+IS_DENSE = 0x8000  # in a sparse stream's offset: the step is a dense product over half a cell
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,14 @@ class Stream:
     stages: Tensor  # bytes, [stream][stage][plan.stage_bytes]
     step_counts: Tensor  # [stream][stage], and at least one 0 after the last
     is_even: bool  # all streams have as many stages
+    has_dense_steps: bool
 
     @staticmethod
     def of(header: np.ndarray, stages: Tensor) -> "Stream":
         counts = np.pad(header[..., 0].astype(np.uint8), ((0, 0), (0, 1)))
-        return Stream(stages, torch.from_numpy(counts).to(stages.device), bool(counts[:, -2].all()))
+        is_even = bool(counts[:, -2].all())
+        is_mixed = bool((header[..., 2 : 2 + LONG_STAGE] & IS_DENSE).any())
+        return Stream(stages, torch.from_numpy(counts).to(stages.device), is_even, is_mixed)
 
 
 class Schedule(NamedTuple):

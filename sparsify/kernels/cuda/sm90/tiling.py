@@ -31,6 +31,8 @@ MAX_BOX = 256
 MAX_STRIDE = 8
 SHARED_BYTES = FEATURES[90].shared_memory
 BARRIER_BYTES = 4 * 16 * MAX_SLOTS
+_MOST_PROCESSORS = 132
+_STEPS_FOR_A_ROW = 5  # of the next tile, which hide a paced store
 _MOST_KEPT_FILTER_TILES = 4  # the grid is then a multiple of them, which may leave processors idle
 
 
@@ -327,6 +329,18 @@ class Plan:
                 del rings[ring]
         return slots
 
+    def paces_stores(self, size: tuple[int, int, int]) -> bool:
+        """A whole tile's store would hold up the next one's loads, so long tiles go row by row."""
+        work, tile = self.work, self.tile
+        is_long = work.cells >= _STEPS_FOR_A_ROW * tile.rows and not work.has_residual
+        return is_long and tile.rows > 1 and not tile.splits and self.tiles(size) > _MOST_PROCESSORS
+
+    @property
+    def has_spare_results(self) -> bool:
+        """Otherwise an epilogue waits until the one before has been stored."""
+        least = self.smallest_slots
+        return self.shared_bytes(replace(least, results=least.results + 1)) <= SHARED_BYTES
+
     def storing_cycles(self, size: tuple[int, int, int]) -> float:
         """A rough time for one thread to store a tile, and to fetch the next one's residual."""
         work, tile = self.work, self.tile
@@ -335,7 +349,7 @@ class Plan:
         boxes = 1 if self.columns_at(width, out_width) >= out_width else tile.rows
         moving = self.pixels * work.out_itemsize * (1 + 0.75 * work.has_residual)
         return 700 + tile.warpgroups * (
-            170 * (boxes * work.keeps_unpooled + work.has_residual) + moving
+            100 * (boxes * work.keeps_unpooled + work.has_residual) + moving
         )
 
     def columns_at(self, width: int, out_width: int) -> int:

@@ -73,5 +73,5 @@ def _cycles(plan: Plan, size: tuple[int, int, int], processors: int) -> float:
         return cycles * (1.6 if is_alone else 1.1) if is_crowded else cycles
     epilogue = 400 + 8.5 * tile.pixels * (1 + 1.3 * extras)
     computing = max(main + 200, epilogue) if tile.teams > 1 else main + 0.6 * epilogue
-    storing = plan.storing_cycles(size)
+    storing = plan.storing_cycles(size) + (0 if plan.has_spare_results else epilogue)
     return 2800 + ceil_div(blocks, processors) * max(computing, storing) + epilogue

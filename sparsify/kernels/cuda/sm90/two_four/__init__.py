@@ -15,7 +15,7 @@ from sparsify.kernels.cuda.sm90.two_four.space import choose_tiles
 
 __all__ = ["CONV_CHAIN", "CONV_EPILOGUE", "KERNEL"]
 
-_FAMILY = HopperFamily("two_four", Tile, choose_tiles=choose_tiles, pack_stream=pack_stream)
+_FAMILY = HopperFamily("two_four", Tile, choose_tiles, functools.partial(pack_stream, may_mix=True))
 _CHAIN = chain.kernel("two_four", True, functools.partial(pack_steps, pack_stream))
 KERNEL, CONV_EPILOGUE = _FAMILY.kernel(), _FAMILY.finished()
 CONV_CHAIN = either(_FAMILY.stacked(), _CHAIN, chain.takes)

@@ -7,24 +7,40 @@ import torch
 from torch import Tensor
 
 from sparsify.kernels.cuda.cells import NIBBLES, PLACES, as_cells, patterns_of, steps_of
-from sparsify.kernels.cuda.sm90.stream import Stream, in_row_order, schedule
+from sparsify.kernels.cuda.sm90.stream import IS_DENSE, Stream, in_row_order, schedule
 from sparsify.kernels.cuda.sm90.tiling import Plan
-from sparsify.kernels.cuda.work import BLOCK, Work
+from sparsify.kernels.cuda.work import BLOCK, CELL_BYTES, Work
+
+_LEAST_MIXED = 0.05  # cells in conflict: mixing costs every step a branch
 
 
-def pack_stream(plan: Plan, weights: Sequence[Tensor]) -> Stream:
-    """Packs on the CPU, and leaves the stream on the weights' device."""
+def pack_stream(plan: Plan, weights: Sequence[Tensor], may_mix: bool = False) -> Stream:
+    """Packs on the CPU, and leaves the stream on the weights' device.
+
+    With `may_mix`, the two steps of a cell in conflict are its dense halves. Sparse steps wait on
+    shared memory, and would each read all of the cell's input.
+    """
     tile, work, device = plan.tile, plan.work, weights[0].device
     weights = [in_row_order(weight.cpu(), plan) for weight in weights]
     patterns = patterns_of(_cells([weight != 0 for weight in weights], work))
-    header, block, cell, turn, stage, slot = schedule(plan, steps_of(patterns))
+    steps = steps_of(patterns)
+    header, block, cell, turn, stage, slot = schedule(plan, steps)
     shape = header.shape[:2]
 
     chosen = 2 * patterns[block, cell] + turn.astype(np.uint8)[:, None, None]
     bits = torch.int8 if work.in_itemsize == 1 else torch.int16
     quads = _cells([weight.view(bits) for weight in weights], work)[block, cell]
     values = np.zeros((*shape, tile.stage_steps, tile.step_bytes), np.uint8)
-    values[block, stage, slot] = _values(quads, PLACES.reshape(-1, 2).take(chosen, 0))
+    kept = _kept(quads, PLACES.reshape(-1, 2).take(chosen, 0))
+    mixes = may_mix and (steps == 2).sum() >= _LEAST_MIXED * np.count_nonzero(steps)
+    dense = np.flatnonzero(mixes & (steps[block, cell] == 2))
+    halves = quads.reshape(len(quads), BLOCK, 2, -1)[dense, :, turn[dense]]
+    kept[dense] = np.ascontiguousarray(halves).view(np.uint8)
+    moves = IS_DENSE + turn[dense] * (CELL_BYTES // 2 // 16)
+    header[block[dense], stage[dense], 2 + slot[dense]] += moves.astype(np.uint16)
+    # As [8 filters][16 bytes][filter][byte].
+    matrices = kept.reshape(-1, 8, 8, 2, 16).transpose(0, 1, 3, 2, 4)
+    values[block, stage, slot] = matrices.reshape(len(kept), -1)
     # Four threads serve a row. In 16 bits, two hold the even step's positions, and two the odd's.
     sharing = work.in_itemsize
     positions = np.zeros((*shape, plan.position_words, 32, sharing, 16 // sharing), np.uint8)
@@ -40,11 +56,11 @@ def _cells(weights: list[Tensor], work: Work) -> np.ndarray:
     return np.concatenate([part.reshape(len(part), -1, *part.shape[4:]) for part in layers], 1)
 
 
-def _values(quads: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """The kept weights' bytes, as [8 filters][16 bytes][filter][byte]."""
+def _kept(quads: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The bytes of the weights at `places`, as [step][filter][byte]."""
     words = np.ascontiguousarray(quads).view(f"u{4 * quads.itemsize}")
-    kept = (words >> (8 * quads.itemsize * places)).astype(quads.dtype).view(np.uint8)
-    return kept.reshape(-1, 8, 8, 2, 16).transpose(0, 1, 3, 2, 4).reshape(len(kept), -1)
+    kept = (words >> (8 * quads.itemsize * places)).astype(quads.dtype)
+    return kept.view(np.uint8).reshape(len(kept), BLOCK, -1)
 
 
 def _positions(nibbles: np.ndarray) -> np.ndarray:

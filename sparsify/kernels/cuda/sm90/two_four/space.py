@@ -69,5 +69,5 @@ def _cycles(plan: Plan, size: tuple[int, int, int], processors: int) -> float:
     epilogue = 400 + 6 * tile.pixels * tile.warpgroups * (1 + plan.work.has_residual)
     overlapped = max(products, loads) + 0.1 * min(products, loads)
     each = max(overlapped + 200, epilogue) if tile.teams > 1 else overlapped + epilogue
-    storing = plan.storing_cycles(size)
+    storing = plan.storing_cycles(size) + (0 if plan.has_spare_results else epilogue)
     return 3000 + ceil_div(tiles, processors) * max(each, storing) + epilogue * (tile.teams > 1)
