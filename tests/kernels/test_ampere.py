@@ -18,7 +18,7 @@ from sparsify.ir.regions import LoneLayer
 from sparsify.kernels import find_kernel
 from sparsify.kernels.building import dry_run
 from sparsify.kernels.cuda import nvrtc
-from sparsify.kernels.cuda.sm80.arguments import Divisor
+from sparsify.kernels.cuda.launch import Divisor
 from tests.kernels import int8_cases
 from tests.kernels.ampere_cases import Case, random_case
 from tests.kernels.harness import HAS_GPU, HAS_HOPPER

@@ -236,13 +236,6 @@ def test_the_largest_programs_neither_spill_nor_serialise_their_products(variant
     assert "serialized" not in log
 
 
-@given(divisor=st.integers(1, 300) | st.integers(1, 2**31 - 1), n=st.integers(0, 2**31 - 1))
-def test_a_divider_is_exact(divisor, n):
-    by = arguments.Divider.by(divisor)
-    for near in (n, max(0, n // divisor * divisor - 1), 2**31 - 1):
-        assert (2 * near * by.multiplier >> 32) >> by.shift == near // divisor
-
-
 def test_python_and_cuda_agree_on_arguments_and_activations():
     for struct, package, name in (
         (arguments.Arguments, program.__package__, "rings.cu"),

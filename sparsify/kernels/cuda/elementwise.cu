@@ -7,6 +7,12 @@ typedef unsigned u32;
 typedef unsigned long long u64;
 #define DEVICE __device__ __forceinline__
 
+// Divides numbers below 2^31 in two instructions. A true division costs a lone thread over a
+// hundred cycles, which bounds the rate of small tiles.
+struct Divisor { u32 value, multiplier, shift; };
+DEVICE u32 operator/(u32 n, Divisor d) { return (u64)n * d.multiplier >> d.shift; }
+DEVICE u32 operator%(u32 n, Divisor d) { return n - n / d * d.value; }
+
 // ---- Elementwise operations. All keep a NaN, which fmaxf would drop.
 
 enum class Activation {

@@ -32,6 +32,17 @@ def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
+class Divisor(ctypes.Structure):
+    """Mirrors `Divisor` in elementwise.cu."""
+
+    _fields_ = fields(ctypes.c_uint32, "value multiplier shift")
+
+    @staticmethod
+    def of(value: int) -> "Divisor":
+        shift = 31 + (value - 1).bit_length()
+        return Divisor(value, -(-(1 << shift) // value), shift)
+
+
 class Launch:
     """A launch with all its arguments encoded. It never changes, so threads may share it."""
 

@@ -1,10 +1,5 @@
 // Mirrors arguments.py.
 
-// Divides numbers below 2^31 in two instructions.
-struct Divisor { u32 value, multiplier, shift; };
-DEVICE u32 operator/(u32 n, Divisor d) { return (u64)n * d.multiplier >> d.shift; }
-DEVICE u32 operator%(u32 n, Divisor d) { return n - n / d * d.value; }
-
 struct View {
   char* start;
   u64 image_bytes, row_bytes, pixel_bytes;

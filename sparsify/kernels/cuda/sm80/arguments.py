@@ -8,21 +8,12 @@ from torch import Tensor
 
 from sparsify.errors import SparsifyError
 from sparsify.kernels.cuda.finishing import Numbers
-from sparsify.kernels.cuda.launch import fields
+from sparsify.kernels.cuda.launch import Divisor, fields
 from sparsify.kernels.cuda.operands import padded_channels
 from sparsify.kernels.cuda.sm80.tiling import Grid, Pass, Plan
 from sparsify.kernels.triton.epilogue import pitch_of
 
 _MOST_PIXELS = 2**31 - 2**16  # which the kernel counts in 31 bits
-
-
-class Divisor(ctypes.Structure):
-    _fields_ = fields(ctypes.c_uint32, "value multiplier shift")
-
-    @staticmethod
-    def of(value: int) -> "Divisor":
-        shift = 31 + (value - 1).bit_length()
-        return Divisor(value, -(-(1 << shift) // value), shift)
 
 
 class View(ctypes.Structure):

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 
 from sparsify.kernels.cuda.finishing import Numbers
-from sparsify.kernels.cuda.launch import Boxes, fields
+from sparsify.kernels.cuda.launch import Boxes, Divisor, fields
 from sparsify.kernels.cuda.operands import CHANNEL_MULTIPLE, padded_channels
 from sparsify.kernels.cuda.sm90.tiling import MAX_PATCHES, Plan
 from sparsify.kernels.cuda.work import BLOCK, round_up
@@ -14,17 +14,6 @@ _DIVISORS = (
     *("filter_tiles", "column_tiles", "row_tiles", "tile_images", "pitch", "tile_windows"),
     *("patch_slots", "weight_slots"),
 )
-
-
-class Divider(ctypes.Structure):
-    """Mirrors `Divider` in rings.cu."""
-
-    _fields_ = fields(ctypes.c_uint32, "multiplier shift")
-
-    @staticmethod
-    def by(divisor: int) -> "Divider":
-        shift = (divisor - 1).bit_length()
-        return Divider(ceil_div(1 << 31 + shift, divisor), shift)
 
 
 class Arguments(ctypes.Structure):
@@ -43,7 +32,7 @@ class Arguments(ctypes.Structure):
             result_slots result_block_bytes residual_start residual_bytes stores store_bytes
             weight_slots keeps_weights paces_stores""",
         ),
-        *[(f"by_{name}", Divider) for name in _DIVISORS],
+        *[(f"by_{name}", Divisor) for name in _DIVISORS],
         ("numbers", Numbers),
         *fields(ctypes.c_uint32, "patches_across patches_down"),
         *fields(ctypes.c_int32 * MAX_PATCHES, "patch_lefts patch_tops"),
@@ -112,7 +101,7 @@ def describe_launch(
         patch_tops=plan.down.starts,
     )
     for name in _DIVISORS:
-        setattr(arguments, f"by_{name}", Divider.by(getattr(arguments, name)))
+        setattr(arguments, f"by_{name}", Divisor.of(getattr(arguments, name)))
     channels = padded_channels(geometry.in_channels, work.in_itemsize)
     filters = padded_channels(geometry.out_channels, work.out_itemsize)
     addends = work.shortcut.in_channels if work.shortcut else geometry.out_channels

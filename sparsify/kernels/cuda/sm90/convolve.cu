@@ -11,8 +11,8 @@ constexpr bool MOVES_REGISTERS = SUMS_TWICE && THREADS > 256;  // from the warps
 
 // Neighbouring blocks share pixels. Filters rotate about once a wave, since some take more steps.
 DEVICE u32 first_filter_block(const Arguments& a, u32 tile) {
-  const u32 turned = tile + (a.keeps_weights ? 0 : a.by_filter_tiles(tile) * a.filter_tiles / 128);
-  return (turned - a.by_filter_tiles(turned) * a.filter_tiles) * WARPGROUPS;
+  const u32 wave = a.keeps_weights ? 0 : (tile - tile % a.by_filter_tiles) / 128;
+  return (tile + wave) % a.by_filter_tiles * WARPGROUPS;
 }
 
 // Of a tile that has one warpgroup.
@@ -108,8 +108,8 @@ DEVICE void pool_results(const Arguments& a, u32 block, u32 first, Corner corner
   const u32 windows = a.tile_rows / 2 * columns * a.tile_images;
 #pragma unroll 1
   for (u32 window = threadIdx.x % 128 / UNITS; window < windows; window += 128 / UNITS) {
-    const u32 place = a.by_tile_images(window), image = window - place * a.tile_images;
-    const u32 row = a.by_tile_windows(place), column = place - row * columns;
+    const u32 place = window / a.by_tile_images, image = window % a.by_tile_images;
+    const u32 row = place / a.by_tile_windows, column = place % a.by_tile_windows;
     u32 best[4];
 #pragma unroll
     for (u32 tap = 0; tap < 4; tap++) {
@@ -151,8 +151,8 @@ struct SplitEpilogue {
 #pragma unroll
     for (u32 i = 0; i < 2 * OWN; i++) {
       const u32 pixel = (i / 2 * SHARES + own_share()) * 8 + threadIdx.x % 4 * 2 + i % 2;
-      const u32 place = a.by_tile_images(pixel), row = a.by_pitch(place);
-      const u32 column = place - row * a.pitch, n = corner.image + pixel - place * a.tile_images;
+      const u32 place = pixel / a.by_tile_images, n = corner.image + pixel % a.by_tile_images;
+      const u32 column = place % a.by_pitch, row = place / a.by_pitch;
       const u32 y = corner.row + row, x = corner.column + column;
       const bool exists = column < a.tile_columns && row < a.tile_rows && filter < a.filters &&
                           n < a.batch && y < a.out_height && x < a.out_width;

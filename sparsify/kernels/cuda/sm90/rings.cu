@@ -4,19 +4,6 @@ constexpr u32 SHARES = SPLITS ? SPLITS : 1;  // blocks that share the channels o
 constexpr u32 MAX_SLOTS = 8, MAX_PATCHES = 16;
 constexpr u32 RINGS_READY = 1;  // a named barrier
 
-// Divides numbers under 2^31. A true division costs a lone thread a hundred cycles or more, which
-// bounded the rate of small tiles.
-struct Divider {
-  u32 multiplier, shift;
-  DEVICE u32 operator()(u32 n) const { return __umulhi(2 * n, multiplier) >> shift; }
-};
-
-#if INTEGERS
-typedef int Sum;
-#else
-typedef float Sum;
-#endif
-
 // Mirrors `Arguments` in arguments.py.
 struct Arguments {
   const char* stages;     // [filter block][share][stages_per_block][STAGE_BYTES]
@@ -32,8 +19,8 @@ struct Arguments {
   u32 patch_slots, patch_slot_bytes, patch_bytes;
   u32 result_slots, result_block_bytes, residual_start, residual_bytes, stores, store_bytes;
   u32 weight_slots, keeps_weights, paces_stores;
-  Divider by_filter_tiles, by_column_tiles, by_row_tiles, by_tile_images, by_pitch;
-  Divider by_tile_windows, by_patch_slots, by_weight_slots;
+  Divisor by_filter_tiles, by_column_tiles, by_row_tiles, by_tile_images, by_pitch;
+  Divisor by_tile_windows, by_patch_slots, by_weight_slots;
   Numbers numbers;
   u32 patches_across, patches_down;
   int patch_lefts[MAX_PATCHES], patch_tops[MAX_PATCHES];
@@ -83,10 +70,9 @@ struct Ring {
   DEVICE void advance() {
     if (++index == slots) index = 0, parity ^= 1;
   }
-  DEVICE void skip(u32 count, Divider by_slots) {
-    const u32 laps = by_slots(index + count);
-    parity ^= laps % 2;
-    index += count - laps * slots;
+  DEVICE void skip(u32 count, Divisor by_slots) {
+    parity ^= (index + count) / by_slots % 2;
+    index = (index + count) % by_slots;
   }
   // Straight-line code in one thread: spread over lanes or in a loop, each barrier costs a fence.
   DEVICE void initialise(u32 readers, u32 writers = 1) const {
@@ -129,10 +115,10 @@ DEVICE void announce_ring() {
 DEVICE u32 own_share() { return SPLITS > 1 ? blockIdx.y : 0; }
 
 DEVICE Corner corner_of(const Arguments& a, u32 tile) {
-  const u32 place = a.by_filter_tiles(tile), band = a.by_column_tiles(place);
-  const u32 images = a.by_row_tiles(band);
-  return {int(images * a.tile_images), int((place - band * a.column_tiles) * a.tile_columns),
-          int((band - images * a.row_tiles) * a.tile_rows)};
+  const u32 place = tile / a.by_filter_tiles, band = place / a.by_column_tiles;
+  return {int(band / a.by_row_tiles * a.tile_images),
+          int(place % a.by_column_tiles * a.tile_columns),
+          int(band % a.by_row_tiles * a.tile_rows)};
 }
 
 // ---- Copies, each run by one thread. Boxes are zero-filled and clipped at a tensor's edges.
