@@ -4,6 +4,12 @@ constexpr u32 SHARES = SPLITS ? SPLITS : 1;  // blocks that share the channels o
 constexpr u32 MAX_SLOTS = 8, MAX_PATCHES = 16;
 constexpr u32 RINGS_READY = 1;  // a named barrier
 
+#if INTEGERS
+typedef int Sum;
+#else
+typedef float Sum;
+#endif
+
 // Mirrors `Arguments` in arguments.py.
 struct Arguments {
   const char* stages;     // [filter block][share][stages_per_block][STAGE_BYTES]
