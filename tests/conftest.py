@@ -47,16 +47,16 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def brief_timing():
-    """On a CPU, tests need a time for each candidate, but no precise one."""
+    """Tests need a time for each candidate, but no precise one."""
     interleaved = timer.Timer.interleaved
 
     def briefly(self, samplers, rounds=3, seconds=0.0):
         return interleaved(self, samplers, min(rounds, 3), seconds)
 
     with pytest.MonkeyPatch.context() as patch:
-        if not torch.cuda.is_available():
-            patch.setattr(timer, "_MOST_REPEATS", 1)
-            patch.setattr(timer.Timer, "interleaved", briefly)
+        patch.setattr(timer.Timer, "interleaved", briefly)
+        patch.setattr(timer.Timer, "warm_up", lambda self: None)
+        patch.setattr(timer, "_MOST_REPEATS", 4 if torch.cuda.is_available() else 1)
         yield
 
 
