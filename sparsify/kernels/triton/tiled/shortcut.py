@@ -26,7 +26,8 @@ def _shortcut(region: ConvChain) -> Layer:
 
 
 def validate(region: ConvChain, saved: Any) -> Tile:
-    require_triton_layer("tiled", _shortcut(region))
+    for layer in (_shortcut(region), region.body):
+        require_triton_layer("tiled", layer)
     return Tile.from_dict(saved, **space.ranges(region.body))
 
 
