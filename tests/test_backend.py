@@ -97,7 +97,7 @@ def check(monkeypatch):
 @pytest.fixture
 def builds(monkeypatch):
     made, build = [], segments.build
-    monkeypatch.setattr(segments, "build", lambda *a: made.append(0) or build(*a))
+    monkeypatch.setattr(segments, "build", lambda *a, **k: made.append(0) or build(*a, **k))
     return made
 
 

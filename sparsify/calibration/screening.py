@@ -17,6 +17,8 @@ _DENSEST_FOR_CSR = 0.02
 
 def how_many(kernel: str, rivals: set[str], region: Region, masks: Sequence[Tensor]) -> int | None:
     """Of a kernel's configs, likeliest first; None for all. Raises `Refusal` for none."""
+    if kernel == "dense" and region.has_int8 and len(rivals) > 1:
+        raise Refusal("dense is not timed in 8 bits, where it only stands in for other kernels")
     if "patch" not in rivals:
         return None
     layers = region.layers
