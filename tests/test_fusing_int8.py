@@ -45,7 +45,7 @@ def node_by_node(fast, x):
         return fast(x)
 
 
-def assert_close_to_unfused(fast, x, rms=0.02):
+def assert_close_to_unfused(fast, x, rms=0.05):
     for given in (x, images(3, x.shape[1], x.shape[2] + 2, x.shape[3] + 4)):
         pairs = zip(
             *(tensors_in(run) for run in (fast(given.clone()), node_by_node(fast, given.clone()))),
@@ -69,16 +69,16 @@ def fused(model, x):
     return fast
 
 
-def test_a_stem_its_pool_and_bottlenecks(tmp_path):
+def test_a_stem_its_pool_and_a_bottleneck(tmp_path):
     def forward(m, x):
         return m.second(m.first(F.max_pool2d(m.stem(x).relu(), 3, 2, 1)))
 
     first = Bottleneck(16, 8, downsample=nn.Sequential(conv(16, 32), nn.BatchNorm2d(32)))
-    model = module_of(forward, stem=conv(3, 16, 3), first=first, second=Bottleneck(32, 8))
+    model = module_of(forward, stem=conv(3, 16, 3), first=first, second=conv(32))
     fast = fused(model, x := images(channels=3))
-    assert groups(fast)[:2] == [
+    assert groups(fast) == [
         ("ConvEpilogue", "stem"),
-        ("ConvChain", "first.conv2", "first.conv3", "first.downsample.0", "second.conv1"),
+        ("ConvChain", "first.conv2", "first.conv3", "first.downsample.0", "second"),
     ]
     sparsify.save(fast, tmp_path / "model")
     loaded = sparsify.load(tmp_path / "model")

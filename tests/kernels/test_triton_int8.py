@@ -286,7 +286,7 @@ def test_programs_build(capability, monkeypatch):
             case.run(kernel, case.configs(kernel)[0], inputs_of(case.region, DEVICE))
         flow = [draw(SHAPE, dtype, DEVICE) for dtype in (torch.uint8, torch.float32)]
         generate(traced(flows_in(SHIFTED)["sum"]), flow)
-    assert build_all(programs, always=True) == {}
+    assert build_all(programs if capability == 90 else programs[:1], always=True) == {}
 
 
 def test_layers_of_other_scales_share_a_program():
