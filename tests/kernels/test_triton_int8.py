@@ -215,13 +215,17 @@ def test_a_sum_that_could_overflow_is_refused():
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
-def test_bytes_are_pooled_and_laid_out(dtype):
-    x, pool = draw((2, 24, 5, 6), dtype, DEVICE), Pool(window(3, 2, 1))
+@pytest.mark.parametrize("channels", [24, 6])
+def test_bytes_are_pooled_and_laid_out(dtype, channels):
+    x, pool = draw((2, channels, 5, 6), dtype, DEVICE), Pool(window(3, 2, 1))
     x[0] = torch.iinfo(dtype).min
     with triton_helpers():
         laid = NHWC.convert(x)
         assert torch.equal(laid, x) and torch.equal(CHWN.convert(laid), x)
         assert torch.equal(max_pool(laid, pool.window), pool(x.float()).to(dtype))
+        out, whole = among_others(torch.zeros_like(x[:, :16]))
+        one_pass.sweep(laid[:, :16], Epilogue(dtype), out=out)
+        assert torch.equal(whole, among_others(x[:, :16])[1])
 
 
 @pytest.mark.parametrize("form", [UNSIGNED, SHIFTED_SIGNED], ids=repr)

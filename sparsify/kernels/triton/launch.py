@@ -45,6 +45,7 @@ _POINTER_TYPES = {
     torch.int8: "*i8",
     torch.uint8: "*u8",
     torch.int32: "*i32",
+    torch.uint32: "*u32",
     torch.int64: "*i64",
 }
 # Triton parses source with `ast`, which is not thread-safe before Python 3.11.8.

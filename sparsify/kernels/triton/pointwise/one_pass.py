@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparsify.errors import Refusal
@@ -34,8 +35,13 @@ def sweep(
     batch, channels, height, width = x.shape
     if out is None:
         out = NHWC.empty((batch, channels, *pool.output_size(height, width)), x, epilogue.dtype)
+    result = out
+    if all(map(_fills_words, (x, out))):
+        word = torch.int32 if x.dtype.is_signed else torch.uint32
+        x, out = (t.movedim(1, 3).view(word).movedim(3, 1) for t in (x, out))
+        channels //= 4
     pixels, block_c = out.numel() // channels, channel_block(channels)
-    block_pixels = (2048 if x.itemsize == 1 else 1024) // block_c
+    block_pixels = (1024 if x.is_floating_point() else 512) // block_c
     pitches, numbers = map(pitch_of, (x, addend, out)), numbers_of(None, epilogue)
     launch(
         "sparsify.kernels.triton.pointwise.programs:sweep",
@@ -50,7 +56,12 @@ def sweep(
         },
         overlap=True,
     )
-    return out
+    return result
+
+
+def _fills_words(x: Tensor) -> bool:
+    numbers = x.shape[1], x.storage_offset(), x.stride(0), *x.stride()[2:]
+    return x.itemsize == 1 and x.stride(1) == 1 and all(number % 4 == 0 for number in numbers)
 
 
 def validate(region: ConvEpilogue, saved: Any) -> OnePass:

@@ -16,6 +16,18 @@ from sparsify.kernels.triton.programs import (
 
 
 @triton.jit
+def largest_bytes(lanes: tl.tuple, words: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+    """Words compare by their top byte, so each lane shifts another byte there."""
+    updated = ()  # type: tl.tuple
+    for lane in tl.static_range(LANES):
+        shifted = words << 8 * lane
+        if len(lanes) > 0:
+            shifted = tl.maximum(lanes[lane], shifted).to(words.dtype)
+        updated += (shifted,)
+    return updated
+
+
+@triton.jit
 def sweep(
     x: tl.tensor,
     gates: tl.tensor,
@@ -50,11 +62,16 @@ def sweep(
     first_w = pixel % out_width * W.stride[1] - W.padding[1]
     corner = (row // out_height * height + first_h) * width + first_w
     inside = (pixel < pixels)[:, None] & (c < CHANNELS)[None, :]
-    # Bytes are only moved or compared.
-    MOVES: tl.constexpr = x.dtype.element_ty.is_int()
-    LEAST: tl.constexpr = x.dtype.element_ty.get_int_min_value() if MOVES else float("-inf")
-    TYPE: tl.constexpr = tl.int32 if MOVES else tl.float32
-    pooled = tl.full((BLOCK_PIXELS, BLOCK_C), 0.0 if POOL.is_average else LEAST, TYPE)
+    # Bytes are only moved or compared, four to a word where the channels allow.
+    STORED: tl.constexpr = x.dtype.element_ty
+    MOVES: tl.constexpr = STORED.is_int()
+    LANES: tl.constexpr = STORED.primitive_bitwidth // 8 if MOVES else 1
+    if MOVES:
+        LEAST: tl.constexpr = (-0x7F7F7F80 if LANES > 1 else -128) if STORED.is_int_signed() else 0
+        lanes = ()  # type: tl.tuple
+    else:
+        START: tl.constexpr = 0.0 if POOL.is_average else float("-inf")
+        pooled = tl.full((BLOCK_PIXELS, BLOCK_C), START, tl.float32)
     await_inputs(OVERLAP)
     for r in tl.static_range(W.kernel_size[0]):
         for s in tl.static_range(W.kernel_size[1]):
@@ -62,20 +79,28 @@ def sweep(
             real = inside & ((h >= 0) & (h < height) & (w >= 0) & (w < width))[:, None]
             tap = corner + r * W.dilation[0] * width + s * W.dilation[1]
             sources = locate(x, tap, x_pitch, c, CHANNELS)
-            value = load_or(sources, real, LEAST).to(TYPE)
-            if gates is not None:
-                own = (row // out_height * CHANNELS)[:, None] + c[None, :]
-                value *= tl.load(gates + own, inside).to(tl.float32)
-            if vectors is not None:
-                value = take_steps(
-                    value, vectors, c, addend, tap, addend_pitch, real, numbers, EPILOGUE, CHANNELS
-                )
-                value = tl.where(real, value, float("-inf"))
-            if POOL.is_average:
-                pooled += value * (1.0 / (W.kernel_size[0] * W.kernel_size[1]))
+            if MOVES:
+                lanes = largest_bytes(lanes, load_or(sources, real, LEAST), LANES)
             else:
-                pooled = tl.maximum(pooled, value, tl.PropagateNan.ALL)
-    if not MOVES:
+                value = tl.load(sources, real, float("-inf")).to(tl.float32)
+                if gates is not None:
+                    own = (row // out_height * CHANNELS)[:, None] + c[None, :]
+                    value *= tl.load(gates + own, inside).to(tl.float32)
+                if vectors is not None:
+                    value = take_steps(
+                        value, vectors, c, addend, tap, addend_pitch, real, numbers, EPILOGUE,
+                        CHANNELS,
+                    )  # fmt: skip
+                    value = tl.where(real, value, float("-inf"))
+                if POOL.is_average:
+                    pooled += value * (1.0 / (W.kernel_size[0] * W.kernel_size[1]))
+                else:
+                    pooled = tl.maximum(pooled, value, tl.PropagateNan.ALL)
+    if MOVES:
+        pooled = lanes[LANES - 1]
+        for lane in tl.static_range(LANES - 2, -1, -1):
+            pooled = (lanes[lane] >> 24 << 24) | ((pooled >> 8) & 0xFFFFFF)
+    else:
         pooled = encoded(pooled, out, numbers, OUTPUT)
     tl.store(locate(out, pixel, pitch, c, CHANNELS), pooled, inside)
 
