@@ -85,7 +85,8 @@ def activation_arguments(activation: Activation) -> str:
 @functools.cache
 def load(program: CudaProgram, device: int) -> Any:
     """`device` must be the current one."""
-    room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    gpu: Any = torch.cuda.get_device_properties(device)  # its stub lacks this field
+    room = gpu.shared_memory_per_block_optin
     return launch.load_function(program.build(), program.entry_point, room, *program.gpu())
 
 
