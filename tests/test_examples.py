@@ -42,10 +42,9 @@ def test_a_trained_model_becomes_a_pruned_int8_file(tmp_path, monkeypatch):
     monkeypatch.setattr(sparsify, "compile", partial(sparsify.compile, kernels=["dense"]))
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "--speedup", "1.05"])
     monkeypatch.chdir(tmp_path)
-    ran = runpy.run_path(str(EXAMPLES / "pruned_int8.py"))
-    results = ran["results"]
+    results = runpy.run_path(str(EXAMPLES / "pruned_int8.py"))["results"]
     assert abs(results["compiled"]) < 1e-4 and results["pruned INT8"] < 0.01
-    layer = sparsify.report(ran["models"]["pruned INT8"]).layers[1]
+    layer = sparsify.report(sparsify.load("pruned_int8.sparsify")).layers[1]
     assert layer.sparsity > 0.7 and layer.precision == "int8"
 
 

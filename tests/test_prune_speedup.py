@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import sparsify
 from sparsify.pruning import budgeting, sensitivity
 from sparsify.pruning.feeders import feeders_of
 from sparsify.pruning.patterns import INPUTS, Sparsity
+from sparsify.pruning.plans import Option, best_plans
 from sparsify.pruning.speeds import Speeds
 from sparsify.reporting.patterns import pattern_of
 
@@ -28,7 +30,7 @@ class Branches(nn.Module):
 class MadeUpSpeeds:
     """100 us for each layer, and a sparse kernel that draws level at 70%. `free` never gains."""
 
-    feeders = ()
+    feeders = MappingProxyType({})
 
     def __init__(self, *_):
         pass
@@ -82,15 +84,21 @@ def test_what_cannot_be_done_is_said(options, message, made_up_speeds):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_no_plan_saves_as_much_with_less_error(seed):
-    draw, any_one = random.Random(seed), Sparsity("unstructured", 0.5)
-    options = {
-        layer: [budgeting.Option(any_one, draw.randint(1, 20), draw.random()) for _ in range(3)]
-        for layer in "abcd"
-    }
-    plans = itertools.product(*([*own, budgeting.Option(any_one, 0)] for own in options.values()))
-    best = min(sum(o.error for o in plan) for plan in plans if sum(o.saved for o in plan) > 15.5)
-    plan = budgeting.cheapest(options, 15.5).values()
-    assert sum(o.saved for o in plan) > 15.5 and sum(o.error for o in plan) == pytest.approx(best)
+    draw, kinds = random.Random(seed), [Sparsity("unstructured", 0.5), Sparsity(INPUTS, 0.25)]
+    weights = sparsify.pruning.prunable(nn.Sequential(*(nn.Linear(1, 1) for _ in range(4))), None)
+    options = {w: [Option(k, draw.randint(1, 20), draw.random()) for k in kinds] for w in weights}
+
+    def saved(plan):  # layer 0 feeds layer 2, which may leave it a quarter fewer filters
+        overlaps = plan[0] is options[weights[0]][0] and plan[2] is options[weights[2]][1]
+        return sum(o.saved for o in plan if o) - (plan[0].saved / 4 if overlaps else 0)
+
+    every = list(itertools.product(*([*own, None] for own in options.values())))
+    plans = best_plans(options, {"2": {"0"}})
+    assert plans[-1].saved == max(map(saved, every))
+    for plan in plans:
+        assert plan.saved == saved([plan.options.get(weight) for weight in weights])
+        rivals = (sum(o.error for o in one if o) for one in every if saved(one) >= plan.saved)
+        assert plan.error == pytest.approx(min(rivals))
 
 
 class Mixed(nn.Module):
@@ -144,7 +152,7 @@ def test_only_a_layer_that_alone_reads_its_channels_may_drop_them():
 class NarrowingPays:
     """Time follows the channels that layer 2 reads, and no other zeros gain."""
 
-    feeders = ("2",)
+    feeders = MappingProxyType({"2": {"0"}})
 
     def __init__(self, *_):
         pass
@@ -187,7 +195,18 @@ def test_the_patterns_on_offer(device, dtype, names):
 
 @pytest.mark.parametrize(
     ("sizes", "fitting", "judging"),
-    [([16] * 9, 5, [5]), ([4] * 30, 20, [20, 21, 22]), ([16] * 3, 2, [2]), ([500], 1, [0])],
+    [([16] * 9, 4, [4]), ([4] * 30, 16, [16, 17, 18]), ([16] * 3, 2, [2]), ([500], 1, [0])],
 )
 def test_sensitivity_is_judged_on_samples_that_were_not_fitted(sizes, fitting, judging):
-    assert tuple(map(list, sensitivity._split(sizes))) == ([*range(fitting)], judging)
+    assert tuple(map(list, sensitivity._split(sizes, 12))) == ([*range(fitting)], judging)
+
+
+@pytest.mark.gpu
+def test_real_times_on_a_gpu_give_a_faster_model(monkeypatch):
+    levels = [Sparsity(INPUTS, 0.75), Sparsity("2:4", 0.5)]  # each costs a compile
+    monkeypatch.setattr(sparsify.pruning, "levels_for", lambda *_: levels)
+    model = nn.Sequential(nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 2048))
+    model, x = model.cuda().half().eval(), torch.randn(16384, 2048, device="cuda")
+    sparsify.prune(model, speedup=2.1, data=[x])  # which warns if the plan falls short
+    assert pattern_of(model[2].weight) == "channel"
+    assert model(x.half()).isfinite().all()

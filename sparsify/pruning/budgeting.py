@@ -3,8 +3,8 @@
 import itertools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from sparsify.calibration.data import Batches
 from sparsify.errors import SparsifyError, SparsifyWarning
 from sparsify.passes.remove_dead_channels import good_width
 from sparsify.pruning.patterns import INPUTS, Sparsity
+from sparsify.pruning.plans import Option, Plan, best_plans
 from sparsify.pruning.sensitivity import sensitivities
 from sparsify.pruning.speeds import Speeds
 from sparsify.pruning.weights import Weight
@@ -23,16 +24,8 @@ from sparsify.support.modes import without_autocast
 
 _STEP = 0.01
 _LANES = 16  # kernels whose vectors run across filters gain nothing from a smaller step
-_BINS = 4096
 _ROUNDS = 4
 _CLOSE, _SHORT = 0.03, 0.1  # of the wanted speed
-
-
-@dataclass(frozen=True)
-class Option:
-    sparsity: Sparsity
-    saved: float  # microseconds
-    error: float = 0.0  # what it adds to the outputs' squared relative error
 
 
 def levels_for(device: torch.device, dtype: torch.dtype | None) -> list[Sparsity]:
@@ -78,23 +71,25 @@ def budget(
         weight: _interpolated(weight, [Option(k, savings[weight][k], own[k]) for k in own])
         for weight, own in errors.items()
     }
+    plans = best_plans(options, speeds.feeders)
 
     # Layers that are timed alone do not add up to the model, so each plan is tried as a whole.
     wanted = 1 - 1 / speedup
-    known: list[tuple[float, float]] = []  # the share of the time saved, and what was predicted
-    tried: list[tuple[float, dict[Weight, Option]]] = []
+    tried: list[tuple[float, Plan]] = []  # with the speed-up
     for _ in range(_ROUNDS):
-        plan = cheapest(options, _next_aim(known, wanted) if known else wanted * before)
-        if any(plan == old for _, old in tried):
+        known = [(1 - 1 / reached, plan.saved) for reached, plan in tried]
+        aim = _next_aim(known, wanted) if known else wanted * before
+        plan = next((plan for plan in plans if plan.saved >= aim), plans[-1])
+        if any(plan is old for _, old in tried):
             break
-        masks = {w: w.from_filters(option.sparsity.kept(scores[w])) for w, option in plan.items()}
+        masks = {w: w.from_filters(k.sparsity.kept(scores[w])) for w, k in plan.options.items()}
         before, after = speeds.race(masks)
         tried.append((before / after, plan))
-        logger.info("a plan for %d layers runs at %.2fx", len(plan), before / after)
-        known.append((1 - after / before, sum(option.saved for option in plan.values())))
+        logger.info("a plan for %d layers runs at %.2fx", len(masks), before / after)
         if abs(before / after / speedup - 1) <= _CLOSE:
             break
-    reached, plan = min(tried, key=lambda one: _rank(one[0], one[1], speedup))
+    enough = speedup * (1 - _CLOSE)
+    reached, plan = min(tried, key=lambda one: (max(0.0, enough - one[0]), one[1].error))
     if reached < speedup * (1 - _SHORT):
         warnings.warn(
             f"the best plan for speedup={speedup:g} ran at {reached:.2f}x, as times differed "
@@ -102,39 +97,10 @@ def budget(
             SparsifyWarning,
             stacklevel=3,
         )
-    for weight, option in plan.items():
+    for weight, option in plan.options.items():
         choice = option.sparsity.amount * 100, option.sparsity.pattern, option.saved, option.error
         logger.info("%s: %.0f%% %s saves %.1f us, for a squared error of %.2g", weight, *choice)
-    return {weight: option.sparsity for weight, option in plan.items()}
-
-
-def cheapest(options: Mapping[Weight, Sequence[Option]], needed: float) -> dict[Weight, Option]:
-    """At most one option for each layer, saving `needed` with the least error: a knapsack."""
-    most = sum(max(option.saved for option in own) for own in options.values())
-    unit = most / _BINS
-    errors = np.full(_BINS + len(options) + 1, np.inf)  # the least, for each saving
-    errors[0] = 0
-    picks = []
-    for own in options.values():
-        table = np.full((len(own) + 1, len(errors)), np.inf)
-        table[0] = errors
-        for row, option in zip(table[1:], own, strict=True):
-            bins = round(option.saved / unit)
-            row[bins:] = errors[: len(errors) - bins] + option.error
-        picks.append(table.argmin(0))
-        errors = table.min(0)
-    start = min(math.ceil(needed / unit), int(np.isfinite(errors).nonzero()[0][-1]))
-    left, plan = start + int(errors[start:].argmin()), {}
-    for (weight, own), pick in reversed(list(zip(options.items(), picks, strict=True))):
-        if pick[left]:
-            plan[weight] = own[pick[left] - 1]
-            left -= round(plan[weight].saved / unit)
-    return dict(reversed(plan.items()))
-
-
-def _rank(reached: float, plan: Mapping[Weight, Option], speedup: float) -> tuple[float, float]:
-    shortfall = max(0.0, speedup * (1 - _CLOSE) - reached)
-    return shortfall, sum(option.error for option in plan.values())
+    return {weight: option.sparsity for weight, option in plan.options.items()}
 
 
 def _next_aim(known: Sequence[tuple[float, float]], wanted: float) -> float:
@@ -149,7 +115,7 @@ def _next_aim(known: Sequence[tuple[float, float]], wanted: float) -> float:
 def _savings(
     weights: Sequence[Weight], levels: Sequence[Sparsity], speeds: Speeds
 ) -> dict[Weight, dict[Sparsity, float]]:
-    """Of the layers and patterns that gain at all."""
+    """Of the layers and patterns that gain at all. Each pattern's amounts rise."""
     probes = []
     for level in levels:
         takers = (w for w in weights if level.pattern != INPUTS or w.path in speeds.feeders)

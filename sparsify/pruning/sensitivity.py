@@ -17,8 +17,11 @@ from sparsify.pruning.weights import Weight
 from sparsify.support.example import Example
 from sparsify.support.shelf import Shelf
 
-_FITTING_SAMPLES, _JUDGING_SAMPLES = 80, 12
+_FITTING_SAMPLES = 64
+_JUDGING_SAMPLES = 12, 28  # for each trial, at least and at most
+_ALL_JUDGING_SAMPLES = 800
 _LARGEST_BATCH = 16
+_FEWEST_CLASSES = 10  # of other outputs, the mean is then too small a part to miss
 _EFFORT = 0.35  # of a full solution, which is enough to compare layers
 _FILTERS = 128  # enough to show how a layer's error grows with the amount
 _TELLING = 0.05  # of the largest error; a smaller one would drown in rounding
@@ -35,7 +38,9 @@ def sensitivities(
 
     Also a score for each weight, which gives masks much like the final ones.
     """
-    fitting, judging = _split(batches.sizes)
+    trials = sum(len({level.kind for level in own}) for own in levels.values())
+    fewest, most = _JUDGING_SAMPLES
+    fitting, judging = _split(batches.sizes, min(max(_ALL_JUDGING_SAMPLES // trials, fewest), most))
     errors: dict[Weight, dict[Sparsity, float]] = {}
     scores = {}
     with Shelf() as shelf:
@@ -44,7 +49,7 @@ def sensitivities(
         for index in judging:
             with batches.blaming(index) as call:
                 calls.append(_shortened(call, walk.twin))
-                expected += outputs_of(walk.twin, calls[-1:])
+                expected += _outputs(walk.twin, calls[-1:])
         with progress_bar(progress, "Measuring sensitivity", len(walk.fitted)) as step:
             for weight, fits in walk:
                 errors[weight] = {}
@@ -53,7 +58,7 @@ def sensitivities(
                     own = {level: _own_error(fits, level) for level in alike}
                     tried = next(k for k in own if own[k] >= _TELLING * max(own.values()))
                     with walk.trying(fits, [fit.problem.solve(tried, _EFFORT)[0] for fit in fits]):
-                        moved = distance(outputs_of(walk.twin, calls), expected).relative_error
+                        moved = distance(_outputs(walk.twin, calls), expected).relative_error
                     reach = min(moved**2, _LARGEST_ERROR) / (own[tried] or 1)
                     errors[weight] |= {level: reach * error for level, error in own.items()}
                 scores[weight] = torch.cat([fit.problem.scores() for fit in fits])
@@ -61,7 +66,7 @@ def sensitivities(
     return errors, scores
 
 
-def _split(sizes: Sequence[int]) -> tuple[range, range]:
+def _split(sizes: Sequence[int], judged: int) -> tuple[range, range]:
     """The batches to fit and those to judge by, which overlap only if there is just one.
 
     Late layers learn their samples, and look ten times as robust on other crops of them. So the
@@ -73,7 +78,16 @@ def _split(sizes: Sequence[int]) -> tuple[range, range]:
         return start + min(bisect.bisect_left(sums, samples) + 1, len(sums))
 
     middle = min(end(0, _FITTING_SAMPLES), len(sizes) - 1)
-    return range(max(1, middle)), range(middle, end(middle, _JUDGING_SAMPLES))
+    return range(max(1, middle)), range(middle, end(middle, judged))
+
+
+def _outputs(model: nn.Module, calls: Sequence[Example]) -> list[list[Tensor]]:
+    """What all of a classifier's scores share changes no answer, and varies most."""
+    found = outputs_of(model, calls)
+    for own in found:
+        if len(own) == 1 and own[0].dim() == 2 and own[0].shape[1] >= _FEWEST_CLASSES:
+            own[0] -= own[0].nan_to_num(0, 0, 0).mean(1, keepdim=True)
+    return found
 
 
 def _own_error(fits: Sequence[Fit], level: Sparsity) -> float:
