@@ -12,6 +12,7 @@ import sparsify
 from benchmarks.exporting import quantised, to_onnx
 from benchmarks.timing import print_row
 from sparsify.cli.images import Images, image_files, timm_preprocessing
+from sparsify.kernels import KERNEL_NAMES
 
 Model = Callable[[Tensor], Tensor]
 
@@ -55,7 +56,9 @@ def _predictions(run: Model, images: Tensor) -> Tensor:
 
 
 def _by_sparsify(model: nn.Module, images: Tensor, device: str) -> tuple[Model, str]:
-    fast = sparsify.compile(model.to(device), images[:1].to(device), dtype=torch.int8, data=images)
+    """With the kernels named, so that no layer stays floating for its speed."""
+    model, x = model.to(device), images[:1].to(device)
+    fast = sparsify.compile(model, x, dtype=torch.int8, data=images, kernels=KERNEL_NAMES)
     model.cpu()
     report = sparsify.report(fast)
     if note := report.model_times[0].note:
@@ -70,6 +73,8 @@ def _by_onnx_runtime(model: nn.Module, images: Tensor, device: str) -> tuple[Mod
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    # Without VNNI its default products saturate, which costs far more than its ranges do.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     with tempfile.TemporaryDirectory() as folder:
         path = quantised(to_onnx(model, images[:1], Path(folder, "model.onnx")), images.split(1))
         session = onnxruntime.InferenceSession(path, options)
