@@ -30,7 +30,8 @@ _CLOSE, _SHORT = 0.03, 0.1  # of the wanted speed
 
 def levels_for(device: torch.device, dtype: torch.dtype | None) -> list[Sparsity]:
     """Those that are measured. The amounts between them are interpolated."""
-    narrower = [Sparsity(INPUTS, amount) for amount in (0.125, 0.375, 0.75)]
+    # The first few channels to go are rare features, whose loss a few samples do not show.
+    narrower = [Sparsity(INPUTS, amount) for amount in (0.25, 0.5, 0.75)]
     table: dict[tuple[str, object], tuple[float, ...]]
     if device.type != "cpu":
         table = {("2:4", None): (0.5,), ("unstructured", None): (0.9, 0.96)}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sparsify.calibration.data import Batches
 from sparsify.calibration.distance import distance, outputs_of
 from sparsify.calibration.progress import progress_bar
-from sparsify.pruning.patterns import Sparsity
+from sparsify.pruning.patterns import INPUTS, Sparsity
 from sparsify.pruning.reconstructing import Fit, Walk
 from sparsify.pruning.weights import Weight
 from sparsify.support.example import Example
@@ -23,6 +23,7 @@ _ALL_JUDGING_SAMPLES = 800
 _LARGEST_BATCH = 16
 _FEWEST_CLASSES = 10  # of other outputs, the mean is then too small a part to miss
 _EFFORT = 0.35  # of a full solution, which is enough to compare layers
+_FINAL_SHARE = 0.7  # of this error that the full solution leaves, unless whole channels go
 _FILTERS = 128  # enough to show how a layer's error grows with the amount
 _TELLING = 0.05  # of the largest error; a smaller one would drown in rounding
 _LARGEST_ERROR = 1e6
@@ -60,6 +61,7 @@ def sensitivities(
                     with walk.trying(fits, [fit.problem.solve(tried, _EFFORT)[0] for fit in fits]):
                         moved = distance(_outputs(walk.twin, calls), expected).relative_error
                     reach = min(moved**2, _LARGEST_ERROR) / (own[tried] or 1)
+                    reach *= 1 if tried.pattern == INPUTS else _FINAL_SHARE
                     errors[weight] |= {level: reach * error for level, error in own.items()}
                 scores[weight] = torch.cat([fit.problem.scores() for fit in fits])
                 step()
