@@ -167,10 +167,10 @@ static void scatter(const Operand *operand, float *to, Slot from, int64_t rows, 
 
 /* The same for bytes, from rows that are stored in full. */
 static void scatter_bytes(const Operand *operand, uint8_t *to, Slot from, int64_t rows,
-                          int64_t columns, Format format) {
+                          int64_t columns) {
     const int64_t step = operand->column_step;
     uint8_t near[BLOCK_FLOATS];
-    const Sink sink = sink_for(&(Epilogue){.output = format}, false, step == 1 ? to : near,
+    const Sink sink = sink_for(&(Epilogue){.output = operand->format}, false, step == 1 ? to : near,
                                step == 1 ? operand->row_step : columns, NULL, 0);
     write_bytes(&sink, (Rows){(float *)from.start, from.row_step, rows, columns});
     for (int64_t r = 0; step != 1 && r < rows; r++)
@@ -214,16 +214,14 @@ static void pointwise_block(const void *context, const Block *block, void *const
     const bool is_direct =
         !out->format.is_byte && out->column_step == 1 && (columns == pitch || loop->may_overshoot);
     for (int64_t i = 0; i < plan->length; i++, n++) {
-        const Instruction *instruction = &plan->instructions[i];
-        const Slot first = slots[instruction->slots[0]];
-        if (i == plan->length - 1 && is_direct)
-            return execute(instruction, slots, to, out->row_step, rows, pitch);
-        if (i == plan->length - 1 && out->format.is_byte && first.step) /* it is a QUANTISE */
-            return scatter_bytes(out, to, first, rows, columns, instruction->format);
-        execute(instruction, slots, spare[n], pitch, rows, pitch);
+        if (is_direct && i == plan->length - 1) {
+            execute(&plan->instructions[i], slots, to, out->row_step, rows, pitch);
+            return;
+        }
+        execute(&plan->instructions[i], slots, spare[n], pitch, rows, pitch);
         slots[n] = (Slot){spare[n], pitch, LANES};
     }
-    if (out->format.is_byte) scatter_bytes(out, to, slots[n - 1], rows, columns, out->format);
+    if (out->format.is_byte) scatter_bytes(out, to, slots[n - 1], rows, columns);
     else scatter(out, to, slots[n - 1], rows, is_direct ? pitch : columns);
 }
 
