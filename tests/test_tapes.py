@@ -11,9 +11,11 @@ import torchvision
 from torch import nn
 
 import sparsify
-from sparsify.kernels.cpu import library
+from sparsify.kernels.cpu import abi, library
+from sparsify.kernels.cpu.tape.player import Tape
 from sparsify.runtime import taping
 from sparsify.runtime.layers import FusedLayer
+from tests import int8_models
 from tests.cases import bn, conv
 from tests.helpers import assert_same, compile_checked, module_of
 from tests.kernels.cpu_cases import LAYOUTS, restride
@@ -96,6 +98,29 @@ def test_a_border_map_is_played_at_any_size():
         result, calls = played(fast, x)
         assert calls == 0
         assert_same(result, model(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_an_8_bit_layer_reads_a_border_map_of_any_dtype(dtype):
+    model = nn.Sequential(conv(8, 64, 3), nn.ReLU(), conv(64, 8, 3), nn.ReLU(), conv(8, 8, 1))
+    model[0].weight.data[::2] = 0
+    model[0].bias.data.fill_(2)
+    fast = int8_models.quantised(model.eval().to(dtype), x := images().to(dtype), kernels=["csr"])
+    assert any(layer.formats and layer.border is not None for _, layer in fast._root.layers())
+    int8_models.assert_near(played(fast, x)[0], model(x))
+
+
+@pytest.mark.parametrize("make", [int8_models.residual, int8_models.neck])
+def test_an_8_bit_network_is_one_call_of_the_engine(make):
+    model, x = make(), int8_models.images(2)
+    fast = int8_models.quantised(model, x, kernels=["csr", "panel"])
+    with mock.patch.object(Tape, "__call__", autospec=True, side_effect=Tape.__call__) as play:
+        result = fast(x)
+    ((tape, _),) = (call.args for call in play.call_args_list)
+    (steps,) = tape._pieces
+    # One quantises the input, two carry its NaNs, and a classifier converts around its pool.
+    assert sum(abi.STEP_FUNCTIONS[step.function] == "pointwise" for step in steps) <= 5
+    int8_models.assert_near(result, model(x))
 
 
 def test_a_residual_may_come_from_the_caller_and_broadcast_later():

@@ -64,7 +64,7 @@ class ByteTiling(Config):
 
     def __str__(self) -> str:
         instructions = host.instruction_sets()[0]
-        words = ", runs of four" if self.in_runs else ""
+        words = ", four channels at a time" if self.in_runs else ""
         return f"{instructions.name}, tiles of {self.vectors * instructions.lanes} pixels{words}"
 
     def pack(

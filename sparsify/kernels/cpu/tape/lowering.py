@@ -185,7 +185,7 @@ class _Lowering:
         x = x if source in self._borders else self.draft.reshaped(x, input_shape)
         residual = residual and self.draft.reshaped(residual, shape)
         if addend is not None:
-            constant = Value.of(addend).expanded(shape)
+            constant = Value.of(addend.float()).expanded(shape)
             residual = (
                 Expression("add", (self.draft.held(residual), constant)) if residual else constant
             )

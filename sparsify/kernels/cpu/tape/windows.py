@@ -70,7 +70,8 @@ def _nanoseconds(layer: Convolution, activation: Activation) -> float:
     geometry = layer.layer.geometry
     is_clamp = activation.name in ("identity", "relu", "hardtanh")
     floats = geometry.in_channels + geometry.out_channels * (1 if is_clamp else _CURVE)
-    return _PRODUCT * len(layer.filters.values) * (2 if layer.sums else 1) + _MOVE * floats
+    each = _PRODUCT if layer.filters.values.dtype == np.float32 else _PRODUCT / 2
+    return each * layer.products + _MOVE * floats
 
 
 def _with_prologue(draft: Draft, images: Lazy) -> tuple[Value, Prologue | None]:
