@@ -230,6 +230,17 @@ def test_the_floating_parts_have_fp16_where_the_data_allows(gain, dtype, device,
     assert_near(fast(x), model(x))
 
 
+def test_a_large_output_does_not_hide_the_error_of_a_small_one():
+    class Detector(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x), 1000 * x
+
+    model, x = Detector(block(3, WIDTH), conv(WIDTH, 8)).eval(), images(2)
+    fast = quantised(model, x)
+    error = float((fast(x)[0] - model(x)[0]).norm() / model(x)[0].norm())
+    assert sparsify.report(fast).quantisation.relative_error == pytest.approx(error, rel=0.5)
+
+
 def with_dead_channels():
     model = nn.Sequential(block(3, 64), block(64, WIDTH), conv(WIDTH, 8, 1))
     model[0][0].weight[::2] = 0

@@ -1,6 +1,7 @@
 """Turns a floating model's graphs into 8-bit ones: watch, choose, rewrite, and judge."""
 
 import collections
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sparsify.calibration.distance import distance, outputs_of
+from sparsify.calibration.distance import Distance, distance, outputs_of
 from sparsify.calibration.survey import Call
 from sparsify.calibration.whole_model import (
     all_source,
@@ -126,7 +127,7 @@ class Quantiser:
         with all_source(root):
             expected = self._outputs(samples.judged)
         with unforgiving(root):
-            found = distance(self._outputs(samples.judged), expected)
+            found = _at_worst(self._outputs(samples.judged), expected)
         counts = (
             samples.count(samples.seen) if samples.has_data else 0,
             samples.count(samples.judged),
@@ -232,6 +233,17 @@ def _ranges_of(earlier: TracedPart, root: TracedPart) -> dict[fx.Node, Quantisat
             if isinstance(old.formats.output, Quantisation):
                 ranges[node] = old.formats.output
     return ranges
+
+
+def _at_worst(actual: list[list[Tensor]], expected: list[list[Tensor]]) -> Distance:
+    """Each output is checked by itself, so a large one must not hide the error of the others."""
+    found = distance(actual, expected)
+    each = (
+        distance(*([call[n : n + 1] for call in side] for side in (actual, expected)))
+        for n in range(max(map(len, expected), default=0))
+    )
+    errors = [own.relative_error for own in each if math.isfinite(own.relative_error)]
+    return replace(found, relative_error=max([found.relative_error, *errors]))
 
 
 def _warn(message: str) -> None:

@@ -129,7 +129,7 @@ class ModelTime:
 class QuantisationReport:
     """How far the 8-bit model's results lie from the source's."""
 
-    relative_error: float  # the RMS of the difference, over that of the source's results
+    relative_error: float  # the RMS of the difference, over the source's, in the worst output
     agreement: float | None  # of a classifier: the share of samples with the same top class
     calibrated_samples: int  # 0 where the ranges are the model's own, or an earlier compile's
     judged_samples: int
