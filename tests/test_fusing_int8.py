@@ -24,6 +24,7 @@ from sparsify.support.comparison import errors
 from sparsify.support.structure import tensors_in
 from tests.fusing import compile_fused, flows, groups, programs
 from tests.helpers import module_of
+from tests.kernels.harness import HAS_GPU
 from tests.test_between_layers import outline
 from tests.test_fusing import conv, gpu_or_pretence, images  # noqa: F401
 from tests.test_random_graphs import FUSIBLE, OPERATIONS, WIDTH, Program
@@ -104,6 +105,7 @@ def test_a_stem_is_not_credited_with_more_than_the_same_stem_and_its_pool():
     assert both.saving > alone.saving > 0
 
 
+@pytest.mark.skipif(HAS_GPU, reason="no kernel is at stake, and building them takes long")
 def test_a_shortcut_that_saturates_on_the_bench_still_fuses():
     """Its range comes from data whose channels cancel, as made-up ones do not."""
     model = module_of(lambda m, x: m.c((m.a(x) + m.b(x)).relu()), a=conv(16), b=conv(16), c=conv())
@@ -127,7 +129,7 @@ def test_a_sum_after_the_activation_is_written_into_its_concatenation():
     assert [widths for widths, _, _ in outline(fast)] == [(32, 16)]
 
 
-@pytest.mark.parametrize(("act", "size"), [(F.relu, 3), (F.silu, 1)])
+@pytest.mark.parametrize(("act", "size"), [(F.relu, 3), (F.silu, 1)][: 1 if HAS_GPU else 2])
 def test_a_norm_between_two_layers_is_in_the_second_ones_loads(act, size):
     def forward(m, x):
         y = F.interpolate(m.a(x), scale_factor=2)
