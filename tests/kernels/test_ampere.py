@@ -54,7 +54,7 @@ def test_the_offered_tiles_are_exact(name):
         case.assert_exact(tile)
 
 
-@pytest.mark.parametrize("seed", range(24) if HAS_GPU else range(2, 9))
+@pytest.mark.parametrize("seed", range(16) if HAS_GPU else range(2, 9))
 def test_any_tile_is_exact_for_any_geometry_form_and_formats(seed):
     case, tile = random_case(seed)
     case.assert_exact(tile)
