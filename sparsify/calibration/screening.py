@@ -34,8 +34,11 @@ def how_many(kernel: str, rivals: set[str], region: Region, masks: Sequence[Tens
         )
     if kernel == "two_four" and isinstance(region, ConvChain) and (region.head or region.tail):
         # A narrow stack waits on its pixels, and a shortcut's leave no room for rings of weights.
-        if is_large and (region.shortcut or region.body.geometry.out_channels < _WIDE_BODY):
-            raise Refusal(f"{untimed}; force it with kernels=")
+        is_heavy = region.tail and region.body.geometry.out_channels >= _WIDE_BODY
+        if region.shortcut or not (is_large and is_heavy):
+            raise Refusal(
+                "two_four is not timed, since patch is faster here; force it with kernels="
+            )
         return 1
     if kernel != "tiled":
         return None

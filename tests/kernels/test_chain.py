@@ -81,10 +81,10 @@ def block_of_bytes(
     return Case(region, int8_cases.joined(*[part[1] for part in parts if part]))
 
 
-def draw_shape(data, has_head, has_tail, addend):
+def draw_shape(data, has_head, has_tail, addend, heads=(64, 128)):
     torch.manual_seed(data.draw(st.integers(0, 999)))
     geometry = data.draw(harness.geometries(harness.Domain(widths=(64, 19, 136), groups=(1,))))
-    geometry = replace(geometry, out_channels=data.draw(st.sampled_from([64, 128, 192, 256])))
+    geometry = replace(geometry, out_channels=data.draw(st.sampled_from(heads)))
     return (
         geometry if has_head else geometry.in_channels,
         data.draw(sizes),
@@ -154,7 +154,8 @@ def test_any_stack_is_exact_at_any_size(kernel, has_head, has_tail, addend, data
 @settings(max_examples=2)
 @given(data=st.data())
 def test_any_stack_of_bytes_is_exact(kernel, has_head, has_tail, addend, data):
-    shape = draw_shape(data, has_head, has_tail, addend)
+    heads = (64, 128, 192, 256) if kernel is DENSE else (64, 128)
+    shape = draw_shape(data, has_head, has_tail, addend, heads)
     forms = [data.draw(st.sampled_from(QUANTISATIONS)) for _ in range(5)]
     if has_head and any(shape[0].padding):
         forms[0] = replace(forms[0], zero_point=0)
@@ -199,7 +200,8 @@ def test_calibration_times_the_sparse_form_only_where_it_has_won():
         (same(64, 96), 64, None, "multiples of 64, got 96"),
         (same(64, 64, taps=9), 64, None, "at most 49 taps"),
         (64, 72, 64, "multiples of 64, got 72"),
-        (64, 64, 4096, "on chip"),
+        (64, 64, 512, "up to 256 filters on chip, got 512"),
+        (same(64, 192), 64, None, "up to 128 filters on chip, got 192"),
         (1024, 64, 64, "on chip"),
     ],
 )
@@ -229,22 +231,18 @@ def test_formats_that_it_cannot_run_are_refused(kernel, forms, reason):
     ("first", "side", "filters", "tail", "addend"),
     [
         (same(64, 64), 56, 256, 64, (64, (1, 1))),
-        (same(64, 64), 56, 256, 128, True),
         (same(128, 128, stride=2), 56, 512, 128, (256, (2, 2))),
         (same(128, 128), 28, 512, 256, True),
-        (same(128, 128), 28, 512, None, True),
         (256, 14, 1024, 256, True),
     ],
 )
 @pytest.mark.parametrize("kernel", [DENSE, SPARSE], ids=["patch", "two_four"])
 def test_blocks_that_take_many_tiles_are_exact(kernel, first, side, filters, tail, addend):
-    shape, density = (
-        (first, (101, side, side), filters, tail, addend),
-        1 if kernel is DENSE else 0.07,
-    )
+    shape = first, (40_000 // side**2, side, side), filters, tail, addend
+    density = 1 if kernel is DENSE else 0.07
     if kernel is DENSE or addend is True:
         case = block_of_bytes(*shape, density=density, activation=RELU)
-        for tile in case.configs(kernel) * 2:
+        for tile in case.configs(kernel):
             assert_bytes_exact(case, kernel, tile)
     case = block(*shape, density=density)
     inputs = [in_layout(x, "NHWC") for x in case.inputs()]

@@ -34,6 +34,7 @@ Size = tuple[int, int, int]
 
 def configs(is_sparse: bool, region: ConvChain, masks: Sequence[Tensor]) -> list[Tile]:
     _require_support(is_sparse, region)
+    _require_narrow_ends(is_sparse, region)
     where = Links.of(region), region.layers[0].input_size, region.target.processors
     if is_sparse:
         accepted_steps(masks, where[0].work.cell_channels)
@@ -76,6 +77,14 @@ def _require_support(is_sparse: bool, region: ConvChain) -> None:
     for inner in (region.head, region.tail and region.body):
         if inner and (filters := inner.geometry.out_channels) % BLOCK:
             raise Refusal(f"{name} passes on filters in multiples of {BLOCK}, got {filters}")
+
+
+def _require_narrow_ends(is_sparse: bool, region: ConvChain) -> None:
+    """Wider ones can run, but in tiles so small that they lose to the layers apart."""
+    most_head = 256 if region.has_int8 and not is_sparse else 128
+    for end, most in ((region.head, most_head), (region.tail, 256)):
+        if end and (filters := end.geometry.out_channels) > most:
+            raise Refusal(f"{_name(is_sparse)} keeps up to {most} filters on chip, got {filters}")
 
 
 def _require_one_width(is_sparse: bool, region: ConvChain) -> None:

@@ -157,9 +157,12 @@ class ChainPlan(Plan):
         tile_patches = self.block_patches + self.blank_patches
         patches = min(MAX_SLOTS, 2 * tile_patches, 2 * held + 2 * self.patches)
         wanted = {"patches": patches, "weights": MAX_SLOTS, "results": MAX_SLOTS}
+        # Late weights cost a wide dense stack 4 to 15%, so their ring grows twice as fast there.
+        is_heavy = not self.tile.is_sparse and self.links.body_blocks >= 8
+        paces = wanted | {"weights": 2 * MAX_SLOTS if is_heavy else MAX_SLOTS}
         slots = self.smallest_slots
         while wanted:
-            ring = min(wanted, key=lambda ring: getattr(slots, ring) / wanted[ring])
+            ring = min(wanted, key=lambda ring: getattr(slots, ring) / paces[ring])
             deeper = replace(slots, **{ring: getattr(slots, ring) + 1})
             if getattr(deeper, ring) > wanted[ring] or self.shared_bytes(deeper) > SHARED_BYTES:
                 del wanted[ring]
