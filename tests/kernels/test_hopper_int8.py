@@ -268,7 +268,11 @@ def test_formats_that_it_cannot_run_are_refused(forms, reason):
 def test_a_launch_is_encoded_in_bytes(channels, monkeypatch):
     """The host's half, which the emulator skips, down to the driver's two calls."""
     pytest.importorskip("cuda.bindings")
-    maps, calls = [], []
+    layer, constants = make_layer(patch, same(channels, 80), (1, 8, 8), Formats(SIGNED, UNSIGNED))
+    region = with_epilogue(layer, Epilogue(torch.uint8, (), max_pool(2), False))
+    kernel = patch.CONV_EPILOGUE
+    packed = kernel.pack(region, tiles_of(kernel, region, constants)[0], constants)
+    inputs, maps, calls = inputs_of(region, DEVICE), [], []  # a GPU's inputs take a launch
     monkeypatch.setattr(launch, "_encode_tiled", lambda: lambda *given: maps.append(given))
     monkeypatch.setattr(launch, "call", lambda name, *_: calls.append(name))
     monkeypatch.setattr(private, "current_raw_stream", lambda device: 0)
@@ -279,11 +283,7 @@ def test_a_launch_is_encoded_in_bytes(channels, monkeypatch):
         monkeypatch.setattr(module, "Context", nullcontext)
         monkeypatch.setattr(module, "load", lambda *_: None)
         monkeypatch.setattr(module, "_encode", module._encode.__wrapped__)
-    layer, constants = make_layer(patch, same(channels, 80), (1, 8, 8), Formats(SIGNED, UNSIGNED))
-    region = with_epilogue(layer, Epilogue(torch.uint8, (), max_pool(2), False))
-    kernel = patch.CONV_EPILOGUE
-    packed = kernel.pack(region, tiles_of(kernel, region, constants)[0], constants)
-    kernel.run(packed, inputs_of(region, DEVICE))
+    kernel.run(packed, inputs)
     assert calls == ["cuLaunchKernelEx"]
     _, element, _, _, sizes, strides, box, _, _, swizzle, *_ = maps[-1]
     assert (element, sizes[0], strides[1], box[0], swizzle) == (0, 80, 80, 64, 2)

@@ -119,8 +119,8 @@ def test_steps_are_one_for_two_four_two_for_a_conflict_and_none_for_an_empty_cel
     problem = make_problem(same(64, 64), (1, 8, 8), mask=mask)
     packed = problem.pack(KERNEL, Tile(8, 8, 1, 9, 1, 6))
     assert packed.step_counts.tolist() == [[5, 5, 5, 4, 0]]
-    offsets = packed.stages[0, :, 4:14].contiguous().view(torch.int16)
-    assert (offsets < 0).sum() == 4  # the halves of the two conflicts are dense
+    offsets = problem.pack(KERNEL, Tile(8, 8, 1, 9, 2, 6)).stages[0, :, 4:14].contiguous()
+    assert (offsets.view(torch.int16) < 0).sum() == 4  # the halves of the two conflicts are dense
 
 
 @pytest.mark.parametrize(

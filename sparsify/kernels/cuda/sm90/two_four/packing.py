@@ -18,7 +18,8 @@ def pack_stream(plan: Plan, weights: Sequence[Tensor], may_mix: bool = False) ->
     """Packs on the CPU, and leaves the stream on the weights' device.
 
     With `may_mix`, the two steps of a cell in conflict are its dense halves. Sparse steps wait on
-    shared memory, and would each read all of the cell's input.
+    shared memory, and would each read all of the cell's input. Only a second warpgroup hides the
+    switch between the two kinds.
     """
     tile, work, device = plan.tile, plan.work, weights[0].device
     weights = [in_row_order(weight.cpu(), plan) for weight in weights]
@@ -32,7 +33,8 @@ def pack_stream(plan: Plan, weights: Sequence[Tensor], may_mix: bool = False) ->
     quads = _cells([weight.view(bits) for weight in weights], work)[block, cell]
     values = np.zeros((*shape, tile.stage_steps, tile.step_bytes), np.uint8)
     kept = _kept(quads, PLACES.reshape(-1, 2).take(chosen, 0))
-    mixes = may_mix and (steps == 2).sum() >= _LEAST_MIXED * np.count_nonzero(steps)
+    has_many = (steps == 2).sum() >= _LEAST_MIXED * np.count_nonzero(steps)
+    mixes = may_mix and has_many and tile.warpgroups > 1
     dense = np.flatnonzero(mixes & (steps[block, cell] == 2))
     halves = quads.reshape(len(quads), BLOCK, 2, -1)[dense, :, turn[dense]]
     kept[dense] = np.ascontiguousarray(halves).view(np.uint8)
