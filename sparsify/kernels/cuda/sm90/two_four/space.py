@@ -13,7 +13,7 @@ from sparsify.kernels.cuda.sm90.tiling import LONG_STAGE, SHORT_STAGE, Plan, Til
 from sparsify.kernels.cuda.work import BLOCK, Work
 from sparsify.kernels.triton.launch import ceil_div
 
-_MOST_CONFIGS = 4
+_MOST_CONFIGS = 3
 
 
 def choose_tiles(layer: Layer, work: Work, masks: Sequence[Tensor]) -> list[Tile]:
