@@ -205,7 +205,7 @@ def test_patterns_are_named(amount, pattern, block, name):
         ("compile nets.py:small -i 2x8:int65", 2, "'int65'"),
         (f"compile {SMALL} --prune 90", 2, "0.9 or 90%"),
         (f"compile {SMALL} --pattern block", 2, "--prune"),
-        (f"compile {SMALL} --dtype int8", 2, "fp16, bf16, fp32"),
+        (f"compile {SMALL} --dtype int16", 2, "fp16, bf16, fp32, int8"),
         (f"compile {SMALL} --device gpu", 2, "cpu, cuda or cuda:N"),
         (f"compile {SMALL} --device cuda:99", 1, ""),
         (f"compile {SMALL} --kernels fast", 1, "no kernel called 'fast'"),
