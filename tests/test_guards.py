@@ -289,3 +289,21 @@ def test_a_trace_is_checked_on_other_values_than_the_examples():
     fast = sparsify.compile(model, image(), kernels=["csr"])
     assert "" in python_parts(fast)
     assert_same(fast(x), model(x))
+
+
+def test_a_module_that_forward_is_the_first_to_import_is_no_effect(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("exec('GAIN = 2')\nprint(end='')\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def forward(self, x):
+        import imported_late
+
+        return self.layer(x) * imported_late.GAIN
+
+    model, x = module_of(forward, layer=nn.Linear(8, 8)), torch.randn(2, 8)
+    fast = compile_checked(model, x)
+    assert not python_parts(fast)
+    monkeypatch.setattr(sys.modules["imported_late"], "GAIN", 3)
+    with pytest.warns(sparsify.SparsifyWarning, match="GAIN"), torch.no_grad():
+        assert_same(fast(x), model(x))
+    del sys.modules["imported_late"]

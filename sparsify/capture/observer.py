@@ -59,6 +59,7 @@ _HELD = {
     classmethod: ("__func__",),
 }
 _CODE = (type, types.ModuleType, types.FunctionType, types.CellType, memoized.CACHED_FUNCTION)
+_IMPORT = sys.modules["_frozen_importlib"]._find_and_load.__code__
 
 
 class Scope:
@@ -89,7 +90,7 @@ class Observer:
         """`shared` has the ids of the objects that are not the copy's own."""
         self.known = {id(m): Read(None, "module", path, m, False) for m, path in paths.items()}
         self.epoch = 0
-        self.is_paused = self._is_collecting = False
+        self.is_paused = self._is_collecting = self._is_importing = False
         self._modules = set(self.known)
         self._shared = shared
         self._functions: dict[types.CodeType, dict[int, Any]] = collections.defaultdict(dict)
@@ -194,8 +195,11 @@ class Observer:
         return self.known[id(value)]
 
     def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
-        if self.is_paused or self._is_collecting:
+        if self.is_paused or self._is_collecting or self._is_importing:
             return None
+        if frame.f_code is _IMPORT:  # a module's own code runs once, and not on every call
+            self._is_importing, frame.f_trace_lines = True, False
+            return self._until_imported
         if isinstance(own := frame.f_trace, _Frame):
             return own  # a generator resumes
         code, caller = frame.f_code, frame.f_back and frame.f_back.f_trace
@@ -212,6 +216,10 @@ class Observer:
             frame.f_trace_lines = False
             return _hand_result_to_caller
         return None
+
+    def _until_imported(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        self._is_importing = event != "return"
+        return self._until_imported
 
     def _enter_module(self, module: nn.Module) -> None:
         """One from outside the model, whose call nothing intercepts."""

@@ -15,7 +15,15 @@ from sparsify.kernels.layouts import poisoned_allocations
 from sparsify.kernels.triton import generated, launch
 from sparsify.kernels.triton.generated.indexing import Digit, combine, counter, reshaped
 from tests.dataflows import EXACT, FLOWS, described, inputs_for, traced
-from tests.kernels.harness import AMPERE, GPU_OR_INTERPRETER, HAS_GPU, HOPPER, in_layout, layouts
+from tests.kernels.harness import (
+    AMPERE,
+    GPU_OR_INTERPRETER,
+    HAS_GPU,
+    HOPPER,
+    in_layout,
+    layouts,
+    run_time_loop_bounds,
+)
 
 LAST = torch.channels_last
 
@@ -26,7 +34,7 @@ def run(body, inputs, config=0, places=None):
     region = Flow(kinds, HOPPER, description.flow)
     chosen = generated.configs(region, [])[config]
     packed = generated.pack(region, chosen, Constants((), None, description.constants))
-    with poisoned_allocations():
+    with poisoned_allocations(), run_time_loop_bounds():
         return description.assemble(generated.run(packed, inputs, places), inputs)
 
 
