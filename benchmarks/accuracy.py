@@ -126,7 +126,7 @@ class _Trial:
 
     def _speedup(self, fast: nn.Module) -> float:
         sides = [functools.partial(side, self.example) for side in (self._baseline, fast)]
-        before, after = wall_times(sides, 20 if self.device == "cuda" else 2)
+        before, after = wall_times(sides, 20 if self.device == "cuda" else 3, rounds=25)
         return before / after
 
 

@@ -29,7 +29,7 @@ def outputs_of(
     return found
 
 
-def distance(actual: list[list[Tensor]], expected: list[list[Tensor]]) -> Distance:
+def distance(actual: Iterable[list[Tensor]], expected: Iterable[list[Tensor]]) -> Distance:
     """An output that has changed its shape, as a list of detections may, counts as lost."""
     error = energy = 0.0
     agreements = []

@@ -130,7 +130,11 @@ def _movement(
 ) -> Movement:
     dense = baked_copy(dense)
     calls[0].try_on(dense)
-    found = distance(outputs_of(baked_copy(pruned), calls), outputs_of(dense, calls))
+
+    def one_by_one(model: nn.Module) -> Iterable[list[Tensor]]:  # a segmenter's are large
+        return (outputs_of(model, [call])[0] for call in calls)
+
+    found = distance(one_by_one(baked_copy(pruned)), one_by_one(dense))
     samples = sum(call.batch_size for call in calls)
     return Movement(found.relative_error, found.agreement, samples, is_held_out)
 
