@@ -164,6 +164,21 @@ class NarrowingPays:
         return 100, 100 * min(float(mask.any(0).float().mean()) for mask in masks.values())
 
 
+def test_channels_stay_where_other_zeros_reach_the_speed(monkeypatch):
+    class BothPay(MadeUpSpeeds):
+        feeders = MappingProxyType({"quiet": set()})
+
+        def savings(self, probes):
+            patterns.update(level.pattern for probe in probes for level in probe.values())
+            return super().savings(probes)
+
+    monkeypatch.setattr(sparsify.pruning, "Speeds", BothPay)
+    for speedup, expected in ((1.2, {"unstructured"}), (1.9, {"unstructured", INPUTS})):
+        patterns = set()
+        sparsify.prune(Branches(), speedup=speedup, data=torch.randn(64, 64))
+        assert patterns == expected
+
+
 def test_channels_that_repeat_others_go_and_the_report_shows_it(monkeypatch):
     monkeypatch.setattr(sparsify.pruning, "Speeds", NarrowingPays)
     model, x = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 8)), torch.randn(512, 16)

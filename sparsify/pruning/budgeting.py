@@ -24,13 +24,13 @@ from sparsify.support.modes import without_autocast
 
 _STEP = 0.01
 _LANES = 16  # kernels whose vectors run across filters gain nothing from a smaller step
+_WITHOUT_CHANNELS = 0.8  # of all that the other patterns can save; past it, their errors soar
 _ROUNDS = 4
 _CLOSE, _SHORT = 0.03, 0.1  # of the wanted speed
 
 
 def levels_for(device: torch.device, dtype: torch.dtype | None) -> list[Sparsity]:
     """Those that are measured. The amounts between them are interpolated."""
-    # The first few channels to go are rare features, whose loss a few samples do not show.
     narrower = [Sparsity(INPUTS, amount) for amount in (0.25, 0.5, 0.75)]
     table: dict[tuple[str, object], tuple[float, ...]]
     if device.type != "cpu":
@@ -52,16 +52,24 @@ def budget(
     batches: Batches,
     progress: bool | None,
 ) -> dict[Weight, Sparsity]:
-    savings = _savings(weights, levels, speeds)
-    fastest = {w: w.largest(max(own, key=own.__getitem__)) for w, own in savings.items()}
-    before, after = speeds.race(fastest) if fastest else (1, 1)
+    wanted = 1 - 1 / speedup  # the share of the time to save
+    savings: dict[Weight, dict[Sparsity, float]] = {}
+    before = after = 1.0
+    # Channels come last: they hold rare features, whose loss a few samples do not show.
+    for is_narrowing in (False, True):
+        tier = [level for level in levels if (level.pattern == INPUTS) == is_narrowing]
+        if found := _savings(weights, tier, speeds):
+            savings |= {weight: savings.get(weight, {}) | own for weight, own in found.items()}
+            fastest = {w: max(own, key=own.__getitem__) for w, own in savings.items()}
+            before, after = speeds.race({w: w.largest(level) for w, level in fastest.items()})
+        if wanted <= _WITHOUT_CHANNELS * (1 - after / before):
+            break
     if before / after < speedup:
         raise SparsifyError(
             f"speedup={speedup:g} is out of reach: with every layer that gains at its fastest, the "
             f"model runs at {before / after:.2f}x; ask for less, skip fewer layers, or time "
             "another batch size or dtype"
         )
-    del fastest
     with without_autocast():
         errors, scores = sensitivities(
             model, {weight: list(own) for weight, own in savings.items()}, batches, progress
@@ -75,7 +83,6 @@ def budget(
     plans = best_plans(options, speeds.feeders)
 
     # Layers that are timed alone do not add up to the model, so each plan is tried as a whole.
-    wanted = 1 - 1 / speedup
     tried: list[tuple[float, Plan]] = []  # with the speed-up
     for _ in range(_ROUNDS):
         known = [(1 - 1 / reached, plan.saved) for reached, plan in tried]
