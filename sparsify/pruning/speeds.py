@@ -2,12 +2,14 @@
 
 import collections
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 
 from torch import Tensor, nn
 
 from sparsify.calibration.timer import Timer
 from sparsify.checking.pairing import WARM_CALLS
+from sparsify.errors import SparsifyWarning
 from sparsify.kernels import SPARSE_KERNEL_NAMES
 from sparsify.options import Options
 from sparsify.pipeline import build
@@ -23,14 +25,14 @@ _SAMPLE_MICROSECONDS = 20_000
 
 
 class Speeds:
-    """In 8 bits the dense copy takes its ranges from `sample`, and lends them to the others."""
+    """Each copy is quantised anew, from `sample`: zeros change which layers gain from 8 bits."""
 
     def __init__(
         self, model: nn.Module, example: Example, options: Options, sample: Example | None = None
     ) -> None:
         self._model, self._example, self._options = model, example, options
-        data = [sample.args or sample.kwargs] if sample and options.is_int8 else None
-        self._dense = build(working_copy(model), example, options, data=data)
+        self._data = [sample.args or sample.kwargs] if sample and options.is_int8 else None
+        self._dense = self._compiled({})
         self._times = _times(self._dense, lambda _: True)
         self.feeders = feeders_of(model, example, options)
 
@@ -83,7 +85,9 @@ class Speeds:
         for weight, mask in masks.items():
             own = weight.within(twin)
             setattr(own.module, own.name, nn.Parameter(own.stored * mask, requires_grad=False))
-        return build(twin, self._example, self._options, earlier=self._dense._root)
+        with warnings.catch_warnings():  # a copy's accuracy is nobody's concern
+            warnings.filterwarnings("ignore", ".*in 8 bits", SparsifyWarning)
+            return build(twin, self._example, self._options, data=self._data)
 
 
 def _times(fast: nn.Module, counts: Callable[[str], bool]) -> dict[str, float]:
