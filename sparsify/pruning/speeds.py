@@ -43,12 +43,15 @@ class Speeds:
 
     def _probed(self, probe: Mapping[Weight, Sparsity]) -> dict[str, float]:
         fast = self._compiled({weight: weight.largest(own) for weight, own in probe.items()})
+        is_narrowing = any(own.pattern == INPUTS for own in probe.values())
+        if self._options.is_int8 and not is_narrowing:  # in 8 bits `panel` gains from zeros too
+            return _times(fast, lambda _: True)
         dense = _times(fast, lambda kernel: kernel not in SPARSE_KERNEL_NAMES)
         # Every compile times the dense kernels again, and a busy machine only ever adds time.
         narrowed = {k.name for k in report(fast).layers if k.removed_filters or k.removed_channels}
         for name in dense.keys() & self._times.keys() - narrowed:
             self._times[name] = min(dense[name], self._times[name])
-        if any(own.pattern == INPUTS for own in probe.values()):
+        if is_narrowing:
             return {name: time for name, time in dense.items() if name in narrowed}
         return _times(fast, SPARSE_KERNEL_NAMES.__contains__)
 
