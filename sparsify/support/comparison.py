@@ -1,5 +1,6 @@
 """Decides whether two results agree to within rounding."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -120,7 +121,9 @@ def _alike(actual: Structure, expected: Structure, tolerance: float) -> bool:
         if actual.kind is not expected.kind:
             return False
         if isinstance(expected.value, float):
-            return bool(np.isclose(actual.value, expected.value, 10 * tolerance, equal_nan=True))
+            pair = actual.value, expected.value
+            is_close = math.isclose(*pair, rel_tol=10 * tolerance, abs_tol=1e-8)
+            return is_close or all(map(math.isnan, pair))
         return not isinstance(expected.value, int | str) or actual.value == expected.value
     return type(actual) is type(expected) and actual == expected
 
