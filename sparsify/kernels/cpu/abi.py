@@ -131,7 +131,7 @@ class WinogradWeights(ctypes.Structure):
 
 
 class DepthwiseWeights(ctypes.Structure):
-    _fields_ = [*_fields(c_void_p, "values bias"), ("multiplier", c_int64), ("epilogue", Epilogue)]
+    _fields_ = [*_fields(c_void_p, "values bias fours"), ("multiplier", c_int64), ("epilogue", Epilogue),]
 
 
 class Prologue(ctypes.Structure):

@@ -60,7 +60,7 @@ class Sums(NamedTuple):
     """Of an 8-bit layer, for each filter."""
 
     scales: Tensor
-    totals: Tensor | None = None  # of its weights; None where the engine subtracts the zero point
+    totals: Tensor  # of its weights
 
 
 class Convolution:
@@ -80,9 +80,8 @@ class Convolution:
             form = layer.formats.input
             self._scales = (sums.scales.double() * form.scale).float().numpy()
             self._starts = np.zeros(count + spare, np.int32)
-            if sums.totals is not None:
-                zero = abi.Format.of(form).zero - engine.panel_flip()
-                self._starts[:count] = (sums.totals * -zero).int().numpy()
+            zero = abi.Format.of(form).zero - engine.panel_flip()
+            self._starts[:count] = (sums.totals * -zero).int().numpy()
         self._dtypes = tuple(
             dtype if dtype in EIGHT_BITS else torch.float32
             for dtype in (layer.out_dtype, layer.in_dtype, layer.residual_dtype)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
 from sparsify.errors import Refusal
@@ -14,7 +15,7 @@ from sparsify.kernels.cpu.convolution import Convolution, Sums, require_engine
 from sparsify.kernels.cpu.layout import CNHW
 from sparsify.kernels.layouts import Layout
 
-_MOST_EXACT_TAPS = 2**24 // (256 * 128)  # it sums in fp32
+_MOST_EXACT_TAPS = 2**24 // (256 * 128)  # it may sum in fp32
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,12 @@ class ColumnFilters:
     function: ClassVar[str] = "depthwise"
     lanes: int
     values: np.ndarray  # by filter, column and row
+    fours: np.ndarray  # of 8-bit weights: words, by filter and row
 
     def describe(self, geometry: Geometry, **shared: Any) -> abi.DepthwiseWeights:
         multiplier = geometry.out_channels // geometry.in_channels
-        return abi.DepthwiseWeights(values=self.values.ctypes.data, multiplier=multiplier, **shared)
+        values, fours = self.values.ctypes.data, self.fours.ctypes.data
+        return abi.DepthwiseWeights(values=values, fours=fours, multiplier=multiplier, **shared)
 
 
 def _require_support(layer: Layer) -> None:
@@ -66,8 +69,20 @@ def pack(
     layer: Layer, config: Rows, weight: Tensor, bias: Tensor | None, scales: Tensor | None = None
 ) -> Convolution:
     values = weight.detach().float().transpose(2, 3).numpy().flatten()
-    filters = ColumnFilters(host.instruction_set().lanes, values)
-    return Convolution(layer, filters, bias, None if scales is None else Sums(scales))
+    lanes = host.instruction_set().lanes
+    if scales is None:
+        return Convolution(layer, ColumnFilters(lanes, values, np.empty(0, np.uint32)), bias)
+    filters = ColumnFilters(lanes, values, _words(weight, layer.geometry.dilation[1]))
+    return Convolution(layer, filters, bias, Sums(scales, weight.sum((1, 2, 3))))
+
+
+def _words(weight: Tensor, dilation: int) -> np.ndarray:
+    """Each holds the taps of a row that lie within four columns."""
+    taps = len(range(0, 4, dilation))
+    rows = F.pad(weight, (0, -weight.shape[3] % taps)).reshape(-1, taps).numpy()
+    words = np.zeros((len(rows), 4), np.int8)
+    words[:, ::dilation] = rows
+    return words.view(np.uint32).flatten()
 
 
 KERNEL = layer_kernel(

@@ -44,9 +44,13 @@ INLINE void *element(const void *start, int64_t index, Format format) {
 INLINE bytes splat_byte(int32_t x) { return (uint8_t)x + (bytes){0}; }
 INLINE bytes load_bytes(const uint8_t *from) { return *(const unaligned_bytes *)from; }
 
+INLINE bytes even_bytes(bytes low, bytes high) {
+    return SHUFFLE(bytes, low, high, EACH_PART(EVEN_BYTES));
+}
+
 /* Reads 2 * BYTE_LANES of them. */
 INLINE bytes load_even_bytes(const uint8_t *from) {
-    return SHUFFLE(bytes, load_bytes(from), load_bytes(from + BYTE_LANES), EACH_PART(EVEN_BYTES));
+    return even_bytes(load_bytes(from), load_bytes(from + BYTE_LANES));
 }
 
 INLINE bits bytes_between(int64_t begin, int64_t end) {
@@ -84,6 +88,21 @@ INLINE void interleave(bytes *x, bytes a, bytes b, bytes c, bytes d) {
 
 #define X86(instruction, out, a, b) __asm__(instruction " %2, %1, %0" : "=v"(out) : "v"(a), "v"(b))
 
+INLINE bytes larger_bytes(bytes a, bytes b) {
+#ifdef __AVX2__
+    X86("vpmaxub", a, a, b);
+    return a;
+#else
+    return (bytes)choose((bits)(a > b), (vec)a, (vec)b);
+#endif
+}
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
+#define HAS_DOT 1
+#else
+#define HAS_DOT 0
+#endif
+
 /* Arm multiplies signed pixels, and all others unsigned ones. */
 #ifdef __ARM_FEATURE_DOTPROD
 #define PANEL_FLIP 128
@@ -93,7 +112,7 @@ INLINE void interleave(bytes *x, bytes a, bytes b, bytes c, bytes d) {
 
 /* Without VNNI, x86 adds each pair of products in 16 bits, and saturates. The weights are then
  * packed so that no pair's sum passes 128 either way, which no pixels can overflow. */
-#if defined(__AVX2__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+#if defined(__AVX2__) && !HAS_DOT
 #define PAIRS_SATURATE 1
 #else
 #define PAIRS_SATURATE 0
@@ -187,7 +206,7 @@ INLINE bytes narrowed(const vec *steps, int32_t zero, int32_t low, const bool ha
         halves[i] += (int16_t)zero;
     }
     X86("vpackuswb", x, halves[0], halves[1]);
-    if (has_low) X86("vpmaxub", x, x, splat_byte(low));
+    if (has_low) x = larger_bytes(x, splat_byte(low));
     return (bytes)SHUFFLE(bits, (bits)x, (bits)x, EACH_PART(COLLECTED));
 #else
     shorts whole[4];

@@ -58,7 +58,7 @@ INLINE void slide_window(const Slide *shared, const float *staged, const float *
                          const int stride) {
     const Slide slide = *shared;
     for (int64_t c = 0; c < slide.channels; c++) {
-        const float start = taps < 0 ? -__builtin_inff() : bias[c];
+        const float start = taps < 0 ? -__builtin_inff() : bias ? bias[c] : 0;
         for (int64_t b = 0; b < slide.blocks; b++) {
             const int64_t row = least(b * rows, slide.last_row);
             const float *lines = staged + c * slide.staged_step + row * slide.row_step;

@@ -116,7 +116,7 @@ def average_pool(draft: Draft, x: Lazy, pool: AveragePool, out: Value) -> Lazy:
     is_even = bool((correction == 1).all())
     values = np.full(channels * area, 1 / area, np.float32)
     bias = np.zeros(channels, np.float32)
-    plan = abi.DepthwiseWeights(values.ctypes.data, bias.ctypes.data, 1)
+    plan = abi.DepthwiseWeights(values.ctypes.data, bias.ctypes.data, multiplier=1)
     sums = out if is_even else Value.new(out.shape, IMAGES)
     _slide(draft, "depthwise", x, _over(window), sums, plan=plan, owner=(values, bias))
     return sums if is_even else Expression("mul", (sums, Value.of(correction).expanded(out.shape)))
