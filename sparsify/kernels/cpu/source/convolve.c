@@ -143,6 +143,7 @@ static void convolve_chunk(const Convolution *job, Bench *bench, int64_t task, i
         memset(tile.sums, 0, w->chunk_filters * w->row_vectors * sizeof(vec));
     }
 
+    float *pixel = first_pixel + (vectors - 1) * LANES + 1 == job->pixels ? bench->pixel : NULL;
     int64_t taps = sweep->y.taps * sweep->x.taps;
     int64_t blocks = ceil_div(w->group_channels, w->block_channels);
     int64_t group_end = (group + 1) * w->group_channels;
@@ -170,12 +171,12 @@ static void convolve_chunk(const Convolution *job, Bench *bench, int64_t task, i
                                        values + block->weight);
         } else if (has_bytes && !PAIRS_SATURATE) {
             const int64_t before = (chunk * blocks + i) * w->chunk_filters, rows = word_rows(job);
-            multiply_dense_bytes(&tile, fours + before * rows, filters, rows, flags, vectors);
+            multiply_dense_bytes(&tile, fours + before * rows, filters, rows, flags, vectors,
+                                 (quad *)pixel);
         } else {
             int64_t columns_before = (chunk * w->group_channels + i * w->block_channels) * taps;
-            bool ends_in_one = first_pixel + (vectors - 1) * LANES + 1 == job->pixels;
             multiply_dense(&tile, values + columns_before * w->chunk_filters, filters,
-                           (end - channel) * taps, flags, vectors, ends_in_one ? bench->pixel : NULL);
+                           (end - channel) * taps, flags, vectors, pixel);
         }
     }
     if (bench->queue.count) empty_queue(&tile, vectors);
@@ -190,13 +191,12 @@ static void convolve_tasks(const void *context, Worker *worker) {
     const int64_t panel_vectors =
         format.is_byte ? word_rows(job) * w->row_vectors : w->block_channels * job->panel_step;
     const int64_t tap_step = format.is_byte ? w->block_channels * w->row_vectors / 4 : w->row_vectors;
-    const int64_t columns =
-        w->starts || format.is_byte ? 0 : w->block_channels * sweep->y.taps * sweep->x.taps;
+    const int64_t columns = w->starts ? 0 : w->block_channels * sweep->y.taps * sweep->x.taps;
     Bench bench;
     bench.queue.count = 0;
     bench.panel = allocate(panel_vectors * sizeof(vec));
     bench.sums = allocate(w->chunk_filters * w->row_vectors * sizeof(vec));
-    bench.pixel = allocate(columns * FILTERS_AT_ONCE * sizeof(float));
+    bench.pixel = allocate(whole_vectors(columns * FILTERS_AT_ONCE) * sizeof(float));
     Route *route = &bench.route;
     route->pieces = allocate(pieces * sizeof(Piece)), route->masks = allocate(pieces * sizeof(bits));
 

@@ -9,19 +9,33 @@ typedef struct {
     bytes zero, padding; /* as the input has it, and as the panel does */
 } Zeros;
 
+/* Every second byte, dealt. x86 packs them within each 128 bits, and one shuffle does the rest. */
+#define PACKED(i) (i) % (LANES / 2) / 2 * 4 + (i) / (LANES / 2) * 2 + (i) % 2
+#define DEALT_FROM_PACKED(part) \
+    PACKED(part), PACKED(part + LANES / 4), PACKED(part + LANES / 2), PACKED(part + 3 * LANES / 4)
+INLINE bytes load_dealt(const uint8_t *from, const int step) {
+#ifdef __AVX2__
+    if (step == 2) {
+        bits x;
+        X86("vpackuswb", x, (shorts)load_bytes(from) & 255, (shorts)load_bytes(from + BYTE_LANES) & 255);
+        return (bytes)SHUFFLE(bits, x, x, EACH_PART(DEALT_FROM_PACKED));
+    }
+#endif
+    return dealt(step == 1 ? load_bytes(from) : load_even_bytes(from));
+}
+
 INLINE void gather_byte_vectors(const Route *route, const uint8_t *x, int64_t channel_step,
-                                bytes *panel, int64_t panel_step, Zeros zeros, const int step) {
+                                bytes *panel, int64_t panel_step, Zeros zeros, const int channels,
+                                const int step) {
     const Piece *pieces = route->pieces;
     const bits *masks = route->masks;
     const int64_t leading = route->leading, count = route->count;
 #define GATHER(begin, end, before)                                                               \
     for (int64_t i = begin; i < end; i++) {                                                      \
         const uint8_t *from = x + pieces[i].from;                                                \
-        bytes *to = panel + pieces[i].to, mask = (bytes)masks[i];                                \
-        UNROLLED for (int c = 0; c < 4; c++, from += channel_step, to += panel_step) {           \
-            const bytes read = step == 1 ? load_bytes(from) : load_even_bytes(from);             \
-            *to = before ^ dealt(mask & (read ^ zeros.zero));                                    \
-        }                                                                                        \
+        bytes *to = panel + pieces[i].to, mask = dealt((bytes)masks[i]);                         \
+        UNROLLED for (int c = 0; c < channels; c++, from += channel_step, to += panel_step)      \
+            *to = before ^ (mask & (load_dealt(from, step) ^ zeros.zero));                       \
     }
     GATHER(0, leading, zeros.padding)
     GATHER(leading, count, *to)
@@ -55,12 +69,18 @@ NOINLINE void gather_bytes(const Route *route, const Sweep *sweep, const uint8_t
     const Zeros zeros = {splat_byte(format.zero ^ format.flip), splat_byte(format.zero ^ PANEL_FLIP)};
     for (int64_t taken; channel < end; channel += taken, panel += taken * panel_step) {
         const int64_t offset = channel * pitch;
-        const bool has_room = channel + 4 <= end && offset + route->lowest >= 0 &&
-                              offset + 3 * pitch + route->highest <= sweep->extent;
-        taken = has_room && (step == 1 || step == 2) ? 4 : 1;
-        if (taken == 1) gather_byte_lanes(route, x, offset, sweep->extent, panel, zeros);
-        else if (step == 1) gather_byte_vectors(route, x + offset, pitch, panel, panel_step, zeros, 1);
-        else gather_byte_vectors(route, x + offset, pitch, panel, panel_step, zeros, 2);
+        const int64_t room = sweep->extent - offset - route->highest;
+        taken = channel + 8 <= end && room >= 7 * pitch ? 8 : end - channel == 3 && room >= 2 * pitch ? 3 : 1;
+        if ((step != 1 && step != 2) || offset + route->lowest < 0 || room < 0) {
+            gather_byte_lanes(route, x, offset, sweep->extent, panel, zeros), taken = 1;
+            continue;
+        }
+        if (taken == 1 && channel + 4 <= end && room >= 3 * pitch) taken = 4;
+#define CASE(n)                                                                                  \
+    if (taken == n && step == 1) gather_byte_vectors(route, x + offset, pitch, panel, panel_step, zeros, n, 1); \
+    if (taken == n && step == 2) gather_byte_vectors(route, x + offset, pitch, panel, panel_step, zeros, n, 2);
+        CASE(1) CASE(3) CASE(4) CASE(8)
+#undef CASE
     }
 }
 

@@ -92,9 +92,42 @@ INLINE void multiply_word_strip(const uint32_t *values, int64_t rows, const byte
 #undef EACH_SUM
 }
 
-/* Only where pairs do not saturate. */
+/* As `multiply_pixel`: the lanes run along a set's weights. */
+INLINE void multiply_word_pixel(const uint32_t *values, int64_t rows, const words *pixel,
+                                const uint32_t *starts, const words *saved, int64_t row_vectors,
+                                words *to, int64_t to_step) {
+    const int64_t vectors = rows * FILTERS_AT_ONCE / LANES;
+    words sum[GROUP] = {0};
+    int64_t v = 0;
+#define ADD(i) sum[i] = dot(sum[i], (bytes)pixel[v + i], (words)load((const float *)values + (v + i) * LANES))
+    for (; v + GROUP <= vectors; v += GROUP) {
+        prefetch((uintptr_t)(values + v * LANES) + WEIGHTS_AHEAD, GROUP * sizeof(vec));
+        EACH_OF(GROUP) ADD(i);
+    }
+    for (; v < vectors; v++) ADD(0);
+#undef ADD
+    if (LANES > FILTERS_AT_ONCE && rows * FILTERS_AT_ONCE % LANES) {
+        words last = {0};
+        copy_few((uint8_t *)&last, (const uint8_t *)(values + v * LANES),
+                 rows * FILTERS_AT_ONCE % LANES * sizeof *values);
+        sum[0] = dot(sum[0], (bytes)pixel[v], last);
+    }
+    const union {
+        words whole;
+        uint32_t __attribute__((vector_size(16))) parts[LANES / 4];
+    } lanes = {sum[0] + sum[1] + sum[2] + sum[3]};
+    __typeof__(lanes.parts[0] + 0) sums = lanes.parts[0];
+    EACH_OF(LANES / 4 - 1) sums += lanes.parts[i + 1];
+    EACH_OF(FILTERS_AT_ONCE)
+        to[i * to_step] = splat_word(sums[i] + (starts ? starts[i] : saved[i * row_vectors][0]));
+}
+
+/* Only where pairs do not saturate. `pixel` is as for `multiply_dense`. */
 NOINLINE void multiply_dense_bytes(const Tile *tile, const uint32_t *values, int64_t filters,
-                                   int64_t rows, int flags, int vectors) {
+                                   int64_t rows, int flags, int vectors, quad *pixel) {
+    for (int64_t r = 0; pixel && r < rows; r++)
+        pixel[r] = (quad){0} + ((const bits *)tile->panel)[r * tile->row_vectors + vectors - 1][0];
+    const int whole = pixel ? vectors - 1 : vectors;
     Forecast forecast = tile->forecast;
     Queue *queue = tile->queue;
     const int64_t row_vectors = tile->row_vectors, step = flags & CLOSES ? vectors : row_vectors;
@@ -108,13 +141,16 @@ NOINLINE void multiply_dense_bytes(const Tile *tile, const uint32_t *values, int
             queue->filters[queue->count++] = f;
         }
         const uint32_t *starts = flags & OPENS ? tile->starts + first : NULL;
-        for (int at = 0, width; at < vectors; at += width) {
-            width = strip_width(vectors - at);
+        for (int at = 0, width; at < whole; at += width) {
+            width = strip_width(whole - at);
             UNROLLED for (int n = 1; n <= STRIP_VECTORS; n++)
                 if (width == n)
                     multiply_word_strip(values + first * rows, rows, (const bytes *)tile->panel + at,
                                         row_vectors, starts, saved + at, to + at, step, n);
         }
+        if (pixel)
+            multiply_word_pixel(values + first * rows, rows, (const words *)pixel, starts,
+                                saved + whole, row_vectors, to + whole, step);
         if ((queue->count + FILTERS_AT_ONCE) * vectors > QUEUED_VECTORS) empty_queue(tile, vectors);
     }
 }
