@@ -20,13 +20,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsify.ir.layer import Geometry, Layer
-from sparsify.kernels.cpu import abi
+from sparsify.kernels.cpu import abi, host
 from sparsify.kernels.cpu.bands import band_pixels
 from sparsify.kernels.triton.launch import ceil_div
 
 MOST_TAPS = 1024
 _MOST_PANEL_BYTES = abi.OFFSET_UNIT << 16  # offsets have 16 bits
-_MOST_SUM_BYTES = 128 * 1024
+_L2_OVER_SUMS = 4
 _FEWEST_CHUNK_FILTERS = 16
 _TILE_OVERHEAD = 3  # what a weight costs apart from its products, in vectors
 _TASKS_PER_THREAD = 8  # from here on, a task more or less hardly unbalances the threads
@@ -97,7 +97,7 @@ class Blocking:
         block_channels = min(channels, _even_share(ceil_div(channels, parts), that_fit, unit))
 
         tasks, row_bytes = tiles * geometry.groups * parts, 4 * lanes * row_vectors
-        chunks = ceil_div(filters * row_bytes, _MOST_SUM_BYTES)
+        chunks = ceil_div(filters * row_bytes * _L2_OVER_SUMS, host.l2_bytes())
         while (
             band == pixels
             and tasks * chunks % threads

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsify.ir.layer import Layer
 from sparsify.kernels.contract import Config, layer_kernel, require_dtype
-from sparsify.kernels.cpu import byte_filters, fallback, host, tiling
+from sparsify.kernels.cpu import abi, byte_filters, fallback, host, tiling
 from sparsify.kernels.cpu.blocking import BlockedFilters
 from sparsify.kernels.cpu.convolution import Convolution, require_engine, why_not_native
 from sparsify.kernels.cpu.tiling import ByteTiling, Patches, Tiling
@@ -29,7 +29,8 @@ _FEWEST_IN_A_RUN = 1.5  # non-zeros, on average
 def _byte_configs(layer: Layer, mask: Tensor) -> list[Config]:
     require_engine("csr", layer)
     require_zeros(mask)
-    anywhere: list[Config] = [ByteTiling(8, 75, False), ByteTiling(8, 200, False)]
+    vectors = abi.MOST_SUMS if host.instruction_set() is host.AVX512 else 8  # it has 32 registers
+    anywhere: list[Config] = [ByteTiling(vectors, percent, False) for percent in (75, 200)]
     if mask.shape[1] % 4:
         return anywhere
     runs = int(torch.count_nonzero(mask.unflatten(1, (-1, 4)).any(2)))

@@ -43,6 +43,7 @@ typedef struct {
     Sink sink;
     vec *panel, *sums;
     float *pixel;
+    int64_t in_panel; /* the first channel of the block that it holds for this tile, or -1 */
 } Bench;
 
 /* A band's tiles are as even as can be, unless they are streamed, which takes whole cache lines.
@@ -151,7 +152,8 @@ static void convolve_chunk(const Convolution *job, Bench *bench, int64_t task, i
         int64_t channel = group * w->group_channels + i * w->block_channels;
         int64_t end = least(channel + w->block_channels, group_end);
         const BlockStart *block = w->starts ? w->starts + chunk * blocks + i : NULL;
-        const bool is_read = !block || block[1].weight > block->weight;
+        const bool is_read = (!block || block[1].weight > block->weight) && bench->in_panel != channel;
+        if (is_read) bench->in_panel = channel;
         if (is_read && has_bytes) fill_byte_panel(job, bench, channel, end);
         else if (is_read)
             fill_panel(job->prologue, route, sweep, job->x, channel, end, bench->panel,
@@ -194,15 +196,18 @@ static void convolve_tasks(const void *context, Worker *worker) {
     const int64_t columns = w->starts ? 0 : w->block_channels * sweep->y.taps * sweep->x.taps;
     Bench bench;
     bench.queue.count = 0;
-    bench.panel = allocate(panel_vectors * sizeof(vec));
-    bench.sums = allocate(w->chunk_filters * w->row_vectors * sizeof(vec));
-    bench.pixel = allocate(whole_vectors(columns * FILTERS_AT_ONCE) * sizeof(float));
+    /* One allocation, since each takes as long as a small task. */
+    const int64_t sum_vectors = w->chunk_filters * w->row_vectors;
+    const int64_t pixel_vectors = ceil_div(columns * FILTERS_AT_ONCE, LANES);
+    bench.panel = allocate((panel_vectors + sum_vectors + pixel_vectors + pieces) * sizeof(vec) +
+                           pieces * sizeof(Piece));
+    if (!bench.panel) return;
+    bench.sums = bench.panel + panel_vectors, bench.pixel = (float *)(bench.sums + sum_vectors);
     Route *route = &bench.route;
-    route->pieces = allocate(pieces * sizeof(Piece)), route->masks = allocate(pieces * sizeof(bits));
+    route->masks = (bits *)bench.pixel + pixel_vectors, route->pieces = (Piece *)(route->masks + pieces);
 
-    const bool is_ready = bench.panel && bench.sums && bench.pixel && route->pieces && route->masks;
     const int64_t chunks = w->groups * job->group_chunks;
-    for (int64_t routed = -1, first = 0, vectors = 0, task; is_ready && next_task(worker, &task);) {
+    for (int64_t routed = -1, first = 0, vectors = 0, task; next_task(worker, &task);) {
         const int64_t tile = task % job->part_tasks / chunks;
         if (tile != routed && w->patches.across) {
             plan_patch(&bench.patch, route, w->patches, sweep, tile, w->row_vectors);
@@ -211,11 +216,12 @@ static void convolve_tasks(const void *context, Worker *worker) {
             first = first_vector(job, tile), vectors = first_vector(job, tile + 1) - first;
             if (vectors) plan_route(route, sweep, first * LANES, vectors, tap_step, format);
         }
+        if (tile != routed) bench.in_panel = -1;
         routed = tile;
         if (vectors) convolve_chunk(job, &bench, task, task % chunks, first * LANES, vectors);
     }
     finish_streaming();
-    free(bench.panel), free(bench.sums), free(bench.pixel), free(route->pieces), free(route->masks);
+    free(bench.panel);
 }
 
 INLINE vec added(vec a, vec b, bool are_integers) {

@@ -21,8 +21,8 @@ INLINE void multiply_words(const Tile *tile, const Segment *segment, const Segme
     const void *panel = tile->panel;
     const int heeded = tile->heeded;
     const Sink sink = *tile->sink;
-    const bool rounds_here =
-        vectors % 4 == 0 && sink.rounding.is_plain && tile->pixels >= vectors * LANES;
+    const bool rounds_here = vectors >= 4 && sink.rounding.is_plain &&
+                             (!sink.residual || tile->pixels >= vectors * LANES);
     for (; segment < end; segment++) {
         const int64_t filter = segment->filter;
         const int flags = segment->flags & heeded;
@@ -58,7 +58,8 @@ INLINE void multiply_words(const Tile *tile, const Segment *segment, const Segme
                 EACH_OF(4) if (4 * v + i < vectors) sum[4 * v + i] = dot(sum[4 * v + i], x[i], weights);
             }
         }
-        if (flags & CLOSES && rounds_here) quantise_sums(&sink, filter, sum, vectors);
+        if (flags & CLOSES && rounds_here && sink.residual) quantise_sums(&sink, filter, sum, true, vectors);
+        else if (flags & CLOSES && rounds_here) quantise_sums(&sink, filter, sum, false, vectors);
         else if (flags & CLOSES) enqueue(tile, filter, (const vec *)sum, vectors);
         else EACH_OF(vectors) saved[i] = sum[i];
     }

@@ -169,18 +169,19 @@ INLINE void quantise_rows(const Sink *shared, Rows rows, const bool has_integers
     }
 }
 
-/* For a plain rounding of sums that are still in their registers. */
-INLINE void quantise_sums(const Sink *sink, int64_t filter, const words *sums, const int vectors) {
+/* For a plain rounding of sums that are still in their registers. The last four may overlap others. */
+INLINE void quantise_sums(const Sink *sink, int64_t filter, const words *sums, const bool adds,
+                          const int vectors) {
     const Scaling scaling = scaling_for(sink, filter, true);
-    unaligned_bytes *out = (unaligned_bytes *)(sink->out + filter * sink->out_pitch);
-    const unaligned_vec *from = (const unaligned_vec *)sums;
-    if (!sink->residual) {
-        EACH_OF(vectors / 4) out[i] = quantised(sink, scaling, from + 4 * i, NULL, true, false, true);
-        return;
-    }
-    const uint8_t *residual = sink->residual + filter * sink->residual_pitch;
-    EACH_OF(vectors / 4)
-        out[i] = quantised(sink, scaling, from + 4 * i, residual + i * BYTE_LANES, true, true, true);
+    uint8_t *out = sink->out + filter * sink->out_pitch;
+    const uint8_t *residual = adds ? sink->residual + filter * sink->residual_pitch : NULL;
+#define FOUR_FROM(v)                                                                             \
+    *(unaligned_bytes *)(out + (v) * LANES) =                                                    \
+        quantised(sink, scaling, (const unaligned_vec *)sums + (v),                              \
+                  adds ? residual + (v) * LANES : NULL, true, adds, true)
+    EACH_OF(vectors / 4) FOUR_FROM(4 * i);
+    if (vectors > 4 && vectors % 4) FOUR_FROM(vectors - 4);
+#undef FOUR_FROM
 }
 
 NOINLINE void write_bytes(const Sink *sink, Rows rows) {
