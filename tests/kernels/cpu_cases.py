@@ -189,15 +189,8 @@ def check_conversion(rng):
 
 
 @with_any_bands
-def check_tape(rng, is_exact=True):
-    tape_cases.check_tape(rng, lambda x: restride(x, rng.choice(LAYOUTS)), is_exact)
-
-
-@with_any_bands
-def check_int8_tape(rng):
-    tape_cases.check_tape(
-        rng, lambda x: restride(x, rng.choice(LAYOUTS)), moves=[tape_cases.in_bytes]
-    )
+def check_tape(rng, is_exact=True, moves=()):
+    tape_cases.check_tape(rng, lambda x: restride(x, rng.choice(LAYOUTS)), is_exact, moves)
 
 
 def check_everything(cases):
@@ -213,6 +206,7 @@ def check_everything(cases):
         check_conversion(rng)
         check_tape(rng)
         check_tape(rng, False)
+        check_tape(rng, True, [tape_cases.upsampled_layer, tape_cases.upsampled_bytes])
 
 
 if __name__ == "__main__":

@@ -288,6 +288,27 @@ def _resize(b, x):
     return b.apply(ir.Resize(size, mode, mode == "bilinear" and b.rng.random() < 0.5), x)
 
 
+def upsampled_layer(b, x):
+    """As in a decoder: nearest or a pixel shuffle, perhaps joined to others, and then a layer."""
+    rng, (batch, channels, height, width) = b.rng, b.shape(x)
+    if b.values[x].numel() > _LARGEST // 8:
+        return x
+    size = 2 * height, 2 * width
+    y = b.apply(ir.Resize(size, "nearest"), x)
+    if channels % 4 == 0 and rng.random() < 0.5:
+        by_phase = rng.random() < 0.5
+        split = (2, 2, channels // 4) if by_phase else (channels // 4, 2, 2)
+        order = (0, 3, 4, 1, 5, 2) if by_phase else (0, 1, 4, 2, 5, 3)
+        y = b.permute(b.reshape(x, batch, *split, height, width), *order)
+        y = b.reshape(y, batch, channels // 4, *size)
+    if rng.random() < 0.6:
+        modes = rng.choices(["nearest", "replicate"], k=rng.randint(1, 2))
+        wider = ir.Pad(((0, 0), (0, 0), (0, height), (width, 0)), "replicate")
+        others = [b.apply(ir.Resize(size, m) if m == "nearest" else wider, x) for m in modes]
+        y = b.apply(ir.Concat(1), *rng.sample([y, *others], 1 + len(others)))
+    return (_layer if b.steps[x].dtype is torch.float32 else _int8_layer)(b, y)
+
+
 def _pool(b, x):
     taps = tuple(b.rng.randint(1, min(3, n)) for n in b.shape(x)[2:])
     padding = tuple(b.rng.randint(0, n // 2) for n in taps)
@@ -392,6 +413,13 @@ def _pad_bytes(b, x):
     return _int8_layer(b, b.apply(ir.Pad(amounts, mode, value), x))
 
 
+def upsampled_bytes(b, x):
+    floats, b.pool = b.pool, []
+    x = upsampled_layer(b, _int8_layer(b, b.quantise(x, b.rng.choice(int8_cases.QUANTISATIONS))))
+    b.pool = floats
+    return x
+
+
 def in_bytes(b, x):
     """Some steps between a quantiser and a dequantiser, with a pool of their own."""
     floats, rng = b.pool, b.rng
@@ -403,7 +431,7 @@ def in_bytes(b, x):
         x, moves = rng.choice([small[-1], rng.choice(small)]), [_join, _slice, _permute, _reshape]
         if len(b.shape(x)) == 4 and b.shape(x)[1] <= 64:
             moves += [_int8_layer, _int8_stack, _through_floats, _join] * 2
-            moves += [_pool, _resize, _pad_bytes]
+            moves += [_pool, _resize, _pad_bytes, upsampled_layer]
         b.pool.append(rng.choice(moves)(b, x))
     b.more_results += rng.sample(b.pool, rng.randint(0, 1))
     x, b.pool = b.pool[-1], floats
@@ -414,7 +442,7 @@ def in_bytes(b, x):
 
 _FOR_ANY = [_pointwise, _join, _slice, _permute, _reshape, _reduce, _product, _in_torch]
 _FOR_IMAGES = [_layer, _layer, _layer_and_more, _prologue, _gate, _inverted_residual, _dense_block]
-_FOR_IMAGES += [_stack, _shuffle, _pad, _resize, _pool]
+_FOR_IMAGES += [_stack, _shuffle, _pad, _resize, _pool, upsampled_layer]
 
 
 def check_tape(rng, lay_out, is_exact=True, moves=()):

@@ -13,7 +13,7 @@ from sparsify.ir.quantisation import Formats, Quantisation
 from sparsify.ir.regions import Constants, LoneLayer
 from sparsify.kernels.cpu import csr, depthwise, host, library, panel
 from sparsify.kernels.cpu.tiling import ByteTiling
-from tests.kernels import cpu_cases
+from tests.kernels import cpu_cases, tape_cases
 from tests.kernels.int8_cases import SHIFTED, SIGNED, UNSIGNED, assert_exact, inputs_of, int8_layer
 
 pytestmark = pytest.mark.skipif(bool(library.why_unavailable()), reason="needs the CPU engine")
@@ -54,7 +54,7 @@ def test_any_geometry_format_blocking_and_strides_are_exact(kernel):
 def test_random_tapes_of_bytes_are_exact():
     rng = random.Random(1)
     for _ in range(150):
-        cpu_cases.check_int8_tape(rng)
+        cpu_cases.check_tape(rng, True, [tape_cases.in_bytes])
 
 
 @each_form

@@ -12,6 +12,7 @@ from sparsify.ir import primitives as ir
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry
 from sparsify.kernels.cpu import abi, csr, depthwise, host, library, panel
+from sparsify.kernels.cpu.layout import padded_strides
 from sparsify.kernels.cpu.tape import strips
 from sparsify.kernels.cpu.tape.lowering import lower
 from sparsify.kernels.cpu.tape.scratch import lay_out
@@ -19,7 +20,7 @@ from sparsify.kernels.cpu.tape.values import Buffer
 from sparsify.kernels.layouts import poisoned_allocations
 from tests import dataflows
 from tests.helpers import assert_same
-from tests.kernels import cpu_cases
+from tests.kernels import cpu_cases, tape_cases
 from tests.kernels.tape_cases import Builder
 
 pytestmark = pytest.mark.skipif(bool(library.why_unavailable()), reason="needs the CPU engine")
@@ -155,6 +156,23 @@ def test_a_layer_writes_straight_into_a_shuffle_and_reads_through_a_pad():
     x = b.reshape(b.permute(b.reshape(both, 1, 2, 6, 4, 4), 0, 2, 1, 3, 4), 1, 12, 4, 4)
     x = b.apply(ir.Pad(((0, 0), (0, 0), (0, 2), (2, 0))), x)
     assert functions_of(b.check([b.layer(x, Geometry(12, 4, (3, 3)))])) == ["convolve"] * 3
+
+
+def test_a_layer_reads_through_upsampling_a_concatenation_and_a_pixel_shuffle():
+    b, x = started(2, 8, 6, 10)
+    small = b.layer(x, Geometry(8, 5, stride=(2, 2)))
+    skip, large = b.layer(x, Geometry(8, 3)), b.apply(ir.Resize((6, 10), "nearest"), small)
+    x = b.layer(b.apply(ir.Concat(1), skip, large), Geometry(8, 12, (3, 3), padding=(1, 1, 1, 1)))
+    x = b.reshape(b.permute(b.reshape(x, 2, 3, 2, 2, 6, 10), 0, 1, 4, 2, 5, 3), 2, 3, 12, 20)
+    x = b.layer(x, Geometry(3, 4, (3, 3), padding=(1, 1, 1, 1)))
+    assert functions_of(b.check([x], [padded_strides(b.shape(x))])) == ["convolve"] * 4
+
+
+@pytest.mark.parametrize("move", [tape_cases.upsampled_layer, tape_cases.upsampled_bytes])
+def test_any_layer_reads_doubled_images_exactly(move):
+    rng = random.Random(2)
+    for _ in range(120):
+        cpu_cases.check_tape(rng, True, [move])
 
 
 @pytest.mark.parametrize("threads", [1, 2])

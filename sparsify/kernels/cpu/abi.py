@@ -71,7 +71,7 @@ class Sweep(ctypes.Structure):
         *_fields(Axis, "y x"),
         *_fields(c_int64, "extent out_pitch out_image_step"),
         *_fields(Bands, "bands out_bands"),
-        *_fields(c_int64, "residual_gap x_siblings out_siblings leading trailing"),
+        *_fields(c_int64, "residual_gap x_siblings out_siblings leading trailing odd_row"),
     ]
 
 
@@ -131,7 +131,11 @@ class WinogradWeights(ctypes.Structure):
 
 
 class DepthwiseWeights(ctypes.Structure):
-    _fields_ = [*_fields(c_void_p, "values bias fours"), ("multiplier", c_int64), ("epilogue", Epilogue),]
+    _fields_ = [
+        *_fields(c_void_p, "values bias fours"),
+        ("multiplier", c_int64),
+        ("epilogue", Epilogue),
+    ]
 
 
 class Prologue(ctypes.Structure):
@@ -140,6 +144,10 @@ class Prologue(ctypes.Structure):
         *_fields(c_int64, "scale_step shift_step"),
         *_fields(c_float, "low high"),
     ]
+
+
+class Doubled(ctypes.Structure):
+    _fields_ = [("sweep", Sweep), *_fields(c_int64, "first_channel odd_column"), ("x", c_void_p)]
 
 
 class Tables(ctypes.Structure):
@@ -221,6 +229,7 @@ class Step(ctypes.Structure):
         *_fields(c_void_p, "plan sweep places"),
         *_fields(c_int64, "operands residual_pitch is_small"),
         ("prologue", Prologue),
+        ("doubled", c_void_p),
         ("clock", c_int64),
     ]
 

@@ -168,7 +168,19 @@ INLINE bits widened(const uint8_t *from) {
 #endif
 }
 
-/* The same of every second byte, from the first or the second on. Reads 2 * LANES of them. */
+/* Each of 2 * LANES bytes in a short of its own. */
+INLINE shorts widened_to_shorts(const uint8_t *from) {
+    shorts x = {0};
+#ifdef __AVX2__
+    __asm__("vpmovzxbw %1, %0" : "=v"(x) : "m"(*(const uint8_t(*)[2 * LANES])from));
+    return x;
+#else
+    memcpy(&x, from, 2 * LANES);
+    return (shorts)SHUFFLE(bytes, (bytes)x, (bytes){0}, LOW_BYTES(0));
+#endif
+}
+
+/* As `widened`, of every second byte, from the first or the second on. Reads 2 * LANES of them. */
 INLINE bits widened_phase(const uint8_t *from, const bool is_odd) {
     bits x;
 #ifdef __AVX2__

@@ -23,6 +23,7 @@ typedef struct {
 
 typedef struct {
     const Prologue *prologue;
+    const Doubled *doubled;
     const Weights *weights;
     const Sweep *sweep;
     const void *x;
@@ -38,7 +39,7 @@ typedef struct {
 /* What one thread works in. */
 typedef struct {
     Queue queue;
-    Route route;
+    Route route, doubled_route;
     Patch patch;
     Sink sink;
     vec *panel, *sums;
@@ -71,6 +72,9 @@ static Forecast forecast(const Convolution *job, const Route *route, int64_t cha
     int64_t next = channel + w->block_channels, start = route->highest - vectors * LANES;
     if (next >= group_end) next = group_end - w->group_channels, start = route->highest;
     int64_t channels = least(w->block_channels, group_end - next);
+    const Doubled *doubled = job->doubled;
+    if (doubled && (uint64_t)(next - doubled->first_channel) < (uint64_t)doubled->sweep.channels)
+        return (Forecast){0};
     uintptr_t channel_bytes = sweep->channel_step * size;
     return (Forecast){(uintptr_t)job->x + next * channel_bytes + start * size,
                       channel_bytes, channels, ceil_div(channels, filters)};
@@ -121,12 +125,23 @@ INLINE int64_t word_rows(const Convolution *job) {
     return ceil_div(job->weights->block_channels * job->sweep->y.taps * job->sweep->x.taps, 4);
 }
 
-static void fill_byte_panel(const Convolution *job, Bench *bench, int64_t channel, int64_t end) {
+static void fill_block(const Convolution *job, Bench *bench, int64_t channel, int64_t end) {
     const Weights *w = job->weights;
-    bytes *panel = (bytes *)bench->panel;
-    gather_bytes(&bench->route, job->sweep, job->x, w->epilogue.input, channel, end, panel,
-                 w->row_vectors / 4);
-    if (w->in_runs) interleave_panel(panel, word_rows(job), w->row_vectors / 4);
+    const Format format = w->epilogue.input;
+    const int64_t step = format.is_byte ? w->row_vectors / 4 : job->panel_step;
+    const int64_t first = job->doubled ? job->doubled->first_channel : end;
+    const int64_t last = job->doubled ? first + job->doubled->sweep.channels : end;
+    vec *panel = bench->panel;
+    for (int64_t next; channel < end; panel += (next - channel) * step, channel = next) {
+        next = least(end, channel < first ? first : channel < last ? last : end);
+        if (channel >= first && channel < last)
+            gather_doubled(&bench->doubled_route, job->doubled, channel - first, next - first, panel,
+                           step, format);
+        else if (format.is_byte)
+            gather_bytes(&bench->route, job->sweep, job->x, format, channel, next, (bytes *)panel, step);
+        else fill_panel(job->prologue, &bench->route, job->sweep, job->x, channel, next, panel, step);
+    }
+    if (w->in_runs) interleave_panel((bytes *)bench->panel, word_rows(job), step);
 }
 
 /* `task` counts those of all parts. */
@@ -153,11 +168,7 @@ static void convolve_chunk(const Convolution *job, Bench *bench, int64_t task, i
         int64_t end = least(channel + w->block_channels, group_end);
         const BlockStart *block = w->starts ? w->starts + chunk * blocks + i : NULL;
         const bool is_read = (!block || block[1].weight > block->weight) && bench->in_panel != channel;
-        if (is_read) bench->in_panel = channel;
-        if (is_read && has_bytes) fill_byte_panel(job, bench, channel, end);
-        else if (is_read)
-            fill_panel(job->prologue, route, sweep, job->x, channel, end, bench->panel,
-                       job->panel_step);
+        if (is_read) fill_block(job, bench, channel, end), bench->in_panel = channel;
         int64_t filters = block ? block[1].segment - block->segment : filters_in(job, chunk);
         tile.forecast = forecast(job, route, channel, group_end, vectors, filters);
         const Segment *first = block ? w->segments + block->segment : NULL;
@@ -184,40 +195,54 @@ static void convolve_chunk(const Convolution *job, Bench *bench, int64_t task, i
     if (bench->queue.count) empty_queue(&tile, vectors);
 }
 
+/* Returns the tile's vectors. */
+static int64_t route_tile(const Convolution *job, const Sweep *sweep, int64_t tile, Route *route,
+                          Patch *patch) {
+    const Weights *w = job->weights;
+    const Format format = w->epilogue.input;
+    if (w->patches.across) {
+        plan_patch(patch, route, w->patches, sweep, tile, w->row_vectors);
+        return patch->vectors;
+    }
+    const int64_t first = first_vector(job, tile), vectors = first_vector(job, tile + 1) - first;
+    const int64_t tap_step = format.is_byte ? w->block_channels * w->row_vectors / 4 : w->row_vectors;
+    if (vectors) plan_route(route, sweep, first * LANES, vectors, tap_step, format);
+    return vectors;
+}
+
 static void convolve_tasks(const void *context, Worker *worker) {
     const Convolution *job = context;
     const Weights *w = job->weights;
-    const Sweep *sweep = job->sweep;
-    const Format format = w->epilogue.input;
-    const int64_t pieces = most_pieces(sweep, job->panel_step, sizeof(vec) / size_of(format));
+    const Sweep *sweep = job->sweep, *doubled = job->doubled ? &job->doubled->sweep : NULL;
+    const int lanes = sizeof(vec) / size_of(w->epilogue.input);
+    const int64_t own_pieces = most_pieces(sweep, job->panel_step, lanes);
+    const int64_t pieces = own_pieces + (doubled ? most_pieces(doubled, job->panel_step, lanes) : 0);
     const int64_t panel_vectors =
-        format.is_byte ? word_rows(job) * w->row_vectors : w->block_channels * job->panel_step;
-    const int64_t tap_step = format.is_byte ? w->block_channels * w->row_vectors / 4 : w->row_vectors;
+        lanes > LANES ? word_rows(job) * w->row_vectors : w->block_channels * job->panel_step;
+    const int64_t sum_vectors = w->chunk_filters * w->row_vectors;
     const int64_t columns = w->starts ? 0 : w->block_channels * sweep->y.taps * sweep->x.taps;
+    const int64_t pixel_vectors = ceil_div(columns * FILTERS_AT_ONCE, LANES);
     Bench bench;
     bench.queue.count = 0;
     /* One allocation, since each takes as long as a small task. */
-    const int64_t sum_vectors = w->chunk_filters * w->row_vectors;
-    const int64_t pixel_vectors = ceil_div(columns * FILTERS_AT_ONCE, LANES);
     bench.panel = allocate((panel_vectors + sum_vectors + pixel_vectors + pieces) * sizeof(vec) +
                            pieces * sizeof(Piece));
     if (!bench.panel) return;
     bench.sums = bench.panel + panel_vectors, bench.pixel = (float *)(bench.sums + sum_vectors);
-    Route *route = &bench.route;
-    route->masks = (bits *)bench.pixel + pixel_vectors, route->pieces = (Piece *)(route->masks + pieces);
+    bits *masks = (bits *)bench.pixel + pixel_vectors;
+    bench.route = (Route){(Piece *)(masks + pieces), masks};
+    bench.doubled_route = (Route){bench.route.pieces + own_pieces, masks + own_pieces};
 
     const int64_t chunks = w->groups * job->group_chunks;
     for (int64_t routed = -1, first = 0, vectors = 0, task; next_task(worker, &task);) {
         const int64_t tile = task % job->part_tasks / chunks;
-        if (tile != routed && w->patches.across) {
-            plan_patch(&bench.patch, route, w->patches, sweep, tile, w->row_vectors);
-            vectors = bench.patch.vectors;
-        } else if (tile != routed) {
-            first = first_vector(job, tile), vectors = first_vector(job, tile + 1) - first;
-            if (vectors) plan_route(route, sweep, first * LANES, vectors, tap_step, format);
+        if (tile != routed) {
+            if (doubled) vectors = route_tile(job, doubled, tile, &bench.doubled_route, &bench.patch);
+            if (!doubled || doubled->channels < sweep->channels)
+                vectors = route_tile(job, sweep, tile, &bench.route, &bench.patch);
+            first = w->patches.across ? 0 : first_vector(job, tile);
+            routed = tile, bench.in_panel = -1;
         }
-        if (tile != routed) bench.in_panel = -1;
-        routed = tile;
         if (vectors) convolve_chunk(job, &bench, task, task % chunks, first * LANES, vectors);
     }
     finish_streaming();
@@ -267,9 +292,9 @@ static bool convolve_in_parts(Convolution *job, int64_t threads) {
     return is_done;
 }
 
-static bool convolve_after(const Prologue *prologue, const Weights *weights, const Sweep *sweep,
-                           const void *x, const void *residual, int64_t residual_pitch,
-                           void *out, int64_t threads) {
+static bool convolve_after(const Prologue *prologue, const Doubled *doubled, const Weights *weights,
+                           const Sweep *sweep, const void *x, const void *residual,
+                           int64_t residual_pitch, void *out, int64_t threads) {
     int64_t pixels = sweep->batch * sweep->y.out_size * sweep->x.out_size;
     int64_t band_tiles =
         ceil_div(least(pixels, sweep->out_bands.pixels), weights->row_vectors * LANES);
@@ -286,7 +311,7 @@ static bool convolve_after(const Prologue *prologue, const Weights *weights, con
     int64_t tasks = tiles * weights->groups * group_chunks;
     const Sink sink = sink_for(&weights->epilogue, weights->epilogue.input.is_byte, out,
                                sweep->out_pitch, residual, residual_pitch);
-    Convolution job = {prologue, weights, sweep, x, residual_pitch, sink, pixels,
+    Convolution job = {prologue, doubled, weights, sweep, x, residual_pitch, sink, pixels,
                        band_tiles, group_chunks, sweep->x.taps * column_vectors, streams, 1, tasks};
     if (weights->parts > 1 && threads > 1 && tasks < 2 * threads)
         return convolve_in_parts(&job, threads);
@@ -297,5 +322,5 @@ static bool convolve_after(const Prologue *prologue, const Weights *weights, con
 /* `out` and `residual` are channel-major; each channel of `out` is aligned, whole vectors. */
 EXPORT bool convolve(const Weights *weights, const Sweep *sweep, const void *x,
                      const void *residual, int64_t residual_pitch, void *out, int64_t threads) {
-    return convolve_after(NULL, weights, sweep, x, residual, residual_pitch, out, threads);
+    return convolve_after(NULL, NULL, weights, sweep, x, residual, residual_pitch, out, threads);
 }

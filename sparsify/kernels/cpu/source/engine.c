@@ -18,6 +18,7 @@
 #include "sink.c"
 #include "gather.c"
 #include "gather_bytes.c"
+#include "gather_doubled.c"
 #include "prologue.c"
 #include "patches.c"
 #include "tile.c"

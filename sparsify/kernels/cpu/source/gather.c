@@ -83,7 +83,7 @@ INLINE void route_vector(Route *route, const Sweep *sweep, const Run *runs, cons
             for (int i = 0; i < run_count; i++) {
                 int64_t row = input_position(y, runs[i].row, r);
                 if (!is_inside(y, row)) continue;
-                int64_t source = corners[i] + row * y->step;
+                int64_t source = corners[i] + row_start(sweep, row);
                 if (started && source != from) {
                     add_piece(route, slot, (Piece){from, to}, mask);
                     slot = route->count++, mask = (bits){0};

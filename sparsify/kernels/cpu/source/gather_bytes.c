@@ -9,6 +9,10 @@ typedef struct {
     bytes zero, padding; /* as the input has it, and as the panel does */
 } Zeros;
 
+INLINE Zeros zeros_for(Format format) {
+    return (Zeros){splat_byte(format.zero ^ format.flip), splat_byte(format.zero ^ PANEL_FLIP)};
+}
+
 /* Every second byte, dealt. x86 packs them within each 128 bits, and one shuffle does the rest. */
 #define PACKED(i) (i) % (LANES / 2) / 2 * 4 + (i) / (LANES / 2) * 2 + (i) % 2
 #define DEALT_FROM_PACKED(part) \
@@ -66,7 +70,7 @@ static void gather_byte_lanes(const Route *route, const uint8_t *x, int64_t offs
 NOINLINE void gather_bytes(const Route *route, const Sweep *sweep, const uint8_t *x, Format format,
                            int64_t channel, int64_t end, bytes *panel, int64_t panel_step) {
     const int64_t pitch = sweep->channel_step, step = route->step;
-    const Zeros zeros = {splat_byte(format.zero ^ format.flip), splat_byte(format.zero ^ PANEL_FLIP)};
+    const Zeros zeros = zeros_for(format);
     for (int64_t taken; channel < end; channel += taken, panel += taken * panel_step) {
         const int64_t offset = channel * pitch;
         const int64_t room = sweep->extent - offset - route->highest;

@@ -15,6 +15,7 @@ typedef struct {
     const Place *places; /* the output is first */
     int64_t operands, residual_pitch, is_small;
     Prologue prologue; /* its pointers are the fourth and fifth operands */
+    const Doubled *doubled; /* its pointer is the sixth */
     int64_t clock;     /* which of a profile's it adds to */
 } Step;
 
@@ -63,8 +64,10 @@ static bool play_step(const Step *step, Stage stage, int64_t threads) {
     case CONVOLVE: {
         Prologue prologue = step->prologue;
         prologue.scale = at[3], prologue.shift = at[4];
-        return convolve_after(at[3] ? &prologue : NULL, plan, sweep, at[1], at[2], pitch, at[0],
-                              threads);
+        Doubled doubled;
+        if (at[5]) doubled = *step->doubled, doubled.x = at[5];
+        return convolve_after(at[3] ? &prologue : NULL, at[5] ? &doubled : NULL, plan, sweep, at[1],
+                              at[2], pitch, at[0], threads);
     }
     case WINOGRAD: return winograd(plan, sweep, at[1], at[2], pitch, at[0], threads);
     case DEPTHWISE: return depthwise(plan, sweep, at[1], at[2], pitch, at[0], threads);

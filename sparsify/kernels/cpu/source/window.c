@@ -16,7 +16,12 @@ typedef struct {
     int64_t residual_gap;   /* its bands are as long as the output's */
     int64_t x_siblings, out_siblings; /* if they are strips: how many more their tensors have */
     int64_t leading, trailing;        /* pixels of output that `depthwise` leaves to those */
+    int64_t odd_row;                  /* how much further on the odd rows of doubled images lie */
 } Sweep;
+
+INLINE int64_t row_start(const Sweep *sweep, int64_t row) {
+    return row * sweep->y.step + (row & 1) * sweep->odd_row;
+}
 
 INLINE int64_t input_position(const Axis *axis, int64_t output, int64_t tap) {
     return output * axis->stride + tap * axis->dilation - axis->padding;

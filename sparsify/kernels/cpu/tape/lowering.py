@@ -19,7 +19,7 @@ from sparsify.kernels.cpu.tape.draft import Draft
 from sparsify.kernels.cpu.tape.expressions import Expression, Lazy, moved, order_of, terms
 from sparsify.kernels.cpu.tape.homes import Homes
 from sparsify.kernels.cpu.tape.player import Output, Tape
-from sparsify.kernels.cpu.tape.steps import TorchCall
+from sparsify.kernels.cpu.tape.steps import Doubled, TorchCall
 from sparsify.kernels.cpu.tape.values import IMAGES, Value
 from sparsify.support import private
 
@@ -65,6 +65,7 @@ class _Lowering:
         self._homes = Homes(flow, wanted)
         self._values: dict[int, Lazy] = {}
         self._borders: dict[int, tuple[int, int]] = {}  # of pads that a layer applies as it reads
+        self._doubled: dict[int, Doubled] = {}  # parts that concatenations leave to their layer
         self._filled: set[Value] = set()  # parts of concatenations that were copied there
 
     def run(self) -> list[Output]:
@@ -130,6 +131,8 @@ class _Lowering:
                 return self._join(index, axis, operands)
             case ir.Pad(mode="constant"):
                 return self._pad(index, op, x)
+            case ir.Resize() if doubled := self._doubling(index, op, x):
+                return doubled
             case ir.Pad() | ir.Resize() if len(step.shape) == 4:
                 return windows.resample(draft, x, op, self._images(index, step.shape))
             case Pool(window, is_average=False):
@@ -183,6 +186,9 @@ class _Lowering:
         convolution, input_shape, shape, addend = self._layers[index]
         source = self._steps[index].operands[0]
         x = x if source in self._borders else self.draft.reshaped(x, input_shape)
+        doubled = self._doubled.get(source)
+        if isinstance(x, Value) and x.is_doubled and self._feeds_a_layer(source):
+            x, doubled = Value.new(x.shape, IMAGES, x.dtype), Doubled(x)
         residual = residual and self.draft.reshaped(residual, shape)
         if addend is not None:
             constant = Value.of(addend.float()).expanded(shape)
@@ -195,7 +201,7 @@ class _Lowering:
             absorbed.append(reader)
             self.draft.credit(self._steps[reader].node)
         out, border = self._images(absorbed[-1], shape), self._borders.get(source, (0, 0))
-        windows.convolve(self.draft, convolution, x, residual, ending, out, border)
+        windows.convolve(self.draft, convolution, x, residual, ending, out, border, doubled)
         result = self.draft.reshaped(out, self._steps[index].shape)
         self._values.update(dict.fromkeys(absorbed, result))
         return result
@@ -229,14 +235,37 @@ class _Lowering:
             return None
         return reader, ending._replace(residual=form, adds_last=bool(ending.activation)), residual
 
+    def _feeds_a_layer(self, index: int) -> bool:
+        """Whether these images are only the input of a layer that can read doubled ones."""
+        if (reader := self._homes.sole_reader(index)) is None or reader not in self._layers:
+            return False
+        layer, is_input = self._layers[reader], index not in self._steps[reader].operands[1:]
+        is_alike = layer.input_shape == self._steps[index].shape
+        return is_input and is_alike and windows.reads_doubled(layer.convolution)
+
+    def _doubling(self, index: int, op: ir.Resize, x: Lazy) -> Value | None:
+        """As a view, if a layer reads it: alone, or in a concatenation."""
+        if op.mode == "bilinear" or op.size != (2 * x.shape[2], 2 * x.shape[3]):
+            return None
+        reader = self._homes.sole_reader(index)
+        if reader is not None and self._steps[reader].op == ir.Concat(1):
+            index = reader
+        if not self._feeds_a_layer(index) or min(x.shape[1:]) == 1:
+            return None
+        return self.draft.in_rows(x).doubled()
+
     def _join(self, index: int, axis: int, parts: list[Lazy]) -> Value:
         whole = self._homes.whole(index, order_of(*parts))
         slots = _slots(whole, axis, [part.shape[axis] for part in parts])
         if slots is None:
             whole = Value.new(whole.shape, order_of(*parts), whole.dtype)
             slots = _slots(whole, axis, [part.shape[axis] for part in parts])
-        for part, slot in zip(parts, slots or (), strict=True):
-            if part != slot and slot not in self._filled:
+        may_leave = axis == 1 and whole.is_channel_major if self._feeds_a_layer(index) else False
+        for number, (part, slot) in enumerate(zip(parts, slots or (), strict=True)):
+            if may_leave and isinstance(part, Value) and part.is_doubled and part != slot:
+                self._doubled[index] = Doubled(part, sum(own.shape[1] for own in parts[:number]))
+                may_leave = False
+            elif part != slot and slot not in self._filled:
                 self._filled.add(self.draft.write(part, slot))
         return whole
 

@@ -107,6 +107,28 @@ class Slide(NamedTuple):
     padding: Pair = (0, 0)  # before; the output's size says how much comes after
 
 
+class Doubled(NamedTuple):
+    """Channels of a layer's input that it reads from smaller images, and not from `x`."""
+
+    images: Value
+    first_channel: int = 0
+
+    def encode(self, encoder: Encoder, own: abi.Sweep, slide: Slide, out: Value) -> abi.Doubled:
+        """Its sweep counts half elements."""
+        images, real = self.images, encoder.sites[self.images.buffer].real
+        (image_step, channel_step, *_), ((_, step), (_, odd_row)) = (
+            encoder.strides(images),
+            images.axes[2],
+        )
+        steps = 2 * image_step, channel_step, real(step), 1
+        sweep = abi.Sweep.from_buffer_copy(
+            sweeps.sliding(images.shape, steps, out.shape, (0, 0), *slide)
+        )
+        sweep.extent, sweep.odd_row = encoder.extent(images), 2 * real(odd_row) - real(step)
+        sweep.out_bands, sweep.residual_gap = own.out_bands, own.residual_gap
+        return abi.Doubled(sweep, self.first_channel, real(images.axes[3][1][1]))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Windowed(Step):
     """A layer, a pool or a resampling: from images to channel-major images."""
@@ -118,6 +140,7 @@ class Windowed(Step):
     x: Value
     residual: Value | None = None
     prologue: Prologue | None = None
+    doubled: Doubled | None = None
     is_small: bool
     nanoseconds: float  # for each pixel of output, roughly, with all operands in cache
     siblings: Pair = (0, 0)  # other strips of the tensors that `x` and `out` are strips of
@@ -127,19 +150,20 @@ class Windowed(Step):
         assert all(images.is_channel_major for images in (self.out, self.residual or self.out))
 
     @property
-    def _vectors(self) -> tuple[Value | None, ...]:
-        return self.prologue[:2] if self.prologue else (None, None)
+    def _others(self) -> tuple[Value | None, ...]:
+        vectors = self.prologue[:2] if self.prologue else (None, None)
+        return *vectors, self.doubled.images if self.doubled else None
 
     @property
     def values(self) -> list[Value]:
-        return list(filter(None, (self.out, self.x, self.residual, *self._vectors)))
+        return list(filter(None, (self.out, self.x, self.residual, *self._others)))
 
     def unbanded(self) -> Iterable[Value]:
         if self.function == "winograd":
             return self.values
         images = filter(None, (self.out, self.x, self.residual))
         partial = [v for v in images if not (v.is_channel_major and v.fills_rows(v.pixels))]
-        return [*partial, *filter(None, self._vectors)]
+        return [*partial, *filter(None, self._others)]
 
     def encode(self, encoder: Encoder) -> abi.Step:
         x, out = self.x, self.out
@@ -148,6 +172,8 @@ class Windowed(Step):
         out_steps = (out.shape[2] * out.shape[3], encoder.strides(out)[1])
         is_pointwise = self.slide == Slide() and x.shape[2:] == out.shape[2:]
         is_layer = self.function in ("convolve", "depthwise")
+        if self.doubled and self.plan.patches.across:
+            is_pointwise = False  # both sweeps must have the same patches
         packed = sweeps.single_row(x.shape, steps, out_steps) if is_pointwise and is_layer else None
         packed = packed or sweeps.sliding(x.shape, steps, out.shape, out_steps, *self.slide)
         sweep = abi.Sweep.from_buffer_copy(packed)
@@ -159,7 +185,7 @@ class Windowed(Step):
         step = encoder.step(
             self.function,
             self.plan,
-            (out, x, self.residual, *self._vectors),
+            (out, x, self.residual, *self._others),
             sweep=encoder.address(sweep),
             is_small=self.is_small,
             clock=encoder.clocks[self.node],
@@ -169,8 +195,10 @@ class Windowed(Step):
             step.residual_pitch = encoder.strides(self.residual)[1]
             sweep.residual_gap = encoder.sites[self.residual.buffer].bands.gap
         if self.prologue:
-            pitches = (encoder.strides(vector)[1] for vector in filter(None, self._vectors))
+            pitches = (encoder.strides(vector)[1] for vector in filter(None, self._others))
             step.prologue = abi.Prologue(None, None, *pitches, *self.prologue[2:])
+        if self.doubled:
+            step.doubled = encoder.address(self.doubled.encode(encoder, sweep, self.slide, out))
         return step
 
 

@@ -168,6 +168,19 @@ class Value:
         wide = (own or merged([(n, 0)]) for own, n in zip(axes, shape, strict=True))
         return Value(self.buffer, self.offset, tuple(wide))
 
+    def doubled(self) -> "Value":
+        """Images with each pixel twice over, both ways."""
+        rows, columns = ((*axis, (2, 0)) for axis in self.axes[2:])
+        return Value(self.buffer, self.offset, (*self.axes[:2], rows, columns))
+
+    @property
+    def is_doubled(self) -> bool:
+        """Images whose rows and columns each have two phases: upsampled, or a pixel shuffle."""
+        match self.axes:
+            case images, channels, (_, (2, _)), ((_, 1), (2, _)):
+                return len(images) <= 1 and len(channels) == 1 and channels[0][1] > 0
+        return False
+
     @property
     def pixels(self) -> int:
         """Of images, in each channel."""

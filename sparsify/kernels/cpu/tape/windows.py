@@ -16,7 +16,7 @@ from sparsify.kernels.cpu.convolution import Convolution, Ending
 from sparsify.kernels.cpu.layout import FEWEST_SHARED_FLOATS
 from sparsify.kernels.cpu.tape.draft import Draft
 from sparsify.kernels.cpu.tape.expressions import Expression, Lazy, Prologue, as_prologue, nodes_in
-from sparsify.kernels.cpu.tape.steps import Pair, Slide, Windowed
+from sparsify.kernels.cpu.tape.steps import Doubled, Pair, Slide, Windowed
 from sparsify.kernels.cpu.tape.values import IMAGES, Order, Value
 
 # In nanoseconds: a product, and a float that is read or written; a curve is worth that many more.
@@ -35,6 +35,7 @@ def convolve(
     ending: Ending,
     out: Value,
     border: Pair,
+    doubled: Doubled | None,
 ) -> Value:
     """`border` is more zeros above and to the left."""
     geometry, function = layer.layer.geometry, layer.filters.function
@@ -60,10 +61,15 @@ def convolve(
         x=x,
         residual=residual,
         prologue=prologue,
+        doubled=doubled,
         is_small=layer.is_small(out.pixels),
         nanoseconds=_nanoseconds(layer, ending.activation),
     )
     return draft.add(step)
+
+
+def reads_doubled(layer: Convolution) -> bool:
+    return layer.filters.function == "convolve" and layer.layer.geometry.stride[1] == 1
 
 
 def _nanoseconds(layer: Convolution, activation: Activation) -> float:
