@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import sparsify
+from sparsify.calibration.bench import Bench
 from sparsify.cli import main
 from sparsify.cli.racing import Race
 from sparsify.ir.layer import Geometry, Layer, Target
@@ -283,7 +284,7 @@ def test_fp32_output_is_unrounded(device):
     layer = Layer(Geometry(16, 16, (3, 3)), (1, 6, 6), torch.float16, target)
     weight = torch.randn(16, 16, 3, 3, device=device).half()
     narrow, wide = (
-        Race(layer, weight, dtype).check(tiled.KERNEL, Tile(16, 16, 16, 4, 2))[0]
+        Race(Bench.of(layer, weight, None), dtype).check(tiled.KERNEL, Tile(16, 16, 16, 4, 2))[0]
         for dtype in (torch.float16, torch.float32)
     )
     assert wide.rejected is None
@@ -322,6 +323,25 @@ def test_layer_and_inspect_answer_for_a_card_that_is_not_here(cli):
     assert title.startswith("3: two_four") and ".target sm_80" in text
     assert "one of 80, 86" in cli(f"{command} --capability 75", 2)
     assert "--capability 80" in cli(f"{command} --ptx", 2)
+
+
+@pytest.mark.parametrize("out_dtype", ["int8", "fp32"])
+def test_layer_in_8_bits(cli, out_dtype):
+    command = "layer -C 32 -H 9 -K 16 -R 3 --sparsity 80% --device cpu --dtype int8"
+    data = cli(f"{command} --out-dtype {out_dtype} --json")
+    assert (data["dtype"], data["out_dtype"]) == ("int8", out_dtype)
+    timed = {result["kernel"]: result for result in data["results"] if not result["rejected"]}
+    assert timed.keys() == {"csr", "panel"}
+    assert all(result["rms_error"] < 2e-3 for result in timed.values())
+
+
+@pytest.mark.skipif(nvrtc.version() is None, reason="needs torch's CUDA wheels")
+def test_layer_and_inspect_answer_for_another_card_in_8_bits(cli):
+    options = "--pattern 2:4 --dtype int8 --kernels two_four --device cpu --capability 80 --ptx"
+    layer = cli(f"layer -N 4 -C 64 -H 7 -K 64 -R 3 {options} --json")
+    for data in (layer, cli(f"inspect {SMALL} {options} --json")):
+        (text,) = data["ptx"].values()
+        assert "mma.sp" in text and ".s32.s8.u8.s32" in text
 
 
 def test_python_m_prints_ptx_without_a_gpu(tmp_path):

@@ -20,8 +20,8 @@ from sparsify.cli.models import ModelRequest
 from sparsify.cli.output import Output, say
 from sparsify.cli.pruning import Movement
 from sparsify.cli.ptx import as_assembly, listings_of
-from sparsify.cli.targets import offers, target_for
-from sparsify.ir.layer import Layer, Target
+from sparsify.cli.targets import in_8_bits, offers, target_for
+from sparsify.ir.layer import Target
 from sparsify.passes import Context, rewrite
 from sparsify.reporting import summary
 from sparsify.reporting.data import PythonPartReport, percent, plain
@@ -32,6 +32,7 @@ from sparsify.support.example import Example
 from sparsify.support.modes import working_on
 
 Names = tuple[str, ...]  # of kernels
+Benches = list[tuple[Call, Bench | None]]
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ def inspect(
     pattern: options.Pattern = None,
     block: options.Block = None,
     skip: options.Skip = None,
-    dtype: options.Dtype = None,
+    dtype: Annotated[
+        str | None, options.option("--dtype", metavar="DTYPE", help="fp16, bf16, fp32 or int8.")
+    ] = None,
     device: options.Device = None,
     capability: options.Capability = None,
     hopper: Annotated[bool, options.option("--hopper", help="Means --capability 90.")] = False,
@@ -72,7 +75,7 @@ def inspect(
 ) -> Output:
     """List each layer's zeros, pattern and possible kernels."""
     request = ModelRequest.of(model, arguments, weights, weights_key, (prune, pattern, block), skip)
-    given, compute_dtype = Inputs(inputs).required(), options.dtype(dtype)
+    given, compute_dtype = Inputs(inputs).required(), options.dtype(dtype, "--dtype", "int8")
     place = options.device(device)
     card, names = options.capability(capability), checks.check_kernels(options.names(kernels))[0]
     if hopper and card not in (None, 90):
@@ -86,8 +89,9 @@ def inspect(
         say("note", str(Movement.on(source, dense, [(example.args, example.kwargs)])))
     with working_on(place):
         calls, modules, python_parts = _calls(source, example, compute_dtype, target, names)
-        entries = list(_entries(calls, modules, target, names))
-        listings = _listings(calls, target, names) if ptx else {}
+        benches = [(call, _bench(call, target, compute_dtype)) for call in calls]
+        entries = list(_entries(benches, modules, names))
+        listings = _listings(benches, names) if ptx else {}
     weights_by_name = {entry.name: entry for entry in entries}.values()
     total = sum(math.prod(entry.weight_shape) for entry in weights_by_name)
     zeros = sum(math.prod(e.weight_shape) * e.sparsity for e in weights_by_name) / max(1, total)
@@ -126,45 +130,44 @@ def _calls(
     return list(survey(captured.root, example)[0]), dict(twin.named_modules()), python_parts
 
 
-def _entries(
-    calls: list[Call], modules: dict[str, nn.Module], target: Target, names: Names
-) -> Iterator[Entry]:
+def _entries(benches: Benches, modules: dict[str, nn.Module], names: Names) -> Iterator[Entry]:
     seen = collections.Counter[str]()
-    for call in calls:
+    for call, bench in benches:
         name = call.layer.name
-        yield _entry(call, seen[name], modules.get(name), target, names)
+        yield _entry(call, seen[name], modules.get(name), bench, names)
         seen[name] += 1
 
 
-def _described(call: Call, target: Target) -> Layer | None:
+def _bench(call: Call, target: Target, dtype: torch.dtype | None) -> Bench | None:
     """None for a layer that only torch runs."""
-    if isinstance(call.layer, FusedLayer) and call.size:
-        return replace(call.layer.describe(call.size), target=target)
-    return None
+    if not (isinstance(called := call.layer, FusedLayer) and call.size):
+        return None
+    layer = replace(called.describe(call.size), target=target)
+    bench = Bench.of(layer, *called.constants.weights[0])
+    return in_8_bits(bench) if dtype == torch.int8 else bench
 
 
-def _listings(calls: list[Call], target: Target, names: Names) -> dict[str, str]:
+def _listings(benches: Benches, names: Names) -> dict[str, str]:
     """Code that several layers share is listed once, under the first of them."""
     titles: dict[str, str] = {}
-    for call in calls:
-        if isinstance(called := call.layer, FusedLayer) and (layer := _described(call, target)):
-            found, _ = offers(layer, called.weight, names)
-            bench = Bench.of(layer, *called.constants.weights[0])
-            for title, text in listings_of(bench, found, layer.dtype)[0].items():
-                titles.setdefault(text, f"{called.name}: {title}")
+    for call, bench in benches:
+        if bench is not None:
+            listings, _ = listings_of(bench, offers(bench, names)[0], bench.region.out_dtype)
+            for title, text in listings.items():
+                titles.setdefault(text, f"{call.layer.name}: {title}")
     return {title: text for text, title in titles.items()}
 
 
 def _entry(
-    call: Call, call_index: int, module: nn.Module | None, target: Target, names: Names
+    call: Call, call_index: int, module: nn.Module | None, bench: Bench | None, names: Names
 ) -> Entry:
     called = call.layer
     kernels = ["dense"]
     refusals: dict[str, str] = {}
-    if layer := _described(call, target):
-        found, refusals = offers(layer, called.weight, names)
+    if bench is not None:
+        found, refusals = offers(bench, names)
         kernels = [kernel.name for kernel in found]
-    # The called's own weight may be narrowed and reordered by now.
+    # The layer's own weight may be narrowed and reordered by now.
     is_standard = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear)
     weight = getattr(module, "weight", None) if is_standard else None
     if weight is None or not math.isclose(float((weight == 0).double().mean()), called.sparsity):

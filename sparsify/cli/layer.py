@@ -14,7 +14,7 @@ from sparsify.cli.options import misused, option
 from sparsify.cli.output import Output, say
 from sparsify.cli.ptx import as_assembly, listings_of
 from sparsify.cli.racing import Race, Result
-from sparsify.cli.targets import Offers, offers, target_for
+from sparsify.cli.targets import in_8_bits, offers, target_for
 from sparsify.errors import SparsifyError
 from sparsify.ir.hardware import held_to
 from sparsify.ir.layer import DTYPE_NAMES, Geometry, Layer, Target, mask_digest, tf32_allowed
@@ -56,7 +56,7 @@ def layer(
     block: options.Block = None,
     dtype: Annotated[
         str | None,
-        option("--dtype", metavar="DTYPE", help="fp16, bf16 or fp32; fp16 by default on a GPU."),
+        option("--dtype", metavar="DTYPE", help="fp16, bf16, fp32 or int8; fp16 on a GPU."),
     ] = None,
     out_dtype: Annotated[
         str | None, option("--out-dtype", metavar="DTYPE", help="fp32 keeps the sums unrounded.")
@@ -85,8 +85,10 @@ def layer(
     with held_to(card):
         target = target_for(place, card)
         can_run = target == Target.of(place)
-    element = options.dtype(dtype) or (torch.float16 if target.kind == "cuda" else torch.float32)
-    result_dtype = options.dtype(out_dtype, "--out-dtype") or element
+    element = options.dtype(dtype, "--dtype", "int8") or (
+        torch.float16 if target.kind == "cuda" else torch.float32
+    )
+    result_dtype = options.dtype(out_dtype, "--out-dtype", "int8") or element
     if result_dtype not in (element, torch.float32):
         raise misused("--out-dtype", f"it must be fp32 or the inputs' {DTYPE_NAMES[element]}")
     names = check_kernels(options.names(kernels))[0]
@@ -105,12 +107,12 @@ def layer(
         )
 
     with held_to(card), working_on(place):
-        weight = _weight(geometry, pruning).to(place, element)
-        weight = weight.contiguous(memory_format=torch.channels_last)
-        wanted = replace(wanted, mask_digest=mask_digest(weight))
-        found, refusals = _offers(wanted, weight, names, own_tile)
+        bench = _bench(wanted, _weight(geometry, pruning).to(place), result_dtype)
+        found, refusals = offers(bench, names)
+        if own_tile is not None and tiled.KERNEL in found:
+            found[tiled.KERNEL] = [own_tile]
         if can_run:
-            results = Race(wanted, weight, result_dtype).run(found)
+            results = Race(bench, result_dtype).run(found)
         else:
             say("note", f"nothing here runs the kernels of {target.name}, so nothing is timed")
             results = [Result(kernel, config) for kernel in found for config in found[kernel]]
@@ -119,11 +121,10 @@ def layer(
         listings: dict[str, str] = {}
         if ptx:
             best = {r.kernel: [r.config] for r in best_of_each(results) if r.microseconds}
-            bench = Bench.of(wanted, weight, None)
             listings, without = listings_of(bench, {**found, **best}, result_dtype)
             if not can_run:  # otherwise their results say what became of them
                 results, refusals = [], refusals | without
-    data = as_data(wanted, weight, result_dtype, results if every_config else best_of_each(results))
+    data = as_data(bench, result_dtype, results if every_config else best_of_each(results))
     data["results"] += [refused(name, why) for name, why in refusals.items()]
     faults = [result.rejected for result in results if result.is_faulty]
     failure = next(iter(faults), None)
@@ -183,10 +184,9 @@ def _weight(geometry: Geometry, pruning: dict[str, Any] | None) -> Tensor:
     return holder.weight.detach()
 
 
-def _offers(
-    layer: Layer, weight: Tensor, names: tuple[str, ...], tile: Tile | None
-) -> tuple[Offers, dict[str, str]]:
-    found, refusals = offers(layer, weight, names)
-    if tile is not None and tiled.KERNEL in found:
-        found[tiled.KERNEL] = [tile]
-    return found, refusals
+def _bench(layer: Layer, weight: Tensor, out_dtype: torch.dtype) -> Bench:
+    weight = weight.contiguous(memory_format=torch.channels_last)
+    if layer.dtype == torch.int8:
+        return in_8_bits(Bench.of(layer, weight, None), out_dtype)
+    weight = weight.to(layer.dtype)
+    return Bench.of(replace(layer, mask_digest=mask_digest(weight)), weight, None)

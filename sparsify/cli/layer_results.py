@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from sparsify.calibration.bench import Bench
 from sparsify.cli.racing import Result
-from sparsify.ir.layer import DTYPE_NAMES, Layer
+from sparsify.ir.layer import DTYPE_NAMES
 from sparsify.reporting.data import percent
 from sparsify.reporting.text import figure, page, ratio, shape, table, wrapped
 
@@ -18,9 +18,8 @@ def best_of_each(results: list[Result]) -> list[Result]:
     return list(best.values())
 
 
-def as_data(
-    layer: Layer, weight: Tensor, out_dtype: torch.dtype, results: list[Result]
-) -> dict[str, Any]:
+def as_data(bench: Bench, out_dtype: torch.dtype, results: list[Result]) -> dict[str, Any]:
+    (layer,), ((weight, _),) = bench.region.layers, bench.constants.weights
     operations = 2 * layer.output_pixels * weight.numel()
     entries = [
         {

@@ -69,9 +69,6 @@ Skip = Annotated[
     list[str] | None,
     option("--skip", metavar="A,B", help="Modules to leave dense: names, or patterns as 'head.*'."),
 ]
-Dtype = Annotated[
-    str | None, option("--dtype", metavar="DTYPE", help="Compute in fp16, bf16 or fp32.")
-]
 Device = Annotated[
     str | None,
     option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N. By default a GPU, if any."),

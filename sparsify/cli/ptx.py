@@ -17,7 +17,8 @@ def _ptx_of(bench: Bench, kernel: Kernel, config: Config, out_dtype: torch.dtype
     """Raises `Refusal` for a kernel that has none."""
     if kernel.name == "dense":
         raise Refusal("dense is the vendor's library, and has no PTX to show")
-    x = config.layout.empty(bench.region.inputs[0].shape, bench.constants.weights[0][0])
+    kind = bench.region.inputs[0]
+    x = config.layout.empty(kind.shape, bench.constants.weights[0][0], kind.dtype)
     with dry_run() as programs:
         prepare(bench, kernel, config, x, out_dtype)()
     listings = []

@@ -11,8 +11,7 @@ from sparsify.calibration.bench import Bench
 from sparsify.calibration.timer import Timer
 from sparsify.cli.targets import Offers
 from sparsify.errors import Fault, Refusal, why_failed
-from sparsify.ir.layer import DTYPE_NAMES, Layer
-from sparsify.ir.reference import reference
+from sparsify.ir.layer import DTYPE_NAMES
 from sparsify.kernels.building import build_all
 from sparsify.kernels.contract import Config, Kernel
 from sparsify.kernels.layouts import NHWC, poisoned_allocations
@@ -37,19 +36,21 @@ class Result:
 
 
 class Race:
-    def __init__(self, layer: Layer, weight: Tensor, out_dtype: torch.dtype) -> None:
-        self.bench = Bench.of(layer, weight, None)
-        self._out_dtype = out_dtype
+    def __init__(self, bench: Bench, out_dtype: torch.dtype) -> None:
+        self.bench, self._out_dtype = bench, out_dtype
+        (layer,), ((weight, _),) = bench.region.layers, bench.constants.weights
+        self._is_widened = out_dtype != layer.out_dtype
         generator = torch.Generator(weight.device).manual_seed(1)
-        self._x = NHWC.empty(layer.input_shape, weight)
-        self._x.permute(NHWC.order).normal_(generator=generator)
+        x = NHWC.empty(layer.input_shape, weight, torch.float32 if layer.formats else None)
+        x.permute(NHWC.order).normal_(generator=generator)
+        self._x = layer.formats.input.quantise(x) if layer.formats else x
         batch, _, height, width = layer.output_shape
         self._sample = slice(None, None, max(1, batch * height * width // _PIXELS_COMPARED))
-        self._expected = reference(layer, self._x[self._sample], weight, None, None)
+        (self._expected,) = bench.region.reference(bench.constants, self._x[self._sample])
 
     def run(self, offers: Offers) -> list[Result]:
         candidates = [(kernel, config) for kernel in offers for config in offers[kernel]]
-        if self._x.is_cuda and self._out_dtype == self._x.dtype:
+        if self._x.is_cuda and not self._is_widened:
             self._build(candidates)
         timer = Timer(self._x.device, replayed=True)
         timer.warm_up()
@@ -88,7 +89,7 @@ class Race:
 
     def _checked(self, kernel: Kernel, config: Config, work: Callable[[], Tensor]) -> Tensor:
         (layer,) = self.bench.region.layers
-        if self._out_dtype == layer.dtype:
+        if not self._is_widened:
             self.bench.checked(kernel, config)
             return work()
         with poisoned_allocations():
@@ -110,9 +111,9 @@ def prepare(
 ) -> Callable[[], Tensor]:
     """The candidate as a function of nothing, or raises `Refusal`."""
     (layer,), ((weight, _),) = bench.region.layers, bench.constants.weights
-    if out_dtype == layer.dtype:
+    if out_dtype == layer.out_dtype:
         packed = kernel.pack(bench.region, config, bench.constants)
-        addends = [NHWC.empty(other.shape, x) for other in bench.region.inputs[1:]]
+        addends = [NHWC.empty(other.shape, x, other.dtype) for other in bench.region.inputs[1:]]
         return lambda: kernel.run(packed, [x, *addends])[0]
     if kernel is tiled.KERNEL:
         packed = kernel.pack(bench.region, config, bench.constants)
