@@ -118,14 +118,23 @@ static void follow_bands(Route *route, Bands bands, int lanes) {
     }
 }
 
-static void complete_route(Route *route, Bands bands, int lanes) {
-    if (bands.gap) follow_bands(route, bands, lanes);
+INLINE void bound_route(Route *route, int lanes) {
     int64_t lowest = INT64_MAX, highest = INT64_MIN;
     for (int64_t i = 0; i < route->count; i++) {
         lowest = least(lowest, route->pieces[i].from);
         highest = most(highest, route->pieces[i].from);
     }
     route->lowest = lowest, route->highest = highest + lanes * route->step;
+}
+
+static void complete_route(Route *route, Bands bands, int lanes) {
+    bound_route(route, lanes);
+    if (!bands.gap) return;
+    const int64_t band = most(0, route->lowest) / bands.pixels, shift = band * bands.gap;
+    if (route->highest > (band + 1) * bands.pixels)
+        return follow_bands(route, bands, lanes), bound_route(route, lanes);
+    for (int64_t i = 0; i < route->count; i++) route->pieces[i].from += shift;
+    route->lowest += shift, route->highest += shift;
 }
 
 /* For a pointwise layer over one row, unless the tile crosses into another band. */
@@ -194,7 +203,32 @@ INLINE void gather_vectors(const Route *route, const float *x, int64_t channel_s
 #undef GATHER
 }
 
-/* For any step, and for where a whole vector would reach outside the input. */
+/* `count` elements from `first` on: in place, or in `spare` if some lie outside the input. */
+INLINE const void *within(const void *x, int64_t first, int64_t count, int64_t extent, void *spare,
+                          const int size) {
+    if (first >= 0 && first + count <= extent) return (const char *)x + first * size;
+    const int64_t begin = most(first, 0), end = least(first + count, extent);
+    if (begin < end)
+        memcpy((char *)spare + (begin - first) * size, (const char *)x + begin * size,
+               (end - begin) * size);
+    return spare;
+}
+
+/* One channel, at a step of 1 or 2, where a whole vector could reach outside the input. */
+static void gather_at_the_edge(const Route *route, const float *x, int64_t offset, int64_t extent,
+                               bits *panel) {
+    float spare[2 * LANES] = {0};
+    for (int64_t i = 0; i < route->count; i++) {
+        const Piece piece = route->pieces[i];
+        const float *from =
+            within(x, offset + piece.from, route->step * LANES, extent, spare, sizeof(float));
+        const bits read = route->masks[i] & (bits)(route->step == 1 ? load(from) : load_even(from));
+        if (i < route->leading) panel[piece.to] = read;
+        else panel[piece.to] |= read;
+    }
+}
+
+/* For any step. */
 static void gather_lanes(const Route *route, const float *x, int64_t channel_step, vec *panel,
                          int64_t panel_step, int64_t channels) {
     for (int64_t i = 0; i < route->count; i++) {
@@ -256,7 +290,7 @@ NOINLINE void gather(const Route *route, const Sweep *sweep, const float *x, int
         int64_t offset = channel * pitch, taken = 1;
         int64_t room = sweep->extent - offset - route->highest;
         if (offset + route->lowest < 0 || room < 0) {
-            gather_lanes(route, x + offset, pitch, panel, panel_step, 1);
+            gather_at_the_edge(route, x, offset, sweep->extent, (bits *)panel);
         } else if (channel + 4 <= end && room >= 3 * pitch) {
             taken = 4;
             if (step == 1) gather_vectors(route, x + offset, pitch, panel, panel_step, 4, 1);

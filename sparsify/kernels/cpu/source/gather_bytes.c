@@ -50,18 +50,19 @@ INLINE void gather_byte_vectors(const Route *route, const uint8_t *x, int64_t ch
 static void gather_byte_lanes(const Route *route, const uint8_t *x, int64_t offset, int64_t extent,
                               bytes *panel, Zeros zeros) {
     const int64_t step = route->step;
+    uint8_t spare[2 * BYTE_LANES] = {0};
     for (int64_t i = 0; i < route->count; i++) {
         const int64_t from = offset + route->pieces[i].from;
         const bytes mask = (bytes)route->masks[i];
         bytes read, *to = panel + route->pieces[i].to;
-        if ((step == 1 || step == 2) && from >= 0 && from + step * BYTE_LANES <= extent) {
-            read = step == 1 ? load_bytes(x + from) : load_even_bytes(x + from);
+        if (step == 1 || step == 2) {
+            const uint8_t *near = within(x, from, step * BYTE_LANES, extent, spare, 1);
+            read = step == 1 ? load_bytes(near) : load_even_bytes(near);
         } else {
-            uint8_t lanes[BYTE_LANES];
             const uint8_t *wanted = (const uint8_t *)(route->masks + i);
             for (int lane = 0; lane < BYTE_LANES; lane++)
-                lanes[lane] = wanted[lane] ? x[from + lane * step] : 0;
-            read = load_bytes(lanes);
+                if (wanted[lane]) spare[lane] = x[from + lane * step];
+            read = load_bytes(spare);
         }
         *to = (i < route->leading ? zeros.padding : *to) ^ dealt(mask & (read ^ zeros.zero));
     }
