@@ -3,8 +3,8 @@
 from sparsify.errors import Refusal
 from sparsify.ir.regions import LoneLayer, Region
 from sparsify.kernels.contract import Kernel
-from sparsify.kernels.cpu import kernels as cpu
-from sparsify.kernels.cuda import kernels as cuda
+from sparsify.kernels.cpu import kernels as cpu_kernels
+from sparsify.kernels.cuda import kernels as cuda_kernels
 from sparsify.kernels.triton import block_sparse, depthwise, generated, tiled
 from sparsify.kernels.triton import csr as triton_csr
 from sparsify.kernels.triton.pointwise import global_pool, one_pass, squeeze_excite
@@ -18,11 +18,11 @@ KERNELS: tuple[Kernel, ...] = (
     portable.KERNEL,
     tiled.KERNEL,
     triton_csr.KERNEL,
-    *cpu.KERNELS,
-    cuda.TWO_FOUR,
+    *cpu_kernels.KERNELS,
+    cuda_kernels.TWO_FOUR,
     block_sparse.KERNEL,
     depthwise.KERNEL,
-    cuda.PATCH,
+    cuda_kernels.PATCH,
     tiled_epilogue.KERNEL,
     shortcut.KERNEL,
     conv_chain.KERNEL,
@@ -32,8 +32,8 @@ KERNELS: tuple[Kernel, ...] = (
     generated.AROUND_A_LAYER,
     global_pool.KERNEL,
     squeeze_excite.KERNEL,
-    *cuda.FUSED_PATCH,
-    *cuda.FUSED_TWO_FOUR,
+    *cuda_kernels.FUSED_PATCH,
+    *cuda_kernels.FUSED_TWO_FOUR,
 )
 KERNEL_NAMES = tuple(dict.fromkeys(kernel.name for kernel in KERNELS if kernel.takes is LoneLayer))
 SPARSE_KERNEL_NAMES = frozenset(kernel.name for kernel in KERNELS if kernel.skips_zeros)

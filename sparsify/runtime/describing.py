@@ -24,10 +24,12 @@ from sparsify.ir.primitives import (
     View,
 )
 from sparsify.ir.quantisation import EIGHT_BITS
+from sparsify.runtime.layer_spelling import as_read_by, spell_layer
 from sparsify.runtime.layers import CompiledLayer
 from sparsify.runtime.operations import FRESH, MOVES, is_in_place, is_shape_query, operation
 from sparsify.runtime.partition import CAPTURABLE
-from sparsify.runtime.spellings import Term, as_read_by, is_spelt, spell, spell_layer
+from sparsify.runtime.spellings import is_spelt, spell
+from sparsify.runtime.terms import Term
 from sparsify.support.storages import is_plain, memory_of
 from sparsify.support.structure import Slot, Structure, build, flatten, tensors_in
 

@@ -5,72 +5,29 @@ call that it cannot spell, and so does one whose arguments do not fit its signat
 """
 
 import inspect
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from sparsify.ir.activations import Activation
 from sparsify.ir.epilogues import Pool, Window
 from sparsify.ir.primitives import (
     AveragePool,
     Concat,
-    Convolve,
     Dequantise,
-    Elementwise,
     Normalize,
-    Number,
     Pad,
-    Primitive,
     Quantise,
     Reduce,
-    Reshape,
     Resize,
     Shape,
     Softmax,
-    Source,
-    View,
 )
 from sparsify.ir.quantisation import Quantisation
-from sparsify.runtime.layers import FusedLayer
+from sparsify.runtime.terms import Operand, Term, affine, by_channel, mapped
 
-
-@dataclass(eq=False)
-class Term:
-    op: Primitive | Source | None  # None for a constant
-    operands: tuple["Term", ...]
-    shape: Shape
-    dtype: torch.dtype | None = None  # None until it gets that of its call's result
-    constant: Tensor | None = None
-    node: str = ""
-    order: int = field(default_factory=itertools.count().__next__)  # operands come first
-
-    @staticmethod
-    def of(constant: Tensor) -> "Term":
-        return Term(None, (), tuple(constant.shape), constant.dtype, constant)
-
-    def through(self, op: Primitive, shape: Sequence[int] | None = None) -> "Term":
-        return Term(op, (self,), self.shape if shape is None else tuple(shape))
-
-    def viewed(self, view: View | Reshape) -> "Term":
-        return Term(view, (self,), view.shape, self.dtype)
-
-    def reshaped(self, *shape: int) -> "Term":
-        return self if shape == self.shape else self.viewed(Reshape(shape))
-
-    def permuted(self, *order: int) -> "Term":
-        return self.viewed(View.permuting(self.shape, order))
-
-    def narrowed(self, axis: int, start: int, length: int) -> "Term":
-        is_whole = length == self.shape[axis]
-        return self if is_whole else self.viewed(View.narrowing(self.shape, axis, start, length))
-
-
-Operand = Term | float
 _SPELLINGS: dict[str, tuple[inspect.Signature, Callable[..., Term | None]]] = {}
 
 
@@ -88,57 +45,6 @@ def spell(name: str, out: Shape, args: Any, kwargs: dict[str, Any]) -> Term | No
     return term if term is not None and term.shape == out else None
 
 
-def spell_layer(layer: Any, out: Shape, x: Term, residual: Term | None = None) -> Term | None:
-    if not isinstance(layer, FusedLayer) or layer.border is not None or layer.form == "conv1d":
-        return None
-    x = as_read_by(layer, x)
-    if layer.form == "linear":
-        x = x.reshaped(math.prod(x.shape[:-1]), x.shape[-1], 1, 1)
-    if len(x.shape) != 4 or (residual and residual.shape != out):
-        return None
-    shape = layer.geometry.output_shape(x.shape[0], *x.shape[2:])
-    if (formats := layer.formats) is None:
-        x = Term(Convolve(layer.geometry), (x, Term.of(layer.weight)), tuple(shape))
-    else:
-        x = _integer_product(layer, formats.input, x, tuple(shape))
-    if formats and residual and isinstance(formats.residual, Quantisation):
-        residual = residual.through(Dequantise(formats.residual))
-    x = _affine(x, None, None if layer.bias is None else _by_channel(Term.of(layer.bias), x))
-    x = _affine(x.reshaped(*out), None, residual)
-    x = x.through(layer.activation) if layer.activation else x
-    if formats is None or not isinstance(formats.output, Quantisation):
-        return x
-    return _in_fp32(x).through(Quantise(formats.output))
-
-
-def _integer_product(layer: FusedLayer, form: Quantisation, x: Term, shape: Shape) -> Term:
-    """Tensor cores are given signed bytes."""
-    assert layer.scales is not None
-    taken = 128 + form.limits[0]
-    signed = _in_fp32(_map("sub", x, taken)) if taken else x
-    fill = form.zero_point - taken
-    sums = Term(Convolve(layer.geometry, fill), (signed, Term.of(layer.weight)), shape)
-    vectors = -fill * layer.weight.sum((1, 2, 3)).float(), layer.scales * form.scale
-    lacking, factors = (_by_channel(Term.of(vector), sums) for vector in vectors)
-    return _in_fp32(_affine(_affine(sums, None, lacking), factors, None))
-
-
-def _in_fp32(term: Term) -> Term:
-    """Otherwise new terms take the dtype of their node's result."""
-    if term.dtype is None:
-        term.dtype = torch.float32
-        for operand in term.operands:
-            _in_fp32(operand)
-    return term
-
-
-def as_read_by(layer: Any, x: Term) -> Term:
-    """An 8-bit layer quantises a floating input as it reads."""
-    if not (getattr(layer, "formats", None) and x.dtype and x.dtype.is_floating_point):
-        return x
-    return Term(Quantise(layer.formats.input), (x,), x.shape, layer.formats.input.dtype)
-
-
 def is_spelt(name: str) -> bool:
     return name in _SPELLINGS
 
@@ -151,24 +57,8 @@ def _spells(names: str) -> Callable[[Any], Any]:
     return register
 
 
-def _map(function: str, *operands: Operand) -> Term:
-    terms = [x if isinstance(x, Term) else Term(Number(float(x)), (), ()) for x in operands]
-    rank = max(len(term.shape) for term in terms)
-    padded = [(1,) * (rank - len(term.shape)) + term.shape for term in terms]
-    return Term(Elementwise(function), tuple(terms), tuple(map(max, zip(*padded, strict=True))))
-
-
 def _scaled(x: Operand, factor: float) -> Operand:
-    return x if factor == 1 else _map("mul", x, factor) if isinstance(x, Term) else x * factor
-
-
-def _affine(x: Term, weight: Term | None, bias: Term | None) -> Term:
-    x = x if weight is None else _map("mul", x, weight)
-    return x if bias is None else _map("add", x, bias)
-
-
-def _by_channel(vector: Term | None, x: Term) -> Term | None:
-    return vector and vector.reshaped(math.prod(vector.shape), *[1] * (len(x.shape) - 2))
+    return x if factor == 1 else mapped("mul", x, factor) if isinstance(x, Term) else x * factor
 
 
 def _pair(value: Any) -> tuple[int, int]:
@@ -183,10 +73,10 @@ def _axes(x: Term, dim: Any) -> tuple[int, ...]:
 
 def _plain(function: str, names: str = "") -> None:
     def unary(out: Shape, input: Term) -> Term:
-        return _map(function, input)
+        return mapped(function, input)
 
     def binary(out: Shape, input: Operand, other: Operand) -> Term:
-        return _map(function, input, other)
+        return mapped(function, input, other)
 
     is_binary = function in ("mul", "div", "maximum", "minimum")
     _spells(f"{function} {names}")(binary if is_binary else unary)
@@ -207,27 +97,27 @@ for _name in ("relu", "silu", "hardswish", "hardsigmoid", "sigmoid", "tanh"):
 
 @_spells("add")
 def _add(out: Shape, input: Operand, other: Operand, *, alpha: float = 1) -> Term:
-    return _map("add", input, _scaled(other, alpha))
+    return mapped("add", input, _scaled(other, alpha))
 
 
 @_spells("sub subtract")
 def _sub(out: Shape, input: Operand, other: Operand, *, alpha: float = 1) -> Term:
-    return _map("sub", input, _scaled(other, alpha))
+    return mapped("sub", input, _scaled(other, alpha))
 
 
 @_spells("rsub")
 def _rsub(out: Shape, input: Term, other: Operand) -> Term:
-    return _map("sub", other, input)
+    return mapped("sub", other, input)
 
 
 @_spells("addcmul")
 def _addcmul(out: Shape, input: Term, tensor1: Term, tensor2: Term, *, value: float = 1) -> Term:
-    return _map("add", input, _scaled(_map("mul", tensor1, tensor2), value))
+    return mapped("add", input, _scaled(mapped("mul", tensor1, tensor2), value))
 
 
 @_spells("neg negative")
 def _neg(out: Shape, input: Term) -> Term:
-    return _map("mul", input, -1)
+    return mapped("mul", input, -1)
 
 
 @_spells("pow")
@@ -235,10 +125,10 @@ def _pow(out: Shape, input: Operand, exponent: Operand) -> Term | None:
     if not isinstance(input, Term) or exponent not in (2, 3, 0.5, -0.5, -1):
         return None
     if exponent in (2, 3):
-        square = _map("mul", input, input)
-        return square if exponent == 2 else _map("mul", square, input)
-    base = input if exponent == -1 else _map("sqrt", input)
-    return base if exponent == 0.5 else _map("div", 1, base)
+        square = mapped("mul", input, input)
+        return square if exponent == 2 else mapped("mul", square, input)
+    base = input if exponent == -1 else mapped("sqrt", input)
+    return base if exponent == 0.5 else mapped("div", 1, base)
 
 
 _spells("square")(lambda out, input: _pow(out, input, 2))
@@ -248,18 +138,18 @@ _spells("reciprocal")(lambda out, input: _pow(out, input, -1))
 
 @_spells("max")
 def _max(out: Shape, input: Term, other: Any) -> Term | None:
-    return _map("maximum", input, other) if isinstance(other, Term) else None
+    return mapped("maximum", input, other) if isinstance(other, Term) else None
 
 
 @_spells("min")
 def _min(out: Shape, input: Term, other: Any) -> Term | None:
-    return _map("minimum", input, other) if isinstance(other, Term) else None
+    return mapped("minimum", input, other) if isinstance(other, Term) else None
 
 
 @_spells("clamp clip clamp_min")
 def _clamp(out: Shape, input: Term, min: Operand | None = None, max: Operand | None = None) -> Term:
-    x = input if min is None else _map("maximum", input, min)
-    return x if max is None else _map("minimum", x, max)
+    x = input if min is None else mapped("maximum", input, min)
+    return x if max is None else mapped("minimum", x, max)
 
 
 _spells("clamp_max")(lambda out, input, max: _clamp(out, input, None, max))
@@ -287,43 +177,45 @@ def _gelu(out: Shape, input: Term, approximate: str = "none") -> Term:
 
 @_spells("prelu")
 def _prelu(out: Shape, input: Term, weight: Term) -> Term:
-    slopes = _by_channel(weight, input)
+    slopes = by_channel(weight, input)
     assert slopes is not None
-    return _map("select", input, input, _map("mul", input, slopes))
+    return mapped("select", input, input, mapped("mul", input, slopes))
 
 
 @_spells("elu")
 def _elu(out: Shape, input: Term, alpha: float = 1, inplace: bool = False) -> Term:
-    return _map("select", input, input, _scaled(_map("expm1", input), alpha))
+    return mapped("select", input, input, _scaled(mapped("expm1", input), alpha))
 
 
 @_spells("celu")
 def _celu(out: Shape, input: Term, alpha: float = 1, inplace: bool = False) -> Term:
-    return _map("select", input, input, _scaled(_map("expm1", _scaled(input, 1 / alpha)), alpha))
+    return mapped(
+        "select", input, input, _scaled(mapped("expm1", _scaled(input, 1 / alpha)), alpha)
+    )
 
 
 @_spells("selu")
 def _selu(out: Shape, input: Term, inplace: bool = False) -> Term:
-    return _map("mul", _elu(out, input, 1.6732632423543772), 1.0507009873554805)
+    return mapped("mul", _elu(out, input, 1.6732632423543772), 1.0507009873554805)
 
 
 @_spells("softplus")
 def _softplus(out: Shape, input: Term, beta: float = 1, threshold: float = 20) -> Term:
     x = _scaled(input, beta)
-    curve = _scaled(_map("log1p", _map("exp", x)), 1 / beta)
-    return _map("select", _map("sub", x, threshold), input, curve)
+    curve = _scaled(mapped("log1p", mapped("exp", x)), 1 / beta)
+    return mapped("select", mapped("sub", x, threshold), input, curve)
 
 
 @_spells("mish")
 def _mish(out: Shape, input: Term, inplace: bool = False) -> Term:
-    return _map("mul", input, _softplus(out, input).through(Activation("tanh")))
+    return mapped("mul", input, _softplus(out, input).through(Activation("tanh")))
 
 
 @_spells("glu")
 def _glu(out: Shape, input: Term, dim: int = -1) -> Term:
     axis = dim % len(out)
     gates = input.narrowed(axis, out[axis], out[axis]).through(Activation("sigmoid"))
-    return _map("mul", input.narrowed(axis, 0, out[axis]), gates)
+    return mapped("mul", input.narrowed(axis, 0, out[axis]), gates)
 
 
 @_spells("batch_norm")
@@ -350,7 +242,7 @@ def _batch_norm(
     like = running_mean.constant.device, torch.promote_types(input.dtype, torch.float32)
     shape = (-1, *[1] * (len(out) - 2))
     factors, offsets = (Term.of(v.reshape(shape).to(*like)) for v in (scale, shift - mean * scale))
-    return _affine(input, factors, offsets)
+    return affine(input, factors, offsets)
 
 
 @_spells("layer_norm")
@@ -365,7 +257,7 @@ def _layer_norm(
 ) -> Term:
     count = len(normalized_shape) if isinstance(normalized_shape, list | tuple) else 1
     axes = tuple(range(len(out) - count, len(out)))
-    return _affine(input.through(Normalize(axes, float(eps))), weight, bias)
+    return affine(input.through(Normalize(axes, float(eps))), weight, bias)
 
 
 @_spells("rms_norm")
@@ -374,9 +266,7 @@ def _rms_norm(
 ) -> Term | None:
     axes = tuple(range(len(out) - len(normalized_shape), len(out)))
     # Which dtype's epsilon is the default differs between versions.
-    return (
-        eps and _affine(input.through(Normalize(axes, float(eps), False)), weight, None)
-    ) or None
+    return (eps and affine(input.through(Normalize(axes, float(eps), False)), weight, None)) or None
 
 
 @_spells("group_norm")
@@ -391,7 +281,7 @@ def _group_norm(
 ) -> Term:
     groups = input.reshaped(out[0], num_groups, out[1] // num_groups, *out[2:])
     x = groups.through(Normalize(tuple(range(2, len(groups.shape))), float(eps))).reshaped(*out)
-    return _affine(x, _by_channel(weight, x), _by_channel(bias, x))
+    return affine(x, by_channel(weight, x), by_channel(bias, x))
 
 
 @_spells("instance_norm")
@@ -445,7 +335,7 @@ def _norm(
 ) -> Term | None:
     if p != 2 or not input.shape:
         return None
-    return _map("sqrt", _reduced("sum", _map("mul", input, input), dim)).reshaped(*out)
+    return mapped("sqrt", _reduced("sum", mapped("mul", input, input), dim)).reshaped(*out)
 
 
 @_spells("max_pool")
@@ -598,12 +488,12 @@ def _dequantise(out: Shape, q: Term, scale: float, zero_point: int, dtype: torch
 @_spells("nans_in")
 def _nans_in(out: Shape, x: Term, counts_infinity: bool) -> Term:
     means = _reduced("mean", x, tuple(range(1, len(x.shape)))) if len(x.shape) > 1 else x
-    nans = _map("mul", means, 0) if counts_infinity else _clamp(out, means, 0, 0)
+    nans = mapped("mul", means, 0) if counts_infinity else _clamp(out, means, 0, 0)
     return nans.reshaped(*out)
 
 
 @_spells("with_nans")
 def _with_nans(out: Shape, y: Term, nans: Term, by_sample: bool) -> Term:
     if by_sample and out and out[:1] == nans.shape:
-        return _map("add", y, nans.reshaped(out[0], *[1] * (len(out) - 1)))
-    return _map("add", y, _reduced("sum", nans, None).reshaped() if nans.shape else nans)
+        return mapped("add", y, nans.reshaped(out[0], *[1] * (len(out) - 1)))
+    return mapped("add", y, _reduced("sum", nans, None).reshaped() if nans.shape else nans)

@@ -27,7 +27,7 @@ typedef struct {
 NOINLINE void copy_box(Box to, Box from, int64_t channels, int64_t rows, int64_t width, uint8_t flip) {
     const uint64_t flips = flip * (UINT64_MAX / 255);
 #define IN_PIECES(type, attribute, element)                                                      \
-    if (sizeof(type attribute) <= BYTE_LANES && width >= (int64_t)sizeof(type attribute)) {      \
+    if (width >= (int64_t)sizeof(type attribute)) {                                              \
         typedef type attribute Whole;                                                            \
         typedef Whole __attribute__((aligned(1), may_alias)) Piece;                              \
         const int64_t size = sizeof(Piece), last = width - size;                                 \
@@ -102,8 +102,9 @@ INLINE void multiply_grid(const Grid *grid, const uint8_t *staged, const uint32_
 }
 
 /* Undoes the phases: brings each one's words together, and then takes their bytes in turn. */
-#define PHASE_WORD(i, phases) \
-    ((i) / (phases) / (LANES / 4) * (phases) + (i) % (phases)) * (LANES / 4) + (i) / (phases) % (LANES / 4)
+#define PHASE_WORD(i, phases)                                                                    \
+    ((i) / (phases) / (LANES / 4) * (phases) + (i) % (phases)) * (LANES / 4) +                   \
+        (i) / (phases) % (LANES / 4)
 #define PHASE_BYTE(i, phases) (i) - (i) % (4 * (phases)) + (i) % (phases) * 4 + (i) / (phases) % 4
 #define WORD_OF_2(i) PHASE_WORD(i, 2)
 #define WORD_OF_4(i) PHASE_WORD(i, 4)
@@ -139,7 +140,8 @@ INLINE void convolve_3x3(const Grid *grid, const Sink *sink, int64_t filter, con
                 const words own = stride == 1 && i % 2 ? weights[n] << 8 : weights[n];
                 sum[i] = dot(sum[i], load_bytes(staged + reads[n] + at), own);
             }
-        const bytes x = quantised(sink, scaling, (const unaligned_vec *)sum, NULL, true, false, is_plain);
+        const bytes x =
+            quantised(sink, scaling, (const unaligned_vec *)sum, NULL, true, false, is_plain);
         *results++ = in_order(x, stride);
     }
 }
@@ -192,7 +194,8 @@ static void write_grid(const Grid *grid, Stretch stretch, uint8_t *results) {
     uint8_t *out = grid->job->sink.out + stretch.filter * sweep->out_pitch;
     Box to = {out + banded(sweep->out_bands, stretch.first), width, sweep->out_pitch};
     Box from = {results, grid->grid_width, grid->grid_step};
-    for (int64_t left = stretch.end - stretch.first, column = skipped(sweep, stretch); left; column = 0) {
+    int64_t left = stretch.end - stretch.first;
+    for (int64_t column = skipped(sweep, stretch); left; column = 0) {
         const int64_t length = least(width - column, left), rows = length < width ? 1 : left / width;
         copy_box(to, (Box){from.start + column, from.row_step, from.channel_step}, stretch.count,
                  rows, length, flip);

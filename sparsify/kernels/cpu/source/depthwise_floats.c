@@ -77,7 +77,8 @@ INLINE void stage_as(const Lines *lines, Stretch stretch, float *staged, float *
         const int64_t at = stretch.image * sweep->image_step + row * y.step;
         const int64_t start = banded(sweep->bands, at);
         rows = unbroken(sweep->bands, at, (least(bottom, y.size) - row) * width) / width;
-        for (int64_t f = stretch.filter; f < stretch.filter + stretch.count; f++, to += lines->slide.staged_step) {
+        const int64_t end = stretch.filter + stretch.count;
+        for (int64_t f = stretch.filter; f < end; f++, to += lines->slide.staged_step) {
             const int64_t offset = (multiplier == 1 ? f : f / multiplier) * sweep->channel_step;
             const void *channel = element(job->x, offset, format);
             const void *from = rows ? element(channel, start, format)

@@ -21,7 +21,8 @@ INLINE bytes load_dealt(const uint8_t *from, const int step) {
 #ifdef __AVX2__
     if (step == 2) {
         bits x;
-        X86("vpackuswb", x, (shorts)load_bytes(from) & 255, (shorts)load_bytes(from + BYTE_LANES) & 255);
+        const shorts low = (shorts)load_bytes(from), high = (shorts)load_bytes(from + BYTE_LANES);
+        X86("vpackuswb", x, low & 255, high & 255);
         return (bytes)SHUFFLE(bits, x, x, EACH_PART(DEALT_FROM_PACKED));
     }
 #endif
@@ -75,17 +76,19 @@ NOINLINE void gather_bytes(const Route *route, const Sweep *sweep, const uint8_t
     for (int64_t taken; channel < end; channel += taken, panel += taken * panel_step) {
         const int64_t offset = channel * pitch;
         const int64_t room = sweep->extent - offset - route->highest;
-        taken = channel + 8 <= end && room >= 7 * pitch ? 8 : end - channel == 3 && room >= 2 * pitch ? 3 : 1;
-        if ((step != 1 && step != 2) || offset + route->lowest < 0 || room < 0) {
+#define FITS(n) (channel + n <= end && room >= (n - 1) * pitch)
+#define GATHER(n, step)                                                                          \
+    gather_byte_vectors(route, x + offset, pitch, panel, panel_step, zeros, n, step), taken = n
+#define TAKE(n) step == 1 ? (GATHER(n, 1)) : (GATHER(n, 2))
+        if (offset + route->lowest < 0 || room < 0 || (step != 1 && step != 2))
             gather_byte_lanes(route, x, offset, sweep->extent, panel, zeros), taken = 1;
-            continue;
-        }
-        if (taken == 1 && channel + 4 <= end && room >= 3 * pitch) taken = 4;
-#define CASE(n)                                                                                  \
-    if (taken == n && step == 1) gather_byte_vectors(route, x + offset, pitch, panel, panel_step, zeros, n, 1); \
-    if (taken == n && step == 2) gather_byte_vectors(route, x + offset, pitch, panel, panel_step, zeros, n, 2);
-        CASE(1) CASE(3) CASE(4) CASE(8)
-#undef CASE
+        else if (FITS(8)) TAKE(8);
+        else if (FITS(4)) TAKE(4);
+        else if (FITS(3)) TAKE(3); /* as in a stem */
+        else TAKE(1);
+#undef TAKE
+#undef GATHER
+#undef FITS
     }
 }
 

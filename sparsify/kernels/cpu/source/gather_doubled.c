@@ -56,6 +56,7 @@ INLINE void gather_zipped(const Route *route, const Doubled *doubled, int64_t ch
 /* The channels count from the doubled ones' first. */
 NOINLINE void gather_doubled(const Route *route, const Doubled *doubled, int64_t channel,
                              int64_t end, vec *panel, int64_t panel_step, Format format) {
-    if (format.is_byte) gather_zipped(route, doubled, channel, end, (bits *)panel, panel_step, format, true);
-    else gather_zipped(route, doubled, channel, end, (bits *)panel, panel_step, format, false);
+    bits *to = (bits *)panel;
+    if (format.is_byte) gather_zipped(route, doubled, channel, end, to, panel_step, format, true);
+    else gather_zipped(route, doubled, channel, end, to, panel_step, format, false);
 }

@@ -58,8 +58,9 @@ INLINE void multiply_words(const Tile *tile, const Segment *segment, const Segme
                 EACH_OF(4) if (4 * v + i < vectors) sum[4 * v + i] = dot(sum[4 * v + i], x[i], weights);
             }
         }
-        if (flags & CLOSES && rounds_here && sink.residual) quantise_sums(&sink, filter, sum, true, vectors);
-        else if (flags & CLOSES && rounds_here) quantise_sums(&sink, filter, sum, false, vectors);
+        const bool rounds = flags & CLOSES && rounds_here;
+        if (rounds && sink.residual) quantise_sums(&sink, filter, sum, true, vectors);
+        else if (rounds) quantise_sums(&sink, filter, sum, false, vectors);
         else if (flags & CLOSES) enqueue(tile, filter, (const vec *)sum, vectors);
         else EACH_OF(vectors) saved[i] = sum[i];
     }
@@ -100,7 +101,8 @@ INLINE void multiply_word_pixel(const uint32_t *values, int64_t rows, const word
     const int64_t vectors = rows * FILTERS_AT_ONCE / LANES;
     words sum[GROUP] = {0};
     int64_t v = 0;
-#define ADD(i) sum[i] = dot(sum[i], (bytes)pixel[v + i], (words)load((const float *)values + (v + i) * LANES))
+    const float *weights = (const float *)values;
+#define ADD(i) sum[i] = dot(sum[i], (bytes)pixel[v + i], (words)load(weights + (v + i) * LANES))
     for (; v + GROUP <= vectors; v += GROUP) {
         prefetch((uintptr_t)(values + v * LANES) + WEIGHTS_AHEAD, GROUP * sizeof(vec));
         EACH_OF(GROUP) ADD(i);

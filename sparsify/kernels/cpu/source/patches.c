@@ -60,7 +60,8 @@ NOINLINE void plan_patch(Patch *patch, Route *result, PatchShape shape, const Sw
             for (int64_t p = 0; p < shape.phases; p++)
                 for (int64_t i = 0; i < lines; i++) {
                     const int64_t row = input_position(y, top + i, 0) + p;
-                    const int64_t from = image * sweep.image_step + row_start(&sweep, row) + column * x->step;
+                    const int64_t from =
+                        image * sweep.image_step + row_start(&sweep, row) + column * x->step;
                     const int64_t to = ((s * shape.phases + p) * shape.lines + i) * shape.across + a;
                     if (is_inside(y, row)) add_piece(&route, route.count++, (Piece){from, to}, mask);
                     else add_piece(&route, route.count++, (Piece){nearby, to}, (bits){0});

@@ -260,7 +260,7 @@ class _Lowering:
         if slots is None:
             whole = Value.new(whole.shape, order_of(*parts), whole.dtype)
             slots = _slots(whole, axis, [part.shape[axis] for part in parts])
-        may_leave = axis == 1 and whole.is_channel_major if self._feeds_a_layer(index) else False
+        may_leave = axis == 1 and self._feeds_a_layer(index) and whole.is_channel_major
         for number, (part, slot) in enumerate(zip(parts, slots or (), strict=True)):
             if may_leave and isinstance(part, Value) and part.is_doubled and part != slot:
                 self._doubled[index] = Doubled(part, sum(own.shape[1] for own in parts[:number]))

@@ -116,17 +116,17 @@ class Doubled(NamedTuple):
     def encode(self, encoder: Encoder, own: abi.Sweep, slide: Slide, out: Value) -> abi.Doubled:
         """Its sweep counts half elements."""
         images, real = self.images, encoder.sites[self.images.buffer].real
-        (image_step, channel_step, *_), ((_, step), (_, odd_row)) = (
-            encoder.strides(images),
-            images.axes[2],
+        image_step, channel_step = encoder.strides(images)[:2]
+        step, odd_row, _, odd_column = (
+            real(stride) for _, stride in images.axes[2] + images.axes[3]
         )
-        steps = 2 * image_step, channel_step, real(step), 1
+        steps = 2 * image_step, channel_step, step, 1
         sweep = abi.Sweep.from_buffer_copy(
             sweeps.sliding(images.shape, steps, out.shape, (0, 0), *slide)
         )
-        sweep.extent, sweep.odd_row = encoder.extent(images), 2 * real(odd_row) - real(step)
+        sweep.extent, sweep.odd_row = encoder.extent(images), 2 * odd_row - step
         sweep.out_bands, sweep.residual_gap = own.out_bands, own.residual_gap
-        return abi.Doubled(sweep, self.first_channel, real(images.axes[3][1][1]))
+        return abi.Doubled(sweep, self.first_channel, odd_column)
 
 
 @dataclass(frozen=True, kw_only=True)

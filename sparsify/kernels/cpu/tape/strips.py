@@ -119,12 +119,8 @@ def _runs_up_to(
 def _may_be_cut(step: Windowed) -> bool:
     """Each row of output must read some row of input."""
     top, bottom = (_rows_read(step, (row, row + 1)) for row in (0, step.out.shape[2] - 1))
-    return (
-        step.function != "resample"
-        and not step.doubled
-        and top[0] < top[1]
-        and bottom[0] < bottom[1]
-    )
+    reads_rows = step.function != "resample" and not step.doubled
+    return reads_rows and top[0] < top[1] and bottom[0] < bottom[1]
 
 
 def _rows_read(step: Windowed, rows: Span) -> Span:
