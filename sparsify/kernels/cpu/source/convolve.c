@@ -167,8 +167,11 @@ static void convolve_chunk(const Convolution *job, Bench *bench, int64_t task, i
         int64_t channel = group * w->group_channels + i * w->block_channels;
         int64_t end = least(channel + w->block_channels, group_end);
         const BlockStart *block = w->starts ? w->starts + chunk * blocks + i : NULL;
-        const bool is_read = (!block || block[1].weight > block->weight) && bench->in_panel != channel;
-        if (is_read) fill_block(job, bench, channel, end), bench->in_panel = channel;
+        const bool is_read = !block || block[1].weight > block->weight;
+        if (is_read && bench->in_panel != channel) {
+            fill_block(job, bench, channel, end);
+            bench->in_panel = channel;
+        }
         int64_t filters = block ? block[1].segment - block->segment : filters_in(job, chunk);
         tile.forecast = forecast(job, route, channel, group_end, vectors, filters);
         const Segment *first = block ? w->segments + block->segment : NULL;
@@ -214,11 +217,12 @@ static void convolve_tasks(const void *context, Worker *worker) {
     const Convolution *job = context;
     const Weights *w = job->weights;
     const Sweep *sweep = job->sweep, *doubled = job->doubled ? &job->doubled->sweep : NULL;
-    const int lanes = sizeof(vec) / size_of(w->epilogue.input);
+    const Format format = w->epilogue.input;
+    const int lanes = sizeof(vec) / size_of(format);
     const int64_t own_pieces = most_pieces(sweep, job->panel_step, lanes);
     const int64_t pieces = own_pieces + (doubled ? most_pieces(doubled, job->panel_step, lanes) : 0);
     const int64_t panel_vectors =
-        lanes > LANES ? word_rows(job) * w->row_vectors : w->block_channels * job->panel_step;
+        format.is_byte ? word_rows(job) * w->row_vectors : w->block_channels * job->panel_step;
     const int64_t sum_vectors = w->chunk_filters * w->row_vectors;
     const int64_t columns = w->starts ? 0 : w->block_channels * sweep->y.taps * sweep->x.taps;
     const int64_t pixel_vectors = ceil_div(columns * FILTERS_AT_ONCE, LANES);

@@ -61,7 +61,7 @@ static void stage_plane(const Grid *grid, Stretch stretch, int64_t row, Box to, 
     const Sweep *sweep = grid->job->sweep;
     const Axis y = sweep->y;
     const int64_t width = sweep->x.size, step = y.stride * y.step;
-    const int64_t bottom = input_position(&y, stretch.top + stretch.rows - 1, y.taps - 1) + 1;
+    const int64_t bottom = bottom_of(&y, stretch);
     uint8_t *channel = (uint8_t *)grid->job->x + stretch.filter * sweep->channel_step;
     for (int64_t rows; row < bottom; row += rows * y.stride, to.start += rows * to.row_step) {
         const int64_t end = row < 0 ? least(0, bottom) : row < y.size ? least(y.size, bottom) : bottom;

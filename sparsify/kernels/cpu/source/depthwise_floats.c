@@ -65,7 +65,7 @@ INLINE void stage_as(const Lines *lines, Stretch stretch, float *staged, float *
     const Axis y = sweep->y;
     const int64_t line_step = lines->slide.line_step, width = sweep->x.size;
     const int64_t top = input_position(&y, stretch.top, 0), multiplier = job->weights->multiplier;
-    const int64_t bottom = input_position(&y, stretch.top + stretch.rows - 1, y.taps - 1) + 1;
+    const int64_t bottom = bottom_of(&y, stretch);
     for (int64_t row = top, rows; row < bottom; row += rows) {
         float *to = staged + (row - top) * line_step;
         if (!is_inside(&y, row)) {

@@ -40,12 +40,10 @@ INLINE void gather_zipped(const Route *route, const Doubled *doubled, int64_t ch
             if (__builtin_expect(at + lowest >= 0 && at <= room, 1)) {
                 read = load_zipped(x + (at + first) * size, x + (at + second) * size, is_byte);
             } else {
-                uint8_t spare[sizeof(vec)] = {0};
-                for (int lane = 0; lane < lanes; lane++)
-                    if (((const uint8_t *)(route->masks + i))[lane * size])
-                        memcpy(spare + lane * size,
-                               x + (at + (lane % 2 ? second : first) + lane / 2) * size, size);
-                read = (bits)load_bytes(spare);
+                vec spare[2] = {0};
+                read = load_zipped(within(x, at + first, lanes, sweep->extent, spare, size),
+                                   within(x, at + second, lanes, sweep->extent, spare + 1, size),
+                                   is_byte);
             }
             read = mask & (read ^ (bits)zeros.zero);
             *to = (leads ? (bits)zeros.padding : *to) ^ (is_byte ? (bits)dealt((bytes)read) : read);

@@ -54,6 +54,11 @@ static bool next_stretch(const Depthwise *job, Worker *worker, Stretch *stretch)
     return true;
 }
 
+/* Just past the last row of input that it reads. */
+INLINE int64_t bottom_of(const Axis *y, Stretch stretch) {
+    return input_position(y, stretch.top + stretch.rows - 1, y->taps - 1) + 1;
+}
+
 /* The pixels of its first row that are not wanted. */
 INLINE int64_t skipped(const Sweep *sweep, Stretch stretch) {
     return stretch.first - (stretch.image * sweep->y.out_size + stretch.top) * sweep->x.out_size;
