@@ -102,8 +102,8 @@ def _parsed() -> argparse.Namespace:
     group.add_argument(
         "--together",
         action="store_true",
-        help="compile several at once on the GPU: quicker, but not cold, and the choice of "
-        "kernels is noisier; races still have the GPU alone",
+        help="compile several at once on the GPU, with your own cache: quicker, but not cold, "
+        "and the choice of kernels is noisier; races still have the GPU alone",
     )
     group = parser.add_argument_group("the table of accuracy")
     group.add_argument("--images", type=Path, help="a folder of them; without it, no such table")

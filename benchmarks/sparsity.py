@@ -15,14 +15,16 @@ from benchmarks.models import (
     settle_norms,
 )
 from benchmarks.racing import HELD_DENSE
-from benchmarks.timing import print_table, wall_times
+from benchmarks.timing import print_row, wall_times
 from sparsify.ir.layer import Target
 
 
 @torch.no_grad()
 def main(masks: dict[int, Path], device: str) -> None:
     dtype = torch.float16 if device == "cuda" else torch.float32
-    rows = []
+    header = ["Model", "Batch", "Against", "Its us", "Our us", "Speed-up", "Layers by kernel"]
+    print_row(header)
+    print_row(["---"] * len(header))
     is_held = Target.of(torch.device(device)).chip > 0
     all_kernels = [*HELD_DENSE, "two_four"] if is_held else None
     dense_kernels = list(HELD_DENSE) if is_held else "no_sparse"
@@ -42,7 +44,7 @@ def main(masks: dict[int, Path], device: str) -> None:
             counts = collections.Counter(layer.kernel for layer in layers).most_common()
             against = "no sparse kernel" if narrow is None else "built narrow"
             times = (f"{before:,.0f}", f"{after:,.0f}", f"{before / after:.2f}x")
-            rows.append(
+            print_row(
                 [title, str(len(x)), against, *times, ", ".join(f"{n} {k}" for k, n in counts)]
             )
 
@@ -58,5 +60,4 @@ def main(masks: dict[int, Path], device: str) -> None:
         models = half_dead_resnet50(), narrow_resnet50()
         batches = [32] if device == "cuda" else [1, 16]
         race("ResNet-50, half the inner filters zeroed", *models, batches)
-    header = ["Model", "Batch", "Against", "Its us", "Our us", "Speed-up", "Layers by kernel"]
-    print_table(header, rows)
+    print(flush=True)

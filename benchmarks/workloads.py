@@ -1,24 +1,26 @@
-"""Small workloads and fp32, beside torch.compile with freezing and CUDA graphs."""
+"""Small workloads, in fp32 too, beside torch.compile with freezing and CUDA graphs."""
 
 import functools
-import statistics
-import sys
+import gc
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-import torch._inductor.config
-from torch import nn
+from torch import Tensor, nn
 
 import sparsify
-from benchmarks.models import pruned_resnet50
-from benchmarks.timing import in_new_process, print_table, wall_times
+from benchmarks.sharing import torch_compiled, turn
+from benchmarks.timing import in_new_process, print_row, wall_times
 from examples import matrix_products, threshold_pool, wide_filters
 
 _BURST_MICROSECONDS = 20_000
-_SOURCE_RAN = ", by the source model"
+_MOST_DIFFERENCE = 1e-2
+_COMPILERS = 2  # for each peer
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,24 @@ class Case:
     shape: tuple[int, ...]
     precision: str = "fp16"  # or "fp32", with torch's default flags, or "autocast"
     channels_last: bool = True
+
+    def build(self) -> tuple[nn.Module, Tensor]:
+        torch.manual_seed(0)
+        form = {"device": "cuda", "dtype": torch.half if self.precision == "fp16" else torch.float}
+        if self.channels_last:
+            form["memory_format"] = torch.channels_last
+        return self.make().to(**form).eval(), torch.randn(self.shape, device="cuda").to(**form)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast("cuda", enabled=self.precision == "autocast")
+
+
+class Result(NamedTuple):
+    peer: float  # microseconds
+    ours: float
+    floor: float
+    difference: float  # relative, between the sides' results
+    source_ran: bool
 
 
 WORKLOADS = [
@@ -49,76 +69,71 @@ WORKLOADS = [
         )
         for p in ("fp32", "fp16")
     ),
-    Case("ResNet-50", functools.partial(pruned_resnet50, None, 0), (32, 3, 224, 224), "fp32"),
 ]
 
 
-def main(cases: Sequence[Case] = WORKLOADS) -> None:
-    results = []
-    for case in cases:
-        results.append(in_new_process(measure, case))
-        print(f"{case.name}, {case.shape}, {case.precision}: {results[-1]}", file=sys.stderr)
-    print_results(cases, results)
+def main() -> bool:
+    """Whether the sides agreed on every result."""
+    header = ["Model", "Batch", "Precision", "torch.compile, us", "sparsify, us", "Floor, us"]
+    print_row(header := [*header, "Speed-up", "Difference"])
+    print_row(["---"] * len(header))
+    is_sound = True
+    with tempfile.TemporaryDirectory() as folder:
+
+        def apart(step: Callable[[Case, Path], Any], case: Case) -> Any:
+            return in_new_process(step, case, Path(folder))
+
+        with ThreadPoolExecutor(len(WORKLOADS)) as pool:
+            list(pool.map(functools.partial(apart, _prepare_peer), WORKLOADS))
+        with ThreadPoolExecutor(3) as pool:  # the next ones start up meanwhile
+            results = pool.map(functools.partial(apart, _measure), WORKLOADS)
+            for case, result in zip(WORKLOADS, results, strict=True):
+                print_row(_cells(case, result))
+                is_sound &= result.difference <= _MOST_DIFFERENCE
+    print()
+    return is_sound
 
 
-def print_results(cases: Sequence[Case], results: Sequence[dict[str, Any]]) -> None:
-    print_table(
-        [
-            "Model",
-            "Batch",
-            "Precision",
-            "torch.compile, us",
-            "sparsify, us",
-            "Floor, us",
-            "Speed-up",
-        ],
-        [
-            [
-                *(case.name, str(case.shape[0]), case.precision),
-                *(f"{result[column]:,.0f}" for column in ("peer", "ours", "floor")),
-                f"{result['peer'] / result['ours']:.2f}x" + _SOURCE_RAN * result["source_ran"],
-            ]
-            for case, result in zip(cases, results, strict=True)
-        ],
-    )
-    mean = statistics.geometric_mean(result["peer"] / result["ours"] for result in results)
-    print(f"Geometric mean: {mean:.2f}x\n")
-
-
-def prepare(case: Case) -> tuple[nn.Module, torch.Tensor]:
-    torch.manual_seed(0)
-    dtype = torch.float16 if case.precision == "fp16" else torch.float32
-    model, x = (
-        case.make().to("cuda", dtype).eval(),
-        torch.randn(case.shape, device="cuda").to(dtype),
-    )
-    if case.channels_last:
-        model, x = (value.to(memory_format=torch.channels_last) for value in (model, x))
-    return model, x
+def _cells(case: Case, result: Result) -> list[str]:
+    return [
+        *(case.name, str(case.shape[0]), case.precision),
+        *(f"{time:,.0f}" for time in (result.peer, result.ours, result.floor)),
+        f"{result.peer / result.ours:.2f}x" + ", by the source model" * result.source_ran,
+        f"{result.difference:.1e}",
+    ]
 
 
 @torch.no_grad()
-def measure(case: Case) -> dict[str, Any]:
-    model, x = prepare(case)
-    autocast = torch.autocast("cuda", enabled=case.precision == "autocast")
-    with autocast, torch._inductor.config.patch(freezing=True):
-        ours, peer = sparsify.compile(model, x), torch.compile(model, mode="reduce-overhead")
-        return race(ours, peer, x)
+def _prepare_peer(case: Case, folder: Path) -> None:
+    """Fills Inductor's caches."""
+    with case.autocast(), torch_compiled(*case.build(), _COMPILERS, folder):
+        torch.cuda.synchronize()
 
 
-def race(ours: Any, peer: Any, x: torch.Tensor) -> dict[str, Any]:
-    for _ in range(4):
-        peer(x)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    expected = peer(x)[:4].float().cpu()
-    calls = max(1, int(_BURST_MICROSECONDS / ((time.perf_counter() - start) * 1e6)))
-    peer_time, our_time = wall_times([lambda: peer(x), lambda: ours(x)], calls)
+@torch.no_grad()
+def _measure(case: Case, folder: Path) -> Result:
+    with turn(folder), case.autocast():
+        result = _race(*case.build())
+        # The largest cases leave no room for the next.
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+    return result
+
+
+def _race(model: nn.Module, x: Tensor) -> Result:
+    ours = sparsify.compile(model, x, progress=False)
+    with torch_compiled(model, x, 1, None) as peer:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        expected = peer(x)[:4].float().cpu()
+        calls = max(1, int(_BURST_MICROSECONDS / ((time.perf_counter() - start) * 1e6)))
+        peer_time, our_time = wall_times([lambda: peer(x), lambda: ours(x)], calls)
     report = sparsify.report(ours)
-    return {
-        "peer": peer_time,
-        "ours": our_time,
-        "floor": sum(layer.floor_microseconds or 0 for layer in report.layers),
-        "source_ran": any(entry.note for entry in report.model_times),
-        "difference": float((ours(x)[:4].float().cpu() - expected).norm() / expected.norm()),
-    }
+    return Result(
+        peer_time,
+        our_time,
+        sum(layer.floor_microseconds or 0 for layer in report.layers),
+        float((ours(x)[:4].float().cpu() - expected).norm() / expected.norm()),
+        any(entry.note for entry in report.model_times),
+    )

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from sparsify.calibration import timer
 from sparsify.ir.hardware import held_to
+from sparsify.support.files import default_cache
 from tests import interpreter
 
 if not torch.cuda.is_available():
@@ -33,6 +35,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """A cache of its own, before collecting builds the engine that child processes need too."""
     folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    cubins = Path(folder.name, "sparsify", "cubins")
+    cubins.parent.mkdir()
+    if "PYTEST_XDIST_WORKER" in os.environ:  # each GPU kernel is built once, for all of them
+        cubins.symlink_to(default_cache() / "cubins")
+    else:
+        cubins.mkdir()
     os.environ["XDG_CACHE_HOME"] = folder.name
     config.add_cleanup(folder.cleanup)
     stack = contextlib.ExitStack()
