@@ -209,6 +209,11 @@ def _release(index: int, handle: Any, reusable: list[Streams]) -> None:
     _spare_streams[index].extend(reusable)
 
 
+def release_idle_workspaces(device: torch.device) -> None:
+    """Those that running the source and timing left. No graph is captured on these streams."""
+    release_workspaces([torch.cuda.default_stream(device), _own_stream(device.index)])
+
+
 def release_workspaces(streams: Iterable[torch.cuda.Stream]) -> None:
     """The next product on each stream allocates anew. Older versions can only release all."""
     release = _release_for_stream()

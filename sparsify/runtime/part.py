@@ -16,7 +16,7 @@ from sparsify.kernels.cpu.buffers import POOL
 from sparsify.reporting.data import QuantisationReport
 from sparsify.reporting.report import Report
 from sparsify.runtime.convention import Convention
-from sparsify.runtime.cuda_graphs import has_graphs, is_only_thread, release_workspaces
+from sparsify.runtime.cuda_graphs import has_graphs, is_only_thread, release_idle_workspaces
 from sparsify.runtime.functions import AnotherPath, AssumptionFailed, assume
 from sparsify.runtime.guard import Guard
 from sparsify.runtime.layers import CompiledLayer, hook_tables, nearest
@@ -217,8 +217,7 @@ class TracedPart(fx.GraphModule):
             return_freed_memory()
         elif self.device.type == "cuda":
             if self.uses_cuda_graphs and is_only_thread():
-                # Running the source left one, and no graph can be captured on this stream.
-                release_workspaces([torch.cuda.default_stream(self.device)])
+                release_idle_workspaces(self.device)
             gc.collect()
             torch.cuda.empty_cache()
         dismiss_threads()
