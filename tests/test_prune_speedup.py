@@ -216,12 +216,24 @@ def test_sensitivity_is_judged_on_samples_that_were_not_fitted(sizes, fitting, j
     assert tuple(map(list, sensitivity._split(sizes, 12))) == ([*range(fitting)], judging)
 
 
-@pytest.mark.gpu
-def test_real_times_on_a_gpu_give_a_faster_model(monkeypatch):
+def test_a_plan_is_measured_and_carried_out_on_the_models_device(device, monkeypatch):
+    class Steady(Speeds):
+        """It compiles and times, and then answers what an idle machine might."""
+
+        def savings(self, probes):
+            assert list(map(set, super().savings(probes))) == list(map(set, probes))
+            return NarrowingPays().savings(probes)
+
+        def race(self, masks):
+            assert min(super().race(masks)) > 0
+            return NarrowingPays().race(masks)
+
     levels = [Sparsity(INPUTS, 0.75), Sparsity("2:4", 0.5)]  # each costs a compile
     monkeypatch.setattr(sparsify.pruning, "levels_for", lambda *_: levels)
-    model = nn.Sequential(nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 2048))
-    model, x = model.cuda().half().eval(), torch.randn(16384, 2048, device="cuda")
-    sparsify.prune(model, speedup=2.1, data=[x])  # which warns if the plan falls short
+    monkeypatch.setattr(sparsify.pruning, "Speeds", Steady)
+    width, dtype = (2048, torch.float16) if device.type == "cuda" else (64, torch.float32)
+    model = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
+    model, x = model.to(device, dtype).eval(), torch.randn(8 * width, width, device=device)
+    sparsify.prune(model, speedup=4, data=[x])
     assert pattern_of(model[2].weight) == "channel"
-    assert model(x.half()).isfinite().all()
+    assert model(x.to(dtype)).isfinite().all()
