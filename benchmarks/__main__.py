@@ -63,7 +63,7 @@ def _networks(arguments: argparse.Namespace, masks: dict[int, Path]) -> bool:
     if arguments.reports is not None:
         arguments.reports.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        flags = arguments.profile, arguments.together, arguments.reports
+        flags = arguments.profile, arguments.reports
         return table.main(cases, Settings(Path(folder), torch.get_num_threads(), *flags))
 
 
@@ -99,12 +99,6 @@ def _parsed() -> argparse.Namespace:
     group.add_argument("--image-size", type=int, help="by default, each network's own")
     group.add_argument("--profile", action="store_true", help="list each row's slowest kernels")
     group.add_argument("--reports", type=Path, help="a folder for each row's report")
-    group.add_argument(
-        "--together",
-        action="store_true",
-        help="compile several at once on the GPU, with your own cache: quicker, but not cold, "
-        "and the choice of kernels is noisier; races still have the GPU alone",
-    )
     group = parser.add_argument_group("the table of accuracy")
     group.add_argument("--images", type=Path, help="a folder of them; without it, no such table")
     group.add_argument(
@@ -137,8 +131,6 @@ def _parsed() -> argparse.Namespace:
         parser.error("there is no CUDA GPU; pass --device cpu")
     if missing := set(arguments.only) - set(TABLES[arguments.device]):
         parser.error(f"{min(missing)} needs a CUDA GPU")
-    if arguments.together and arguments.device != "cuda":
-        parser.error("--together needs a CUDA GPU")
     if absent := [path for path in arguments.masks if not path.is_file()]:
         parser.error(f"there is no file {absent[0]}")
     if not all(0 <= percent < 100 for percent in arguments.zeros or ()):

@@ -17,12 +17,12 @@ WARM_CALLS = 4
 
 
 @contextlib.contextmanager
-def locked(path: Path, is_shared: bool = False) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
     """The system releases it if the process dies."""
     import fcntl
 
     with path.open("a+") as file:
-        fcntl.flock(file, fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX)
+        fcntl.flock(file, fcntl.LOCK_EX)
         try:
             yield
         finally:

@@ -35,7 +35,6 @@ class Settings:
     folder: Path  # empty; it takes the caches and the locks
     threads: int
     profiles: bool = False
-    together: bool = False
     reports: Path | None = None
 
     def folder_of(self, case: Case) -> Path:

@@ -7,9 +7,8 @@ A compile queues at a gate before its turn, so that a race waits for one compile
 import contextlib
 import copy
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +20,6 @@ from benchmarks.networks.building import build
 from benchmarks.networks.cases import Case
 from benchmarks.networks.measuring import OURS, Result, Settings
 from benchmarks.sharing import WARM_CALLS, locked, torch_compiled, turn
-from sparsify.calibration import programs
-from sparsify.calibration.measuring import Measurer
 from sparsify.errors import one_line
 from sparsify.support import private
 
@@ -30,22 +27,8 @@ PEER, IN_FP16 = "torch.compile", f"{OURS} in fp16"
 _ERRORS_OF_EAGER = 3  # a side may be this many times as far from fp32 as eager fp16 is
 
 
-def gate(settings: Settings, is_shared: bool = False) -> contextlib.AbstractContextManager[None]:
-    return locked(settings.folder / "gate.lock", is_shared)
-
-
-@contextlib.contextmanager
-def _compiling(settings: Settings) -> Iterator[None]:
-    """Alone, a compile holds the device throughout. Beside others, only while it times."""
-    if not settings.together:
-        with turn(settings.folder):
-            yield
-        return
-    with (
-        mock.patch.object(Measurer, "_measure", turn(settings.folder)(Measurer._measure)),
-        mock.patch.object(programs, "_race", turn(settings.folder)(programs._race)),
-    ):
-        yield
+def gate(settings: Settings) -> contextlib.AbstractContextManager[None]:
+    return locked(settings.folder / "gate.lock")
 
 
 @torch.no_grad()
@@ -59,12 +42,11 @@ def prepare_peer(case: Case, settings: Settings, result: Result) -> None:
 
 @torch.no_grad()
 def measure(case: Case, settings: Settings, result: Result) -> None:
-    if not settings.together:
-        measuring.use_caches(settings.folder_of(case) / OURS)
+    measuring.use_caches(settings.folder_of(case) / OURS)
     model, x = build(case)
     source = _reserved()
     with measuring.noting_warnings(result), contextlib.ExitStack() as stack:
-        with gate(settings, settings.together), _compiling(settings):
+        with gate(settings), turn(settings.folder):
             fast = measuring.compile_ours(model, x, case, settings, result)
             result.peak = _peak_running(fast, x)
             expected = _in_fp32(model, x)
@@ -76,7 +58,7 @@ def measure(case: Case, settings: Settings, result: Result) -> None:
         name = IN_FP16 if case.is_int8 else PEER
         try:
             if case.is_int8:
-                with gate(settings, settings.together), _compiling(settings):
+                with gate(settings), turn(settings.folder):
                     peer = sparsify.compile(model, x, progress=False)
             else:
                 peer = stack.enter_context(_peer(model, x, case, settings, 1))

@@ -19,7 +19,6 @@ from sparsify.errors import one_line
 
 # One compiles, one loads its peer or races, and the others get ready.
 _ROWS_AT_ONCE = 4
-_ROWS_TOGETHER = 12
 _LEAST_COMPILERS = 3  # for each peer
 
 Step = Callable[[Case, Settings, Result], None]
@@ -40,7 +39,7 @@ def main(cases: Sequence[Case], settings: Settings) -> bool:
             "Target",
             "RMS error, ours / peer's",
         ),
-        "Compile beside others, s" if settings.together else "Cold compile, s",
+        "Cold compile, s",
         f"Peak memory, ours / {'peer' if is_gpu else 'eager'}'s, MiB",
         "Runs as",
     ]
@@ -71,7 +70,7 @@ def _on_gpu(cases: Sequence[Case], settings: Settings) -> Iterator[tuple[Case, R
     at_once = min(len(cases), max(1, cores * 3 // 4))
     of_peers = replace(settings, threads=max(_LEAST_COMPILERS, cores // at_once))
     of_rows = replace(settings, threads=max(1, cores // _ROWS_AT_ONCE))
-    rows = ThreadPoolExecutor(_ROWS_TOGETHER if settings.together else _ROWS_AT_ONCE)
+    rows = ThreadPoolExecutor(_ROWS_AT_ONCE)
     try:
         # The first rows build their models meanwhile, and then wait.
         with on_gpu.gate(settings), ThreadPoolExecutor(at_once) as pool:
