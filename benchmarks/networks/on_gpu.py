@@ -49,6 +49,8 @@ def measure(case: Case, settings: Settings, result: Result) -> None:
         with gate(settings), turn(settings.folder):
             fast = measuring.compile_ours(model, x, case, settings, result)
             result.peak = _peak_running(fast, x)
+            if settings.profiles:
+                result.profile.append(_memory_at_rest(source))
             expected = _in_fp32(model, x)
             result.allowed_error += _ERRORS_OF_EAGER * measuring.error_of(model(x), expected)
         # The peer's peak is what it adds to the source. It may reuse gaps in what we hold.
@@ -94,6 +96,17 @@ def _reserved() -> float:
     gc.collect()
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved() / 2**20
+
+
+def _memory_at_rest(source: float) -> str:
+    """The rest of the peak is results, and whatever runs outside a CUDA graph."""
+    weights = _reserved() - source
+    segments = torch.cuda.memory_snapshot()
+    pools = [s["total_size"] >> 20 for s in segments if s["segment_pool_id"] != (0, 0)]
+    return (
+        f"MiB between calls: {source:.0f} for the source and input, {weights - sum(pools):.0f} for "
+        f"our weights, and graphs' segments of {sorted(pools, reverse=True)}"
+    )
 
 
 def _peak_running(model: Callable[..., Any], x: Tensor) -> float:
