@@ -463,4 +463,6 @@ def test_compile_quantises_from_data(cli, tmp_path):
     assert [layer["precision"] for layer in report["layers"]] == ["int8", "int8"]
     assert 0 < report["quantisation"]["relative_error"] < 0.05
     assert "In 8 bits" in cli("verify model nets.py:small")
+    torch.save(100 * torch.randn(2, 8, 6, 6), tmp_path / "unlike.pt")
+    assert "as --input FILE" in cli("verify model nets.py:small -i unlike.pt", status=1)
     assert "int8 needs --data" in cli(command, status=2)

@@ -157,6 +157,14 @@ def test_verify_allows_rounding_and_no_more(device):
     assert len(sparsify.benchmark(model, fast, x).layers) == 6
 
 
+def test_verify_allows_a_rare_value_to_saturate():
+    model, x = residual(), images(64)
+    fast = quantised(model, x[:2])
+    x[0, 0, 3, 3] = 12
+    result = sparsify.verify(model, fast, x)
+    assert result.layers[0].max_error > 10 * result.layer_tolerance
+
+
 def optimised(model, data):
     torch._dynamo.reset()
     options = {"dtype": torch.int8, "data": data, "kernels": ["csr"], "cuda_graphs": False}

@@ -43,8 +43,8 @@ def verify(
         example_input: A tensor, or a tuple of positional arguments.
         example_kwargs: The example's keyword arguments.
         tolerance: The relative RMS error allowed, in the result and in each layer. One element
-            may be off by ten times as much. By default it follows from the dtype, and in
-            8 bits from the errors in the report.
+            may be off by ten times as much, and by more in 8 bits. By default it follows from
+            the dtype, and in 8 bits from the errors in the report.
     """
     root = check_models(model, fast, "verify")
     is_number = isinstance(tolerance, numbers.Real) and not isinstance(tolerance, bool)
@@ -70,6 +70,10 @@ def _compare(pair: Pair, tolerance: float | None) -> Verification:
         each = max(each, _LEAST_INT8_TOLERANCE, 3 * max(own, default=0.0))
     # A NaN in the input may spread less far in the compiled model. One from a weight may not.
     is_clean = all(_is_finite(tensor) for tensor in pair.example.tensors)
+    saturates = pair.root.quantisation is not None
+
+    def check(call: LayerCall) -> None:
+        layers.append(_layer_error(call, each, is_clean, saturates))
 
     layers: list[LayerError] = []
     figures: list[tuple[float, float]] = []
@@ -81,10 +85,10 @@ def _compare(pair: Pair, tolerance: float | None) -> Verification:
             actual = pair.fast.outcome()
             tensors = list(zip(_floats(actual[0]), _floats(expected[0]), strict=False))
             figures += [errors(a, e) for a, e in tensors if a.shape == e.shape]
-            difference = difference or mismatch(actual, expected, whole)
+            difference = difference or mismatch(actual, expected, whole, saturates)
             for ours, theirs in tensors:
                 difference = difference or _hidden_by_nan(ours, theirs, is_clean)
-        pair.visit_layers(lambda call: layers.append(_layer_error(call, each, is_clean)), each)
+        pair.visit_layers(check, each)
     except (SparsifyError, Warning, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -133,13 +137,13 @@ def _problem(
     )
 
 
-def _layer_error(call: LayerCall, tolerance: float, is_clean: bool) -> LayerError:
+def _layer_error(call: LayerCall, tolerance: float, is_clean: bool, saturates: bool) -> LayerError:
     result = call.result
     known = (call.layer.name, call.call_index, call.kernel, tuple(result.shape))
     if call.counterpart is None:
         return LayerError(*known, None, None, "has no call of that name and form in the model")
     expected = call.counterpart.expected
-    problem = tensor_mismatch(result, expected, tolerance)
+    problem = tensor_mismatch(result, expected, tolerance, saturates)
     largest, rms = errors(result, expected) if result.numel() else (0.0, 0.0)
     return LayerError(*known, largest, rms, problem or _hidden_by_nan(result, expected, is_clean))
 

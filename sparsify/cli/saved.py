@@ -88,6 +88,8 @@ def verify(
     failure = next((result.problem for result in results if result.problem), None)
     if failure:
         failure = f"{failure.partition('; ')[0]}; {_SAME_SOURCE}"
+        if sparsify.report(fast).quantisation:
+            failure += "; an 8-bit model also needs a real sample, as --input FILE"
     data = {"passed": not failure, "results": [result.to_dict() for result in results]}
     data |= {"compared_with": str(request), "pruning": moved and moved.to_dict()}
     notes = wrapped([f"Compared with {request}.", *([str(moved)] if moved else [])])

@@ -59,8 +59,13 @@ def errors(actual: Tensor, expected: Tensor) -> tuple[float, float]:
     return max(f[0] for f in figures), (sum(f[1] for f in figures) / expected.numel()) ** 0.5
 
 
-def tensor_mismatch(actual: Tensor, expected: Tensor, tolerance: float) -> str | None:
-    """Why the values differ by an RMS error over `tolerance`, or None if they agree."""
+def tensor_mismatch(
+    actual: Tensor, expected: Tensor, tolerance: float, saturates: bool = False
+) -> str | None:
+    """Why the values differ by an RMS error over `tolerance`, or None if they agree.
+
+    Where `actual` `saturates`, as 8 bits do at rare large values, one element may be far off.
+    """
     if actual.shape != expected.shape:
         return f"has shape {tuple(actual.shape)}, not {tuple(expected.shape)}"
     if expected.numel() == 0 or expected.layout != torch.strided:
@@ -72,7 +77,7 @@ def tensor_mismatch(actual: Tensor, expected: Tensor, tolerance: float) -> str |
             f"differs in {wrong:.1%} of its elements" if wrong > min(0.3, 10 * tolerance) else None
         )
     largest, rms = errors(actual, expected)
-    if rms > tolerance or largest > _PEAK_OVER_RMS * tolerance:
+    if rms > tolerance or (largest > _PEAK_OVER_RMS * tolerance and not saturates):
         return (
             f"is off by {largest:.2g} at most and {rms:.2g} RMS, where {tolerance:.2g} is allowed"
         )
@@ -93,7 +98,7 @@ def steps_mismatch(actual: Tensor, expected: Tensor, most: int = 1, rms: float =
     return None
 
 
-def mismatch(actual: Any, expected: Any, tolerance: float) -> str | None:
+def mismatch(actual: Any, expected: Any, tolerance: float, saturates: bool = False) -> str | None:
     """Compares nested results: their structure, dtypes, strides and values."""
     (structure, tensors), (wanted, references) = (
         flatten(value, (Tensor, np.ndarray), strict=False) for value in (actual, expected)
@@ -104,7 +109,7 @@ def mismatch(actual: Any, expected: Any, tolerance: float) -> str | None:
         tensor, reference = torch.as_tensor(tensor), torch.as_tensor(reference)
         if tensor.dtype != reference.dtype:
             return f"is {tensor.dtype}, not {reference.dtype}"
-        if problem := tensor_mismatch(tensor, reference, tolerance):
+        if problem := tensor_mismatch(tensor, reference, tolerance, saturates):
             return problem
         if _telling_strides(tensor) != _telling_strides(reference):
             return f"has strides {tensor.stride()}, not {reference.stride()}"
