@@ -64,5 +64,5 @@ def test_nan_reaches_its_own_window_and_channel_alone():
 
 
 def test_other_groupings_are_refused():
-    with pytest.raises(Refusal, match="one filter for each channel"):
+    with pytest.raises(Refusal, match="one filter for each channel, got 16 filters of 1 channels"):
         make_problem(KERNEL, Geometry(8, 16, groups=8), (1, 4, 4)).configs(KERNEL)

@@ -46,8 +46,8 @@ class ColumnFilters:
 def _require_support(layer: Layer) -> None:
     geometry = layer.geometry
     if not geometry.groups == geometry.in_channels > 1:
-        # Without the layer's own numbers, so that the report says it once.
-        raise Refusal("depthwise needs a group for each channel")
+        # Without the number of channels, so that the report says it once.
+        raise Refusal(f"depthwise needs a group for each channel, got {geometry.groups}")
     if layer.formats and (taps := geometry.filter_length) > _MOST_EXACT_TAPS:
         raise Refusal(f"depthwise sums at most {_MOST_EXACT_TAPS} 8-bit taps exactly, got {taps}")
     require_engine("depthwise", layer)

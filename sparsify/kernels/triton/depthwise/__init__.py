@@ -89,7 +89,10 @@ class Packed:
 def _require_support(layer: Layer) -> None:
     geometry = layer.geometry
     if not geometry.is_depthwise:
-        raise Refusal("depthwise needs one filter for each channel")
+        raise Refusal(
+            f"depthwise needs one filter for each channel, got {geometry.out_channels} filters "
+            f"of {geometry.weight_shape[1]} channels"
+        )
     require_triton_layer("depthwise", layer)
     if geometry.filter_length > _MOST_TAPS:
         raise Refusal(f"depthwise needs at most {_MOST_TAPS} taps, got {geometry.filter_length}")
