@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import sparsify
-from benchmarks.timing import print_row, wall_times
+from benchmarks.timing import print_header, print_row, wall_times
 from sparsify.cli.checkpoints import load_checkpoint
 from sparsify.cli.images import Images, image_files, timm_preprocessing
 
@@ -41,8 +41,7 @@ def main(
 ) -> None:
     files = image_files(folder)
     header = ["Model", "Pruning", "KL", "Each half", "Same class", "Zeros", "Speed-up"]
-    print_row(header := [*header, "Seconds", "CPU seconds"])
-    print_row(["---"] * len(header))
+    print_header([*header, "Seconds", "CPU seconds"])
     for name in names:
         trial = _Trial(name, [files[::2], files[1::2]], device, weights)
         for method in methods:

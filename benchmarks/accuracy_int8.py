@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import sparsify
 from benchmarks.exporting import quantised, to_onnx
-from benchmarks.timing import print_row
+from benchmarks.timing import print_header, print_row
 from sparsify.cli.images import Images, image_files, timm_preprocessing
 from sparsify.kernels import KERNEL_NAMES
 
@@ -23,8 +23,7 @@ def main(folder: Path, names: Sequence[str], device: str) -> bool:
     import timm
 
     files, is_level = image_files(folder), True
-    print_row(header := ["Model", "Quantised by", "KL", "Each half", "Same class", "8-bit layers"])
-    print_row(["---"] * len(header))
+    print_header(["Model", "Quantised by", "KL", "Each half", "Same class", "8-bit layers"])
     for name in names:
         model = timm.create_model(name, pretrained=True).eval()
         halves = [torch.cat(list(Images(files[i::2], timm_preprocessing(model)))) for i in (0, 1)]

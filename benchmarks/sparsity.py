@@ -15,7 +15,7 @@ from benchmarks.models import (
     settle_norms,
 )
 from benchmarks.racing import HELD_DENSE
-from benchmarks.timing import print_row, wall_times
+from benchmarks.timing import print_header, print_row, wall_times
 from sparsify.ir.layer import Target
 
 
@@ -23,8 +23,7 @@ from sparsify.ir.layer import Target
 def main(masks: dict[int, Path], device: str) -> None:
     dtype = torch.float16 if device == "cuda" else torch.float32
     header = ["Model", "Batch", "Against", "Its us", "Our us", "Speed-up", "Layers by kernel"]
-    print_row(header)
-    print_row(["---"] * len(header))
+    print_header(header)
     is_held = Target.of(torch.device(device)).chip > 0
     all_kernels = [*HELD_DENSE, "two_four"] if is_held else None
     dense_kernels = list(HELD_DENSE) if is_held else "no_sparse"

@@ -36,9 +36,15 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
+    print_header(header)
+    for row in rows:
         print_row(row)
     print(flush=True)
+
+
+def print_header(header: Sequence[str]) -> None:
+    print_row(header)
+    print_row(["---"] * len(header))
 
 
 def print_row(cells: Sequence[str]) -> None:

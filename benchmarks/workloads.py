@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 import sparsify
+from benchmarks.models import pruned_resnet50
 from benchmarks.sharing import torch_compiled, turn
-from benchmarks.timing import in_new_process, print_row, wall_times
+from benchmarks.timing import in_new_process, print_header, print_row, wall_times
 from examples import matrix_products, threshold_pool, wide_filters
 
 _BURST_MICROSECONDS = 20_000
@@ -69,15 +71,15 @@ WORKLOADS = [
         )
         for p in ("fp32", "fp16")
     ),
+    Case("ResNet-50", functools.partial(pruned_resnet50, None, 0), (32, 3, 224, 224), "fp32"),
 ]
 
 
 def main() -> bool:
     """Whether the sides agreed on every result."""
     header = ["Model", "Batch", "Precision", "torch.compile, us", "sparsify, us", "Floor, us"]
-    print_row(header := [*header, "Speed-up", "Difference"])
-    print_row(["---"] * len(header))
-    is_sound = True
+    print_header([*header, "Speed-up", "Difference"])
+    results = []
     with tempfile.TemporaryDirectory() as folder:
 
         def apart(step: Callable[[Case, Path], Any], case: Case) -> Any:
@@ -86,12 +88,13 @@ def main() -> bool:
         with ThreadPoolExecutor(len(WORKLOADS)) as pool:
             list(pool.map(functools.partial(apart, _prepare_peer), WORKLOADS))
         with ThreadPoolExecutor(3) as pool:  # the next ones start up meanwhile
-            results = pool.map(functools.partial(apart, _measure), WORKLOADS)
-            for case, result in zip(WORKLOADS, results, strict=True):
+            coming = pool.map(functools.partial(apart, _measure), WORKLOADS)
+            for case, result in zip(WORKLOADS, coming, strict=True):
                 print_row(_cells(case, result))
-                is_sound &= result.difference <= _MOST_DIFFERENCE
-    print()
-    return is_sound
+                results.append(result)
+    mean = statistics.geometric_mean(result.peer / result.ours for result in results)
+    print(f"\nGeometric mean: {mean:.2f}x\n")
+    return all(result.difference <= _MOST_DIFFERENCE for result in results)
 
 
 def _cells(case: Case, result: Result) -> list[str]:

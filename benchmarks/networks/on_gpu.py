@@ -100,11 +100,11 @@ def _reserved() -> float:
 
 def _memory_at_rest(source: float) -> str:
     """The rest of the peak is results, and whatever runs outside a CUDA graph."""
-    weights = _reserved() - source
+    ours = _reserved() - source
     segments = torch.cuda.memory_snapshot()
     pools = [s["total_size"] >> 20 for s in segments if s["segment_pool_id"] != (0, 0)]
     return (
-        f"MiB between calls: {source:.0f} for the source and input, {weights - sum(pools):.0f} for "
+        f"MiB between calls: {source:.0f} for the source and input, {ours - sum(pools):.0f} for "
         f"our weights, and graphs' segments of {sorted(pools, reverse=True)}"
     )
 

@@ -14,7 +14,7 @@ import torch
 from benchmarks.networks import on_cpu, on_gpu
 from benchmarks.networks.cases import Case
 from benchmarks.networks.measuring import OURS, Result, Settings
-from benchmarks.timing import in_new_process, print_row
+from benchmarks.timing import in_new_process, print_header, print_row
 from sparsify.errors import one_line
 
 # One compiles, one loads its peer or races, and the others get ready.
@@ -43,8 +43,7 @@ def main(cases: Sequence[Case], settings: Settings) -> bool:
         f"Peak memory, ours / {'peer' if is_gpu else 'eager'}'s, MiB",
         "Runs as",
     ]
-    print_row(header)
-    print_row(["---"] * len(header))
+    print_header(header)
     is_sound = True
     for case, result in (_on_gpu if is_gpu else _on_cpu)(cases, settings):
         print_row(_cells(case, result))
