@@ -72,14 +72,15 @@ def _compare(pair: Pair, tolerance: float | None) -> Verification:
     is_clean = all(_is_finite(tensor) for tensor in pair.example.tensors)
     saturates = pair.root.quantisation is not None
 
-    def check(call: LayerCall) -> None:
-        layers.append(_layer_error(call, each, is_clean, saturates))
-
     layers: list[LayerError] = []
     figures: list[tuple[float, float]] = []
     results = _floats(expected[0])
     is_void = results and all(tensor.isnan().all() for tensor in results)
     difference = "cannot be checked, because the source's is all NaN" if is_void else None
+
+    def check(call: LayerCall) -> None:
+        layers.append(_layer_error(call, each, is_clean, saturates))
+
     try:
         for _ in range(WARM_CALLS + 1):
             actual = pair.fast.outcome()

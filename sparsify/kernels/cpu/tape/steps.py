@@ -195,7 +195,7 @@ class Windowed(Step):
             step.residual_pitch = encoder.strides(self.residual)[1]
             sweep.residual_gap = encoder.sites[self.residual.buffer].bands.gap
         if self.prologue:
-            pitches = (encoder.strides(vector)[1] for vector in filter(None, self._others))
+            pitches = (encoder.strides(vector)[1] for vector in filter(None, self.prologue[:2]))
             step.prologue = abi.Prologue(None, None, *pitches, *self.prologue[2:])
         if self.doubled:
             step.doubled = encoder.address(self.doubled.encode(encoder, sweep, self.slide, out))
