@@ -101,6 +101,11 @@ DEVICE void meet(u32 name, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// `bar.sync` promises that all who wait do so at the same instruction.
+DEVICE void meet_across_branches(u32 name, u32 threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
 DEVICE void signal_cluster() {
   if (SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }

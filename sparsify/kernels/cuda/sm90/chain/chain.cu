@@ -104,7 +104,7 @@ ENTRY_POINT(const __grid_constant__ TensorMap input, const __grid_constant__ Ten
     }
     if (COPY_WARPS > 4 && warp >= 4) clear_patch_slack(a, shared);
     __syncwarp();
-    meet(RINGS_READY, THREADS);
+    meet_across_branches(RINGS_READY, THREADS);
     if (WARPGROUPS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COPY_REGISTERS));
     if (!leads_warp) return;
     if (warp == 0) load_patches<BLANK_PATCHES>(a, input, addend, patches);
@@ -113,7 +113,7 @@ ENTRY_POINT(const __grid_constant__ TensorMap input, const __grid_constant__ Ten
     else if (warp - 3 < WEIGHT_RINGS) load_weights(a, chain, ring, nth(weights, ring));
   } else {
     clear_patch_slack(a, shared);
-    meet(RINGS_READY, THREADS);
+    meet_across_branches(RINGS_READY, THREADS);
     compute(a, chain, (warp - COPY_WARPS) / 4, patches, weights, results);
   }
 }
