@@ -86,7 +86,8 @@ def main() -> bool:
             return in_new_process(step, case, Path(folder))
 
         with ThreadPoolExecutor(len(WORKLOADS)) as pool:
-            list(pool.map(functools.partial(apart, _prepare_peer), WORKLOADS))
+            # One that finds no memory beside the others is built in its turn.
+            pool.map(functools.partial(apart, _prepare_peer), WORKLOADS)
         with ThreadPoolExecutor(3) as pool:  # the next ones start up meanwhile
             coming = pool.map(functools.partial(apart, _measure), WORKLOADS)
             for case, result in zip(WORKLOADS, coming, strict=True):

@@ -12,7 +12,7 @@ import sparsify
 from sparsify.runtime import cuda_graphs, replay
 from sparsify.runtime.arena import arena_for
 from sparsify.runtime.cuda_graphs import Graph, release_workspaces
-from sparsify.runtime.direct_replay import CALLS_TO_RECORD, Results, writing_into
+from sparsify.runtime.direct_replay import CALLS_TO_RECORD, LastRun, Results, writing_into
 from sparsify.runtime.partition import with_replays
 from sparsify.runtime.replay import CALLS_TO_EVICT, Lane, Lanes, Replayed
 from tests.cases import block, image
@@ -279,8 +279,9 @@ def test_results_are_made_where_the_caller_gets_them():
     x = torch.randn(4, 6)
     usual = Results(list(with_every_kind_of_result(x)))
     pieces, made = usual.new_pieces(), []
+    owners = LastRun().prepare(None, with_every_kind_of_result, [x])
     writing_into(
-        pieces, usual, lambda x: made.append(with_every_kind_of_result(x)) or made[-1], [x]
+        pieces, usual, owners, lambda x: made.append(with_every_kind_of_result(x)) or made[-1], [x]
     )()
     results = usual.held_in(pieces)
     assert_same(results, usual.tensors, 0)
@@ -288,6 +289,15 @@ def test_results_are_made_where_the_caller_gets_them():
         ours.data_ptr() == own.data_ptr() for ours, own in zip(results, made[-1], strict=True)
     ]
     assert in_place == [True, False, True, True]
+
+
+def test_a_capture_runs_first_unless_the_last_run_was_just_like_it():
+    last, body, x = LastRun(), mock.Mock(side_effect=torch.empty_like), torch.ones(256)
+    for signature, start, runs in [(0, 0, 1), (0, 64, 1), (0, 1, 2), (1, 1, 3), (1, 1, 3)]:
+        assert last.prepare(signature, body, [x[start:][:64]]) == {0: 0}
+        assert body.call_count == runs
+    in_another_thread(lambda: last.prepare(1, body, [x[1:65]]))
+    assert body.call_count == 4
 
 
 def test_an_arena_lets_later_tensors_use_the_inputs_memory():
@@ -311,6 +321,21 @@ def test_a_run_takes_one_segment_that_its_other_shapes_share():
         own = x[:batch].contiguous(memory_format=torch.channels_last)
         assert_same([fast(own) for _ in range(3)][-1], model(own))
     assert run._lanes.serving(0).pool.reserved_bytes() < 13 * x.nbytes
+
+
+@pytest.mark.gpu
+def test_recording_for_the_callers_addresses_takes_no_more_memory():
+    model = nn.Sequential(nn.Conv2d(32, 256, 1), nn.ReLU(), nn.Conv2d(256, 32, 3), nn.ReLU())
+    x = torch.randn(8, 32, 128, 128).to("cuda", memory_format=torch.channels_last)
+    fast = compile_checked(model.eval().cuda().requires_grad_(False), x, kernels="tiled")
+    other = x.clone()
+    torch.cuda.empty_cache()
+    fast(other)
+    before = torch.cuda.memory_reserved()
+    for _ in range(2 * CALLS_TO_RECORD):
+        fast(other)
+    assert copying_replays(lambda: fast(other))[1] == 0
+    assert torch.cuda.memory_reserved() < before + x.nbytes
 
 
 def copying_replays(function):

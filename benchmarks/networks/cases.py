@@ -18,6 +18,13 @@ _TARGETS = {
         ("mobilenet_v2", 32, 90): 1.95,
         ("efficientnet_b0", 32, 90): 1.68,
         ("mobilenet_v2", 32, 0): 1.95,
+        # And on these, on an H100 but for the last.
+        ("resnet50", 1, 0): 2.32,
+        ("resnet50", 32, 0): 2.16,
+        ("resnet50", 256, 0): 2.33,
+        ("resnet50", 1, 90): 2.30,
+        ("resnet50", 32, 90): 2.23,
+        ("resnet50", 256, 90): 2.34,
     },
     "cpu": {
         ("yolov8s", 1, 90): 2.6,

@@ -14,9 +14,11 @@ from sparsify.runtime.partition import CAPTURABLE, between, extract, has_effects
 class SideBySide(nn.Module):
     """Gives every branch all the values, and returns each one's result.
 
-    Memory is safe without `record_stream`: the inputs outlive the join, and a side stream reuses
-    what it freed only after the next fork. That needs one forking stream, so anywhere but in a
-    capture the branches take turns.
+    Each stream keeps memory of its own, so the first branch stays on the forking stream.
+
+    Memory is safe without `record_stream`. The inputs outlive the join, and a side stream reuses
+    what it freed only after the next fork. The first branch is recorded last, so that no other
+    gets what it freed. That needs one forking stream, so anywhere but in a capture they take turns.
     """
 
     def __init__(self, branches: Sequence[Callable[..., Any]]) -> None:
@@ -24,20 +26,22 @@ class SideBySide(nn.Module):
         self.branches = branches
 
     def forward(self, *values: Any) -> list[Any]:
+        first, *others = self.branches
         if (streams := capturing.get()) is None:
-            return [branch(*values)[0] for branch in self.branches]
-        main, *sides = streams[: 1 + len(self.branches)]
+            results = [branch(*values)[0] for branch in others]
+            return [first(*values)[0], *results]
+        main, *sides = streams[: len(self.branches)]
         results = []
         for side in sides:
             side.wait_stream(main)
         try:
-            for index, branch in enumerate(self.branches):
+            for index, branch in enumerate(others):
                 with torch.cuda.stream(sides[index % len(sides)]):
                     results.append(branch(*values)[0])
+            return [first(*values)[0], *results]
         finally:
             for side in sides:
                 main.wait_stream(side)
-        return results
 
 
 def gather_branches(module: fx.GraphModule) -> None:

@@ -27,7 +27,7 @@ from sparsify.support.log import logger
 from sparsify.support.storages import borrowed, laid_over, memory_of
 
 _ATTEMPTS = 3  # without a green context, another thread's wait for the device spoils a capture
-_STREAMS = 5  # one to capture on, and four for branches
+_STREAMS = 4  # one to capture on, and the others for branches
 _RELEASE_FOR_STREAM = "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st"
 
 Streams = list[torch.cuda.Stream]

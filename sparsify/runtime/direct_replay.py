@@ -6,6 +6,7 @@ Results are still new tensors, which no later call can reach while they live.
 """
 
 import itertools
+import threading
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
@@ -23,12 +24,14 @@ from sparsify.support.structure import tensors_in
 CALLS_TO_RECORD = 4  # doubles with each graph, so that addresses that wander cost few captures
 _MOST_GRAPHS = 4
 _MOST_REMEMBERED = 64
+_ALIGNMENT = 256  # bytes; no kernel is chosen by a coarser one
 _ALLOCATORS = frozenset(
     (torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted)
     + (Tensor.new_empty, Tensor.new_empty_strided)
 )
 
 Addresses = tuple[int, ...]
+Owners = dict[int, int]  # by an allocation's number, the piece of the results that it becomes
 
 
 class Results:
@@ -94,16 +97,39 @@ class DirectGraphs:
             self._graphs.popitem(last=False)
 
 
+class LastRun:
+    """A capture needs a run just like it first: cuDNN plans for each thread and alignment.
+
+    A run takes as much memory again as the graphs do, so the last one counts if it can.
+    """
+
+    def __init__(self) -> None:
+        self._known: tuple[object, Owners] | None = None
+
+    def forget(self) -> None:
+        self._known = None
+
+    def prepare(self, signature: object, body: Callable[..., Any], values: Sequence[Any]) -> Owners:
+        offsets = [tensor.data_ptr() % _ALIGNMENT for tensor in tensors_in(values)]
+        key = signature, threading.current_thread(), offsets
+        if (known := self._known) is None or known[0] != key:
+            known = self._known = key, _allocations_of_results(body, values)
+        return known[1]
+
+
 def writing_into(
-    pieces: list[Tensor], usual: Results, body: Callable[..., Any], values: Sequence[Any]
+    pieces: list[Tensor],
+    usual: Results,
+    owners: Owners,
+    body: Callable[..., Any],
+    values: Sequence[Any],
 ) -> Callable[[], None]:
-    """Work that leaves `body`'s results in `pieces`. It runs `body` once, to prepare.
+    """Work that leaves `body`'s results in `pieces`.
 
     A result that a kernel allocates for itself is made there. One of torch's is copied there.
     """
     # The caller's may be inference tensors, which could not be written to here.
     pieces = [laid_over(piece.untyped_storage(), piece) for piece in pieces]
-    owners = _allocations_of_results(body, values)
 
     def work() -> None:
         numbers = itertools.count()
@@ -135,8 +161,7 @@ def is_lazy(tensor: Tensor) -> bool:
     return tensor.is_neg() or tensor.is_conj()
 
 
-def _allocations_of_results(body: Callable[..., Any], values: Sequence[Any]) -> dict[int, int]:
-    """By an allocation's number, the piece of the results that it becomes."""
+def _allocations_of_results(body: Callable[..., Any], values: Sequence[Any]) -> Owners:
     numbers = itertools.count()
     made: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 

@@ -22,7 +22,7 @@ from sparsify.runtime.cuda_graphs import (
     is_only_thread,
     may_capture_unnoticed,
 )
-from sparsify.runtime.direct_replay import DirectGraphs, Results, is_lazy, writing_into
+from sparsify.runtime.direct_replay import DirectGraphs, LastRun, Results, is_lazy, writing_into
 from sparsify.support import private
 from sparsify.support.log import logger
 from sparsify.support.storages import borrowed, laid_over, memory_of
@@ -149,11 +149,12 @@ class Replayed(nn.Module):
         self._boxed = boxed or (lambda values: body(*values))
         self._lanes, self._device = lanes, lanes.device
         self._name = object()  # a lane that held the run itself would make a cycle
+        self._last_run = LastRun()
 
     def forward(self, *values: Any) -> Any:
         key = self._signature(values)
         if key is None:
-            return self.body(*values)
+            return self._run(values)
         stream = private.current_raw_stream(self._device.index)
         lane = self._lanes.serving(stream)
         with lane.lock:
@@ -170,8 +171,12 @@ class Replayed(nn.Module):
                 if key in table:  # and not evicted by now
                     table[key] = recording
         if recording is None:
-            return self.body(*values)
+            return self._run(values)
         return self._replay(recording, values, lane, stream)
+
+    def _run(self, values: tuple[Any, ...]) -> Any:
+        self._last_run.forget()
+        return self.body(*values)
 
     def _replay(
         self, recording: _Recording, values: tuple[Any, ...], lane: Lane, stream: int
@@ -186,7 +191,8 @@ class Replayed(nn.Module):
                 return lane.replay(recording, given, pieces, direct, stream)
         try:
             with _as_for_recording():
-                work = writing_into(pieces, recording.results, self.body, values)
+                owners = self._last_run.prepare(self._signature(values), self.body, values)
+                work = writing_into(pieces, recording.results, owners, self.body, values)
                 direct = self._capture(work, lane)[0]
         except (Refusal, RuntimeError) as error:
             logger.debug("a CUDA graph goes on copying its tensors: %s", error)
@@ -275,6 +281,7 @@ class Replayed(nn.Module):
 
     def _record(self, values: tuple[Any, ...], lane: Lane) -> _Recording:
         arena = arena_for(self._boxed, _copies(values))
+        self._last_run.prepare(self._signature(values), self.body, _copies(values))
 
         def work() -> tuple[list[Tensor], Any]:
             # In the pool, whose memory only this lane's later graphs can get.
