@@ -397,6 +397,43 @@ def test_where_the_source_is_only_faster_the_graph_is_exported(exported):
     assert_same(exported(fast)(x), model(x))
 
 
+def hooks_itself_once(self, x):
+    if not getattr(self, "is_hooked", False):
+        self.body.register_forward_hook(lambda module, args, result: result * 2)
+        self.is_hooked = True
+    return self.body(x)
+
+
+def test_a_model_that_sets_itself_up_exports_before_its_first_call(exported):
+    model, x = module_of(hooks_itself_once, body=block()), image()
+    assert_same(exported(forced(model, x))(x), 2 * model.body(x))
+
+
+def keeps_its_first_mean(self, x):
+    vars(self).setdefault("mean", x.mean())
+    return self.body(x - self.mean)
+
+
+def hooks_itself_each_time(self, x):
+    self.body.register_forward_hook(lambda module, args, result: None)
+    return self.body(x)
+
+
+def changes_from_its_third_call(self, x):
+    scale = 2 if getattr(self, "has_run_twice", False) else 1
+    self.has_run_twice, self.has_run = hasattr(self, "has_run"), True
+    return self.body(x) * scale
+
+
+@pytest.mark.parametrize(
+    "forward", [keeps_its_first_mean, hooks_itself_each_time, changes_from_its_third_call]
+)
+def test_state_that_only_looks_like_setting_up_is_refused(forward, tmp_path):
+    fast = sparsify.compile(module_of(forward, body=block()), image())
+    with pytest.raises(sparsify.SparsifyError, match="keeps state"):
+        export(fast, tmp_path / "model.pt2")
+
+
 def test_what_cannot_be_exported_says_why_and_leaves_the_old_file(tmp_path):
     path, x = tmp_path / "model.pt2", image()
     path.write_bytes(b"old")

@@ -10,6 +10,7 @@ from sparsify.errors import SparsifyError
 from sparsify.exporting.traceable import compiled_autocast
 from sparsify.runtime.part import TracedPart
 from sparsify.runtime.rehearsal import Rehearsal
+from sparsify.runtime.state import Snapshot
 from sparsify.support.comparison import mismatch, model_tolerance
 from sparsify.support.example import Example
 from sparsify.support.structure import map_tensors
@@ -22,10 +23,11 @@ def expected_outcome(root: TracedPart, example: Example) -> Any:
     try:
         with rehearse(), compiled_autocast(root):
             outcome = _outcome(root, example)
+            is_steady = _is_steady(root, example, rehearse.snapshot, outcome)
             changed = rehearse.snapshot.restore()
     finally:
         root.has_warned[:] = has_warned
-    if changed:
+    if changed and not is_steady:
         raise SparsifyError(
             f"this model's {min(type(module).__name__ for module in changed)} keeps state "
             "between calls, which an exported program would not; use sparsify.save or torch.save"
@@ -33,10 +35,21 @@ def expected_outcome(root: TracedPart, example: Example) -> Any:
     return outcome
 
 
+def _is_steady(root: TracedPart, example: Example, before: Snapshot, outcome: Any) -> bool:
+    """`transformers` installs hooks on a model's first call, which tracing does again."""
+    if not before.has_only_set_up():
+        return False
+    after = Snapshot(root.python_model)
+    return not _mismatch(root, _outcome(root, example), outcome) and not after.restore()
+
+
 def difference(root: TracedPart, program: nn.Module, example: Example, expected: Any) -> Any:
     """How the program's outcome differs, if it does. Raises if the program refuses the call."""
     with Rehearsal(None)():
-        actual = _outcome(program, example)
+        return _mismatch(root, _outcome(program, example), expected)
+
+
+def _mismatch(root: TracedPart, actual: Any, expected: Any) -> str | None:
     dtypes = [layer.dtype for part in root.parts for _, layer in part.layers()]
     tolerance = model_tolerance(dtypes, root.device.type == "cuda")
     rounding = root.quantisation.tolerance if root.quantisation else 0.0

@@ -94,6 +94,17 @@ class Snapshot:
             _put_back(value, saved)
         return {owner for owner, _, _ in changed}
 
+    def has_only_set_up(self) -> bool:
+        """Whether modules have gained hooks or turned flags on, and nothing that holds data."""
+
+        def is_set_up(owner: nn.Module, value: Any, saved: Any) -> bool:
+            if value is not owner:
+                return any(value is vars(owner).get(name) for name in HOOK_TABLES)
+            old = dict(saved)
+            return all(new is True or new is old.get(name) for name, new in contents_of(owner))
+
+        return bool(changed := self._changed()) and all(is_set_up(*entry) for entry in changed)
+
     def _changed(self) -> list[tuple[nn.Module, Any, Any]]:
         with private.without_torch_function():
             return [entry for entry in self._saved if not _is_unchanged(*entry[1:])]
