@@ -78,7 +78,7 @@ DEVICE void run_body(const Arguments& a, const Chain& chain, u32 group, Ring pat
                      Ring results) {
   for (u32 tile = blockIdx.x; tile < a.tiles; tile += gridDim.x) {
     if (HEAD_BLOCKS) pass_over(patches, a.tile_patches - a.shortcut_chunks);
-    if (HEAD_BLOCKS) meet(HEAD_WRITTEN, 128 * WARPGROUPS);
+    if (HEAD_BLOCKS) meet_across_branches(HEAD_WRITTEN, 128 * WARPGROUPS);
     Ring unread = patches;
 #pragma unroll 1
     for (int i = 0; i < BODY_PATCHES; i++, unread.advance()) unread.await_filled();
@@ -147,7 +147,7 @@ DEVICE void run_ends(const Arguments& a, const Chain& chain, u32 group, Ring pat
                                                       blank.buffer());
       };
       run_end<false>(a, 0, group, patches, a.tile_patches - a.shortcut_chunks, weights, finish);
-      meet(HEAD_WRITTEN, 128 * WARPGROUPS);
+      meet_across_branches(HEAD_WRITTEN, 128 * WARPGROUPS);
       pass_over(patches, BODY_PATCHES);
     }
     if constexpr (TAIL_BLOCKS > 0) {
