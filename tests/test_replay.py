@@ -1,6 +1,7 @@
 """CUDA graphs: used where they are safe, and never seen from outside."""
 
 import gc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -11,7 +12,7 @@ from torch import nn
 import sparsify
 from sparsify.runtime import cuda_graphs, replay
 from sparsify.runtime.arena import arena_for
-from sparsify.runtime.cuda_graphs import Graph, release_workspaces
+from sparsify.runtime.cuda_graphs import Graph, Pool, release_workspaces
 from sparsify.runtime.direct_replay import CALLS_TO_RECORD, LastRun, Results, writing_into
 from sparsify.runtime.partition import with_replays
 from sparsify.runtime.replay import CALLS_TO_EVICT, Lane, Lanes, Replayed
@@ -336,6 +337,25 @@ def test_recording_for_the_callers_addresses_takes_no_more_memory():
         fast(other)
     assert copying_replays(lambda: fast(other))[1] == 0
     assert torch.cuda.memory_reserved() < before + x.nbytes
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs torch's CUDA wheels")
+def test_measuring_a_pool_does_not_free_its_number():
+    pool, references = Pool(torch.device("cuda", 0)), [int("1000000")] * 8
+    pool._handle = 0, references[0]  # Python never frees a number up to 256
+    before = sys.getrefcount(references[0])
+    assert pool.reserved_bytes() == 0
+    after = sys.getrefcount(references[0])
+    assert after == before
+
+
+@pytest.mark.gpu
+def test_a_process_may_make_hundreds_of_pools():
+    for _ in range(300):
+        pool = Pool(torch.device("cuda", 0))
+        for _ in range(2):
+            pool.capture(lambda: torch.zeros(1, device="cuda"))
+            assert pool.reserved_bytes() == 2**21
 
 
 def copying_replays(function):
