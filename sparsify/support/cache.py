@@ -100,15 +100,21 @@ def _digest(text: str) -> str:
 
 
 @functools.cache
-def _software(is_for_gpu: bool) -> tuple[object, ...]:
+def code_digest() -> str:
+    """Of sparsify's own code, as far as a kernel or its time depends on it."""
     sources = hashlib.sha256()
     for folder in ("ir", "kernels", "calibration"):
         for path in sorted((Path(__file__).parents[1] / folder).rglob("*")):
             if path.suffix in (".py", ".c", ".h", ".cu", ".cuh"):
                 sources.update(path.read_bytes())
+    return sources.hexdigest()
+
+
+@functools.cache
+def _software(is_for_gpu: bool) -> tuple[object, ...]:
     try:
         triton = importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
         triton = str(importlib.util.find_spec("triton") is not None)
     cudnn = torch.backends.cudnn.version() if is_for_gpu else None  # it raises beside an old card
-    return torch.__version__, triton, cudnn, sources.hexdigest()
+    return torch.__version__, triton, cudnn, code_digest()

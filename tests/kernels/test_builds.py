@@ -1,5 +1,7 @@
 """The Triton kernels compile for real GPUs, whether or not there is one here."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -12,7 +14,7 @@ from sparsify.kernels.building import build_all, dry_run
 from sparsify.kernels.max_pool import Window, max_pool
 from sparsify.kernels.triton import csr as triton_csr
 from sparsify.kernels.triton import depthwise, launch, tiled
-from sparsify.support.workers import keeping_the_worker
+from sparsify.support.workers import keeping_the_worker, running
 from tests.kernels.harness import AMPERE, HOPPER, in_layout, make_problem, triton_helpers
 from tests.kernels.test_fused import IN_TRITON, draw_case
 
@@ -73,6 +75,26 @@ def test_fused_programs_build(target, monkeypatch):
     names = {function.rpartition(":")[2] for function in kinds}
     assert names >= {"convolve_and_pool", "stack", "sweep", "average", "classify", "excite"}
     assert build_all(kinds.values(), always=True) == {}
+
+
+def key_of_the_last(programs):
+    return [program.build() for program in programs][-1].hash
+
+
+def test_a_program_is_found_in_the_cache_whatever_was_built_before(monkeypatch):
+    monkeypatch.setattr(launch, "capability_of", lambda device: 90)
+    with dry_run() as programs, triton_helpers():
+        problem = make_problem(tiled.KERNEL, Geometry(64, 72), (2, 8, 8), torch.half, target=HOPPER)
+        x, _ = problem.operands()
+        max_pool(in_layout(x, "NHWC"), Window((3, 3), (2, 2), (1, 1), (1, 1), False))
+        problem.run(tiled.KERNEL, problem.configs(tiled.KERNEL)[0], x, None)
+    pool, *_, product = programs
+    unaligned = product._replace(arguments=(("*fp16", False), *product.arguments[1:]))
+    keys = []
+    for own in ([product], [pool, product], [unaligned]):
+        with running([functools.partial(key_of_the_last, own)], always=True) as replies:
+            keys += [reply.result for reply in replies]
+    assert all(keys) and keys[0] == keys[1] != keys[2]
 
 
 def test_bands_and_wide_strips_build(monkeypatch):

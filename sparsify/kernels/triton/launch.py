@@ -29,6 +29,7 @@ from sparsify.kernels.building import deferred
 from sparsify.kernels.cuda.launch import Launch, load_function
 from sparsify.kernels.cuda.store import remembered
 from sparsify.support import private
+from sparsify.support.cache import code_digest
 from sparsify.support.cuda_driver import Context
 
 # Leaves room for a whole tile past the end of the largest tensor that 32-bit offsets address.
@@ -106,6 +107,8 @@ class TritonProgram(NamedTuple):
         }
         with _compiling:
             source = ASTSource(function, signature, constants, aligned)
+            # Triton 3.6's key changes with what was built before, so it would miss a worker's code.
+            source.hash = hashlib.sha256(repr((code_digest(), self)).encode()).hexdigest
             binary = triton.compile(source, GPUTarget("cuda", self.capability, 32), options)
         if self.chip:
             ptx, backend = binary.asm["ptx"], make_backend(GPUTarget("cuda", self.chip, 32))
