@@ -340,13 +340,16 @@ def test_recording_for_the_callers_addresses_takes_no_more_memory():
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs torch's CUDA wheels")
-def test_measuring_a_pool_does_not_free_its_number():
-    pool, references = Pool(torch.device("cuda", 0)), [int("1000000")] * 8
-    pool._handle = 0, references[0]  # Python never frees a number up to 256
-    before = sys.getrefcount(references[0])
-    assert pool.reserved_bytes() == 0
-    after = sys.getrefcount(references[0])
-    assert after == before
+def test_measuring_a_pool_frees_nothing_of_pythons():
+    def measure():
+        assert not any(pool.reserved_bytes() for _ in range(50))
+        return [sys.getrefcount(value) for value in (numbers[0], False, True, None)]
+
+    pool, numbers = Pool(torch.device("cuda", 0)), [int("1000000")] * 200
+    pool._handle = 0, numbers[0]  # Python never frees a number up to 256
+    gc.collect()
+    before, after = measure(), measure()
+    assert all(old - new < 25 for old, new in zip(before, after, strict=True))
 
 
 @pytest.mark.gpu

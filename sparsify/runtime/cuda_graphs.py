@@ -143,8 +143,7 @@ class Pool:
         return [laid_over(storages[memory_of(tensor)], tensor) for tensor in tensors]
 
     def _segments(self) -> list[range]:
-        # Given the handle, torch would drop a reference to each of its numbers, and so free them.
-        every = torch.cuda.memory_snapshot(include_traces=False) if self._handle else ()
+        every = private.memory_snapshot()["segments"] if self._handle else ()
         found = (segment for segment in every if segment["segment_pool_id"] == self._handle)
         return [range(s["address"], s["address"] + s["total_size"]) for s in found]
 

@@ -42,6 +42,8 @@ NAMES = {
     "begin_allocating_to_pool": "torch._C._cuda_beginAllocateCurrentThreadToPool",
     "end_allocating_to_pool": "torch._C._cuda_endAllocateToPool",
     "release_pool": "torch._C._cuda_releasePool",
+    # The public function drops a reference to each of its arguments, which in time frees them.
+    "memory_snapshot": "torch.cuda.memory._snapshot",
     "cuda_sleep": "torch.cuda._sleep",
     "addmm_activation": "torch._addmm_activation",
     # oneDNN
