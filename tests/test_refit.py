@@ -312,6 +312,7 @@ def test_a_graph_that_raises_does_not_pass_the_check_by_falling_back(monkeypatch
 def test_a_changed_cuda_header_changes_every_key(monkeypatch, tmp_path):
     (tmp_path / "kernels").mkdir()
     monkeypatch.setattr(cache, "__file__", str(tmp_path / "support" / "cache.py"))
+    monkeypatch.setattr(cache, "code_digest", cache.code_digest.__wrapped__)
     hashes = set()
     for text in ("a", "b"):
         (tmp_path / "kernels" / "shared.cuh").write_text(text)
