@@ -1,4 +1,5 @@
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import torch
@@ -86,3 +87,8 @@ def layer_named(fast, name):
 def compiled_layer(fast, name):
     """The layer in the graph. `fast.get_submodule(name)` is the source's."""
     return next(layer for layer in compiled_layers(fast) if layer.name == name)
+
+
+def in_another_thread(function):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
