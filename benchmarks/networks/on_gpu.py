@@ -101,7 +101,7 @@ def _reserved() -> float:
 def _memory_at_rest(source: float) -> str:
     """The rest of the peak is results, and whatever runs outside a CUDA graph."""
     ours = _reserved() - source
-    segments = torch.cuda.memory_snapshot()
+    segments = private.memory_snapshot()["segments"]
     pools = [s["total_size"] >> 20 for s in segments if s["segment_pool_id"] != (0, 0)]
     return (
         f"MiB between calls: {source:.0f} for the source and input, {ours - sum(pools):.0f} for "
