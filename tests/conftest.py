@@ -30,6 +30,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--capability", type=int, help="hold a newer GPU to this card, such as 80")
+    parser.addoption("--masks", type=Path, action="append", default=[], help="ResNet-50's, as .npz")
+
+
+def pytest_generate_tests(metafunc):
+    if "masks" in metafunc.fixturenames:
+        metafunc.parametrize("masks", metafunc.config.getoption("--masks"), ids=str)
 
 
 def pytest_configure(config):
