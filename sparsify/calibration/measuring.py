@@ -265,8 +265,8 @@ def _programs(
     """What each choice compiles, which depends on the region's shape and not on its masks."""
     needs: dict[tuple[Subject, Choice], list[Buildable]] = {}
     for subject, choices in missing.items():
-        # A dry run of a library's kernel, or of any on a CPU, would be a real run.
-        for choice in (c for c in choices if c.kernel.name != "dense" and c.kernel.device != "cpu"):
+        # For other kernels, a dry run would be a real run.
+        for choice in (c for c in choices if c.kernel.device == "cuda"):
             if (key := (subject.without_mask(), choice)) not in needs:
                 # What goes wrong here goes wrong again, and is reported, when measuring.
                 with contextlib.suppress(Exception):

@@ -31,6 +31,10 @@ def dry_run() -> Iterator[list[Buildable]]:
         _collected.reset(token)
 
 
+def is_dry_run() -> bool:
+    return _collected.get() is not None
+
+
 def deferred(program: Buildable) -> bool:
     """True in a dry run, where the caller must skip building and launching `program`."""
     programs = _collected.get()

@@ -5,8 +5,10 @@ import torch
 
 from sparsify.ir.activations import Activation
 from sparsify.ir.layer import Geometry
+from sparsify.kernels.building import dry_run
+from sparsify.kernels.triton import launch
 from sparsify.kernels.vendor import cudnn
-from tests.kernels.harness import in_layout, make_problem
+from tests.kernels.harness import in_layout, make_problem, triton_helpers
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC", "sliced"])
@@ -60,3 +62,23 @@ def test_a_weight_larger_than_the_input_and_the_output_is_not_copied():
         cudnn.KERNEL, Geometry(32, 16), (15, 1, 1), torch.float16, is_linear=True
     )
     assert [call.function for call in problem.configs(cudnn.KERNEL)] == ["matmul"]
+
+
+@pytest.mark.parametrize("has_residual", [False, True])
+@pytest.mark.parametrize("geometry", [Geometry(3, 10, (3, 3), (2, 2)), Geometry(32, 16)], ids=str)
+def test_a_dry_run_lists_what_a_real_one_launches(geometry, has_residual, monkeypatch):
+    options = {"activation": Activation("silu"), "has_residual": has_residual}
+    problem = make_problem(cudnn.KERNEL, geometry, (2, 7, 9), torch.float16, **options)
+    x, residual = (in_layout(operand, "NHWC") for operand in problem.operands())
+    for call in problem.configs(cudnn.KERNEL):
+        with triton_helpers(), monkeypatch.context() as patch:
+            patch.setattr(cudnn.portable, "product", None)
+            with dry_run() as listed:
+                dry = problem.run(cudnn.KERNEL, call, x, residual)
+        launched = []
+        with triton_helpers(), monkeypatch.context() as patch:
+            patch.setattr(launch, "deferred", launched.append)
+            real = problem.run(cudnn.KERNEL, call, x, residual)
+        assert (dry.shape, dry.stride(), dry.dtype) == (real.shape, real.stride(), real.dtype)
+        assert any(program.function.endswith(":finish") for program in listed)
+        assert listed == launched, call
