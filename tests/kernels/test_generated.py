@@ -1,6 +1,7 @@
 """Kernels that are generated from a dataflow: on the GPU, or else in Triton's interpreter."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -81,6 +82,28 @@ def test_reductions_that_no_tile_holds(function, layout):
     side = 97 if HAS_GPU or layout is not LAST else 25
     inputs = [torch.randn(2, 4, side, 91 if side > 25 else 23) + 3 for _ in range(2)]
     check(function, [x.to(GPU_OR_INTERPRETER, memory_format=layout) for x in inputs], False)
+
+
+@pytest.mark.parametrize("groups", [3, 6])
+@pytest.mark.parametrize("result", [torch.contiguous_format, LAST])
+def test_a_channels_last_group_norm_that_no_tile_holds(groups, result):
+    def function(x, y):
+        return (F.group_norm(x, groups) + y).contiguous(memory_format=result)
+
+    inputs = [torch.randn(2, 24, 9, 16) + torch.arange(24.0)[:, None, None] for _ in range(2)]
+    check(function, [x.to(GPU_OR_INTERPRETER, memory_format=LAST) for x in inputs], False)
+
+
+def test_a_transpose_reads_along_its_rows():
+    def function(x, y):
+        return (x + y).contiguous()
+
+    x = torch.randint(-4, 5, (2, 32, 3, 8)).to(GPU_OR_INTERPRETER, torch.half, memory_format=LAST)
+    check(function, [x, x * 2], True)
+    with dry_run() as programs:
+        run(traced(function), [x, x * 2])
+    # Only with the pixels as its columns are the rows and their count marked as vectors.
+    assert re.search(r"row_inside = row < \(n\d \* 8\)", programs[0].function)
 
 
 def test_slices_are_read_and_written_where_they_lie():

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -24,6 +25,7 @@ from sparsify.ir.primitives import (
     Reshape,
     Shape,
     Softmax,
+    View,
 )
 from sparsify.kernels.triton.generated.indexing import Index, counter
 from sparsify.kernels.triton.generated.products import Tile, product
@@ -36,6 +38,7 @@ from sparsify.kernels.triton.pointwise.support import channel_block
 _LONGEST_ROW = 8192  # that a tile reduces
 _LONGEST_STRIDED_ROW = 512  # whose tiles need many rows as well
 _MOST_PARTS = 256
+_NARROWEST_PART = 16  # in columns
 _BLOCKS_TO_FILL = 512
 
 Store = tuple[Value, Buffer]
@@ -106,6 +109,9 @@ class Schedule:
                     return self._tiles(stores, axes, length, self._all_but_reductions)
         order = _order(value.shape, buffer.strides)
         axes = _columns(order, value.shape, lambda n: n < 8 or (n % 8 > 0 and n < 128))
+        read = self._memory_order(value)
+        if read and read[-1] not in axes:  # a transpose reads whole lines if rows run along that
+            axes = order[order.index(read[-1]) + 1 :]
         self._tiles(stores, axes, 0, self._prepare)
 
     def _all_but_reductions(self, value: Value) -> None:
@@ -116,7 +122,8 @@ class Schedule:
     def _prepare(self, value: Value) -> None:
         op, axes = value.op, value.reduced_axes
         if axes and not self._fits_a_tile(value):
-            simpler = self._in_parts(value, op) if isinstance(op, Reduce) else _spelt_out(value)
+            is_plain = isinstance(op, Reduce)
+            simpler = self._in_parts(value, op) if is_plain else self._spelt_out(value)
             value.op, value.operands = simpler.op, simpler.operands
             return
         is_reduced = isinstance(op, Reduce)
@@ -193,7 +200,7 @@ class Schedule:
         """Blocks reduce a share of the rows each. What is returned reduces their results."""
         (x,) = value.operands
         order = self._memory_order(x)
-        axes = _columns(order, x.shape, lambda n: n < 16)
+        axes = _columns(order, x.shape, lambda n: n < _NARROWEST_PART)
         if set(axes) >= set(op.axes) & set(order):
             axes = tuple(axis for axis in axes if axis not in op.axes)
         looped = [axis for axis in order if axis in op.axes and axis not in axes]
@@ -240,6 +247,45 @@ class Schedule:
         size = math.prod(value.reduced_shape)
         return _map("div", whole, size) if op.function == "mean" else whole
 
+    def _spelt_out(self, value: Value) -> Value:
+        """A norm or a softmax over more than a tile can hold."""
+        (x,), op, axes = value.operands, value.op, value.reduced_axes
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        order = self._memory_order(x)
+
+        def reduced(function: str, operand: Value) -> Value:
+            whole = Value(Reduce(function, axes), (operand,), shape, torch.float32)
+            self._prepare(whole)
+            return whole
+
+        # A channels-last group's are stored for each channel, so that tiles need not gather them.
+        columns = _columns(order, x.shape, lambda n: n < _NARROWEST_PART)
+        repeated = () if set(axes) >= set(columns) else columns
+        wide = tuple(x.shape[axis] if axis in repeated else n for axis, n in enumerate(shape))
+        repeat = replace(View.narrowing(shape, 0, 0, shape[0]), shape=wide)
+
+        def stored(statistic: Value) -> Value:
+            own = Value(repeat, (statistic,), wide, torch.float32)
+            self._write([(own, buffer := self._allocate(wide, order, own.dtype))])
+            own.buffer = buffer
+            return own
+
+        if isinstance(op, Normalize):
+            x = _map("sub", x, stored(reduced("mean", x))) if op.is_centred else x
+            spread = _map("sqrt", _map("add", reduced("mean", _map("mul", x, x)), op.eps))
+            one = Value(Number(1.0), (), (), torch.float32)
+            return _map(
+                "mul", x, stored(Value(Elementwise("div"), (one, spread), shape, one.dtype))
+            )
+        assert isinstance(op, Softmax)
+        x = _map("sub", x, stored(reduced("amax", x)))
+        sums = reduced("sum", powers := _map("exp", x))
+        return (
+            _map("sub", x, stored(_map("log", sums)))
+            if op.is_log
+            else _map("div", powers, stored(sums))
+        )
+
 
 def _order(shape: Shape, strides: Sequence[int]) -> tuple[int, ...]:
     """The axes of several elements, outermost first."""
@@ -267,20 +313,3 @@ def _runs_of(shape: Shape, length: int) -> Iterator[tuple[int, ...]]:
 def _map(function: str, x: Value, *others: Value | float) -> Value:
     rest = [v if isinstance(v, Value) else Value(Number(v), (), (), x.dtype) for v in others]
     return Value(Elementwise(function), (x, *rest), x.shape, x.dtype)
-
-
-def _spelt_out(value: Value) -> Value:
-    """A norm or a softmax over more than a tile can hold."""
-    (x,), op, axes = value.operands, value.op, value.reduced_axes
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-
-    def reduced(function: str, operand: Value) -> Value:
-        return Value(Reduce(function, axes), (operand,), shape, torch.float32)
-
-    if isinstance(op, Normalize):
-        x = _map("sub", x, reduced("mean", x)) if op.is_centred else x
-        return _map("div", x, _map("sqrt", _map("add", reduced("mean", _map("mul", x, x)), op.eps)))
-    assert isinstance(op, Softmax)
-    x = _map("sub", x, reduced("amax", x))
-    sums = reduced("sum", powers := _map("exp", x))
-    return _map("sub", x, _map("log", sums)) if op.is_log else _map("div", powers, sums)
