@@ -11,7 +11,7 @@ from torch import nn
 from sparsify.runtime.arena import arena_for
 from sparsify.runtime.cuda_graphs import Pool
 from sparsify.runtime.direct_replay import CALLS_TO_RECORD, LastRun, Results, writing_into
-from sparsify.runtime.replay import Lane, Lanes, Replayed
+from sparsify.runtime.replay import BYTES_WORTH_A_LAUNCH, Lane, Lanes, Replayed
 from tests.cases import block, image
 from tests.helpers import (
     assert_same,
@@ -146,7 +146,7 @@ def test_a_loop_around_a_python_part_stops_copying_and_keeps_what_it_is_given(mo
 
 @pytest.mark.gpu
 def test_a_direct_graph_outlives_the_memory_that_it_was_recorded_for():
-    run = Replayed(with_every_kind_of_result, Lanes(torch.device("cuda", 0)))
+    run = Replayed(with_every_kind_of_result, Lanes(torch.device("cuda", 0)), steps=4)
 
     def call(step):
         torch.cuda.empty_cache()
@@ -156,3 +156,22 @@ def test_a_direct_graph_outlives_the_memory_that_it_was_recorded_for():
         return copying
 
     assert 0 in [call(step) for step in range(8 * CALLS_TO_RECORD)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("extra", [0, 1])
+@torch.no_grad()
+def test_a_run_whose_copies_would_outlast_its_launches_takes_no_graph(extra):
+    calls = []
+
+    def body(x):
+        calls.append(None)
+        return (x + 1,)
+
+    run = Replayed(body, Lanes(torch.device("cuda", 0)), steps=2)
+    x = torch.zeros(BYTES_WORTH_A_LAUNCH + extra, dtype=torch.uint8, device="cuda")
+    for _ in range(2):
+        run(x)
+    before = len(calls)
+    assert (run(x)[0] == 1).all()
+    assert len(calls) == before + extra

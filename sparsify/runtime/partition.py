@@ -19,8 +19,12 @@ def with_replays(module: fx.GraphModule, lanes: Lanes) -> fx.GraphModule:
         module,
         lambda node: bool(node.meta.get(CAPTURABLE)),
         lambda run: any(node.op == "call_module" for node in run),
-        lambda body: Replayed(body.forward, lanes, _boxed(body)),
+        lambda body: Replayed(body.forward, lanes, _boxed(body), _steps(body)),
     )
+
+
+def _steps(body: fx.GraphModule) -> int:
+    return sum(node.op.startswith("call_") for node in body.graph.nodes)
 
 
 def _boxed(body: fx.GraphModule) -> Callable[[list[Any]], Any]:

@@ -31,6 +31,7 @@ from sparsify.support.structure import Structure, UnknownObject, build, flatten
 MOST_GRAPHS = 64  # for each run and lane, besides the calibrated sizes
 MOST_LANES = 4
 CALLS_TO_EVICT = 16  # a capture costs several calls, so shapes that take turns must not thrash
+BYTES_WORTH_A_LAUNCH = 2**27  # the fastest GPUs copy them in more than the host's time for a step
 _MOST_REMEMBERED = 256
 _SHARE_OF_MEMORY = 1 / 16  # of the device's; a lane's pool stops growing once it is past this
 
@@ -143,9 +144,11 @@ class Replayed(nn.Module):
         body: Callable[..., Any],
         lanes: Lanes,
         boxed: Callable[[list[Any]], Any] | None = None,
+        steps: int = 1,
     ) -> None:
         super().__init__()
         self.body = body
+        self._most_copied = steps * BYTES_WORTH_A_LAUNCH
         self._boxed = boxed or (lambda values: body(*values))
         self._lanes, self._device = lanes, lanes.device
         self._name = object()  # a lane that held the run itself would make a cycle
@@ -264,7 +267,10 @@ class Replayed(nn.Module):
         return None
 
     def _takes_copies(self, values: tuple[Any, ...]) -> bool:
-        """A copy cannot stand in for an input that is written to, returned, or not dense."""
+        """A copy cannot stand in for an input that is written to, returned, or not dense.
+
+        Nor is it worth making where it takes longer than the launches that a graph would save.
+        """
         copies = _copies(values)
         pairs = [(v, c) for v, c in zip(values, copies, strict=True) if isinstance(v, Tensor)]
         versions = [copy._version for _, copy in pairs]
@@ -273,6 +279,7 @@ class Replayed(nn.Module):
         return (
             versions == [copy._version for _, copy in pairs]
             and all(value.stride() == copy.stride() for value, copy in pairs)
+            and sum(t.nbytes for t in (*results, *(c for _, c in pairs))) <= self._most_copied
             and all(
                 memory_of(t) not in given and t.device == self._device and t.numel()
                 for t in results

@@ -122,8 +122,9 @@ class Schedule:
     def _prepare(self, value: Value) -> None:
         op, axes = value.op, value.reduced_axes
         if axes and not self._fits_a_tile(value):
-            is_plain = isinstance(op, Reduce)
-            simpler = self._in_parts(value, op) if is_plain else self._spelt_out(value)
+            simpler = (
+                self._in_parts(value, op) if isinstance(op, Reduce) else self._spelt_out(value)
+            )
             value.op, value.operands = simpler.op, simpler.operands
             return
         is_reduced = isinstance(op, Reduce)
