@@ -112,6 +112,16 @@ def advice_for(device, dtype, layer, cuda_graphs=True):
     return [(one.kind, one.pattern, one.amount, round(one.saved_microseconds)) for one in found]
 
 
+def test_advice_counts_each_of_the_layers_that_share_a_name():
+    part = SimpleNamespace(layers=lambda: [(None, SimpleNamespace(name="stem", dtype=torch.float))])
+    root = SimpleNamespace(device=torch.device("cuda"), parts=[part])
+    layers = [entry(1, kernel="tiled", faster_pattern="2:4")] * 2
+    steps = [StepReport(1, "layer", 45.0, "stem", 0, ("stem",))] * 2
+    options = SimpleNamespace(cuda_graphs=True, is_int8=False)
+    found = advise(root, nn.Identity(), layers, steps, ModelTime(1, 200, 90), {}, options)
+    assert [(one.layers, round(one.saved_microseconds)) for one in found] == [(2, 60), (2, 18)]
+
+
 def test_advice_is_sized_by_the_time_that_it_bears_on():
     tiled = entry(1, kernel="tiled", faster_pattern="2:4")
     pruning = ("prune", "2:4", 0.5, 18)

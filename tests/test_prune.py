@@ -45,6 +45,11 @@ def test_patterns_line_up_with_the_kernels():
     assert mask("channel", 0.5).flatten(1).any(1).sum() == 64
 
 
+def test_a_model_with_only_bare_weights_is_not_pruned_in_silence():
+    with pytest.warns(sparsify.SparsifyWarning, match="nothing was pruned.*torch.nn.utils.prune"):
+        sparsify.prune(nn.ParameterList([torch.randn(8, 8)]), 0.5)
+
+
 def test_the_smallest_go():
     layer = nn.Linear(8, 1)
     layer.weight.data = torch.tensor([[1.0, -9, 2, 3, -0.1, 0.4, -0.3, 0.2]])

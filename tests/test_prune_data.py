@@ -274,6 +274,6 @@ def test_a_model_that_was_pruned_in_inference_mode_still_trains():
 
 def test_a_block_must_divide_each_projection_of_an_attention():
     data = [(samples(4, 5).mT, samples(4, 7).mT)]
-    assert not list(
-        sparsify.prune(Attending(), 0.5, pattern="vector", block=12, data=data).buffers()
-    )
+    with pytest.warns(sparsify.SparsifyWarning, match="no layer's shape fits 'vector'"):
+        model = sparsify.prune(Attending(), 0.5, pattern="vector", block=12, data=data)
+    assert not list(model.buffers())

@@ -47,7 +47,8 @@ def advise(
     if is_gpu and not options.is_int8:
         wide = {k.name for p in root.parts for _, k in p.layers() if k.dtype == torch.float32}
         spent = sum(times[name] for name in wide)
-        found.append(Advice(size, "dtype", spent * (1 - 1 / _GAIN_OF_FP16), layers=len(wide)))
+        count = sum(layer.name in wide for layer in layers)
+        found.append(Advice(size, "dtype", spent * (1 - 1 / _GAIN_OF_FP16), layers=count))
     if is_gpu and not options.cuda_graphs:
         found.append(Advice(size, "cuda_graphs", overhead))
     # Where the source runs instead, a step has to catch up with it first.
@@ -61,7 +62,8 @@ def _pruning(layers: list[LayerReport], times: dict[str, float], is_gpu: bool) -
     # One amount for all, since `prune` takes one.
     least = overall_sparsity(layers) + _LEAST_STEP if layers else 0.0
     further = next((a for a in _UNSTRUCTURED_AMOUNTS if a >= least), _UNSTRUCTURED_AMOUNTS[-1])
-    for layer in {layer.name: layer for layer in layers}.values():
+    calls = collections.Counter(layer.name for layer in layers)
+    for layer in layers:
         pattern = layer.faster_pattern
         if not is_gpu and layer.kernel in SPARSE_KERNEL_NAMES:
             pattern = "unstructured"
@@ -76,7 +78,7 @@ def _pruning(layers: list[LayerReport], times: dict[str, float], is_gpu: bool) -
             left = 1 / gain
         else:
             continue
-        saved = times.get(layer.name, 0.0) * (1 - left)
+        saved = times.get(layer.name, 0.0) / calls[layer.name] * (1 - left)
         yield Advice(layer.batch_size, "prune", saved, pattern=pattern, amount=amount, layers=1)
 
 

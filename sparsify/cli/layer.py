@@ -1,5 +1,6 @@
 """`sparsify layer`."""
 
+import warnings
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -15,7 +16,7 @@ from sparsify.cli.output import Output, say
 from sparsify.cli.ptx import as_assembly, listings_of
 from sparsify.cli.racing import Race, Result
 from sparsify.cli.targets import in_8_bits, offers, target_for
-from sparsify.errors import SparsifyError
+from sparsify.errors import SparsifyError, SparsifyWarning
 from sparsify.ir.hardware import held_to
 from sparsify.ir.layer import DTYPE_NAMES, Geometry, Layer, Target, mask_digest, tf32_allowed
 from sparsify.kernels.triton import tiled
@@ -175,7 +176,8 @@ def _weight(geometry: Geometry, pruning: dict[str, Any] | None) -> Tensor:
     # `prune` spares the filters of a model's last layer.
     if pruning["pattern"] == "channel":
         holder.last = nn.Linear(1, 1)
-    prune(holder, **pruning)
+    with warnings.catch_warnings(action="ignore", category=SparsifyWarning):
+        prune(holder, **pruning)
     if not hasattr(holder, "weight_mask"):
         raise SparsifyError(
             f"a {shape(values.shape)} weight cannot take the pattern {pruning['pattern']}; 2:4 "

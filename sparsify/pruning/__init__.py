@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,13 +12,13 @@ from torch import nn
 
 from sparsify.calibration.data import Batches
 from sparsify.capture.copying import unwrapped
-from sparsify.errors import SparsifyError
+from sparsify.errors import SparsifyError, SparsifyWarning
 from sparsify.options import check_example, check_options, check_weights
 from sparsify.pruning.budgeting import budget, levels_for
 from sparsify.pruning.patterns import PATTERNS, Sparsity
 from sparsify.pruning.reconstructing import reconstruct
 from sparsify.pruning.speeds import Speeds
-from sparsify.pruning.weights import apply, prunable
+from sparsify.pruning.weights import Weight, apply, prunable
 from sparsify.support.modes import without_autocast, working_on
 from sparsify.support.shelf import Shelf
 
@@ -73,6 +74,8 @@ def prune(
     inner = unwrapped(model)
     weights = prunable(inner, skip, spares_last=pattern == "channel")
     plan = {weight: sparsity for weight in weights if sparsity and weight.takes(sparsity)}
+    if sparsity and not plan:
+        warnings.warn(_why_nothing(weights, pattern), SparsifyWarning, stacklevel=2)
     if data is None:
         apply(inner, {weight: weight.largest(own) for weight, own in plan.items()}, {})
         return model
@@ -92,6 +95,17 @@ def prune(
             masks, values = reconstruct(inner, plan, batches, progress)
     apply(inner, masks, values)
     return model
+
+
+def _why_nothing(weights: list[Weight], pattern: str) -> str:
+    if weights:
+        return (
+            f"nothing was pruned: no layer's shape fits {pattern!r}; try another pattern or block"
+        )
+    return (
+        "nothing was pruned: the model has no convolution or Linear module that is not skipped or "
+        "left dense; prune a weight that forward uses directly with torch.nn.utils.prune"
+    )
 
 
 def _check_speedup(speedup: object, data: object, has_own: bool) -> None:
