@@ -103,22 +103,23 @@ def test_a_failure_to_time_the_steps_is_a_fault_but_costs_no_model(monkeypatch):
     assert fast._root.runners and [s.kind for s in sparsify.report(fast).steps] == ["overhead"]
 
 
-def advice_for(device, dtype, layer, cuda_graphs=True):
+def advised(device, dtype, layers, cuda_graphs=True):
+    """The layers share 90 of 100 microseconds."""
     part = SimpleNamespace(layers=lambda: [(None, SimpleNamespace(name="stem", dtype=dtype))])
     root = SimpleNamespace(device=torch.device(device), parts=[part])
-    steps = [StepReport(1, "layer", 90.0, "stem", 0, ("stem",)), StepReport(1, "overhead", 10.0)]
+    steps = [StepReport(1, "layer", 90.0 / len(layers), "stem", 0, ("stem",))] * len(layers)
+    steps.append(StepReport(1, "overhead", 10.0))
     options = SimpleNamespace(cuda_graphs=cuda_graphs, is_int8=False)
-    found = advise(root, nn.Identity(), [layer], steps, ModelTime(1, 200, 100), {}, options)
+    return advise(root, nn.Identity(), layers, steps, ModelTime(1, 200, 100), {}, options)
+
+
+def advice_for(device, dtype, layer, cuda_graphs=True):
+    found = advised(device, dtype, [layer], cuda_graphs)
     return [(one.kind, one.pattern, one.amount, round(one.saved_microseconds)) for one in found]
 
 
 def test_advice_counts_each_of_the_layers_that_share_a_name():
-    part = SimpleNamespace(layers=lambda: [(None, SimpleNamespace(name="stem", dtype=torch.float))])
-    root = SimpleNamespace(device=torch.device("cuda"), parts=[part])
-    layers = [entry(1, kernel="tiled", faster_pattern="2:4")] * 2
-    steps = [StepReport(1, "layer", 45.0, "stem", 0, ("stem",))] * 2
-    options = SimpleNamespace(cuda_graphs=True, is_int8=False)
-    found = advise(root, nn.Identity(), layers, steps, ModelTime(1, 200, 90), {}, options)
+    found = advised("cuda", torch.float32, [entry(1, kernel="tiled", faster_pattern="2:4")] * 2)
     assert [(one.layers, round(one.saved_microseconds)) for one in found] == [(2, 60), (2, 18)]
 
 

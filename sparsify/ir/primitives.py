@@ -105,6 +105,11 @@ class View:
         starts = tuple(start if k == axis else 0 for k in range(len(shape)))
         return View(narrow, starts, View.permuting(narrow, tuple(range(len(shape)))).steps)
 
+    @staticmethod
+    def expanding(shape: Shape, wide: Shape) -> "View":
+        same = View.permuting(shape, tuple(range(len(shape))))
+        return View(wide, same.starts, same.steps)
+
     def __call__(self, x: Tensor) -> Tensor:
         own = x.stride()
         strides = [

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -38,7 +37,6 @@ from sparsify.kernels.triton.pointwise.support import channel_block
 _LONGEST_ROW = 8192  # that a tile reduces
 _LONGEST_STRIDED_ROW = 512  # whose tiles need many rows as well
 _MOST_PARTS = 256
-_NARROWEST_PART = 16  # in columns
 _BLOCKS_TO_FILL = 512
 
 Store = tuple[Value, Buffer]
@@ -201,7 +199,7 @@ class Schedule:
         """Blocks reduce a share of the rows each. What is returned reduces their results."""
         (x,) = value.operands
         order = self._memory_order(x)
-        axes = _columns(order, x.shape, lambda n: n < _NARROWEST_PART)
+        axes = _columns_of_parts(order, x.shape)
         if set(axes) >= set(op.axes) & set(order):
             axes = tuple(axis for axis in axes if axis not in op.axes)
         looped = [axis for axis in order if axis in op.axes and axis not in axes]
@@ -260,13 +258,12 @@ class Schedule:
             return whole
 
         # A channels-last group's are stored for each channel, so that tiles need not gather them.
-        columns = _columns(order, x.shape, lambda n: n < _NARROWEST_PART)
+        columns = _columns_of_parts(order, x.shape)
         repeated = () if set(axes) >= set(columns) else columns
         wide = tuple(x.shape[axis] if axis in repeated else n for axis, n in enumerate(shape))
-        repeat = replace(View.narrowing(shape, 0, 0, shape[0]), shape=wide)
 
         def stored(statistic: Value) -> Value:
-            own = Value(repeat, (statistic,), wide, torch.float32)
+            own = Value(View.expanding(shape, wide), (statistic,), wide, torch.float32)
             self._write([(own, buffer := self._allocate(wide, order, own.dtype))])
             own.buffer = buffer
             return own
@@ -300,6 +297,10 @@ def _columns(
     while first and is_short(math.prod(shape[axis] for axis in order[first:])):
         first -= 1
     return tuple(order[first:])
+
+
+def _columns_of_parts(order: Sequence[int], shape: Shape) -> tuple[int, ...]:
+    return _columns(order, shape, lambda n: n < 16)
 
 
 def _runs_of(shape: Shape, length: int) -> Iterator[tuple[int, ...]]:
