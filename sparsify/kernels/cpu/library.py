@@ -12,8 +12,10 @@ import shutil
 import subprocess
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
+from typing import Any
 
 import torch
 
@@ -24,7 +26,7 @@ from sparsify.support.files import default_cache, write_atomically
 
 SOURCE = Path(__file__).with_name("source")
 _ARITHMETIC = ("-ffp-contract=fast", "-fno-math-errno")
-_FLAGS = ("-O2", "-std=gnu11", *_ARITHMETIC, "-fPIC", "-shared", "-fvisibility=hidden")
+_FLAGS = ("-O2", "-std=gnu11", *_ARITHMETIC, "-fPIC", "-fvisibility=hidden")
 # Or it would use all of this processor's instructions, and caches may be shared.
 _ZIG_ARGUMENTS = ("cc", "-mcpu=baseline", "-g0")
 _BUILD_SECONDS = 300
@@ -98,18 +100,26 @@ def build_command(compiler: Sequence[str], instructions: host.InstructionSet) ->
 
 
 def build(command: Sequence[str], output: Path) -> None:
-    result = subprocess.run(
-        [*command, str(SOURCE / "engine.c"), "-o", str(output)],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        timeout=_BUILD_SECONDS,
-    )
-    if result.returncode:
-        errors = [line for line in result.stderr.splitlines() if "error" in line]
-        detail = (errors or result.stderr.splitlines() or [f"status {result.returncode}"])[0][-200:]
-        raise BuildError(f"{Path(command[0]).name} could not build the engine ({detail})")
+    """Compiles the translation units side by side, into the folder of `output`, and links them."""
+    objects = {unit: output.with_name(f"{unit.stem}.o") for unit in sorted(SOURCE.glob("unit_*.c"))}
+    _run_together([*command, "-c", unit, "-o", made] for unit, made in objects.items())
+    _run_together([[*command, "-shared", *objects.values(), "-o", output]])
+
+
+def _run_together(commands: Iterable[Sequence[str | Path]]) -> None:
+    pipes: dict[str, Any] = {"stdin": DEVNULL, "stdout": DEVNULL, "stderr": PIPE}
+    with contextlib.ExitStack() as stack:
+        started = {}
+        for command in commands:
+            process = stack.enter_context(subprocess.Popen(command, errors="replace", **pipes))
+            stack.callback(process.kill)
+            started[process] = Path(command[0]).name
+        for process, name in started.items():
+            lines = process.communicate(timeout=_BUILD_SECONDS)[1].splitlines()
+            if status := process.returncode:
+                errors = [line for line in lines if "error" in line]
+                detail = (errors or lines or [f"status {status}"])[0][-200:]
+                raise BuildError(f"{name} could not build the engine ({detail})")
 
 
 def open_library(command: Sequence[str]) -> ctypes.CDLL:

@@ -118,6 +118,8 @@ INLINE bytes larger_bytes(bytes a, bytes b) {
 #define PAIRS_SATURATE 0
 #endif
 
+INLINE words splat_word(uint32_t word) { return word + (words){0}; }
+
 /* Adds the four products in each word. */
 INLINE words dot(words sum, bytes x, words weights) {
 #if defined(__AVX512VNNI__)

@@ -9,7 +9,7 @@ typedef struct {
 } BlockStart;
 
 /* Mirrors abi.py; blocking.py explains the format. */
-typedef struct {
+struct Weights {
     const BlockStart *starts; /* NULL for dense weights, which have only values */
     const Segment *segments;
     const uint16_t *offsets;
@@ -19,7 +19,7 @@ typedef struct {
     int64_t in_runs; /* the panel is of words */
     PatchShape patches;
     Epilogue epilogue;
-} Weights;
+};
 
 typedef struct {
     const Prologue *prologue;
@@ -296,9 +296,9 @@ static bool convolve_in_parts(Convolution *job, int64_t threads) {
     return is_done;
 }
 
-static bool convolve_after(const Prologue *prologue, const Doubled *doubled, const Weights *weights,
-                           const Sweep *sweep, const void *x, const void *residual,
-                           int64_t residual_pitch, void *out, int64_t threads) {
+bool convolve_after(const Prologue *prologue, const Doubled *doubled, const Weights *weights,
+                    const Sweep *sweep, const void *x, const void *residual, int64_t residual_pitch,
+                    void *out, int64_t threads) {
     int64_t pixels = sweep->batch * sweep->y.out_size * sweep->x.out_size;
     int64_t band_tiles =
         ceil_div(least(pixels, sweep->out_bands.pixels), weights->row_vectors * LANES);

@@ -26,7 +26,7 @@ typedef struct {
 } Run;
 
 /* For that many vectors of each channel's panel. */
-static int64_t most_pieces(const Sweep *sweep, int64_t vectors, int lanes) {
+INLINE int64_t most_pieces(const Sweep *sweep, int64_t vectors, int lanes) {
     int64_t runs = least(lanes, ceil_div(lanes - 1, sweep->x.out_size) + 1);
     int64_t pixels = sweep->batch * sweep->y.size * sweep->x.size;
     int64_t crossings = sweep->bands.gap ? least(lanes, pixels / sweep->bands.pixels) : 0;

@@ -4,14 +4,6 @@
  * The sweep counts half elements, so its routes are planned like any other.
  */
 
-/* Mirrors abi.py. */
-typedef struct {
-    Sweep sweep;
-    int64_t first_channel; /* of the layer's input, whose own memory lacks these channels */
-    int64_t odd_column;    /* elements from an even column's phase to the next */
-    const void *x;
-} Doubled;
-
 #define ZIPPED(i) (i) / 2 + (i) % 2 * LANES
 #define ZIPPED_LANES(part) FOUR(ZIPPED, 4 * part)
 

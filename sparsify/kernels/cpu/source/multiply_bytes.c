@@ -10,8 +10,6 @@ INLINE const bytes *row_at(const void *panel, uint16_t offset) {
     return (const bytes *)((const char *)panel + (size_t)offset * OFFSET_UNIT);
 }
 
-INLINE words splat_word(uint32_t word) { return word + (words){0}; }
-
 /* Four weights anywhere in the block take four offsets, and their rows are interleaved here. A run
  * of four takes one, of a row of words. */
 INLINE void multiply_words(const Tile *tile, const Segment *segment, const Segment *end,

@@ -1,11 +1,6 @@
 /* Multiplies a block of dense weights by a panel, a few filters by a few vectors at a time. */
 
 #define FILTERS_AT_ONCE 4
-#if defined(__AVX512F__) || defined(__aarch64__)
-#define STRIP_VECTORS 6 /* 24 sums in 32 registers */
-#else
-#define STRIP_VECTORS 3 /* 12 sums in 16 */
-#endif
 #define WEIGHTS_AHEAD 2048 /* bytes */
 
 /* The filters that are multiplied together. */

@@ -1,12 +1,5 @@
 /* Fills the panel of a pointwise layer, which may scale, shift and clamp each channel as it reads. */
 
-/* Mirrors abi.py. */
-typedef struct {
-    const float *scale, *shift;
-    int64_t scale_step, shift_step;
-    float low, high;
-} Prologue;
-
 /* The last vector's spare lanes may hold anything, and a subnormal would slow every product. */
 INLINE void copy_rows(const Prologue *prologue, int64_t channel, int64_t end, const float *from,
                       int64_t from_step, vec *panel, int64_t panel_step, int64_t vectors,

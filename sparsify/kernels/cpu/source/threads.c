@@ -3,9 +3,7 @@
 typedef void (*RangeFunction)(int64_t begin, int64_t end, void *context);
 typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain, RangeFunction, void *);
 
-static ParallelFor parallel_for;
-
-EXPORT void use_pool(ParallelFor torch_parallel_for) { parallel_for = torch_parallel_for; }
+extern ParallelFor parallel_for;
 
 /* Its owner takes tasks from the front and helpers from the back, so they work far apart. */
 typedef struct {

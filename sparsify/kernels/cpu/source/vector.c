@@ -4,6 +4,12 @@
 #define NOINLINE static __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define CACHE_LINE 64
+/* Of a product that keeps four sums for each. */
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define STRIP_VECTORS 6 /* 24 sums in 32 registers */
+#else
+#define STRIP_VECTORS 3 /* 12 sums in 16 */
+#endif
 
 typedef float vec __attribute__((vector_size(4 * LANES), may_alias));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
