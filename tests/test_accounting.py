@@ -110,7 +110,8 @@ def advised(device, dtype, layers, cuda_graphs=True):
     steps = [StepReport(1, "layer", 90.0 / len(layers), "stem", 0, ("stem",))] * len(layers)
     steps.append(StepReport(1, "overhead", 10.0))
     options = SimpleNamespace(cuda_graphs=cuda_graphs, is_int8=False)
-    return advise(root, nn.Identity(), layers, steps, ModelTime(1, 200, 100), {}, options)
+    model = nn.ModuleDict({"stem": nn.Linear(1, 1)})
+    return advise(root, model, layers, steps, ModelTime(1, 200, 100), {}, options)
 
 
 def advice_for(device, dtype, layer, cuda_graphs=True):
@@ -121,6 +122,23 @@ def advice_for(device, dtype, layer, cuda_graphs=True):
 def test_advice_counts_each_of_the_layers_that_share_a_name():
     found = advised("cuda", torch.float32, [entry(1, kernel="tiled", faster_pattern="2:4")] * 2)
     assert [(one.layers, round(one.saved_microseconds)) for one in found] == [(2, 60), (2, 18)]
+
+
+def test_pruning_is_advised_only_for_the_weights_that_prune_reaches():
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bare, self.linear = nn.Parameter(torch.randn(256, 256)), nn.Linear(256, 256)
+
+        def forward(self, x):
+            return self.linear(torch.mm(x, self.bare))
+
+    model = Mixed().eval()
+    for weight in (model.bare, model.linear.weight):
+        weight.data *= torch.rand(256, 256) < 0.5
+    report = sparsify.report(compile_checked(model, torch.randn(256, 256), kernels="csr"))
+    assert [layer.kernel for layer in report.layers] == ["csr", "csr"]
+    assert [one.layers for one in report.advice if one.kind == "prune"] == [1]
 
 
 def test_advice_is_sized_by_the_time_that_it_bears_on():

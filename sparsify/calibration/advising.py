@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from sparsify.capture.copying import has_hooks
+from sparsify.ir.layer import LayerModule
 from sparsify.kernels import SPARSE_KERNEL_NAMES
 from sparsify.options import Options
 from sparsify.reporting.data import Advice, LayerReport, ModelTime, StepReport, by_gain
@@ -43,7 +44,9 @@ def advise(
     overhead = sum(step.microseconds for step in steps if step.kind == "overhead")
     size, is_gpu = steps[0].batch_size, root.device.type == "cuda"
     layers = [layer for layer in layers if layer.batch_size == size]
-    found = [*_pruning(layers, times, is_gpu), *_tracing(model, steps, python_parts)]
+    holders = {path for path, module in model.named_modules() if isinstance(module, LayerModule)}
+    prunable = [layer for layer in layers if layer.name in holders]
+    found = [*_pruning(prunable, times, is_gpu), *_tracing(model, steps, python_parts)]
     if is_gpu and not options.is_int8:
         wide = {k.name for p in root.parts for _, k in p.layers() if k.dtype == torch.float32}
         spent = sum(times[name] for name in wide)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsify.ir.activations import Activation
 from sparsify.ir.hardware import Features, acting_capability, features_of
@@ -24,6 +24,15 @@ DTYPE_NAMES = {
     torch.uint8: "uint8",
 }
 FLOATING_DTYPES = tuple(dtype for dtype in DTYPE_NAMES if dtype.is_floating_point)
+# The modules whose weights `prune` reaches. A bare parameter in `torch.mm` makes a layer too.
+LayerModule = (
+    nn.Conv1d
+    | nn.Conv2d
+    | nn.ConvTranspose1d
+    | nn.ConvTranspose2d
+    | nn.Linear
+    | nn.MultiheadAttention
+)
 
 
 @dataclass(frozen=True)

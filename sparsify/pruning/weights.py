@@ -16,6 +16,7 @@ from torch.nn.utils import prune as torch_prune
 
 from sparsify.capture.copying import hooks_of, refresh_out_proj
 from sparsify.errors import SparsifyError
+from sparsify.ir.layer import LayerModule
 from sparsify.pruning.patterns import Sparsity
 from sparsify.support.log import logger
 
@@ -107,7 +108,7 @@ def prunable(model: nn.Module, skip: object, spares_last: bool = False) -> list[
 def _weight_names(module: nn.Module) -> list[str]:
     if isinstance(module, nn.MultiheadAttention):
         return [name for name in _PROJECTIONS if getattr(module, name) is not None]
-    return ["weight"] if isinstance(module, _Convolution | nn.Linear) else []
+    return ["weight"] if isinstance(module, LayerModule) else []
 
 
 def _parameter(weight: Weight) -> Tensor | None:
