@@ -50,6 +50,7 @@ class Result:
     allowed_error: float = 1e-3
     allowed_in_8_bits: dict[str, float] = field(default_factory=dict)
     compile_seconds: float | None = None
+    cached_seconds: float | None = None  # for the same compile in a new process
     peak: float | None = None  # MiB
     other_peak: float | None = None  # the peer's on a GPU, and eager's on a CPU
     source_ran: bool = False

@@ -52,6 +52,12 @@ def measure(case: Case, settings: Settings, result: Result) -> None:
         result.profile += measuring.slowest_steps(fast)
 
 
+@torch.no_grad()
+def compile_again(case: Case, settings: Settings, result: Result) -> None:
+    measuring.use_caches(settings.folder_of(case))
+    measuring.compile_ours(*build(case), case, settings, result)
+
+
 def _peers_file(case: Case, folder: Path) -> Path:
     model, x = build(case)
     path = to_onnx(model, x, folder / "model.onnx")

@@ -78,6 +78,14 @@ def measure(case: Case, settings: Settings, result: Result) -> None:
         result.notes.append(f"{case.batch_size / result.microseconds[OURS] * 1e6:,.0f} images/s")
 
 
+@torch.no_grad()
+def compile_again(case: Case, settings: Settings, result: Result) -> None:
+    measuring.use_caches(settings.folder_of(case) / OURS)
+    model, x = build(case)
+    with gate(settings), turn(settings.folder):
+        measuring.compile_ours(model, x, case, settings, result)
+
+
 def _peer(
     model: nn.Module, x: Tensor, case: Case, settings: Settings, compilers: int
 ) -> contextlib.AbstractContextManager[Callable[..., Any]]:

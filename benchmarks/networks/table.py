@@ -39,7 +39,7 @@ def main(cases: Sequence[Case], settings: Settings) -> bool:
             "Target",
             "RMS error, ours / peer's",
         ),
-        "Cold compile, s",
+        "Compile, cold / cached, s",
         f"Peak memory, ours / {'peer' if is_gpu else 'eager'}'s, MiB",
         "Runs as",
     ]
@@ -61,7 +61,7 @@ def _peers(case: Case) -> list[str]:
 
 
 def _on_cpu(cases: Sequence[Case], settings: Settings) -> Iterator[tuple[Case, Result]]:
-    return ((case, _apart(on_cpu.measure, case, settings)) for case in cases)
+    return ((case, _row(case, settings)) for case in cases)
 
 
 def _on_gpu(cases: Sequence[Case], settings: Settings) -> Iterator[tuple[Case, Result]]:
@@ -75,12 +75,21 @@ def _on_gpu(cases: Sequence[Case], settings: Settings) -> Iterator[tuple[Case, R
         with on_gpu.gate(settings), ThreadPoolExecutor(at_once) as pool:
             for case in (case for case in cases if not case.is_int8):
                 pool.submit(_apart, on_gpu.prepare_peer, case, of_peers)
-            running = {rows.submit(_apart, on_gpu.measure, c, of_rows): c for c in cases}
+            running = {rows.submit(_row, case, of_rows): case for case in cases}
         print(f"    The peers took {time.perf_counter() - start:.0f} s", file=sys.stderr)
         for done in as_completed(running):
             yield running[done], done.result()
     finally:
         rows.shutdown(cancel_futures=True)
+
+
+def _row(case: Case, settings: Settings) -> Result:
+    steps = on_gpu if case.device == "cuda" else on_cpu
+    result = _apart(steps.measure, case, settings)
+    if result.errors:
+        again = _apart(steps.compile_again, case, replace(settings, profiles=False, reports=None))
+        result.cached_seconds = again.compile_seconds
+    return result
 
 
 def _apart(step: Step, case: Case, settings: Settings) -> Result:
@@ -134,14 +143,14 @@ def _cells(case: Case, result: Result) -> list[str]:
         "-" if fastest is None else f"**{ratios[fastest]:.2f}x**",
         target,
         f"{error(OURS)} / {error(fastest)}",
-        _whole(result.compile_seconds),
-        f"{_whole(result.peak)} / {_whole(result.other_peak)}",
+        f"{_rounded(result.compile_seconds)} / {_rounded(result.cached_seconds, 1)}",
+        f"{_rounded(result.peak)} / {_rounded(result.other_peak)}",
         _how_it_runs(result),
     ]
 
 
-def _whole(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.0f}"
+def _rounded(value: float | None, digits: int = 0) -> str:
+    return "-" if value is None else f"{value:,.{digits}f}"
 
 
 def _how_it_runs(result: Result) -> str:
