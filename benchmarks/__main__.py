@@ -43,13 +43,7 @@ def _print_tables(arguments: argparse.Namespace) -> None:
         "layers": lambda: layers.main(masks),
         "sparsity": lambda: sparsity.main(masks, device),
         "chart": lambda: chart.main(arguments.chart),
-        "accuracy": lambda: (
-            accuracy_int8.main(arguments.images, arguments.trained, device)
-            if arguments.dtype
-            else accuracy.main(
-                arguments.images, arguments.trained, arguments.methods, device, arguments.weights
-            )
-        ),
+        "accuracy": lambda: _accuracy(arguments),
     }
     if False in [runs[name]() for name in arguments.only]:
         sys.exit("A row failed, or a side's result was wrong.")
@@ -65,6 +59,14 @@ def _networks(arguments: argparse.Namespace, masks: dict[int, Path]) -> bool:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         flags = arguments.profile, arguments.reports
         return table.main(cases, Settings(Path(folder), torch.get_num_threads(), *flags))
+
+
+def _accuracy(arguments: argparse.Namespace) -> None:
+    if arguments.dtype:
+        accuracy_int8.main(arguments.images, arguments.trained, arguments.device)
+        return
+    chosen = arguments.trained, arguments.methods, arguments.device, arguments.weights
+    accuracy.main(arguments.images, *chosen, arguments.amount, arguments.skip)
 
 
 def _parsed() -> argparse.Namespace:
@@ -108,6 +110,10 @@ def _parsed() -> argparse.Namespace:
     group.add_argument(
         "--methods", nargs="+", choices=accuracy.METHODS, default=[*accuracy.METHODS]
     )
+    group.add_argument("--amount", type=float, default=0.7, help="of the method unstructured")
+    group.add_argument(
+        "--skip", nargs="+", default=[], help="layers to leave dense, besides the first and last"
+    )
 
     arguments = parser.parse_args()
     arguments.device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -135,6 +141,8 @@ def _parsed() -> argparse.Namespace:
         parser.error(f"there is no file {absent[0]}")
     if not all(0 <= percent < 100 for percent in arguments.zeros or ()):
         parser.error("--zeros takes percentages from 0 to 99")
+    if not 0 < arguments.amount < 1:
+        parser.error("--amount takes a share between 0 and 1, such as 0.5")
     sizes = [*(arguments.batch_sizes or ()), arguments.image_size]
     if any(size is not None and size < 1 for size in sizes):
         parser.error("--batch-sizes and --image-size take positive numbers")

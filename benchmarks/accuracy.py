@@ -19,7 +19,7 @@ from sparsify.cli.images import Images, image_files, timm_preprocessing
 
 METHODS: dict[str, dict[str, Any]] = {
     "2:4": {"amount": 0.5, "pattern": "2:4"},
-    "unstructured": {"amount": 0.7},
+    "unstructured": {},  # the caller gives its amount
     "speedup": {"speedup": 1.5},
     "2:4+int8": {"amount": 0.5, "pattern": "2:4", "is_int8": True},
 }
@@ -37,22 +37,29 @@ class Result(NamedTuple):
 
 @torch.no_grad()
 def main(
-    folder: Path, names: Sequence[str], methods: Sequence[str], device: str, weights: Path | None
+    folder: Path,
+    names: Sequence[str],
+    methods: Sequence[str],
+    device: str,
+    weights: Path | None,
+    amount: float,
+    skip: Sequence[str],
 ) -> None:
     files = image_files(folder)
     header = ["Model", "Pruning", "KL", "Each half", "Same class", "Zeros", "Speed-up"]
     print_header([*header, "Seconds", "CPU seconds"])
     for name in names:
-        trial = _Trial(name, [files[::2], files[1::2]], device, weights)
+        trial = _Trial(name, [files[::2], files[1::2]], device, weights, skip)
         for method in methods:
-            results = [trial.run(half, **METHODS[method]) for half in (0, 1)]
+            options = METHODS[method] or {"amount": amount}
+            results = [trial.run(half, **options) for half in (0, 1)]
             if method != "speedup":
-                _print(name, f"{METHODS[method]['amount']:.0%} {method}", results)
+                _print(name, f"{options['amount']:.0%} {method}", results)
                 continue
-            _print(name, f"`speedup={METHODS[method]['speedup']}`", results)
-            amount = trial.amount_for(statistics.mean(r.speedup or 1 for r in results))
-            results = [trial.run(half, is_timed=True, amount=amount) for half in (0, 1)]
-            _print(name, f"{amount:.1%} unstructured, for the same speed", results)
+            _print(name, f"`speedup={options['speedup']}`", results)
+            even = trial.amount_for(statistics.mean(r.speedup or 1 for r in results))
+            results = [trial.run(half, is_timed=True, amount=even) for half in (0, 1)]
+            _print(name, f"{even:.1%} unstructured, for the same speed", results)
     print(flush=True)
 
 
@@ -60,7 +67,12 @@ class _Trial:
     """Calibrates on crops of one half of the images, and judges on the other."""
 
     def __init__(
-        self, name: str, halves: list[list[Path]], device: str, weights: Path | None
+        self,
+        name: str,
+        halves: list[list[Path]],
+        device: str,
+        weights: Path | None,
+        skip: Sequence[str],
     ) -> None:
         import timm
 
@@ -70,7 +82,8 @@ class _Trial:
         self.dense.to(device).eval()
         self.halves, self.device = halves, device
         self.preprocessing = timm_preprocessing(self.dense)
-        self.skip = [self.dense.pretrained_cfg[key] for key in ("first_conv", "classifier")]
+        ends = [self.dense.pretrained_cfg[key] for key in ("first_conv", "classifier")]
+        self.skip = [*ends, *skip]
         self.judged = [list(Images(half, self.preprocessing)) for half in halves]
         self.expected = [self._predictions(self.dense, half) for half in (0, 1)]
         image = self.judged[0][0][:1].to(device)
